@@ -1,0 +1,120 @@
+//! What sandpool runs against in tests and in the demo: real etcd, kube-apiserver and
+//! PostgreSQL, and a simulated Proxmox, all on loopback.
+//!
+//! The servers come from `PATH`; `scripts/servers.sh` puts them there. Stacks share nothing,
+//! so any number can run at once. Helpers panic rather than return errors, except where a
+//! refusal is something that a test may expect.
+
+mod controller;
+mod install;
+mod kubernetes;
+mod network;
+mod objects;
+mod postgres;
+mod process;
+mod programs;
+pub mod proxmox;
+mod scratch;
+#[cfg(test)]
+mod tests;
+mod tls;
+mod wait;
+
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+
+use serde_json::json;
+
+pub use controller::Controller;
+pub use programs::Output;
+pub use wait::{until, until_within};
+
+use kubernetes::Kubernetes;
+use network::Network;
+use postgres::Postgres;
+use proxmox::{Guest, Proxmox};
+use scratch::Scratch;
+
+/// The controller's namespace.
+pub const NAMESPACE: &str = "sandpool";
+
+/// A set of running servers. Its processes and files go when it is dropped, or when the
+/// process that owns it dies.
+pub struct Stack {
+    /// A client with every right.
+    pub kube: kube::Client,
+    /// Connects on demand, so it outlasts a restart of PostgreSQL.
+    pub db: sqlx::PgPool,
+    pub proxmox: Proxmox,
+    /// Holds data and logs. Tests may add files.
+    pub dir: PathBuf,
+    pub kubeconfig: PathBuf,
+    pub database_url: String,
+    /// The `sandpool` program under test.
+    pub binary: PathBuf,
+    controller_logs: Mutex<Vec<PathBuf>>,
+    // Dropped in this order: the watchdog stops the servers, then they are reaped, and only
+    // then may another stack have their addresses.
+    scratch: Scratch,
+    kubernetes: Kubernetes,
+    postgres: Postgres,
+    network: Network,
+}
+
+impl Stack {
+    /// Starts a stack whose Proxmox has the nodes pve1 to pve3, with 1 TiB of memory each.
+    pub async fn start(binary: impl AsRef<Path>) -> Self {
+        const TIB: u64 = 1024 * 1024;
+        Self::start_with(binary, &[("pve1", TIB), ("pve2", TIB), ("pve3", TIB)]).await
+    }
+
+    /// Starts a stack with these Proxmox nodes, each a name and its memory in MiB.
+    /// The first holds the templates 9000 and 9001.
+    pub async fn start_with(binary: impl AsRef<Path>, nodes: &[(&str, u64)]) -> Self {
+        let (network, scratch) = (Network::claim(), Scratch::new());
+        // Boxed, to keep the future of every test that calls this small.
+        let (kubernetes, postgres, proxmox) = tokio::join!(
+            Box::pin(Kubernetes::start(&scratch, &network)),
+            Box::pin(Postgres::start(&scratch, network.free_addr())),
+            Box::pin(Proxmox::start(nodes)),
+        );
+        let proxmox = proxmox.expect("cannot start the Proxmox simulator");
+        for vmid in [9000, 9001] {
+            proxmox.add(Guest::template(vmid, nodes[0].0));
+        }
+        let stack = Self {
+            kube: kubernetes.client.clone(),
+            db: postgres.pool(),
+            proxmox,
+            dir: scratch.dir.clone(),
+            kubeconfig: kubernetes.kubeconfig.clone(),
+            database_url: postgres.url.clone(),
+            binary: binary.as_ref().to_owned(),
+            controller_logs: Mutex::default(),
+            scratch,
+            kubernetes,
+            postgres,
+            network,
+        };
+        let namespace = json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": NAMESPACE}});
+        let created = stack.create(namespace).await;
+        created.expect("cannot create the controller's namespace");
+        stack
+    }
+
+    /// A loopback address that nothing else has or will be given.
+    pub fn free_addr(&self) -> SocketAddr {
+        self.network.free_addr()
+    }
+}
+
+impl Drop for Stack {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            for log in process::lock(&self.controller_logs).iter() {
+                eprintln!("--- end of {} ---\n{}", log.display(), process::tail(log));
+            }
+        }
+    }
+}

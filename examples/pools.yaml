@@ -1,0 +1,25 @@
+# A Windows pool for detonation and a Linux pool for static analysis, with 8 slots each.
+# Both reach Proxmox through the Secret `proxmox` in the controller's namespace.
+apiVersion: sandpool.dev/v1alpha1
+kind: VmPool
+metadata:
+  name: windows
+spec:
+  guestType: windows
+  vmidRange: {min: 9100, max: 9107}
+  template: {vmid: 9000}
+  staleLeaseSeconds: 1800
+  proxmox:
+    namePrefix: sandgnat
+---
+apiVersion: sandpool.dev/v1alpha1
+kind: VmPool
+metadata:
+  name: linux
+spec:
+  guestType: linux
+  vmidRange: {min: 9200, max: 9207}
+  template: {vmid: 9001}
+  staleLeaseSeconds: 600
+  proxmox:
+    namePrefix: sandgnat-static

@@ -1,0 +1,88 @@
+# shellcheck shell=bash
+# Source this file to put the servers and tools that tests/stack runs on PATH.
+#
+#   SANDPOOL_SERVERS=path   use the programs already on PATH and install nothing
+#   SANDPOOL_CACHE=DIR      install into DIR
+
+# Root runs PostgreSQL as `nobody`, who cannot enter root's home. /var/tmp would be
+# reachable too, but anyone could put programs there first.
+if [[ $EUID -eq 0 ]]; then
+  : "${SANDPOOL_CACHE:=/var/cache/sandpool}"
+else
+  : "${SANDPOOL_CACHE:=${XDG_CACHE_HOME:-$HOME/.cache}/sandpool}"
+fi
+
+sandpool_prepare_cache() {
+  (umask 022 && mkdir -p "$SANDPOOL_CACHE") || return
+  if [[ ! -O $SANDPOOL_CACHE || -n $(find -H "$SANDPOOL_CACHE" -maxdepth 0 -perm /022) ]]; then
+    echo "$SANDPOOL_CACHE must be yours and writable by no one else; set SANDPOOL_CACHE" >&2
+    return 1
+  fi
+}
+
+# Prints the path of a program that installs conda packages.
+sandpool_installer() {
+  type -P micromamba || type -P mamba || type -P conda || sandpool_fetch_micromamba
+}
+
+# Untried: this was written on a machine that cannot reach GitHub.
+sandpool_fetch_micromamba() {
+  local program=$SANDPOOL_CACHE/micromamba platform
+  if [[ ! -x $program ]]; then
+    case $(uname -sm) in
+      "Linux x86_64") platform=linux-64 ;;
+      "Linux aarch64") platform=linux-aarch64 ;;
+      *)
+        echo "Install micromamba, mamba or conda first" >&2
+        return 1
+        ;;
+    esac
+    curl --fail --location --proto '=https' --max-time 300 --output "$program.part" \
+      "https://github.com/mamba-org/micromamba-releases/releases/download/2.3.3-0/micromamba-$platform" &&
+      chmod +x "$program.part" && mv "$program.part" "$program" || return
+  fi
+  echo "$program"
+}
+
+# Puts the given conda-forge packages on PATH, installing them the first time.
+sandpool_use() {
+  local prefix
+  sandpool_prepare_cache || return
+  # Named after its contents, so that a changed pin gets a new environment.
+  prefix=$SANDPOOL_CACHE/env-$(echo "$*" | sha256sum | cut -c1-12)
+  (
+    umask 022
+    flock 9 || exit
+    [[ -e $prefix/.complete ]] && exit
+    echo "Installing $* into $prefix" >&2
+    installer=$(sandpool_installer) || exit
+    rm -rf "$prefix"
+    "$installer" create --yes --quiet --prefix "$prefix" \
+      --override-channels --channel conda-forge "$@" >&2 && touch "$prefix/.complete"
+  ) 9>"$SANDPOOL_CACHE/lock" || return
+  export PATH=$prefix/bin:$PATH
+}
+
+sandpool_servers() {
+  local program
+  case ${SANDPOOL_SERVERS:-conda} in
+    conda)
+      sandpool_use kubernetes-server=1.34.3 kubernetes-client=1.34.3 kubernetes-helm=4.2.0 \
+        etcd=3.4.16 postgresql=17.10 kustomize=5.8.1 lua=5.5.0
+      ;;
+    path)
+      for program in etcd kube-apiserver kubectl initdb postgres; do
+        if ! type -P "$program" >/dev/null; then
+          echo "SANDPOOL_SERVERS=path, but $program is not on PATH" >&2
+          return 1
+        fi
+      done
+      ;;
+    *)
+      echo "SANDPOOL_SERVERS must be 'conda' or 'path', not '$SANDPOOL_SERVERS'" >&2
+      return 1
+      ;;
+  esac
+}
+
+sandpool_servers

@@ -1,0 +1,132 @@
+//! PostgreSQL, and its outages.
+
+use std::net::SocketAddr;
+use std::os::unix::fs::chown;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::Duration;
+
+use rustix::process::Signal;
+use sqlx::postgres::{PgConnectOptions, PgPoolOptions, PgSslMode};
+use sqlx::{Connection, PgConnection, PgPool};
+
+use crate::Stack;
+use crate::process::Process;
+use crate::scratch::{Scratch, secret, unprivileged_id};
+use crate::tls::Identity;
+use crate::wait::{PATIENCE, within};
+
+pub(crate) struct Postgres {
+    pub url: String,
+    process: Process,
+}
+
+impl Postgres {
+    pub async fn start(scratch: &Scratch, addr: SocketAddr) -> Self {
+        let home = scratch.dir.join("postgres");
+        std::fs::create_dir(&home).expect("cannot create PostgreSQL's folder");
+        let password = secret();
+        hand_over(&scratch.write("postgres/password", &password));
+        hand_over(&home);
+        let spawn = |program: &str, args: &[&str]| {
+            let mut command = Command::new(program);
+            command.current_dir(&home).env("LC_ALL", "C");
+            command.args(["-D", "data"]).args(args);
+            if let Some(id) = unprivileged_id() {
+                command.uid(id).gid(id);
+            }
+            let log = scratch.dir.join("postgres.log");
+            Process::spawn(command, scratch.database_group(), log)
+        };
+
+        let initdb = spawn(
+            "initdb",
+            &[
+                "--username=sandpool",
+                "--pwfile=password",
+                // With SCRAM, each connection from an unoptimised build would be slow.
+                "--auth=password",
+                "--encoding=UTF8",
+                "--no-sync",
+                // If it is interrupted, the watchdog needs its lock file.
+                "--no-clean",
+            ],
+        );
+        assert!(initdb.exited().await.success(), "{}", initdb.log());
+
+        let process = spawn(
+            "postgres",
+            &[
+                &format!("--listen_addresses={}", addr.ip()),
+                &format!("--port={}", addr.port()),
+                "--unix_socket_directories=",
+                // Files in the data folder rather than in /dev/shm, so they go with it.
+                "--dynamic_shared_memory_type=mmap",
+            ],
+        );
+        let url = format!("postgres://sandpool:{password}@{addr}/sandpool");
+        let postgres = Self { url, process };
+        let maintenance = postgres.options().database("postgres");
+        postgres.execute(&maintenance, "CREATE DATABASE sandpool").await;
+        postgres
+    }
+
+    pub fn pool(&self) -> PgPool {
+        let options = self.options().options([("statement_timeout", "90s")]);
+        PgPoolOptions::new().acquire_timeout(Duration::from_secs(30)).connect_lazy_with(options)
+    }
+
+    fn options(&self) -> PgConnectOptions {
+        self.url.parse().expect("the database URL is valid")
+    }
+
+    /// Runs `sql` as soon as the server accepts a connection with these options.
+    async fn execute(&self, options: &PgConnectOptions, sql: &'static str) {
+        let connect = async || PgConnection::connect_with(options).await.ok();
+        let what = "PostgreSQL to accept a connection";
+        let mut connection = self.process.until(what, connect).await;
+        let work = async {
+            sqlx::raw_sql(sql).execute(&mut connection).await?;
+            connection.close().await
+        };
+        let outcome = within(PATIENCE, sql, work).await;
+        outcome.unwrap_or_else(|error| panic!("{sql}: {error}"));
+    }
+}
+
+fn hand_over(path: &Path) {
+    let id = unprivileged_id();
+    chown(path, id, id).expect("cannot give a file to PostgreSQL's user");
+}
+
+impl Stack {
+    /// Stops PostgreSQL with no checkpoint, so that the next start is a crash recovery.
+    pub async fn stop_postgres(&self) {
+        self.postgres.process.signal(Signal::QUIT);
+        self.postgres.process.exited().await;
+    }
+
+    /// Starts PostgreSQL again, on the same address and data.
+    pub async fn start_postgres(&self) {
+        self.stop_postgres().await;
+        let postgres = &self.postgres;
+        postgres.process.restart();
+        postgres.execute(&postgres.options(), "SELECT 1").await;
+    }
+
+    /// Offers TLS from now on, and returns the file of the CA that verifies it.
+    pub async fn enable_postgres_tls(&self) -> PathBuf {
+        let identity = Identity::issue(self.network.ip).expect("cannot issue a certificate");
+        let (scratch, postgres) = (&self.scratch, &self.postgres);
+        hand_over(&scratch.write("postgres/data/server.crt", &identity.certificate));
+        hand_over(&scratch.write("postgres/data/server.key", &identity.key));
+        let ca = scratch.write("postgres-ca.crt", &identity.ca);
+        let plain = postgres.options();
+        postgres.execute(&plain, "ALTER SYSTEM SET ssl = on").await;
+        postgres.process.signal(Signal::HUP);
+        let verified = plain.ssl_mode(PgSslMode::VerifyFull).ssl_root_cert(&ca);
+        postgres.execute(&verified, "SELECT 1").await;
+        ca
+    }
+}
