@@ -1,0 +1,150 @@
+//! Cloning, with each half-made stage that a client can see.
+
+use std::time::Duration;
+
+use super::access::forbidden;
+use super::faults::Fault;
+use super::guest::{Action, Actor, Config, Guest, mac};
+use super::params::missing;
+use super::reply::Reply;
+use super::routes::Request;
+use super::settings::pause;
+use super::state::{Cluster, State, config_path, not_found};
+use super::tasks::{self, Ending, Worker};
+
+const NEWID_LOCK_WAIT: Duration = Duration::from_secs(1);
+
+struct Order {
+    newid: u32,
+    name: Option<String>,
+    description: Option<String>,
+    pool: Option<String>,
+    target: String,
+    snapshot: Option<String>,
+    full: Option<bool>,
+}
+
+pub fn begin(cluster: &Cluster, request: &Request) -> Reply {
+    let Request { node, vmid, params, .. } = request;
+    let text = |name| params.get(name).map(String::from);
+    let order = Order {
+        newid: params.number("newid").ok_or_else(|| missing("newid"))?,
+        name: text("name"),
+        description: text("description"),
+        pool: text("pool"),
+        target: text("target").unwrap_or_else(|| node.clone()),
+        snapshot: text("snapname"),
+        full: params.get("full").map(|full| full == "1"),
+    };
+    let mut state = cluster.state();
+    if let Some(pool) = order.pool.as_ref().filter(|pool| !state.settings.has_pool(pool)) {
+        return Err(forbidden(&format!("pool '{pool}' does not exist")));
+    }
+    if !state.nodes.contains_key(&order.target) {
+        return Err(format!("no such cluster node '{}'", order.target).into());
+    }
+    let (_, linked) = order.check(&mut state, node, *vmid)?;
+    for name in ["storage", "format"] {
+        if linked && params.get(name).is_some() {
+            return Err(format!("parameter '{name}' not allowed for linked clones").into());
+        }
+    }
+    let storage = format!("/storage/{}", state.settings.storage());
+    state.require(&storage, &["Datastore.AllocateSpace"])?;
+    state.require("/sdn/zones/localnetwork/vmbr0", &["SDN.Use"])?;
+    drop(state);
+    Ok(tasks::spawn(cluster, request, "qmclone", |worker| order.run(worker)))
+}
+
+impl Order {
+    /// Made for the request and again in the task. Returns the configuration to inherit, and
+    /// whether the clone is linked.
+    fn check(&self, state: &mut State, node: &str, vmid: u32) -> Result<(Config, bool), String> {
+        let Self { newid, target, .. } = self;
+        state.check_quorum()?;
+        let source = state.vm(node, vmid).map_err(|_| not_found(node, vmid))?;
+        source.check_unlocked()?;
+        let config = match &self.snapshot {
+            Some(name) => {
+                let snapshot = source.snapshots.get(name);
+                snapshot.ok_or_else(|| format!("snapshot '{name}' does not exist"))?.clone()
+            }
+            None => source.config.clone(),
+        };
+        let linked = !self.full.unwrap_or(!source.template);
+        let linkable = source.template || self.snapshot.is_some();
+        if target != node && !state.settings.shared_storage {
+            return Err(format!("can't clone VM to node '{target}' (VM uses local storage)"));
+        }
+        if state.vm(node, *newid).is_ok() {
+            return Err(format!("unable to create VM {newid}: config file already exists"));
+        }
+        if linked && !linkable {
+            let volume = format!("{}:vm-{vmid}-disk-0", state.settings.storage());
+            return Err(format!("Linked clone feature is not supported for '{volume}' (scsi0)"));
+        }
+        Ok((config, linked))
+    }
+
+    async fn run(self, worker: Worker) -> Result<(), Ending> {
+        let Worker { cluster, node, settings, .. } = &worker;
+        let (newid, step) = (self.newid, settings.clone_time / 5);
+
+        // The client has its UPID, and the vmid still looks free.
+        pause(step).await;
+        let _lock = cluster.lock_vm(node, newid, NEWID_LOCK_WAIT).await?;
+        let (instance, config) = self.write_stub(&worker)?;
+
+        pause(step).await;
+        if matches!(worker.fault, Some(Fault::StuckLock)) {
+            cluster.state().same_vm(node, newid, instance)?.busy = false;
+            return Err(Ending::Killed);
+        }
+        if let Err(cause) = worker.use_storage().await.and(worker.injected_error()) {
+            let mut state = cluster.state();
+            state.same_vm(node, newid, instance)?;
+            state.destroy(newid, Actor::Api);
+            return Err(format!("clone failed: {cause}").into());
+        }
+        {
+            let mut state = cluster.state();
+            state.same_vm(node, newid, instance)?.config = config;
+            state.note(newid, Actor::Api, Action::Configured);
+        }
+
+        pause(step * 2).await;
+        cluster.state().same_vm(node, newid, instance)?.config.remove("lock");
+
+        // It looks finished, but is on the wrong node and in no pool.
+        pause(step).await;
+        let mut state = cluster.state();
+        let vm = state.same_vm(node, newid, instance)?;
+        (vm.node, vm.pool, vm.busy) = (self.target, self.pool, false);
+        Ok(())
+    }
+
+    /// Returns the stub's instance, and the configuration that it gets with its first disk.
+    fn write_stub(&self, worker: &Worker) -> Result<(u64, Config), String> {
+        let Worker { cluster, node, vmid, settings, .. } = worker;
+        let mut state = cluster.state();
+        let (mut config, linked) = self.check(&mut state, node, *vmid)?;
+        let mut stub = Guest::blank(self.newid, node, Actor::Api)
+            .with("lock", "clone")
+            .with("description", " qmclone temporary file");
+        (stub.source, stub.linked, stub.busy) = (Some(*vmid), linked, true);
+        // Only here does a container, or a VM on another node, get in the way.
+        let instance = state.create(stub).ok_or_else(|| {
+            let path = config_path(node, self.newid);
+            format!("close (rename) atomic file '{path}' failed: File exists")
+        })?;
+
+        let source_name = config.remove("name").unwrap_or_else(|| vmid.to_string());
+        let name = self.name.clone().unwrap_or_else(|| format!("Copy-of-VM-{source_name}"));
+        let disk = format!("{}:vm-{}-disk-0,size=32G", settings.storage(), self.newid);
+        let net = format!("virtio={},bridge=vmbr0", mac(instance));
+        let own = [("name", name), ("scsi0", disk), ("net0", net), ("lock", "clone".into())];
+        config.extend(own.map(|(key, value)| (key.into(), value)));
+        config.extend(self.description.clone().map(|text| ("description".into(), text)));
+        Ok((instance, config))
+    }
+}

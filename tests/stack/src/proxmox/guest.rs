@@ -1,0 +1,159 @@
+//! Guests, and the entries that record what happens to them.
+
+use std::collections::BTreeMap;
+use std::time::Instant;
+
+use super::agent::Agent;
+
+pub(super) type Config = BTreeMap<String, String>;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Actor {
+    /// Whoever holds the token.
+    Api,
+    /// The test, standing in for an administrator.
+    Person,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Action {
+    /// For a clone this is its stub, on the source's node and without its description yet.
+    Created,
+    /// Also the step at which a clone gets its configuration.
+    Configured,
+    Started,
+    Stopped,
+    /// Also a failed clone's removal of its own stub.
+    Destroyed,
+    Migrated,
+    Templated,
+    Exec,
+}
+
+/// One effect on a guest, with the guest as that left it.
+#[derive(Clone, Debug)]
+pub struct Entry {
+    pub at: jiff::Timestamp,
+    pub actor: Actor,
+    pub action: Action,
+    pub vmid: u32,
+    pub instance: u64,
+    pub made_by: Actor,
+    pub template: bool,
+    pub node: String,
+    pub source: Option<u32>,
+    pub description: String,
+}
+
+/// A VM, a template or a container.
+#[derive(Clone, Debug)]
+pub struct Guest {
+    pub vmid: u32,
+    pub node: String,
+    /// Tells apart the guests that have held one vmid. Assigned when the guest is added.
+    pub instance: u64,
+    pub made_by: Actor,
+    /// The vmid that it was cloned or copied from.
+    pub source: Option<u32>,
+    pub running: bool,
+    pub template: bool,
+    pub pool: Option<String>,
+    pub config: BTreeMap<String, String>,
+    pub(super) container: bool,
+    pub(super) snapshots: BTreeMap<String, Config>,
+    /// Its disk depends on its source's.
+    pub(super) linked: bool,
+    /// A clone or destroy task is at work on it.
+    pub(super) busy: bool,
+    pub(super) boot: Option<Boot>,
+    pub(super) agent: Agent,
+}
+
+/// What is fixed when a guest starts.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Boot {
+    pub at: Instant,
+    pub memory: u64,
+}
+
+impl Guest {
+    /// A running VM with 1024 MiB, an agent and no description.
+    pub fn vm(vmid: u32, node: &str) -> Self {
+        let mut guest = Self::blank(vmid, node, Actor::Person)
+            .with("name", format!("guest-{vmid}"))
+            .with("memory", 1024)
+            .with("cores", 2)
+            .with("agent", 1)
+            .with("net0", format!("virtio={},bridge=vmbr0", mac(vmid.into())));
+        guest.running = true;
+        guest
+    }
+
+    pub fn template(vmid: u32, node: &str) -> Self {
+        Self { running: false, template: true, ..Self::vm(vmid, node) }
+    }
+
+    pub fn container(vmid: u32, node: &str) -> Self {
+        Self { container: true, ..Self::vm(vmid, node) }
+    }
+
+    /// Sets a configuration option.
+    pub fn with(mut self, key: &str, value: impl ToString) -> Self {
+        self.config.insert(key.into(), value.to_string());
+        self
+    }
+
+    /// Takes a snapshot of the configuration so far. A template loses it when added.
+    pub fn with_snapshot(mut self, name: &str) -> Self {
+        self.snapshots.insert(name.into(), self.config.clone());
+        self
+    }
+
+    pub(super) fn blank(vmid: u32, node: &str, made_by: Actor) -> Self {
+        Self {
+            vmid,
+            node: node.into(),
+            instance: 0,
+            made_by,
+            source: None,
+            running: false,
+            template: false,
+            pool: None,
+            config: Config::new(),
+            container: false,
+            snapshots: BTreeMap::new(),
+            linked: false,
+            busy: false,
+            boot: None,
+            agent: Agent::default(),
+        }
+    }
+
+    pub(super) fn get(&self, key: &str) -> Option<&str> {
+        self.config.get(key).map(String::as_str)
+    }
+
+    /// Reads an option such as `protection: 1` or `agent: enabled=1,type=virtio`.
+    pub(super) fn enabled(&self, key: &str) -> bool {
+        let mut parts = self.get(key).unwrap_or_default().split(',');
+        parts.any(|part| matches!(part, "1" | "enabled=1"))
+    }
+
+    pub(super) fn name(&self) -> String {
+        self.get("name").map_or_else(|| format!("VM {}", self.vmid), Into::into)
+    }
+
+    /// In MiB.
+    pub(super) fn memory(&self) -> u64 {
+        self.get("memory").and_then(|m| m.parse().ok()).unwrap_or(512)
+    }
+
+    pub(super) fn check_unlocked(&self) -> Result<(), String> {
+        self.get("lock").map_or(Ok(()), |lock| Err(format!("VM is locked ({lock})")))
+    }
+}
+
+pub(super) fn mac(seed: u64) -> String {
+    let [.., a, b, c] = seed.to_be_bytes();
+    format!("BC:24:11:{a:02X}:{b:02X}:{c:02X}")
+}

@@ -1,0 +1,150 @@
+//! pveproxy's part: limits, authentication, forwarding, and the faults that strike in transit.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::Duration;
+
+use axum::extract::connect_info::Connected;
+use axum::http::{HeaderValue, header, request::Parts};
+use axum::response::Response;
+
+use super::faults::{Call, Fault, Moment, Verdict};
+use super::reply::{Failure, Reply, render};
+use super::routes::Request;
+use super::settings::pause;
+use super::state::Cluster;
+use super::{TOKEN_ID, TOKEN_SECRET};
+
+const REQUESTS_PER_CONNECTION: u32 = 100;
+const FORWARD_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// Counts a connection's requests.
+#[derive(Clone, Default)]
+pub struct Connection(Arc<AtomicU32>);
+
+impl Connected<SocketAddr> for Connection {
+    fn connect_info(_: SocketAddr) -> Self {
+        Self::default()
+    }
+}
+
+pub async fn serve(
+    cluster: Cluster,
+    node: String,
+    connection: Connection,
+    request: axum::extract::Request,
+) -> Response {
+    let (head, body) = request.into_parts();
+    let Ok(body) = axum::body::to_bytes(body, 64 << 20).await else {
+        return render(Err(Failure::Cut), false);
+    };
+    let terse = cluster.state().settings.reason_phrase_only;
+    // In a task of its own, because hyper drops this future when the client goes away.
+    let reply = tokio::spawn(async move { observe(&cluster, &node, &head, &body).await });
+    let mut response = render(reply.await.unwrap_or(Err(Failure::Cut)), terse);
+    let served = connection.0.fetch_add(1, Ordering::Relaxed) + 1;
+    if response.status().as_u16() >= 400 || served >= REQUESTS_PER_CONNECTION {
+        response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
+    }
+    response
+}
+
+async fn observe(cluster: &Cluster, node: &str, head: &Parts, body: &[u8]) -> Reply {
+    let request = Request::parse(cluster, node, head, body);
+    let (call, vmid) = request.as_ref().map_or((Call::Other, None), |r| (r.call, r.subject));
+    let checkpoint = |moment| {
+        let observer = {
+            let state = cluster.state();
+            state.reachable(node).then(|| state.observer.clone()).ok_or(Failure::Cut)?
+        };
+        match observer.map(|observer| observer(call, vmid, moment)) {
+            Some(Verdict::Drop) => Err(Failure::Cut),
+            _ => Ok(()),
+        }
+    };
+    *cluster.state().calls.entry(call).or_default() += 1;
+    checkpoint(Moment::Before)?;
+    let reply = match admit(cluster, head, body).await.and(request) {
+        Ok(request) => sabotage(cluster, request).await,
+        Err(failure) => Err(failure),
+    };
+    checkpoint(Moment::After)?;
+    reply
+}
+
+async fn admit(cluster: &Cluster, head: &Parts, body: &[u8]) -> Result<(), Failure> {
+    if head.headers.contains_key(header::TRANSFER_ENCODING) {
+        return Err(Failure::Http(501, "chunked transfer encoding not supported".into()));
+    }
+    let expected = format!("PVEAPIToken={TOKEN_ID}={TOKEN_SECRET}");
+    if head.headers.get(header::AUTHORIZATION).is_none_or(|given| *given != expected) {
+        let delay = cluster.state().settings.auth_delay;
+        pause(delay).await;
+        return Err(Failure::Http(401, "Authentication failed!".into()));
+    }
+    let old_server = cluster.state().settings.reason_phrase_only;
+    if body.len() > if old_server { 64 << 10 } else { 512 << 10 } {
+        return Err(Failure::Http(501, "for data too large".into()));
+    }
+    Ok(())
+}
+
+async fn sabotage(cluster: &Cluster, mut request: Request) -> Reply {
+    let fault = cluster.state().faults.take(request.call, request.subject, false);
+    request.faulted = fault.is_some();
+    let action = forward(cluster.clone(), request);
+    match fault {
+        Some(Fault::LoseRequest) => Err(Failure::timed_out()),
+        Some(Fault::Refuse(status, message)) => Err(Failure::Api(status, message)),
+        Some(Fault::RunLate(delay)) => {
+            tokio::spawn(async move {
+                pause(delay).await;
+                action.await
+            });
+            Err(Failure::timed_out())
+        }
+        Some(Fault::LoseReply) => {
+            let _lost = action.await;
+            Err(Failure::timed_out())
+        }
+        Some(Fault::DropConnection) => {
+            let _lost = action.await;
+            Err(Failure::Cut)
+        }
+        _ => action.await,
+    }
+}
+
+/// Passes the request to the node in its path, and there to a pvedaemon worker if it needs one.
+async fn forward(cluster: Cluster, request: Request) -> Reply {
+    let for_agent = usize::from(request.is_for_agent());
+    let workers = {
+        let mut state = cluster.state();
+        state.authorize(&request)?;
+        let name = &request.node;
+        let node = state.nodes.get_mut(name).ok_or_else(|| {
+            format!(
+                "hostname lookup '{name}' failed - failed to get address info for: {name}: \
+                 Name or service not known"
+            )
+        })?;
+        if !node.up {
+            return Err(Failure::Http(595, "No route to host".into()));
+        }
+        node.agent_calls.raise(for_agent);
+        node.workers.clone()
+    };
+    if !request.needs_worker() {
+        return request.run(&cluster).await;
+    }
+    // The proxy may give up waiting, but the worker goes on.
+    let work = tokio::spawn(async move {
+        let _worker = workers.acquire().await;
+        let reply = request.run(&cluster).await;
+        cluster.state().node(&request.node).agent_calls.lower(for_agent);
+        reply
+    });
+    let done = tokio::time::timeout(FORWARD_TIMEOUT, work).await;
+    done.map_err(|_| Failure::timed_out())?.unwrap_or(Err(Failure::Cut))
+}

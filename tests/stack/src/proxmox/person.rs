@@ -1,0 +1,92 @@
+//! What an administrator does behind the controller's back.
+//!
+//! Each does nothing if the vmid is empty. Migrating, copying and converting also do nothing
+//! while a clone or destroy task is at work on the guest, as Proxmox's locks would refuse them.
+
+use super::Proxmox;
+use super::guest::{Action, Actor, Guest};
+
+impl Proxmox {
+    /// Panics if the vmid is taken.
+    pub fn add(&self, guest: Guest) {
+        let vmid = guest.vmid;
+        assert!(self.try_add(guest), "vmid {vmid} is taken");
+    }
+
+    /// Returns whether the vmid was free.
+    pub fn try_add(&self, mut guest: Guest) -> bool {
+        guest.made_by = Actor::Person;
+        guest.busy = false;
+        if guest.template {
+            guest.snapshots.clear();
+        }
+        self.state().create(guest).is_some()
+    }
+
+    /// Stops and destroys a guest, whatever locks it has.
+    pub fn remove(&self, vmid: u32) {
+        self.state().destroy(vmid, Actor::Person);
+    }
+
+    /// Moves a guest, which keeps running.
+    pub fn migrate(&self, vmid: u32, node: &str) {
+        let mut state = self.state();
+        let movable = |g: &&mut Guest| !g.busy && g.node != node;
+        let Some(guest) = state.guests.get_mut(&vmid).filter(movable) else { return };
+        let memory = guest.boot.map_or(0, |boot| boot.memory);
+        let from = std::mem::replace(&mut guest.node, node.into());
+        state.node(&from).memory_used.lower(memory);
+        state.node(node).memory_used.raise(memory);
+        state.note(vmid, Actor::Person, Action::Migrated);
+    }
+
+    /// Makes a stopped full clone that keeps the description. Returns whether it could.
+    pub fn copy(&self, from: u32, to: u32) -> bool {
+        let mut state = self.state();
+        let Some(source) = state.guests.get(&from).filter(|g| !g.busy) else { return false };
+        let mut copy = Guest::blank(to, &source.node, Actor::Person);
+        copy.source = Some(from);
+        copy.container = source.container;
+        copy.config = source.config.clone();
+        copy.config.remove("lock");
+        state.create(copy).is_some()
+    }
+
+    /// Stops a guest and converts it.
+    pub fn make_template(&self, vmid: u32) {
+        let mut state = self.state();
+        if state.guests.get(&vmid).is_some_and(|g| !g.busy && !g.template) {
+            state.stop(vmid, Actor::Person);
+            state.guests.entry(vmid).and_modify(|guest| {
+                guest.template = true;
+                guest.snapshots.clear();
+            });
+            state.note(vmid, Actor::Person, Action::Templated);
+        }
+    }
+
+    pub fn power_off(&self, vmid: u32) {
+        self.state().stop(vmid, Actor::Person);
+    }
+
+    /// Sets or removes any option, `lock` included.
+    pub fn set_config(&self, vmid: u32, key: &str, value: Option<&str>) {
+        let mut state = self.state();
+        let Some(guest) = state.guests.get_mut(&vmid) else { return };
+        match value {
+            Some(value) => guest.config.insert(key.into(), value.into()),
+            None => guest.config.remove(key),
+        };
+        state.note(vmid, Actor::Person, Action::Configured);
+    }
+
+    /// This guest's agent never answers again.
+    pub fn silence_agent(&self, vmid: u32) {
+        self.state().guests.entry(vmid).and_modify(|g| g.agent.silent = true);
+    }
+
+    /// The agent loses its commands and their results, as when it restarts.
+    pub fn forget_commands(&self, vmid: u32) {
+        self.state().guests.entry(vmid).and_modify(|g| g.agent.forget_commands());
+    }
+}

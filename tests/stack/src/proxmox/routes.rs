@@ -1,0 +1,158 @@
+//! The endpoints: their paths, parameters and handlers.
+
+use axum::http::request::Parts;
+
+use super::faults::Call;
+use super::params::{Kind, Params, Schema, unescape};
+use super::reply::{Failure, Reply};
+use super::state::Cluster;
+use super::{agent, clone, vm};
+
+pub struct Request {
+    pub call: Call,
+    /// The node in the path, or else the one that was asked.
+    pub node: String,
+    /// The vmid in the path, or 0.
+    pub vmid: u32,
+    /// The vmid that faults and observers go by.
+    pub subject: Option<u32>,
+    pub params: Params,
+    /// It has met a fault already, so its task is spared.
+    pub faulted: bool,
+    path: Vec<String>,
+}
+
+impl Request {
+    pub fn parse(cluster: &Cluster, via: &str, head: &Parts, body: &[u8]) -> Result<Self, Failure> {
+        let Some(tail) = head.uri.path().strip_prefix("/api2/json/") else {
+            return Err(Failure::Http(500, format!("no such file '{}'", head.uri.path())));
+        };
+        let params = Params::decode(head, body)?;
+        let path: Vec<_> = tail.split('/').filter(|s| !s.is_empty()).map(unescape).collect();
+        let parts: Vec<_> = path.iter().map(String::as_str).collect();
+        let call = route(head.method.as_str(), &parts)
+            .ok_or_else(|| Failure::Api(501, format!("Method '{} /{tail}' not implemented", head.method)))?;
+        let vmid = match parts[..] {
+            ["nodes", _, "qemu", vmid, ..] => match Kind::Vmid.problem(vmid) {
+                Some(problem) => return Err(Failure::parameter("vmid", problem)),
+                None => vmid.parse().ok(),
+            },
+            _ => None,
+        };
+        let subject = match call {
+            Call::Clone => params.number("newid"),
+            Call::NextId => params.number("vmid"),
+            Call::TaskStatus | Call::TaskLog => cluster.state().tasks.subject(parts[3]),
+            _ => vmid,
+        };
+        let node = if let ["nodes", node, ..] = parts[..] { node } else { via }.into();
+        Ok(Self { call, node, vmid: vmid.unwrap_or(0), subject, params, faulted: false, path })
+    }
+
+    pub fn is_for_agent(&self) -> bool {
+        use Call::*;
+        matches!(self.call, AgentPing | AgentInterfaces | Exec | ExecStatus)
+    }
+
+    pub fn is_node_status(&self) -> bool {
+        self.call == Call::Nodes && self.path.len() > 1
+    }
+
+    pub fn needs_worker(&self) -> bool {
+        use Call::*;
+        !matches!(self.call, ReadConfig | NextId | Resources | Nodes | Other)
+    }
+
+    pub async fn run(&self, cluster: &Cluster) -> Reply {
+        let params = &self.params;
+        params.validate(self.schema())?;
+        match self.call {
+            Call::Clone => clone::begin(cluster, self),
+            Call::ReadConfig => vm::read_config(cluster, self),
+            Call::WriteConfig => vm::write_config(cluster, self).await,
+            Call::Start => vm::start(cluster, self),
+            Call::Stop => vm::stop(cluster, self),
+            Call::Destroy => vm::destroy(cluster, self),
+            Call::Status => cluster.state().vm_status(&self.node, self.vmid),
+            Call::TaskStatus => cluster.state().tasks.status(&self.node, &self.path[3]),
+            Call::TaskLog => cluster.state().tasks.log(&self.node, &self.path[3], params),
+            Call::NextId => cluster.state().next_id(params.number("vmid")),
+            Call::Resources => Ok(cluster.state().resources(params.get("type"))),
+            Call::Nodes if self.is_node_status() => Ok(cluster.state().node_status(&self.node)),
+            Call::Nodes => Ok(cluster.state().resources(Some("node"))),
+            Call::ClusterStatus => Ok(cluster.state().cluster_status(&self.node)),
+            Call::AgentPing => agent::ping(cluster, self).await,
+            Call::AgentInterfaces => agent::interfaces(cluster, self).await,
+            Call::Exec => agent::exec(cluster, self).await,
+            Call::ExecStatus => agent::exec_status(cluster, self).await,
+            Call::Other if self.path[0] == "version" => Ok(cluster.state().version()),
+            Call::Other => Ok(cluster.state().permissions(params.get("path"))),
+        }
+    }
+
+    fn schema(&self) -> Schema {
+        use Kind::*;
+        const ANY: Kind = Text(usize::MAX);
+        match self.call {
+            Call::Clone => &[
+                ("newid", Vmid),
+                ("name", DnsName),
+                ("description", ANY),
+                ("pool", ANY),
+                ("target", DnsName),
+                ("full", Bool),
+                ("snapname", Text(40)),
+                ("storage", ANY),
+                ("format", OneOf(&["raw", "qcow2", "vmdk"])),
+                ("bwlimit", Integer),
+            ],
+            Call::ReadConfig => &[("current", Bool), ("snapshot", Text(40))],
+            Call::WriteConfig => &[
+                ("description", Text(8192)),
+                ("protection", Bool),
+                ("onboot", Bool),
+                ("tags", ANY),
+                ("delete", ANY),
+                ("digest", Text(40)),
+                ("skiplock", RootOnly),
+            ],
+            Call::Start => &[("timeout", Integer), ("skiplock", RootOnly)],
+            Call::Stop => &[("timeout", Integer), ("overrule-shutdown", Bool), ("skiplock", RootOnly)],
+            Call::Destroy => &[("purge", Bool), ("destroy-unreferenced-disks", Bool), ("skiplock", RootOnly)],
+            Call::TaskLog => &[("start", Integer), ("limit", Integer)],
+            Call::NextId => &[("vmid", Vmid)],
+            Call::Resources => &[("type", OneOf(&["vm", "storage", "node", "sdn"]))],
+            Call::Exec => &[("command", List), ("input-data", Text(65536))],
+            Call::ExecStatus => &[("pid", Integer)],
+            Call::Other if self.path[0] == "access" => &[("path", ANY)],
+            _ => &[],
+        }
+    }
+}
+
+fn route(method: &str, path: &[&str]) -> Option<Call> {
+    Some(match (method, path) {
+        ("GET", ["version"] | ["access", "permissions"]) => Call::Other,
+        ("GET", ["nodes"] | ["nodes", _, "status"]) => Call::Nodes,
+        ("GET", ["cluster", "status"]) => Call::ClusterStatus,
+        ("GET", ["cluster", "resources"]) => Call::Resources,
+        ("GET", ["cluster", "nextid"]) => Call::NextId,
+        ("GET", ["nodes", _, "tasks", _, "status"]) => Call::TaskStatus,
+        ("GET", ["nodes", _, "tasks", _, "log"]) => Call::TaskLog,
+        (_, ["nodes", _, "qemu", _, rest @ ..]) => match (method, rest) {
+            ("DELETE", []) => Call::Destroy,
+            ("POST", ["clone"]) => Call::Clone,
+            ("GET", ["config"]) => Call::ReadConfig,
+            ("PUT", ["config"]) => Call::WriteConfig,
+            ("GET", ["status", "current"]) => Call::Status,
+            ("POST", ["status", "start"]) => Call::Start,
+            ("POST", ["status", "stop"]) => Call::Stop,
+            ("POST", ["agent", "ping"]) => Call::AgentPing,
+            ("GET", ["agent", "network-get-interfaces"]) => Call::AgentInterfaces,
+            ("POST", ["agent", "exec"]) => Call::Exec,
+            ("GET", ["agent", "exec-status"]) => Call::ExecStatus,
+            _ => return None,
+        },
+        _ => return None,
+    })
+}

@@ -1,0 +1,91 @@
+//! What a test can change about the cluster as a whole.
+
+use std::time::Duration;
+
+/// Times, topology and the token's rights. A time of zero sets no timer at all.
+#[derive(Clone, Debug)]
+pub struct Settings {
+    pub clone_time: Duration,
+    pub start_time: Duration,
+    pub stop_time: Duration,
+    pub destroy_time: Duration,
+    /// From a guest's start until its agent answers.
+    pub boot_time: Duration,
+    /// From then until it has an address that is neither loopback nor link-local.
+    pub address_time: Duration,
+    /// How long a call to a silent agent occupies an API worker.
+    pub agent_timeout: Duration,
+    /// How long a 401 is held back.
+    pub auth_delay: Duration,
+    /// The period at which node memory and guest status are sampled.
+    pub inventory_lag: Duration,
+    /// How long a clone or destroy holds the storage lock, on top of its own time.
+    pub storage_lock_hold: Duration,
+    /// How long it waits for that lock.
+    pub storage_lock_wait: Duration,
+    pub quorum: bool,
+    /// Errors carry no `message`, as before Proxmox VE 8.3.
+    pub reason_phrase_only: bool,
+    /// One storage and one lock for the cluster, so that clones can go to other nodes.
+    pub shared_storage: bool,
+    /// The token has `Sys.Audit` on `/nodes`.
+    pub audit_nodes: bool,
+    /// The token has `Sys.Audit` on `/`.
+    pub audit_cluster: bool,
+    /// Every node refuses connections. Guests and tasks carry on.
+    pub unreachable: bool,
+    /// Limits the token to this resource pool, and to cloning and reading templates and VMs
+    /// with snapshots. The pool exists even if `resource_pools` omits it.
+    pub token_pool: Option<String>,
+    /// Privileges that the token has nowhere.
+    pub denied: Vec<String>,
+    pub resource_pools: Vec<String>,
+    /// The major version: 8 or 9.
+    pub version: u8,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        let brief = Duration::from_millis(20);
+        Self {
+            clone_time: brief,
+            start_time: brief,
+            stop_time: brief,
+            destroy_time: brief,
+            boot_time: brief,
+            address_time: brief,
+            agent_timeout: Duration::from_secs(3),
+            auth_delay: Duration::from_millis(100),
+            inventory_lag: Duration::from_secs(1),
+            storage_lock_hold: Duration::ZERO,
+            storage_lock_wait: Duration::from_secs(10),
+            quorum: true,
+            reason_phrase_only: false,
+            shared_storage: true,
+            audit_nodes: true,
+            audit_cluster: true,
+            unreachable: false,
+            token_pool: None,
+            denied: Vec::new(),
+            resource_pools: Vec::new(),
+            version: 9,
+        }
+    }
+}
+
+impl Settings {
+    pub(super) fn storage(&self) -> &'static str {
+        if self.shared_storage { "ceph" } else { "local-lvm" }
+    }
+
+    pub(super) fn has_pool(&self, pool: &str) -> bool {
+        self.resource_pools.iter().chain(&self.token_pool).any(|p| p == pool)
+    }
+}
+
+/// Sleeps, but skips the timer for zero, which it would round up to a millisecond.
+pub(super) async fn pause(time: Duration) {
+    if !time.is_zero() {
+        tokio::time::sleep(time).await;
+    }
+}

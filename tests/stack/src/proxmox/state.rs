@@ -1,0 +1,209 @@
+//! The cluster's state, behind one lock that is never held across an await.
+
+use std::collections::{BTreeMap, HashMap};
+use std::ops::{AddAssign, SubAssign};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Instant;
+
+use tokio::sync::Semaphore;
+
+use super::faults::{Call, Faults, Observer};
+use super::guest::{Action, Actor, Boot, Entry, Guest};
+use super::inventory::Samples;
+use super::settings::Settings;
+use super::tasks::Tasks;
+
+/// pvedaemon's default.
+const WORKERS: usize = 3;
+
+#[derive(Clone)]
+pub struct Cluster(Arc<Mutex<State>>);
+
+impl Cluster {
+    pub fn new(nodes: &[(&str, u64)]) -> Self {
+        let node = |memory| Node {
+            up: true,
+            memory,
+            memory_used: Gauge::default(),
+            memory_sampled: 0,
+            agent_calls: Gauge::default(),
+            workers: Arc::new(Semaphore::new(WORKERS)),
+        };
+        let nodes = nodes.iter().map(|&(name, memory)| (name.into(), node(memory))).collect();
+        Self(Arc::new(Mutex::new(State { nodes, ..State::default() })))
+    }
+
+    pub fn state(&self) -> MutexGuard<'_, State> {
+        let mut state = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        // Nothing has changed since the lock was last held, so a sample that fell due in between
+        // can be taken now, with no timer.
+        state.sample_if_due();
+        state
+    }
+}
+
+#[derive(Default)]
+pub struct State {
+    pub settings: Settings,
+    pub nodes: BTreeMap<String, Node>,
+    pub guests: BTreeMap<u32, Guest>,
+    pub samples: Samples,
+    pub tasks: Tasks,
+    pub record: Vec<Entry>,
+    pub calls: HashMap<Call, u64>,
+    pub operations: Gauge<usize>,
+    pub faults: Faults,
+    pub observer: Option<Observer>,
+    instances: u64,
+}
+
+/// Memory is in MiB.
+pub struct Node {
+    pub up: bool,
+    pub memory: u64,
+    pub memory_used: Gauge<u64>,
+    pub memory_sampled: u64,
+    pub agent_calls: Gauge<usize>,
+    pub workers: Arc<Semaphore>,
+}
+
+#[derive(Default)]
+pub struct Gauge<T> {
+    pub now: T,
+    pub peak: T,
+}
+
+impl<T: AddAssign + SubAssign + Ord + Copy> Gauge<T> {
+    pub fn raise(&mut self, by: T) {
+        self.now += by;
+        self.peak = self.peak.max(self.now);
+    }
+
+    pub fn lower(&mut self, by: T) {
+        self.now -= by;
+    }
+}
+
+impl State {
+    /// Panics on an unknown name: requests are checked first, so that is a mistake in a test.
+    pub fn node(&mut self, name: &str) -> &mut Node {
+        self.nodes.get_mut(name).unwrap_or_else(|| panic!("no node named {name}"))
+    }
+
+    pub fn reachable(&self, node: &str) -> bool {
+        !self.settings.unreachable && self.nodes.get(node).is_some_and(|n| n.up)
+    }
+
+    pub fn set_node_up(&mut self, node: &str, up: bool) {
+        let was_up = std::mem::replace(&mut self.node(node).up, up);
+        if up && !was_up {
+            let on_node = self.guests.values().filter(|g| g.node == node);
+            for vmid in on_node.map(|g| g.vmid).collect::<Vec<_>>() {
+                self.stop(vmid, Actor::Person);
+            }
+        }
+    }
+
+    /// The VM as one node sees it: blind to containers and to other nodes' guests.
+    pub fn vm(&mut self, node: &str, vmid: u32) -> Result<&mut Guest, String> {
+        let vm = self.guests.get_mut(&vmid).filter(|g| g.node == node && !g.container);
+        vm.ok_or_else(|| format!("Configuration file 'nodes/{node}/qemu-server/{vmid}.conf' does not exist"))
+    }
+
+    /// The VM that a task began with, unless a person has taken it away since.
+    pub fn same_vm(&mut self, node: &str, vmid: u32, instance: u64) -> Result<&mut Guest, String> {
+        let vm = self.vm(node, vmid).ok().filter(|vm| vm.instance == instance);
+        vm.ok_or_else(|| not_found(node, vmid))
+    }
+
+    pub fn check_quorum(&self) -> Result<(), String> {
+        let quorum = self.settings.quorum.then_some(());
+        quorum.ok_or_else(|| "cluster not ready - no quorum?".into())
+    }
+
+    /// Without quorum the cluster filesystem is read-only.
+    pub fn check_writable(&self, node: &str, vmid: u32) -> Result<(), String> {
+        self.check_quorum().map_err(|_| {
+            let path = config_path(node, vmid);
+            format!("unable to open file '{path}.tmp.1024' - Permission denied")
+        })
+    }
+
+    /// Adds a guest and returns its instance number, unless the vmid is taken.
+    pub fn create(&mut self, mut guest: Guest) -> Option<u64> {
+        let (vmid, actor, running) = (guest.vmid, guest.made_by, guest.running);
+        assert!(self.nodes.contains_key(&guest.node), "no node named {}", guest.node);
+        if self.guests.contains_key(&vmid) {
+            return None;
+        }
+        self.instances += 1;
+        guest.instance = self.instances;
+        guest.boot = None;
+        self.guests.insert(vmid, guest);
+        self.set_power(vmid, running);
+        self.note(vmid, actor, Action::Created);
+        Some(self.instances)
+    }
+
+    pub fn destroy(&mut self, vmid: u32, actor: Actor) {
+        self.stop(vmid, actor);
+        self.note(vmid, actor, Action::Destroyed);
+        self.guests.remove(&vmid);
+    }
+
+    pub fn start(&mut self, vmid: u32, actor: Actor) {
+        if self.set_power(vmid, true) {
+            self.note(vmid, actor, Action::Started);
+        }
+    }
+
+    pub fn stop(&mut self, vmid: u32, actor: Actor) {
+        if self.set_power(vmid, false) {
+            self.note(vmid, actor, Action::Stopped);
+        }
+    }
+
+    /// Records an action, if the guest exists.
+    pub fn note(&mut self, vmid: u32, actor: Actor, action: Action) {
+        let Some(guest) = self.guests.get(&vmid) else { return };
+        self.record.push(Entry {
+            at: jiff::Timestamp::now(),
+            actor,
+            action,
+            vmid,
+            instance: guest.instance,
+            made_by: guest.made_by,
+            template: guest.template,
+            node: guest.node.clone(),
+            source: guest.source,
+            description: guest.get("description").unwrap_or_default().into(),
+        });
+    }
+
+    /// Returns whether anything changed. As on a real node, memory can be overcommitted.
+    fn set_power(&mut self, vmid: u32, on: bool) -> bool {
+        let Some(guest) = self.guests.get_mut(&vmid).filter(|g| g.boot.is_some() != on) else {
+            return false;
+        };
+        guest.running = on;
+        guest.agent.forget_commands();
+        let node = guest.node.clone();
+        if let Some(boot) = guest.boot.take() {
+            self.node(&node).memory_used.lower(boot.memory);
+        } else {
+            let memory = guest.memory();
+            guest.boot = Some(Boot { at: Instant::now(), memory });
+            self.node(&node).memory_used.raise(memory);
+        }
+        true
+    }
+}
+
+pub fn config_path(node: &str, vmid: u32) -> String {
+    format!("/etc/pve/nodes/{node}/qemu-server/{vmid}.conf")
+}
+
+/// The other of Proxmox's two ways to say that a node has no such VM.
+pub fn not_found(node: &str, vmid: u32) -> String {
+    format!("unable to find configuration file for VM {vmid} on node '{node}'")
+}

@@ -1,0 +1,204 @@
+//! A VM's configuration, power and destruction.
+
+use std::collections::BTreeSet;
+use std::hash::{DefaultHasher, Hash, Hasher};
+
+use serde_json::Value;
+
+use super::faults::Fault;
+use super::guest::{Action, Actor, Guest};
+use super::reply::{Failure, Reply};
+use super::routes::Request;
+use super::settings::pause;
+use super::state::{Cluster, State, not_found};
+use super::tasks::{self, Ending, VM_LOCK_WAIT, Worker};
+
+const WRITABLE: [&str; 4] = ["description", "protection", "onboot", "tags"];
+
+pub fn read_config(cluster: &Cluster, request: &Request) -> Reply {
+    let mut state = cluster.state();
+    let vm = state.vm(&request.node, request.vmid)?;
+    let config = match request.params.get("snapshot") {
+        Some(name) => vm.snapshots.get(name).ok_or_else(|| format!("snapshot '{name}' does not exist"))?,
+        None => &vm.config,
+    };
+    let mut reply = Value::from_iter([("digest", digest(vm))]);
+    for (key, value) in config {
+        reply[key] = match (key.as_str(), value.parse::<u64>()) {
+            // `memory` and `agent` are property strings, so they stay text.
+            ("protection" | "onboot" | "cores" | "sockets" | "balloon", Ok(n)) => n.into(),
+            _ => value.trim_end().into(),
+        };
+    }
+    if vm.template {
+        reply["template"] = 1.into();
+    }
+    Ok(reply)
+}
+
+pub async fn write_config(cluster: &Cluster, request: &Request) -> Reply {
+    let Request { node, vmid, params, .. } = request;
+    let deleted: Vec<_> = split_list(params.get("delete").unwrap_or_default()).collect();
+    for &key in &deleted {
+        if key == "lock" {
+            return Err("only root can set 'lock' config".to_string().into());
+        } else if !WRITABLE.contains(&key) {
+            return Err(Failure::parameter("delete", format!("unknown option '{key}'")));
+        } else if params.get(key).is_some() {
+            let problem = format!("you can't use '-{key}' and -delete '{key}' at the same time");
+            return Err(Failure::parameter("delete", problem));
+        }
+    }
+    let mut written = Vec::new();
+    for key in WRITABLE {
+        match (key, params.get(key)) {
+            ("tags", Some(tags)) => written.push((key.into(), normalise_tags(tags)?)),
+            (_, Some(value)) => written.push((key.into(), value.into())),
+            (_, None) => {}
+        }
+    }
+    if written.is_empty() && deleted.is_empty() {
+        return Err("no options specified".to_string().into());
+    }
+
+    let _lock = cluster.lock_vm(node, *vmid, VM_LOCK_WAIT).await?;
+    let mut state = cluster.state();
+    let writable = state.check_writable(node, *vmid);
+    let vm = state.vm(node, *vmid)?;
+    if params.get("digest").is_some_and(|given| given != digest(vm)) {
+        return Err("checksum mismatch (file change by other user?)".to_string().into());
+    }
+    vm.check_unlocked().and(writable)?;
+    vm.config.extend(written);
+    vm.config.retain(|key, value| !value.is_empty() && !deleted.contains(&key.as_str()));
+    state.note(*vmid, Actor::Api, Action::Configured);
+    Ok(Value::Null)
+}
+
+/// Shaped like the real SHA-1, and likewise a function of the content alone.
+fn digest(vm: &Guest) -> String {
+    let mut hasher = DefaultHasher::new();
+    (&vm.config, &vm.snapshots, vm.template).hash(&mut hasher);
+    format!("{:040x}", hasher.finish())
+}
+
+fn split_list(list: &str) -> impl Iterator<Item = &str> {
+    list.split([',', ';', ' ']).filter(|item| !item.is_empty())
+}
+
+fn normalise_tags(tags: &str) -> Result<String, Failure> {
+    let tags: BTreeSet<_> = split_list(tags).map(str::to_lowercase).collect();
+    let allowed = |(i, c): (usize, char)| c.is_ascii_alphanumeric() || c == '_' || i > 0 && "-+.".contains(c);
+    if !tags.iter().all(|tag| tag.char_indices().all(allowed)) {
+        return Err(Failure::parameter("tags", "invalid format - invalid characters in tag\n"));
+    }
+    Ok(Vec::from_iter(tags).join(";"))
+}
+
+pub fn start(cluster: &Cluster, request: &Request) -> Reply {
+    fn check(vm: &Guest) -> Result<u64, String> {
+        if vm.template {
+            return Err("you can't start a vm if it's a template".into());
+        }
+        vm.check_unlocked()?;
+        if vm.running {
+            return Err(format!("VM {} already running", vm.vmid));
+        }
+        Ok(vm.instance)
+    }
+    cluster.state().check_quorum()?;
+    Ok(tasks::spawn(cluster, request, "qmstart", |worker| async move {
+        let Worker { ref cluster, ref node, vmid, .. } = worker;
+        let _lock = cluster.lock_vm(node, vmid, VM_LOCK_WAIT).await?;
+        let instance = check(cluster.state().vm(node, vmid)?)?;
+        pause(worker.settings.start_time).await;
+        worker.injected_error()?;
+        let mut state = cluster.state();
+        check(state.same_vm(node, vmid, instance)?)?;
+        state.start(vmid, Actor::Api);
+        Ok(())
+    }))
+}
+
+pub fn stop(cluster: &Cluster, request: &Request) -> Reply {
+    Ok(tasks::spawn(cluster, request, "qmstop", |worker| async move {
+        let Worker { ref cluster, ref node, vmid, .. } = worker;
+        let _lock = cluster.lock_vm(node, vmid, VM_LOCK_WAIT).await?;
+        worker.injected_error()?;
+        let instance = match cluster.state().vm(node, vmid) {
+            Ok(vm) if vm.running => vm.check_unlocked().map(|()| vm.instance)?,
+            Ok(_) => return Ok(()),
+            Err(_) => return Err(not_found(node, vmid).into()),
+        };
+        pause(worker.settings.stop_time).await;
+        let mut state = cluster.state();
+        state.same_vm(node, vmid, instance)?;
+        state.stop(vmid, Actor::Api);
+        Ok(())
+    }))
+}
+
+/// Takes whatever holds the vmid: there is no way to say which VM was meant.
+pub fn destroy(cluster: &Cluster, request: &Request) -> Reply {
+    check_destroy(cluster.state().vm(&request.node, request.vmid)?)?;
+    Ok(tasks::spawn(cluster, request, "qmdestroy", run_destroy))
+}
+
+fn check_destroy(vm: &Guest) -> Result<(), String> {
+    if vm.enabled("protection") {
+        Err(format!("can't remove VM {} - protection mode enabled", vm.vmid))
+    } else if vm.running {
+        Err(format!("VM {} is running - destroy failed", vm.vmid))
+    } else {
+        Ok(())
+    }
+}
+
+/// Makes the checks that only the task makes, and returns the instance to destroy.
+fn claim_for_destroy(state: &mut State, node: &str, vmid: u32) -> Result<u64, String> {
+    let vm = state.vm(node, vmid)?;
+    check_destroy(vm)?;
+    if vm.get("lock") != Some("suspended") {
+        vm.check_unlocked()?;
+    }
+    if vm.template && state.guests.values().any(|g| g.linked && g.source == Some(vmid)) {
+        let volume = format!("{}:base-{vmid}-disk-0", state.settings.storage());
+        return Err(format!("base volume '{volume}' is still in use by linked cloned"));
+    }
+    state.check_writable(node, vmid)?;
+    let vm = state.vm(node, vmid)?;
+    vm.busy = true;
+    Ok(vm.instance)
+}
+
+async fn run_destroy(worker: Worker) -> Result<(), Ending> {
+    let Worker { ref cluster, ref node, vmid, ref settings, ref fault } = worker;
+    let step = settings.destroy_time / 5;
+    let _lock = cluster.lock_vm(node, vmid, VM_LOCK_WAIT).await?;
+    worker.injected_error()?;
+    let instance = claim_for_destroy(&mut cluster.state(), node, vmid)?;
+
+    pause(step * 4).await;
+    let mut freed = worker.use_storage().await;
+    if matches!(fault, Some(Fault::LeakDisk)) {
+        freed = Err("volume is in use".into());
+    }
+    let stub = [("lock".into(), "destroyed".into())].into();
+    let config = std::mem::replace(&mut cluster.state().same_vm(node, vmid, instance)?.config, stub);
+
+    pause(step).await;
+    let mut state = cluster.state();
+    let vm = state.same_vm(node, vmid, instance)?;
+    if matches!(fault, Some(Fault::StuckLock)) {
+        vm.busy = false;
+        state.note(vmid, Actor::Api, Action::Configured);
+        return Err("cfs-lock 'file-user_cfg' error: got lock request timeout".to_string().into());
+    }
+    // The record should say whose VM this was.
+    vm.config = config;
+    state.destroy(vmid, Actor::Api);
+    freed.map_err(|cause| {
+        let volume = format!("{}:vm-{vmid}-disk-0", settings.storage());
+        Ending::Warning(format!("Could not remove disk '{volume}', check manually: {cause}"))
+    })
+}
