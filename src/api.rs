@@ -1,0 +1,29 @@
+//! The two resources, their conditions and the rules for vmid ranges. No I/O.
+
+pub mod conditions;
+pub mod job;
+pub mod pool;
+pub mod ranges;
+
+use kube::CustomResourceExt;
+use serde_json::{Value, json};
+
+pub const GROUP: &str = "sandpool.dev";
+const DNS_LABEL: &str = "^[a-z0-9]([-a-z0-9]*[a-z0-9])?$";
+const DNS_NAME: &str = r"^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$";
+
+/// Both CustomResourceDefinitions.
+pub fn crds() -> [Value; 2] {
+    [pool::VmPool::crd(), job::AnalysisJob::crd()].map(|crd| {
+        let mut crd = json!(crd);
+        let fields = &mut crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"];
+        // Flux takes an object with no status for a healthy one.
+        fields["status"]["default"] = json!({"observedGeneration": -1});
+        crd
+    })
+}
+
+/// What the API server fills in before the controller has seen an object.
+fn never_observed() -> i64 {
+    -1
+}

@@ -1,0 +1,300 @@
+//! The `AnalysisJob` resource. Doc comments here are what `kubectl explain` prints.
+
+use super::conditions::{Condition, Time};
+use super::{DNS_LABEL, DNS_NAME, never_observed};
+use kube::{CustomResource, KubeSchema, ResourceExt};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+pub const HEARTBEAT: &str = "sandpool.dev/heartbeat";
+const UUID: &str = "^[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}$";
+
+/// The annotation that ends a stage.
+pub fn finish_annotation(stage: &str) -> String {
+    format!("finish.sandpool.dev/{stage}")
+}
+
+/// What to run. Only `priority` and `ttlSecondsAfterFinished` can be changed.
+#[derive(CustomResource, KubeSchema, Serialize, Deserialize, Clone, Debug, PartialEq)]
+#[kube(
+    group = "sandpool.dev",
+    version = "v1alpha1",
+    kind = "AnalysisJob",
+    namespaced,
+    shortname = "aj",
+    category = "sandpool",
+    status = "AnalysisJobStatus",
+    doc = "One analysis: stages that run in order, each on a fresh VM from a VmPool. Deleting the job ends its leases.",
+    printcolumn(name = "Phase", type_ = "string", json_path = ".status.phase"),
+    printcolumn(name = "Stage", type_ = "string", json_path = ".status.stage"),
+    printcolumn(name = "Vmid", type_ = "integer", json_path = ".status.vmid"),
+    printcolumn(name = "Node", type_ = "string", json_path = ".status.node"),
+    printcolumn(name = "Reason", type_ = "string", json_path = ".status.reason"),
+    printcolumn(name = "Priority", type_ = "integer", json_path = ".spec.priority", priority = 1),
+    printcolumn(name = "Analysis", type_ = "string", json_path = ".status.analysisId", priority = 1),
+    printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp")
+)]
+#[x_kube(
+    validation = Rule::new("has(self.queueTimeoutSeconds) || !self.stages.exists(s, s.keep)")
+        .message("required when a stage has keep, since jobs that hold one VM and wait for another can block each other")
+        .field_path(".queueTimeoutSeconds"),
+    validation = Rule::new("has(self.analysisId) == has(oldSelf.analysisId) && (!has(self.analysisId) || self.analysisId == oldSelf.analysisId)")
+        .message("analysisId is immutable; create another job")
+        .field_path(".analysisId"),
+    validation = Rule::new("has(self.sample) == has(oldSelf.sample) && (!has(self.sample) || self.sample == oldSelf.sample)")
+        .message("sample is immutable; create another job")
+        .field_path(".sample"),
+    validation = Rule::new("has(self.queueTimeoutSeconds) == has(oldSelf.queueTimeoutSeconds) && (!has(self.queueTimeoutSeconds) || self.queueTimeoutSeconds == oldSelf.queueTimeoutSeconds)")
+        .message("queueTimeoutSeconds is immutable; create another job")
+        .field_path(".queueTimeoutSeconds")
+)]
+#[serde(rename_all = "camelCase")]
+pub struct AnalysisJobSpec {
+    /// A UUID that names the analysis; default: the object's uid. A later job with the same id and attempt takes no VM and shows the recorded outcome.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<String>", length(max = 36), regex(pattern = UUID))]
+    pub analysis_id: Option<Uuid>,
+    /// Raise this, in a new job, to run an `analysisId` again on purpose.
+    #[serde(default = "number::<1>")]
+    #[schemars(range(min = 1, max = i32::MAX))]
+    #[x_kube(validation = Rule::new("self == oldSelf").message("attempt is immutable; create another job"))]
+    pub attempt: i32,
+    /// What is analysed, for the record.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sample: Option<Sample>,
+    /// Higher is served first; among equals, the older job.
+    #[serde(default)]
+    #[schemars(range(min = -1000, max = 1000))]
+    pub priority: i32,
+    /// How many further VMs a stage tries when one fails before hand-over.
+    #[serde(default = "number::<3>")]
+    #[schemars(range(min = 0, max = 1000))]
+    #[x_kube(validation = Rule::new("self == oldSelf").message("backoffLimit is immutable; create another job"))]
+    pub backoff_limit: i32,
+    /// How long each stage may wait until work on its VM begins. Default: for ever. Required if a stage has `keep`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 1, max = i32::MAX))]
+    pub queue_timeout_seconds: Option<i32>,
+    /// Delete the job this long after it finished. Default: keep it. Under GitOps, set `analysisId` too, or the re-created job runs again.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 0, max = i32::MAX))]
+    pub ttl_seconds_after_finished: Option<i32>,
+    /// Run in order, each on a fresh VM.
+    #[schemars(length(min = 1, max = 16))]
+    #[x_kube(
+        validation = Rule::new("self.all(a, self.exists_one(b, b.name == a.name))").message("stage names must be unique"),
+        validation = Rule::new("self == oldSelf").message("stages is immutable; create another job")
+    )]
+    pub stages: Vec<Stage>,
+}
+
+fn number<const N: i32>() -> i32 {
+    N
+}
+
+impl AnalysisJob {
+    pub fn annotation(&self, key: &str) -> Option<&str> {
+        self.annotations().get(key).map(String::as_str)
+    }
+
+    pub fn is_finished(&self) -> bool {
+        matches!(self.status.as_ref().and_then(|s| s.phase), Some(Phase::Succeeded | Phase::Failed))
+    }
+}
+
+#[derive(JsonSchema, Serialize, Deserialize, Clone, Debug, PartialEq)]
+pub struct Sample {
+    /// The sample's SHA-256, in hex.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 64), regex(pattern = "^[0-9a-fA-F]{64}$"))]
+    pub sha256: Option<String>,
+    /// The sample's file name.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 1024))]
+    pub name: Option<String>,
+}
+
+#[derive(KubeSchema, Serialize, Deserialize, Clone, Debug, PartialEq)]
+#[x_kube(
+    validation = Rule::new("(has(self.timed) ? 1 : 0) + (has(self.exec) ? 1 : 0) + (has(self.worker) ? 1 : 0) == 1")
+        .message("a stage needs exactly one of timed, exec and worker (write `worker: {}`, with the braces)")
+)]
+#[serde(rename_all = "camelCase")]
+pub struct Stage {
+    /// A DNS label, unique within the job.
+    #[schemars(length(max = 63), regex(pattern = DNS_LABEL))]
+    pub name: String,
+    /// The VmPool to lease from.
+    #[schemars(length(max = 253), regex(pattern = DNS_NAME))]
+    pub pool: String,
+    /// The guest does its own work, for a fixed time.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub timed: Option<Timed>,
+    /// Run a command through the QEMU guest agent, at most once.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub exec: Option<Exec>,
+    /// A program outside uses the VM. It heartbeats by changing the annotation `sandpool.dev/heartbeat`, and ends the stage by setting `finish.sandpool.dev/<stage>` to `succeeded`, `failed` or `skip-rest`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub worker: Option<Worker>,
+    /// Hold this VM until the job finishes.
+    #[serde(default)]
+    pub keep: bool,
+    /// Fail the stage this long after hand-over. Default: 3600 for `exec`, otherwise never.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 1, max = i32::MAX))]
+    pub timeout_seconds: Option<i32>,
+    /// Shortens the pool's stale window for this worker. It never lengthens it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 2, max = i32::MAX))]
+    pub stale_lease_seconds: Option<i32>,
+}
+
+impl Stage {
+    pub fn timeout(&self) -> Option<i32> {
+        self.timeout_seconds.or(self.exec.as_ref().map(|_| 3600))
+    }
+}
+
+#[derive(JsonSchema, Serialize, Deserialize, Clone, Debug, PartialEq)]
+pub struct Timed {
+    /// The stage succeeds this long after hand-over.
+    #[schemars(range(min = 0, max = i32::MAX))]
+    pub seconds: i32,
+}
+
+#[derive(JsonSchema, Serialize, Deserialize, Clone, Debug, PartialEq)]
+#[serde(rename_all = "camelCase")]
+pub struct Exec {
+    /// The program and its arguments. No shell is involved.
+    #[schemars(length(min = 1, max = 256), inner(length(max = 8192)))]
+    pub command: Vec<String>,
+    /// Text for the command's standard input.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    #[schemars(length(max = 65_536))]
+    pub stdin: String,
+    /// Exit codes that end the job as succeeded and skip the later stages. Any other code but 0 fails it.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 256))]
+    pub skip_rest_on_exit_codes: Vec<i64>,
+}
+
+#[derive(JsonSchema, Serialize, Deserialize, Clone, Debug, PartialEq)]
+pub struct Worker {}
+
+#[derive(JsonSchema, Serialize, Deserialize, Clone, Copy, Debug, PartialEq)]
+pub enum Phase {
+    Queued,
+    Provisioning,
+    Running,
+    Succeeded,
+    Failed,
+    Skipped,
+}
+
+/// A report on the job. Nothing in it ticks: it changes only when the job does.
+#[derive(KubeSchema, Serialize, Deserialize, Clone, Debug, Default, PartialEq)]
+#[serde(default, rename_all = "camelCase")]
+pub struct AnalysisJobStatus {
+    /// The generation of the spec that is in force; -1 until the controller has seen the job.
+    #[serde(default = "never_observed")]
+    pub observed_generation: i64,
+    /// `Queued`, `Provisioning`, `Running`, `Succeeded` or `Failed`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub phase: Option<Phase>,
+    /// Why the job waits or failed, as one word.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reason: Option<String>,
+    /// Why the job waits or failed, in plain words.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub message: Option<String>,
+    /// The id under which the database knows the analysis.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub analysis_id: Option<String>,
+    /// When the first stage was queued.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub start_time: Option<Time>,
+    /// When the job finished.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub completion_time: Option<Time>,
+    /// The current stage, or the one at which the job finished.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub stage: Option<String>,
+    /// The current stage's VM, from hand-over until the stage ends.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub vmid: Option<i32>,
+    /// The node of that VM.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub node: Option<String>,
+    /// One entry per stage of the spec, in order.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub stages: Vec<StageStatus>,
+    /// `VmReady`: the current stage has its VM. `Finished`: the job ended, either way. `Complete`: it succeeded. For GitOps tools, `Reconciling` until it finishes and `Stalled` if it failed.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[x_kube(merge_strategy = ListMerge::Map(vec!["type".into()]))]
+    pub conditions: Vec<Condition>,
+}
+
+#[derive(JsonSchema, Serialize, Deserialize, Clone, Debug, Default, PartialEq)]
+#[serde(rename_all = "camelCase")]
+pub struct StageStatus {
+    /// The stage's name.
+    pub name: String,
+    /// As the job's phase, or `Skipped`. Absent until the job reaches the stage.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub phase: Option<Phase>,
+    /// Why the stage waits or failed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reason: Option<String>,
+    /// The VM that was handed over. Once its lease has ended, the vmid serves others.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub vmid: Option<i32>,
+    /// The node of that VM.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub node: Option<String>,
+    /// What the guest reported, where the pool's readiness is `Address`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub addresses: Vec<Address>,
+    /// The stale window of a worker's lease.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub stale_lease_seconds: Option<i32>,
+    /// When the stage began to wait.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub queue_time: Option<Time>,
+    /// When its VM was handed over.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub start_time: Option<Time>,
+    /// When it ended.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub completion_time: Option<Time>,
+    /// The command's exit code.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub exit_code: Option<i64>,
+    /// The signal, or Windows exception code, that ended the command.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub signal: Option<i64>,
+    /// What the command printed. It comes from a guest that may run malware.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub output: Option<Output>,
+    /// The stage took no VM: this is the record of an earlier job with the same analysisId and attempt.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub replayed: bool,
+}
+
+#[derive(JsonSchema, Serialize, Deserialize, Clone, Debug, PartialEq)]
+pub struct Address {
+    /// An IPv4 or IPv6 address.
+    pub ip: String,
+    /// The MAC address of its interface.
+    pub mac: String,
+}
+
+#[derive(JsonSchema, Serialize, Deserialize, Clone, Debug, PartialEq)]
+pub struct Output {
+    /// The last 4 KiB of standard output, as UTF-8.
+    pub stdout: String,
+    /// The last 4 KiB of standard error, as UTF-8.
+    pub stderr: String,
+    /// Either stream was longer.
+    pub truncated: bool,
+}

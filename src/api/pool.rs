@@ -1,0 +1,235 @@
+//! The `VmPool` resource. Doc comments here are what `kubectl explain` prints.
+
+use super::{DNS_LABEL, DNS_NAME, conditions::Condition, never_observed};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
+use kube::{CustomResource, KubeSchema};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+pub const FINALIZER: &str = "sandpool.dev/drain";
+pub const ABANDON: &str = "sandpool.dev/abandon";
+pub const MIN_VMID: i32 = 100;
+pub const MAX_VMID: i32 = 999_999_999;
+pub const MAX_SLOTS: i32 = 100_000;
+
+/// Which vmids the pool may use, and what it clones onto them.
+#[derive(CustomResource, KubeSchema, Serialize, Deserialize, Clone, Debug, PartialEq)]
+#[kube(
+    group = "sandpool.dev",
+    version = "v1alpha1",
+    kind = "VmPool",
+    shortname = "vmp",
+    category = "sandpool",
+    status = "VmPoolStatus",
+    doc = "A range of Proxmox vmids. Each vmid is a slot that holds one disposable VM for one stage of one AnalysisJob at a time.",
+    scale(spec_replicas_path = ".spec.warm", status_replicas_path = ".status.warm"),
+    printcolumn(name = "Guest", type_ = "string", json_path = ".spec.guestType"),
+    printcolumn(name = "From", type_ = "integer", json_path = ".spec.vmidRange.min"),
+    printcolumn(name = "To", type_ = "integer", json_path = ".spec.vmidRange.max"),
+    printcolumn(name = "Leased", type_ = "integer", json_path = ".status.leased"),
+    printcolumn(name = "Free", type_ = "integer", json_path = ".status.free"),
+    printcolumn(name = "Warm", type_ = "integer", json_path = ".status.warm"),
+    printcolumn(name = "Queued", type_ = "integer", json_path = ".status.queued"),
+    printcolumn(name = "Blocked", type_ = "integer", json_path = ".status.blocked"),
+    printcolumn(name = "Ready", type_ = "string", json_path = ".status.conditions[?(@.type=='Ready')].status"),
+    printcolumn(name = "Reason", type_ = "string", json_path = ".status.conditions[?(@.type=='Ready')].reason"),
+    printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp")
+)]
+#[x_kube(
+    validation = Rule::new("self.template.vmid < self.vmidRange.min || self.template.vmid > self.vmidRange.max")
+        .message("the template lies inside vmidRange; move the range or the template")
+        .field_path(".template.vmid"),
+    validation = Rule::new("!has(self.nodes) || self.nodes.all(n, !has(n.template) || n.template.vmid < self.vmidRange.min || n.template.vmid > self.vmidRange.max)")
+        .message("a node's template lies inside vmidRange; move the range or the template")
+        .field_path(".nodes")
+)]
+#[serde(rename_all = "camelCase")]
+pub struct VmPoolSpec {
+    /// What the VMs run, such as `windows` or `linux`. An analysis holds at most one lease per guest type. Immutable.
+    #[schemars(length(max = 63), regex(pattern = DNS_LABEL))]
+    #[x_kube(validation = Rule::new("self == oldSelf").message("guestType is immutable; create another pool"))]
+    pub guest_type: String,
+    /// The pool's vmids, both ends included. Growing takes effect at once; vmids that leave the range drain first.
+    pub vmid_range: VmidRange,
+    /// What every VM is a linked clone of. A change replaces the warm VMs and spares running leases.
+    pub template: Template,
+    /// A worker that sends no heartbeat for this long loses its lease. Default: 600 for `linux`, otherwise 1800.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 2, max = i32::MAX))]
+    pub stale_lease_seconds: Option<i32>,
+    /// How many booted, unleased VMs to keep ready, up to the free slots. `kubectl scale` sets this.
+    #[serde(default)]
+    #[schemars(range(min = 0, max = MAX_SLOTS))]
+    pub warm: i32,
+    /// Grant no leases and keep no warm VMs. Running leases finish.
+    #[serde(default)]
+    pub paused: bool,
+    /// Where VMs may run. Default: the template's node.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 64))]
+    #[x_kube(validation = Rule::new("self.all(a, self.exists_one(b, b.name == a.name))").message("node names must be unique"))]
+    pub nodes: Vec<Node>,
+    /// When a started VM can be handed over.
+    #[serde(default)]
+    pub readiness: Readiness,
+    /// The namespaces whose jobs may lease from this pool. Default: all.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub namespace_selector: Option<LabelSelector>,
+    /// How to reach Proxmox and what to call the VMs.
+    #[serde(default)]
+    pub proxmox: ProxmoxSettings,
+}
+
+impl VmPoolSpec {
+    pub fn stale_seconds(&self) -> i32 {
+        self.stale_lease_seconds.unwrap_or(if self.guest_type == "linux" { 600 } else { 1800 })
+    }
+
+    pub fn template_vmids(&self) -> Vec<i32> {
+        let own_copies = self.nodes.iter().filter_map(|node| node.template.as_ref());
+        let mut vmids: Vec<i32> = own_copies.chain([&self.template]).map(|template| template.vmid).collect();
+        vmids.sort_unstable();
+        vmids.dedup();
+        vmids
+    }
+}
+
+#[derive(KubeSchema, Serialize, Deserialize, Clone, Copy, Debug, PartialEq)]
+#[x_kube(
+    validation = Rule::new("self.min <= self.max").message("min must not be greater than max; swap them"),
+    validation = Rule::new("self.max - self.min < 100000").message("a pool has at most 100000 slots; narrow the range or split the pool")
+)]
+pub struct VmidRange {
+    /// The first vmid.
+    #[schemars(range(min = MIN_VMID, max = MAX_VMID))]
+    pub min: i32,
+    /// The last vmid. A pool has at most 100000.
+    #[schemars(range(min = MIN_VMID, max = MAX_VMID))]
+    pub max: i32,
+}
+
+#[derive(JsonSchema, Serialize, Deserialize, Clone, Debug, PartialEq)]
+pub struct Template {
+    /// A Proxmox template. It must lie outside the range of every pool.
+    #[schemars(range(min = MIN_VMID, max = MAX_VMID))]
+    pub vmid: i32,
+    /// The snapshot to clone, where the source is an ordinary VM. A Proxmox template has no snapshots.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 40), regex(pattern = "^[A-Za-z][A-Za-z0-9_-]+$"))]
+    pub snapshot: Option<String>,
+}
+
+#[derive(JsonSchema, Serialize, Deserialize, Clone, Debug, PartialEq)]
+pub struct Node {
+    /// The node's name in Proxmox.
+    #[schemars(length(max = 63), regex(pattern = "^[A-Za-z0-9]([-A-Za-z0-9]*[A-Za-z0-9])?$"))]
+    pub name: String,
+    /// This node's own copy of the template, for local storage. Without it, the pool's template must be on shared storage.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub template: Option<Template>,
+}
+
+#[derive(JsonSchema, Serialize, Deserialize, Clone, Copy, Debug, PartialEq)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Readiness {
+    /// `Started`: QEMU runs. `GuestAgent`: the guest agent answers. `Address`: the agent reports an IP address, which the job's status then shows.
+    pub until: ReadyWhen,
+    /// A VM that is not ready this long after it started is replaced, which counts against the job's `backoffLimit`.
+    #[schemars(range(min = 1, max = 86_400))]
+    pub timeout_seconds: i32,
+}
+
+impl Default for Readiness {
+    fn default() -> Self {
+        Self { until: ReadyWhen::Started, timeout_seconds: 300 }
+    }
+}
+
+#[derive(JsonSchema, Serialize, Deserialize, Clone, Copy, Debug, PartialEq)]
+pub enum ReadyWhen {
+    Started,
+    GuestAgent,
+    Address,
+}
+
+#[derive(KubeSchema, Serialize, Deserialize, Clone, Debug, PartialEq)]
+#[serde(default, rename_all = "camelCase")]
+pub struct ProxmoxSettings {
+    /// A Secret in the controller's namespace, with `url`, `tokenId`, `tokenSecret`, and optionally `ca.crt` or `insecureSkipVerify`. Immutable, but its content may change.
+    #[x_kube(validation = Rule::new("self.name == oldSelf.name").message("secretRef is immutable; edit the Secret itself, or create another pool"))]
+    pub secret_ref: SecretRef,
+    /// The Proxmox resource pool that clones join, for a token that is limited to it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 128), regex(pattern = "^[A-Za-z0-9._-]+(/[A-Za-z0-9._-]+){0,2}$"))]
+    pub resource_pool: Option<String>,
+    /// VMs are named `<namePrefix>-<vmid>`.
+    #[schemars(length(max = 53), regex(pattern = "^[A-Za-z0-9][-A-Za-z0-9]*$"))]
+    pub name_prefix: String,
+    /// How many clones and destroys, together, the pool runs at once.
+    #[schemars(range(min = 1, max = 256))]
+    pub max_concurrent_operations: i32,
+}
+
+impl Default for ProxmoxSettings {
+    fn default() -> Self {
+        Self {
+            secret_ref: SecretRef { name: "proxmox".into() },
+            resource_pool: None,
+            name_prefix: "sandpool".into(),
+            max_concurrent_operations: 4,
+        }
+    }
+}
+
+#[derive(JsonSchema, Serialize, Deserialize, Clone, Debug, PartialEq)]
+pub struct SecretRef {
+    /// The Secret's name.
+    #[schemars(length(max = 253), regex(pattern = DNS_NAME))]
+    pub name: String,
+}
+
+/// A report on the pool, written at most once a second.
+#[derive(KubeSchema, Serialize, Deserialize, Clone, Debug, Default, PartialEq)]
+#[serde(default, rename_all = "camelCase")]
+pub struct VmPoolStatus {
+    /// The generation of the spec that is in force; -1 until the controller has seen the pool.
+    #[serde(default = "never_observed")]
+    pub observed_generation: i64,
+    /// The size of the range.
+    pub capacity: i32,
+    /// Slots under lease, draining ones included.
+    pub leased: i32,
+    /// Slots that can be granted now, warm ones included.
+    pub free: i32,
+    /// Booted, unleased VMs.
+    pub warm: i32,
+    /// Jobs that wait for this pool.
+    pub queued: i32,
+    /// Slots whose used VM is being destroyed.
+    pub cleaning: i32,
+    /// Slots that left the range and are not clean yet.
+    pub draining: i32,
+    /// VMs made from an earlier template or list of nodes. At 0, the old template can go.
+    pub outdated: i32,
+    /// Slots that are out of service.
+    pub blocked: i32,
+    /// The first 20 blocked slots.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub blocked_slots: Vec<BlockedSlot>,
+    /// The stale window in force.
+    pub stale_lease_seconds: i32,
+    /// `Ready`: the pool is sound. `Stalled`: a person must act. `Saturated`: over 80% is leased and jobs wait. `Degraded`: slots are blocked, a node is down or provisioning keeps failing.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[x_kube(merge_strategy = ListMerge::Map(vec!["type".into()]))]
+    pub conditions: Vec<Condition>,
+}
+
+#[derive(JsonSchema, Serialize, Deserialize, Clone, Debug, PartialEq)]
+pub struct BlockedSlot {
+    /// The slot.
+    pub vmid: i32,
+    /// `ForeignGuest`, `StuckLock` or `CleanupFailing`.
+    pub reason: String,
+    /// What is in the way, and the cure.
+    pub message: String,
+}

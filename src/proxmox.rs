@@ -1,0 +1,140 @@
+//! A small Proxmox VE client. It knows nothing of pools.
+
+pub mod agent;
+pub mod cluster;
+mod credentials;
+mod error;
+pub mod qemu;
+mod tail;
+
+pub use credentials::Credentials;
+pub use error::{Error, Result};
+
+use reqwest::{Method, Response, Url};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Deserializer};
+use serde_json::Value;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+/// Just over Proxmox's own 30 s limit for a forwarded call, so that its verdict reaches us.
+const DEADLINE: Duration = Duration::from_secs(35);
+
+/// What a client's owner has to say about its calls.
+pub trait Supervisor: Send + Sync {
+    /// Asked right before each call that changes something.
+    fn may_write(&self) -> bool {
+        true
+    }
+
+    fn called(&self, _call: &'static str, _outcome: &'static str, _took: Duration) {}
+}
+
+pub struct Client {
+    http: reqwest::Client,
+    urls: Vec<Url>,
+    /// Counts the switches between URLs; the remainder picks the one in use.
+    switches: AtomicUsize,
+    cluster_status_denied: AtomicBool,
+    supervisor: Arc<dyn Supervisor>,
+}
+
+struct Call<'a> {
+    name: &'static str,
+    method: Method,
+    path: &'a [&'a str],
+    parameters: &'a [(&'a str, &'a str)],
+}
+
+impl Client {
+    pub fn new(credentials: &Credentials, supervisor: Arc<dyn Supervisor>) -> std::result::Result<Self, String> {
+        let builder = reqwest::Client::builder()
+            .connect_timeout(Duration::from_secs(5))
+            .timeout(DEADLINE)
+            // Proxmox closes an idle connection after 5 s, and a write on a closing one has an unknown outcome.
+            .pool_idle_timeout(Duration::from_secs(3))
+            .redirect(reqwest::redirect::Policy::none())
+            .no_proxy()
+            .http1_only();
+        Ok(Self {
+            http: credentials.apply(builder)?.build().map_err(|e| error::chain(&e))?,
+            urls: credentials.urls.clone(),
+            switches: AtomicUsize::new(0),
+            cluster_status_denied: AtomicBool::new(false),
+            supervisor,
+        })
+    }
+
+    async fn get<T: DeserializeOwned>(&self, name: &'static str, path: &[&str], parameters: &[(&str, &str)]) -> Result<T> {
+        self.call(Call { name, method: Method::GET, path, parameters }).await
+    }
+
+    async fn call<T: DeserializeOwned>(&self, call: Call<'_>) -> Result<T> {
+        let body = self.send(&call).await?.bytes().await.map_err(Error::in_transit)?;
+        data(&body)
+    }
+
+    /// Tries each URL in turn, but repeats a call only if it certainly was not sent.
+    async fn send(&self, call: &Call<'_>) -> Result<Response> {
+        let started = Instant::now();
+        let mut result = Err(Error::NotSent("no URL is configured".into()));
+        for _ in &self.urls {
+            let switches = self.switches.load(Relaxed);
+            result = self.send_to(&self.urls[switches % self.urls.len()], call).await;
+            if result.as_ref().is_err_and(Error::blames_url) {
+                self.switch_url(switches);
+            }
+            if !matches!(result, Err(Error::NotSent(_) | Error::Untrusted(_))) {
+                break;
+            }
+        }
+        self.supervisor.called(call.name, result.as_ref().map_or_else(Error::outcome, |_| "ok"), started.elapsed());
+        result
+    }
+
+    fn switch_url(&self, seen: usize) {
+        if self.urls.len() > 1 {
+            // Of many calls that fail on one URL, only the first moves on.
+            let _ = self.switches.compare_exchange(seen, seen.wrapping_add(1), Relaxed, Relaxed);
+        }
+    }
+
+    async fn send_to(&self, base: &Url, call: &Call<'_>) -> Result<Response> {
+        let mut url = base.clone();
+        url.path_segments_mut().map_err(|()| Error::NotSent("the URL cannot have a path".into()))?.extend(call.path);
+        let request = self.http.request(call.method.clone(), url);
+        // A body on GET or DELETE is refused.
+        let has_body = matches!(call.method, Method::POST | Method::PUT);
+        let request = if has_body { request.form(call.parameters) } else { request.query(call.parameters) };
+        if call.method != Method::GET && !self.supervisor.may_write() {
+            return Err(Error::NotSent("this controller is no longer the leader".into()));
+        }
+        let response = request.send().await.map_err(Error::in_transit)?;
+        if response.status().is_success() { Ok(response) } else { Err(Error::of_reply(response).await) }
+    }
+}
+
+fn data<T: DeserializeOwned>(body: &[u8]) -> Result<T> {
+    #[derive(Deserialize)]
+    struct Reply<T> {
+        data: T,
+    }
+    let reply: Reply<T> = serde_json::from_slice(body)
+        .map_err(|e| Error::Unknown(error::brief(&format!("the reply is not what Proxmox would send: {e}"))))?;
+    Ok(reply.data)
+}
+
+/// Proxmox does not check its replies against its schema: a number may come as a string or a boolean.
+fn number<'de, D: Deserializer<'de>>(deserializer: D) -> std::result::Result<Option<i64>, D::Error> {
+    Ok(match Value::deserialize(deserializer)? {
+        Value::Bool(flag) => Some(flag.into()),
+        Value::Number(number) => number.as_i64().or(number.as_f64().map(|float| float as i64)),
+        Value::String(text) => text.trim().parse().ok(),
+        _ => None,
+    })
+}
+
+fn flag<'de, D: Deserializer<'de>>(deserializer: D) -> std::result::Result<bool, D::Error> {
+    Ok(number(deserializer)?.is_some_and(|number| number != 0))
+}

@@ -1,0 +1,105 @@
+//! One VM: its config, and the calls of its life. Those that return a `String` start a task with that id.
+
+use super::{Call, Client, Result, flag};
+use reqwest::Method;
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+/// A vmid on a node. Proxmox routes by the node named here, not by where the VM is.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Vm {
+    pub node: String,
+    pub vmid: i32,
+}
+
+#[derive(Deserialize, Clone, Debug, Default, PartialEq)]
+#[serde(default)]
+pub struct Config {
+    pub digest: String,
+    pub description: String,
+    pub lock: Option<String>,
+    #[serde(deserialize_with = "flag")]
+    pub template: bool,
+    #[serde(deserialize_with = "flag")]
+    pub protection: bool,
+    #[serde(deserialize_with = "flag")]
+    pub onboot: bool,
+    pub memory: Value,
+}
+
+impl Config {
+    /// `memory` is MiB, as a number or as `current=N` among other properties.
+    pub fn memory_bytes(&self) -> i64 {
+        let text = self.memory.as_str().map_or_else(|| self.memory.to_string(), Into::into);
+        let mib = text.split(',').find_map(|property| property.trim_start_matches("current=").parse::<u32>().ok());
+        i64::from(mib.unwrap_or(512)) << 20
+    }
+}
+
+pub struct CloneOrder<'a> {
+    pub target: &'a Vm,
+    pub snapshot: Option<&'a str>,
+    pub name: &'a str,
+    pub description: &'a str,
+    pub resource_pool: Option<&'a str>,
+}
+
+impl Client {
+    async fn on_vm<T: DeserializeOwned>(
+        &self,
+        name: &'static str,
+        method: Method,
+        vm: &Vm,
+        tail: &[&str],
+        parameters: &[(&str, &str)],
+    ) -> Result<T> {
+        let vmid = vm.vmid.to_string();
+        self.call(Call { name, method, path: &[&["nodes", &vm.node, "qemu", &vmid], tail].concat(), parameters }).await
+    }
+
+    pub async fn config(&self, vm: &Vm, snapshot: Option<&str>) -> Result<Config> {
+        let which = snapshot.map_or(("current", "1"), |name| ("snapshot", name));
+        self.on_vm("read_config", Method::GET, vm, &["config"], &[which]).await
+    }
+
+    /// Refused if the config is no longer the one that was `seen`.
+    pub async fn configure(&self, vm: &Vm, seen: &Config, changes: &[(&str, &str)]) -> Result<()> {
+        let parameters = [changes, &[("digest", &seen.digest)]].concat();
+        self.on_vm::<Option<Value>>("write_config", Method::PUT, vm, &["config"], &parameters).await.map(drop)
+    }
+
+    pub async fn clone_vm(&self, source: &Vm, order: &CloneOrder<'_>) -> Result<String> {
+        let newid = order.target.vmid.to_string();
+        // Without `full=0`, a source that is no template is copied in full.
+        let mut parameters = vec![("newid", &*newid), ("full", "0"), ("name", order.name), ("description", order.description)];
+        parameters.extend(order.snapshot.map(|name| ("snapname", name)));
+        parameters.extend(order.resource_pool.map(|name| ("pool", name)));
+        parameters.extend((order.target.node != source.node).then_some(("target", &*order.target.node)));
+        self.on_vm("clone", Method::POST, source, &["clone"], &parameters).await
+    }
+
+    pub async fn start(&self, vm: &Vm) -> Result<String> {
+        self.on_vm("start", Method::POST, vm, &["status", "start"], &[]).await
+    }
+
+    pub async fn stop(&self, vm: &Vm) -> Result<String> {
+        self.on_vm("stop", Method::POST, vm, &["status", "stop"], &[]).await
+    }
+
+    /// Destroys whatever holds the vmid: Proxmox takes no precondition.
+    pub async fn destroy(&self, vm: &Vm) -> Result<String> {
+        self.on_vm("destroy", Method::DELETE, vm, &[], &[("purge", "1")]).await
+    }
+
+    /// Live, unlike the inventory. A paused VM does not count.
+    pub async fn is_running(&self, vm: &Vm) -> Result<bool> {
+        #[derive(Deserialize)]
+        struct Status {
+            status: String,
+            qmpstatus: Option<String>,
+        }
+        let status: Status = self.on_vm("status", Method::GET, vm, &["status", "current"], &[]).await?;
+        Ok(status.qmpstatus.unwrap_or(status.status) == "running")
+    }
+}
