@@ -67,6 +67,12 @@ pub struct Discard {
     pub adopts: Option<(Uuid, String)>,
 }
 
+impl Discard {
+    pub fn because(message: impl Into<String>) -> Self {
+        Self { message: message.into(), ..Self::default() }
+    }
+}
+
 /// A VM of ours that takes, or is about to take, a node's memory.
 #[derive(Deserialize, Debug)]
 pub struct Placed {

@@ -1,0 +1,125 @@
+//! A Proxmox client for each Secret, and the budget for guest-agent calls on each node.
+
+use super::{Controller, lock};
+use crate::kubernetes::call;
+use crate::proxmox::cluster::Inventory;
+use crate::proxmox::{self, Client, Credentials, Supervisor};
+use k8s_openapi::api::core::v1::Secret;
+use kube::Api;
+use std::collections::{HashMap, HashSet};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+#[derive(Debug, thiserror::Error)]
+pub enum Unusable {
+    #[error(
+        "Secret \"{name}\" is missing from namespace \"{namespace}\"; create it: kubectl -n {namespace} create secret \
+         generic {name} --from-literal=url=... --from-literal=tokenId=... --from-literal=tokenSecret=..."
+    )]
+    Missing { name: String, namespace: String },
+    #[error("Secret \"{name}\" cannot be used: {fault}")]
+    Invalid { name: String, fault: String },
+    #[error("cannot read the Secret: {0}")]
+    Unread(anyhow::Error),
+}
+
+pub struct Connection {
+    pub client: Client,
+    credentials: Credentials,
+    inventory: tokio::sync::Mutex<Option<(Instant, Arc<Inventory>)>>,
+    /// Guests outside every pool that the sweep has found not to be ours.
+    pub strangers: Mutex<HashSet<i32>>,
+}
+
+impl Connection {
+    /// The inventory of at most a second ago.
+    pub async fn recent_inventory(&self) -> proxmox::Result<Arc<Inventory>> {
+        let mut cached = self.inventory.lock().await;
+        if let Some((_, inventory)) = cached.as_ref().filter(|(at, _)| at.elapsed() < Duration::from_secs(1)) {
+            return Ok(inventory.clone());
+        }
+        let inventory = Arc::new(self.client.inventory().await?);
+        Ok(cached.insert((Instant::now(), inventory)).1.clone())
+    }
+}
+
+/// A call to a silent agent holds one of a node's three API workers for 3 s, so one is always left alone.
+/// Only one of the other two may probe booting guests, which are silent as a rule.
+#[derive(Clone)]
+struct AgentBudget {
+    calls: Arc<Semaphore>,
+    probes: Arc<Semaphore>,
+}
+
+pub struct Connections {
+    secrets: Api<Secret>,
+    namespace: String,
+    lifetime: Duration,
+    supervisor: Arc<dyn Supervisor>,
+    known: Mutex<HashMap<String, (Instant, Arc<Connection>)>>,
+    budgets: Mutex<HashMap<String, AgentBudget>>,
+}
+
+impl Connections {
+    pub fn new(controller: &Controller, supervisor: Arc<dyn Supervisor>) -> Self {
+        Self {
+            secrets: Api::namespaced(controller.kube.clone(), &controller.namespace),
+            namespace: controller.namespace.clone(),
+            lifetime: controller.resync * 3,
+            supervisor,
+            known: Mutex::default(),
+            budgets: Mutex::default(),
+        }
+    }
+
+    pub async fn get(&self, secret: &str) -> Result<Arc<Connection>, Unusable> {
+        let known = lock(&self.known).get(secret).filter(|(at, _)| at.elapsed() < self.lifetime).cloned();
+        match known {
+            Some((_, connection)) => Ok(connection),
+            None => self.reload(secret).await,
+        }
+    }
+
+    /// Reads the Secret again. While Kubernetes cannot be asked, what it last held stays in use.
+    pub async fn reload(&self, name: &str) -> Result<Arc<Connection>, Unusable> {
+        let secret = call(self.secrets.get_opt(name)).await;
+        let mut known = lock(&self.known);
+        let current = known.remove(name).map(|(_, connection)| connection);
+        let connection = match secret {
+            Ok(Some(secret)) => self.open(secret, current).map_err(|fault| Unusable::Invalid { name: name.into(), fault })?,
+            Ok(None) => return Err(Unusable::Missing { name: name.into(), namespace: self.namespace.clone() }),
+            Err(error) => current.ok_or(Unusable::Unread(error))?,
+        };
+        known.insert(name.into(), (Instant::now(), connection.clone()));
+        Ok(connection)
+    }
+
+    fn open(&self, secret: Secret, current: Option<Arc<Connection>>) -> Result<Arc<Connection>, String> {
+        let credentials = credentials(&secret)?;
+        if let Some(current) = current.filter(|current| current.credentials == credentials) {
+            return Ok(current);
+        }
+        let client = Client::new(&credentials, self.supervisor.clone())?;
+        Ok(Arc::new(Connection { client, credentials, inventory: Default::default(), strangers: Mutex::default() }))
+    }
+
+    /// To be held during a call to an agent that should answer.
+    pub async fn agent_call(&self, node: &str) -> Option<OwnedSemaphorePermit> {
+        self.budget(node).calls.acquire_owned().await.ok()
+    }
+
+    /// To be held during a call to the agent of a guest that is booting.
+    pub async fn agent_probe(&self, node: &str) -> [Option<OwnedSemaphorePermit>; 2] {
+        [self.budget(node).probes.acquire_owned().await.ok(), self.agent_call(node).await]
+    }
+
+    fn budget(&self, node: &str) -> AgentBudget {
+        let new = || AgentBudget { calls: Arc::new(Semaphore::new(2)), probes: Arc::new(Semaphore::new(1)) };
+        lock(&self.budgets).entry(node.into()).or_insert_with(new).clone()
+    }
+}
+
+pub fn credentials(secret: &Secret) -> Result<Credentials, String> {
+    Credentials::parse(|key| Some(String::from_utf8_lossy(&secret.data.as_ref()?.get(key)?.0).into_owned()))
+}

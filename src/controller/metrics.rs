@@ -1,0 +1,145 @@
+//! Prometheus metrics. A label's value is a pool's name or one of a fixed set of words.
+
+use crate::store::pools::Counts;
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::Gauge;
+use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
+use prometheus_client::registry::{Metric, Registry};
+use std::time::Duration;
+
+type Labels<const N: usize> = [(&'static str, String); N];
+
+const STATES: [&str; 7] = ["leased", "free", "warm", "cleaning", "draining", "outdated", "blocked"];
+const CONDITIONS: [&str; 4] = ["Ready", "Stalled", "Saturated", "Degraded"];
+const LEASE_ENDS: [&str; 12] = [
+    "Succeeded", "Requeued", "LeaseExpired", "LeaseReleased", "VmLost", "ProvisioningFailed", "QueueTimeout",
+    "StageTimeout", "CommandFailed", "ResultLost", "WorkerFailed", "InvalidSpec",
+];
+
+pub struct Metrics {
+    registry: Registry,
+    pub leader: Gauge,
+    capacity: Family<Labels<1>, Gauge>,
+    slots: Family<Labels<2>, Gauge>,
+    conditions: Family<Labels<2>, Gauge>,
+    queued: Family<Labels<1>, Gauge>,
+    oldest_wait: Family<Labels<1>, Gauge>,
+    wait: Family<Labels<1>, Histogram>,
+    provisioning: Family<Labels<1>, Histogram>,
+    lease_ends: Family<Labels<2>, Counter>,
+    destroy_warnings: Family<Labels<1>, Counter>,
+    calls: Family<Labels<2>, Counter>,
+    call_time: Family<Labels<1>, Histogram>,
+    reconciles: Family<Labels<2>, Counter>,
+}
+
+fn of(pool: &str) -> Labels<1> {
+    [("pool", pool.into())]
+}
+
+fn of_and(pool: &str, label: &'static str, value: &str) -> Labels<2> {
+    [("pool", pool.into()), (label, value.into())]
+}
+
+impl Metrics {
+    pub fn new() -> Self {
+        fn add<M: Metric + Clone>(registry: &mut Registry, name: &str, help: &str, metric: M) -> M {
+            registry.register(name, help, metric.clone());
+            metric
+        }
+        let up_to_hours = || Family::new_with_constructor((|| Histogram::new(exponential_buckets(0.125, 2.0, 17))) as fn() -> _);
+        let up_to_seconds = Family::new_with_constructor((|| Histogram::new(exponential_buckets(0.01, 3.0, 8))) as fn() -> _);
+        let mut registry = Registry::with_prefix("sandpool");
+        let r = &mut registry;
+        Self {
+            leader: add(r, "leader", "1 on the replica that leads", Gauge::default()),
+            capacity: add(r, "pool_capacity", "The size of the pool's range", Family::default()),
+            slots: add(r, "pool_slots", "Slots by state, as in the pool's status; the states overlap", Family::default()),
+            conditions: add(r, "pool_condition", "1 while the pool's condition holds", Family::default()),
+            queued: add(r, "pool_queued_jobs", "Jobs that wait for the pool", Family::default()),
+            oldest_wait: add(r, "pool_oldest_wait_seconds", "The longest wait of a job that the pool may serve", Family::default()),
+            wait: add(r, "wait_seconds", "Time from queueing a stage to its hand-over", up_to_hours()),
+            provisioning: add(r, "provisioning_seconds", "Time from the clone call to a ready VM", up_to_hours()),
+            lease_ends: add(r, "lease_ends", "Leases that ended, by reason", Family::default()),
+            destroy_warnings: add(r, "destroy_warnings", "Destroys that may have left a disk behind", Family::default()),
+            calls: add(r, "proxmox_calls", "Proxmox calls by outcome: ok, refused, not_sent or unknown", Family::default()),
+            call_time: add(r, "proxmox_call_seconds", "Time until Proxmox answered", up_to_seconds),
+            reconciles: add(r, "reconciles", "Passes of each loop, by result: ok or error", Family::default()),
+            registry,
+        }
+    }
+
+    pub fn encode(&self) -> String {
+        let mut text = String::new();
+        // Writing to a string cannot fail.
+        let _ = prometheus_client::encoding::text::encode(&mut text, &self.registry);
+        text
+    }
+
+    pub fn pool(&self, pool: &str, capacity: i32, counts: &Counts, holds: impl Fn(&str) -> bool) {
+        let Counts { leased, free, warm, cleaning, draining, outdated, blocked, .. } = *counts;
+        self.capacity.get_or_create(&of(pool)).set(capacity.into());
+        self.queued.get_or_create(&of(pool)).set(counts.queued.into());
+        self.oldest_wait.get_or_create(&of(pool)).set(counts.oldest_wait as i64);
+        for (state, count) in STATES.iter().zip([leased, free, warm, cleaning, draining, outdated, blocked]) {
+            self.slots.get_or_create(&of_and(pool, "state", state)).set(count.into());
+        }
+        for condition in CONDITIONS {
+            self.conditions.get_or_create(&of_and(pool, "condition", condition)).set(holds(condition).into());
+        }
+        // `increase()` misses the first event of a counter that was not there at 0.
+        self.destroy_warnings.get_or_create(&of(pool)).inc_by(0);
+        for reason in LEASE_ENDS {
+            self.lease_ends.get_or_create(&of_and(pool, "reason", reason)).inc_by(0);
+        }
+    }
+
+    pub fn forget_pool(&self, pool: &str) {
+        for gauge in [&self.capacity, &self.queued, &self.oldest_wait] {
+            gauge.remove(&of(pool));
+        }
+        self.wait.remove(&of(pool));
+        self.provisioning.remove(&of(pool));
+        self.destroy_warnings.remove(&of(pool));
+        STATES.iter().for_each(|state| _ = self.slots.remove(&of_and(pool, "state", state)));
+        CONDITIONS.iter().for_each(|kind| _ = self.conditions.remove(&of_and(pool, "condition", kind)));
+        LEASE_ENDS.iter().for_each(|reason| _ = self.lease_ends.remove(&of_and(pool, "reason", reason)));
+    }
+
+    /// Only the leader reports on pools, so that sums over replicas are right.
+    pub fn stand_by(&self) {
+        self.leader.set(0);
+        [&self.capacity, &self.queued, &self.oldest_wait].iter().for_each(|gauge| gauge.clear());
+        self.slots.clear();
+        self.conditions.clear();
+    }
+
+    pub fn waited(&self, pool: &str, time: Duration) {
+        self.wait.get_or_create(&of(pool)).observe(time.as_secs_f64());
+    }
+
+    pub fn provisioned(&self, pool: &str, time: Duration) {
+        self.provisioning.get_or_create(&of(pool)).observe(time.as_secs_f64());
+    }
+
+    pub fn lease_ended(&self, pool: &str, reason: &str) {
+        // Anyone who can reach the database can send a notification.
+        if LEASE_ENDS.contains(&reason) {
+            self.lease_ends.get_or_create(&of_and(pool, "reason", reason)).inc();
+        }
+    }
+
+    pub fn destroy_warned(&self, pool: &str) {
+        self.destroy_warnings.get_or_create(&of(pool)).inc();
+    }
+
+    pub fn called(&self, call: &str, outcome: &str, time: Duration) {
+        self.calls.get_or_create(&[("call", call.into()), ("outcome", outcome.into())]).inc();
+        self.call_time.get_or_create(&[("call", call.into())]).observe(time.as_secs_f64());
+    }
+
+    pub fn reconciled(&self, name: &str, ok: bool) {
+        self.reconciles.get_or_create(&[("loop", name.into()), ("result", if ok { "ok" } else { "error" }.into())]).inc();
+    }
+}

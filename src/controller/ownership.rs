@@ -1,0 +1,164 @@
+//! Whose guest is on a vmid. The only proof that it is ours is the marker in its live config.
+
+use crate::proxmox::qemu::{Config, Vm};
+use crate::proxmox::{Client, Error, Result};
+use crate::store::slots::Discard;
+use std::fmt;
+use uuid::Uuid;
+
+/// One line of a VM's description.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Marker {
+    pub installation: Uuid,
+    pub vmid: i32,
+    /// New for each clone call.
+    pub token: Uuid,
+    /// Added before hand-over, so that a restored database cannot take the VM for unused.
+    pub job: Option<String>,
+    /// Raised before each try to send the command, for the same reason.
+    pub command: i32,
+}
+
+impl fmt::Display for Marker {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "sandpool installation={} vmid={} token={}", self.installation, self.vmid, self.token)?;
+        self.job.iter().try_for_each(|job| write!(f, " job={job}"))?;
+        if self.command > 0 { write!(f, " command={}", self.command) } else { Ok(()) }
+    }
+}
+
+impl Marker {
+    /// A person may have added notes on other lines.
+    pub fn find(description: &str) -> Option<Self> {
+        description.lines().find_map(|line| {
+            let fields = line.trim().strip_prefix("sandpool ")?;
+            let field = |key| fields.split(' ').find_map(|field| field.strip_prefix(key)?.strip_prefix('='));
+            Some(Self {
+                installation: field("installation")?.parse().ok()?,
+                vmid: field("vmid")?.parse().ok()?,
+                token: field("token")?.parse().ok()?,
+                job: field("job").map(Into::into),
+                command: field("command").and_then(|tries| tries.parse().ok()).unwrap_or(0),
+            })
+        })
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Own {
+    pub vm: Vm,
+    pub config: Config,
+    pub marker: Marker,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Found {
+    /// A cluster with quorum says that the vmid is free.
+    Nothing,
+    Ours(Own),
+    /// No marker, and this lock: what a clone looks like at first, and a destroy at last.
+    Stub(String),
+    /// The vmid is taken and the token cannot see by what: also what our clone looks like until it joins its resource pool.
+    Hidden,
+    /// Says what it is.
+    Foreign(String),
+}
+
+/// Looks on `node` first, if one is given, and then wherever the vmid is.
+pub async fn inspect(client: &Client, installation: Uuid, vmid: i32, node: &str) -> Result<Found> {
+    let read = async |node: &str| {
+        let vm = Vm { node: node.into(), vmid };
+        client.config(&vm, None).await.map(|config| judge(installation, vm, config))
+    };
+    if !node.is_empty() {
+        match read(node).await {
+            // Neither "does not exist" nor 403 nor a dead node says where the VM is.
+            Err(Error::Refused { .. }) => {}
+            found => return found,
+        }
+    }
+    if client.is_free(vmid).await? {
+        return Ok(Found::Nothing);
+    }
+    match client.inventory().await?.guests.get(&vmid) {
+        Some(guest) if guest.kind == "qemu" => read(&guest.node).await,
+        Some(guest) => Ok(Found::Foreign(format!("a container on {}", guest.node))),
+        None if client.is_free(vmid).await? => Ok(Found::Nothing),
+        None => Ok(Found::Hidden),
+    }
+}
+
+fn judge(installation: Uuid, vm: Vm, config: Config) -> Found {
+    let foreign = |what: &str| Found::Foreign(format!("{what} on {}", vm.node));
+    match (Marker::find(&config.description), config.lock.as_deref()) {
+        _ if config.template => foreign("a template"),
+        (Some(marker), _) if marker.installation != installation => foreign("a VM made with another sandpool database"),
+        (Some(marker), _) if marker.vmid != vm.vmid => foreign(&format!("a copy of VM {}", marker.vmid)),
+        (Some(marker), _) => Found::Ours(Own { vm, config, marker }),
+        (None, Some(lock @ ("clone" | "destroyed"))) => Found::Stub(lock.into()),
+        (None, _) => foreign("a VM without sandpool's marker"),
+    }
+}
+
+impl Found {
+    /// The VM with this token, or else what is to become of its slot.
+    pub fn expect(self, vmid: i32, token: Option<Uuid>) -> std::result::Result<Own, Discard> {
+        let in_the_way = |what: &str| Discard {
+            message: format!("vmid {vmid} holds {what}, which sandpool will not touch; remove it, or move the pool's range"),
+            blocks: Some("ForeignGuest"),
+            ..Discard::default()
+        };
+        Err(match self {
+            Self::Ours(own) if Some(own.marker.token) == token => return Ok(own),
+            Self::Ours(own) => Discard {
+                adopts: Some((own.marker.token, own.vm.node)),
+                ..Discard::because(format!("VM {vmid} has our marker but is not in the database; destroying it"))
+            },
+            Self::Nothing => Discard::because(format!("VM {vmid} was deleted in Proxmox")),
+            Self::Stub(lock) => Discard { blocks: Some("StuckLock"), ..Discard::because(stuck_lock(vmid, &lock)) },
+            Self::Hidden => in_the_way("a guest that the token cannot see"),
+            Self::Foreign(what) => in_the_way(&what),
+        })
+    }
+}
+
+pub fn stuck_lock(vmid: i32, lock: &str) -> String {
+    format!("VM {vmid} has the lock \"{lock}\", which no token can clear; if no task is at work on it, run as root on its node: qm unlock {vmid} && qm destroy {vmid}")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_our_marker_for_this_vmid_on_an_ordinary_vm_is_proof() {
+        let ours = Marker { installation: Uuid::from_u128(1), vmid: 9100, token: Uuid::from_u128(2), ..Marker::default() };
+        let stamped = Marker { job: Some("lab/invoice/static".into()), command: 2, ..ours.clone() };
+        let verdict = |description: String, template, lock: Option<&str>| {
+            let config = Config { description, template, lock: lock.map(Into::into), ..Config::default() };
+            match judge(ours.installation, Vm { node: "pve1".into(), vmid: 9100 }, config) {
+                Found::Ours(own) => own.marker.to_string(),
+                other => format!("{other:?}"),
+            }
+        };
+        let unmarked = r#"Foreign("a VM without sandpool's marker on pve1")"#;
+        for (description, template, lock, expected) in [
+            (ours.to_string(), false, None, &*ours.to_string()),
+            (format!("a note\r\n{stamped}\r\nanother"), false, Some("backup"), &stamped.to_string()),
+            (ours.to_string(), true, None, r#"Foreign("a template on pve1")"#),
+            (Marker { vmid: 9101, ..ours.clone() }.to_string(), false, None, r#"Foreign("a copy of VM 9101 on pve1")"#),
+            (
+                Marker { installation: Uuid::nil(), ..ours.clone() }.to_string(),
+                false,
+                None,
+                r#"Foreign("a VM made with another sandpool database on pve1")"#,
+            ),
+            (format!("was: {ours}"), false, None, unmarked),
+            ("sandpool vmid=9100".into(), false, None, unmarked),
+            (String::new(), false, Some("backup"), unmarked),
+            (" qmclone temporary file".into(), false, Some("clone"), r#"Stub("clone")"#),
+        ] {
+            assert_eq!(verdict(description.clone(), template, lock), expected, "{description}");
+        }
+    }
+}

@@ -1,0 +1,40 @@
+//! Calls to the API server, each with a deadline.
+
+use anyhow::{Result, anyhow};
+use kube::{Client, Config, Resource};
+use std::time::Duration;
+use uuid::Uuid;
+
+const DEADLINE: Duration = Duration::from_secs(10);
+/// The server ends a watch after this long, so that a longer silence means a dead connection.
+pub const WATCH_SECONDS: u32 = 120;
+
+pub fn client(mut config: Config) -> Result<Client> {
+    config.connect_timeout = Some(DEADLINE);
+    config.read_timeout = Some(Duration::from_secs(WATCH_SECONDS.into()) + DEADLINE);
+    // Its own retries would go on for minutes, and every caller here retries.
+    config.default_retry = false;
+    Ok(Client::try_from(config)?)
+}
+
+pub async fn call<T>(request: impl Future<Output = kube::Result<T>>) -> Result<T> {
+    match tokio::time::timeout(DEADLINE, request).await {
+        Ok(Ok(reply)) => Ok(reply),
+        Ok(Err(kube::Error::Api(status))) => Err(Refusal(status).into()),
+        Ok(Err(error)) => Err(anyhow!("cannot reach Kubernetes: {error}")),
+        Err(_) => Err(anyhow!("Kubernetes did not answer in {} seconds", DEADLINE.as_secs())),
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("Kubernetes answered {}: {}", .0.code, .0.message)]
+pub struct Refusal(Box<kube::core::Status>);
+
+/// The HTTP status with which the API server refused a call.
+pub fn code(error: &anyhow::Error) -> Option<u16> {
+    error.downcast_ref::<Refusal>().map(|refusal| refusal.0.code)
+}
+
+pub fn uid(object: &impl Resource) -> Option<Uuid> {
+    object.meta().uid.as_deref()?.parse().ok()
+}
