@@ -72,6 +72,11 @@ impl Error {
         self.status() == Some(595)
     }
 
+    /// The call certainly never got as far as its VM.
+    pub fn was_not_passed_on(&self) -> bool {
+        matches!(self, Self::NotSent(_) | Self::Untrusted(_) | Self::Refused { status: 401 | 595, .. })
+    }
+
     /// Proxmox looked at the request and failed it, for a reason that time alone will not cure.
     pub fn is_definite(&self) -> bool {
         let passing = ["no quorum", "got timeout", "lock request timeout", "VM is locked (backup)", "waiting on systemd"];

@@ -43,9 +43,9 @@ pub struct Slot {
     pub vm_clone_open: bool,
     pub vm_task: Option<String>,
     pub vm_started_at: Option<Timestamp>,
+    pub vm_ready: Option<Ready>,
     pub problem: Option<String>,
     pub problem_message: Option<String>,
-    pub draining: bool,
     /// The holder, if the lease is the controller's.
     pub job_uid: Option<Uuid>,
     pub handed_over: bool,
@@ -65,6 +65,8 @@ pub struct Discard {
     pub blocks: Option<&'static str>,
     /// The token and node of a VM of ours that was found here and is to be destroyed.
     pub adopts: Option<(Uuid, String)>,
+    /// Does not apply if the VM has been handed over meanwhile.
+    pub unused_only: bool,
 }
 
 impl Discard {
@@ -220,6 +222,12 @@ impl Store {
         self.change(sql!(relocate, slot.vmid, slot.vm_token, node)).await.map(drop)
     }
 
+    /// Gives up on a warm VM, unless a job has it by now.
+    pub async fn retire_spare(&self, slot: &Slot) -> Result<bool> {
+        let retire = "UPDATE public.vm_pool_leases SET vm_state = 'dirty' WHERE vmid = $1 AND vm_token = $2 AND status <> 'leased'";
+        self.change(sql!(retire, slot.vmid, slot.vm_token)).await
+    }
+
     /// Slows a pool down while its clones or starts keep failing.
     pub async fn back_off(&self, pool_uid: Uuid, failure: &str) -> Result<()> {
         let back_off = "
@@ -244,6 +252,7 @@ impl Store {
                     problem = $5, problem_message = CASE WHEN $5 IS NOT NULL THEN $3 END
                 WHERE vmid = $1 AND vm_token IS NOT DISTINCT FROM $2 AND pool_uid IS NOT NULL
                 AND stage_id IS NOT DISTINCT FROM (SELECT id FROM stage) AND (status <> 'leased' OR stage_id IS NOT NULL)
+                AND NOT ($8 AND EXISTS (SELECT FROM stage WHERE state <> 'granted'))
                 RETURNING pool_uid),
             requeued AS (
                 UPDATE sandpool.stages s SET lease_id = NULL, vmid = NULL, message = $3, tries_left = tries_left - $4::integer,
@@ -252,7 +261,7 @@ impl Store {
                 FROM stage, slot WHERE s.id = stage.id AND stage.state = 'granted')
             SELECT json_build_object('pool_uid', pool_uid, 'pool', pool, 'vmid', $1, 'job_uid', job_uid, 'reason', reason) FROM stage, slot";
         let (adopted, node) = why.adopts.clone().unzip();
-        self.first(sql!(discard, vmid, token, storable(&why.message), why.spends, why.blocks, adopted, node)).await
+        self.first(sql!(discard, vmid, token, storable(&why.message), why.spends, why.blocks, adopted, node, why.unused_only)).await
     }
 
     /// Proxmox has confirmed that nothing is on the vmid, or that it refused to clone. A slot whose clone

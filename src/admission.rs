@@ -1,0 +1,111 @@
+//! The webhook that decides what one object alone cannot: that pools keep out of each other's way.
+
+mod certificate;
+
+use crate::api::pool::VmPoolSpec;
+use crate::api::ranges::Claim;
+use crate::kubernetes::{call, uid};
+use crate::store::Store;
+use crate::store::reservations::Reservation;
+use anyhow::{Context, Result};
+use axum::extract::State;
+use axum::{Json, Router, routing::post};
+use axum_server::Handle;
+use certificate::Keeper;
+use kube::api::{ApiResource, DynamicObject};
+use kube::core::admission::{AdmissionRequest, AdmissionResponse, AdmissionReview};
+use kube::{Api, ResourceExt};
+use serde::Deserialize;
+use std::net::TcpListener;
+use std::time::Duration;
+use tokio::sync::SetOnce;
+
+#[derive(Clone)]
+pub struct Webhook {
+    pub kube: kube::Client,
+    pub store: Store,
+    /// Where the certificate's Secret is.
+    pub namespace: String,
+    /// The name of the ValidatingWebhookConfiguration.
+    pub configuration: String,
+    /// How often the certificate and `caBundle` are checked.
+    pub interval: Duration,
+}
+
+impl Webhook {
+    /// Sets `serving` once it has a certificate. After `stop`, it finishes the requests that it has.
+    pub async fn serve(self, listener: TcpListener, serving: &SetOnce<()>, stop: &SetOnce<()>) -> Result<()> {
+        let mut keeper = Keeper::new(&self);
+        let tls = tokio::select! {
+            tls = keeper.first_certificate() => tls,
+            _ = stop.wait() => return Ok(()),
+        };
+        let handle = Handle::new();
+        let routes = Router::new().route("/validate/vmpool", post(validate)).with_state(self.clone());
+        let server = axum_server::from_tcp_rustls(listener, tls.clone())?.handle(handle.clone());
+        let _ = serving.set(());
+        let wind_down = async {
+            stop.wait().await;
+            handle.graceful_shutdown(Some(Duration::from_secs(2)));
+        };
+        tokio::select! {
+            served = server.serve(routes.into_make_service()) => Ok(served?),
+            _ = async { tokio::join!(keeper.keep(&tls), wind_down) } => Ok(()),
+        }
+    }
+
+    /// Every fault of the request. With none, its range is reserved until the API server has stored it.
+    async fn faults(&self, request: &AdmissionRequest<DynamicObject>) -> Result<Vec<String>> {
+        let Some(object) = &request.object else { return Ok(Vec::new()) };
+        let claim = match claim_of(object) {
+            Ok(claim) => claim,
+            Err(error) => return Ok(vec![format!("spec: {error}")]),
+        };
+        // So that a pool can be paused or scaled while the database is down.
+        if request.old_object.as_ref().is_some_and(|old| claim_of(old).is_ok_and(|old| old == claim)) {
+            return Ok(Vec::new());
+        }
+
+        // Reservations are read first: one that is dropped later belongs to a pool that the list then has.
+        let mut admission = self.store.begin_admission().await?;
+        let pending = admission.pending::<Claim>().await?;
+        let pools = Api::<DynamicObject>::all_with(self.kube.clone(), &ApiResource::erase::<crate::api::pool::VmPool>(&()));
+        // PostgreSQL ends a transaction that is idle for 5 s, and with it the lock.
+        let live = tokio::time::timeout(Duration::from_secs(4), call(pools.list(&Default::default())));
+        let live = live.await.context("listing the pools took too long")??.items;
+
+        let stored: Vec<_> = live.iter().filter_map(|pool| Some((uid(pool)?, pool.metadata.generation?))).collect();
+        let superseded = |r: &Reservation<Claim>| stored.iter().any(|&(uid, at)| uid == r.pool_uid && at >= r.generation);
+        let staying = live.iter().filter(|pool| pool.metadata.deletion_timestamp.is_none());
+        let mut others: Vec<Claim> = staying.filter_map(|pool| claim_of(pool).ok()).collect();
+        // The API server is about to answer "already exists", and a reservation would outlast that.
+        let name_taken = request.old_object.is_none() && others.iter().any(|other| other.pool == claim.pool);
+        others.extend(pending.into_iter().filter(|reservation| !superseded(reservation)).map(|reservation| reservation.claim));
+        others.retain(|other| other.pool != claim.pool);
+
+        let faults = claim.faults(&others);
+        if faults.is_empty() && !request.dry_run && !name_taken {
+            let pool_uid = uid(object).context("the pool has no uid")?;
+            admission.reserve(&Reservation { pool_uid, generation: object.metadata.generation.unwrap_or(1), claim }, &stored).await?;
+        }
+        Ok(faults)
+    }
+}
+
+fn claim_of(pool: &DynamicObject) -> serde_json::Result<Claim> {
+    Ok(Claim::of(&pool.name_any(), &VmPoolSpec::deserialize(&pool.data["spec"])?))
+}
+
+async fn validate(State(webhook): State<Webhook>, Json(review): Json<AdmissionReview<DynamicObject>>) -> Json<AdmissionReview<DynamicObject>> {
+    let Some(request) = review.request else { return Json(AdmissionResponse::invalid("no request").into_review()) };
+    let response = AdmissionResponse::from(&request);
+    let response = match webhook.faults(&request).await {
+        Ok(faults) if faults.is_empty() => response,
+        Ok(faults) => response.deny(faults.join("; ")),
+        Err(error) => {
+            tracing::warn!(pool = request.name, "cannot check a pool's range: {error:#}");
+            response.deny(format!("sandpool cannot check the range just now; try again ({error:#})"))
+        }
+    };
+    Json(response.into_review())
+}

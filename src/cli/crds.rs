@@ -1,0 +1,10 @@
+//! `sandpool crds`
+
+use std::io::Write;
+
+pub fn run() -> anyhow::Result<()> {
+    for crd in crate::api::crds() {
+        write!(std::io::stdout(), "---\n{}", serde_yaml::to_string(&crd)?)?;
+    }
+    Ok(())
+}

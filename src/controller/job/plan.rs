@@ -1,0 +1,176 @@
+//! What a job needs next, given its rows. No I/O.
+
+use crate::api::job::{AnalysisJob, Exec, HEARTBEAT, Stage, finish_annotation};
+use crate::controller::between;
+use crate::store::slots::VmState;
+use crate::store::stages::{Ending, Outcome, StageRow, State};
+use crate::store::storable;
+use jiff::Timestamp;
+use std::time::Duration;
+
+/// All but `Enqueue` and `Wait` concern the last row.
+#[derive(Debug, PartialEq)]
+pub enum Step<'a> {
+    /// Queue the first stage that has no row.
+    Enqueue,
+    Requeue,
+    Replay(i64),
+    HandOver(&'a Stage),
+    Heartbeat(String),
+    SendCommand(&'a Exec),
+    /// Ask for the command's result, and if there is none yet, end the stage `otherwise`.
+    Collect { stage: &'a Stage, otherwise: Option<Ending> },
+    EndIfStillThere(Ending),
+    End(Ending),
+    Close,
+    /// Report, then sleep until woken or for this long.
+    Wait(Option<Duration>),
+}
+
+pub fn failure(reason: &str, message: impl Into<String>) -> Ending {
+    let (reason, message) = (Some(reason.into()), Some(message.into()));
+    Ending { outcome: Outcome::Failed, reason, message, result: None, keep: false, forgotten_hand_over: false }
+}
+
+pub fn success(stage: &Stage, outcome: Outcome) -> Ending {
+    let keep = stage.keep && outcome == Outcome::Succeeded;
+    Ending { outcome, reason: None, message: None, result: None, keep, forgotten_hand_over: false }
+}
+
+pub fn deleted() -> Ending {
+    failure("LeaseReleased", "the job was deleted")
+}
+
+pub fn plan<'a>(job: &'a AnalysisJob, rows: &[StageRow]) -> Step<'a> {
+    let stages = &job.spec.stages;
+    let more = rows.len() < stages.len() && !job.is_finished();
+    let Some((row, earlier)) = rows.split_last() else { return if more { Step::Enqueue } else { Step::Wait(None) } };
+    if row.state == State::Ended {
+        return match row.closed_at {
+            Some(_) => Step::Wait(None),
+            None if more && row.outcome == Some(Outcome::Succeeded) => Step::Enqueue,
+            None => Step::Close,
+        };
+    }
+    let Some(stage) = stages.get(earlier.len()) else {
+        return Step::End(failure("InvalidSpec", "the job's stages have changed"));
+    };
+    match &row.twin {
+        Some(twin) if !twin.alike => {
+            let message = format!("job \"{}\" ran this analysisId and attempt with another sample or stage; raise attempt", twin.job);
+            return Step::End(failure("InvalidSpec", message));
+        }
+        Some(twin) if twin.ended => return Step::Replay(twin.id),
+        _ => {}
+    }
+    if let Some(ending) = interruption(job, stage, row, earlier) {
+        return Step::End(ending);
+    }
+    if row.state == State::Running { running(job, stage, row, earlier.len()) } else { waiting(job, stage, row, earlier) }
+}
+
+fn shows_hand_over(job: &AnalysisJob, position: usize) -> bool {
+    job.status.as_ref().and_then(|status| status.stages.get(position)).is_some_and(|stage| stage.start_time.is_some())
+}
+
+/// What ends a stage from outside, whatever its kind and state.
+fn interruption(job: &AnalysisJob, stage: &Stage, row: &StageRow, earlier: &[StageRow]) -> Option<Ending> {
+    let unrecorded = earlier.len() + usize::from(row.state == State::Running)..job.spec.stages.len();
+    if job.is_finished() || unrecorded.into_iter().any(|position| shows_hand_over(job, position)) {
+        let lost = failure("VmLost", "the database has no record of all that this job did; it may have been restored from a backup");
+        return Some(Ending { forgotten_hand_over: row.twin.is_none() && shows_hand_over(job, earlier.len()), ..lost });
+    }
+    if let Some(value) = job.annotation(&finish_annotation(&stage.name)) {
+        return Some(finish(stage, row, value));
+    }
+    if job.metadata.deletion_timestamp.is_some() {
+        return Some(deleted());
+    }
+    let leased = earlier.iter().filter(|row| row.kept).chain((row.state != State::Waiting).then_some(row));
+    let lost = leased.into_iter().find(|row| row.lease.is_none())?;
+    let (reason, message) = lost.lease_end.clone().unwrap_or(("VmLost".into(), None));
+    let message = message.unwrap_or("the database has no record of why".into());
+    Some(failure(&reason, format!("stage \"{}\" lost its lease: {message}", lost.name)))
+}
+
+fn finish(stage: &Stage, row: &StageRow, value: &str) -> Ending {
+    let annotation = finish_annotation(&stage.name);
+    let refuse = |why: &str| failure("WorkerFailed", format!("{annotation} {why}"));
+    let outcome = match &*value.trim().to_lowercase() {
+        "succeeded" => Outcome::Succeeded,
+        "skip-rest" => Outcome::SkipRest,
+        "failed" => return refuse("was set to failed"),
+        _ => return refuse(&format!("is {:?}; use succeeded, failed or skip-rest", &value[..value.floor_char_boundary(64)])),
+    };
+    match row.state {
+        _ if stage.worker.is_none() => refuse("can only be set to failed, since this is no worker stage"),
+        State::Running => success(stage, outcome),
+        _ => refuse("claimed success before a VM was handed over; wait for the condition VmReady"),
+    }
+}
+
+/// How much of `seconds`, counted from `since`, is left.
+fn left(since: Timestamp, seconds: i32, now: Timestamp) -> Duration {
+    Duration::from_secs(seconds.unsigned_abs().into()).saturating_sub(between(since, now))
+}
+
+fn waiting<'a>(job: &AnalysisJob, stage: &'a Stage, row: &StageRow, earlier: &[StageRow]) -> Step<'a> {
+    let wanted_type = row.target.as_ref().map(|pool| &pool.guest_type);
+    if let Some(kept) = earlier.iter().find(|kept| kept.lease.as_ref().is_some_and(|lease| Some(&lease.guest_type) == wanted_type)) {
+        let message = format!("stage \"{}\" keeps a VM of the guest type that this stage asks for; remove keep", kept.name);
+        return Step::End(failure("InvalidSpec", message));
+    }
+    let vm_state = row.lease.as_ref().map(|lease| lease.vm_state);
+    // Once work on its VM has begun, a stage is no longer in the queue.
+    let limit = job.spec.queue_timeout_seconds.filter(|_| matches!(vm_state, None | Some(VmState::Pending)));
+    let patience = limit.map(|seconds| left(row.queued_at, seconds, row.now));
+    if patience == Some(Duration::ZERO) {
+        let message = format!("pool \"{}\" had no VM for this stage within {} seconds", row.pool, limit.unwrap_or_default());
+        return Step::End(failure("QueueTimeout", message));
+    }
+    if row.priority != job.spec.priority || (row.state == State::Waiting && row.hold != row.due_hold) {
+        return Step::Requeue;
+    }
+    if vm_state == Some(VmState::Ready) {
+        return Step::HandOver(stage);
+    }
+    // Nothing announces the end of another job's lease.
+    let poll = (row.hold.as_deref() == Some("AnalysisBusy")).then_some(Duration::from_secs(1));
+    Step::Wait(patience.into_iter().chain(poll).min())
+}
+
+fn running<'a>(job: &AnalysisJob, stage: &'a Stage, row: &StageRow, position: usize) -> Step<'a> {
+    let left = |seconds| left(row.handed_over_at.unwrap_or(row.now), seconds, row.now);
+    let (timeout, timed) = (stage.timeout(), stage.timed.as_ref().map(|timed| timed.seconds));
+    let timed_out = timeout.filter(|seconds| left(*seconds).is_zero());
+    let timed_out = timed_out.map(|seconds| failure("StageTimeout", format!("the stage did not end within {seconds} seconds")));
+    if timed.is_some_and(|seconds| left(seconds).is_zero() && timeout.is_none_or(|limit| seconds <= limit)) {
+        return Step::EndIfStillThere(success(stage, Outcome::Succeeded));
+    }
+    if row.command_pid.is_some() {
+        return Step::Collect { stage, otherwise: timed_out };
+    }
+    if row.command_sent {
+        return Step::End(failure("ResultLost", "the command may have been sent, but its pid was lost; it is not sent again"));
+    }
+    if let Some(ending) = timed_out {
+        return Step::End(ending);
+    }
+    if let Some(exec) = &stage.exec {
+        // The status is the second record of the hand-over, so the command waits for it.
+        return if shows_hand_over(job, position) { Step::SendCommand(exec) } else { Step::Wait(Some(Duration::ZERO)) };
+    }
+    match job.annotation(HEARTBEAT).map(storable) {
+        Some(value) if stage.worker.is_some() && row.heartbeat.as_ref() != Some(&value) => Step::Heartbeat(value),
+        _ => Step::Wait(timeout.into_iter().chain(timed).min().map(left)),
+    }
+}
+
+/// How long until a finished job is to be deleted.
+pub fn time_to_live(job: &AnalysisJob, now: Timestamp) -> Option<Duration> {
+    let finished_at = job.status.as_ref()?.completion_time.as_ref().filter(|_| job.metadata.deletion_timestamp.is_none())?;
+    Some(left(finished_at.0, job.spec.ttl_seconds_after_finished?, now))
+}
+
+#[cfg(test)]
+mod tests;

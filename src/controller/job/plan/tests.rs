@@ -1,0 +1,120 @@
+use super::*;
+use crate::store::pools::Pool;
+use crate::store::stages::{Lease, Twin};
+use serde_json::{Value, json};
+
+fn job(first_stage: Value, annotations: Value, status: Value) -> AnalysisJob {
+    let mut stage = json!({"name": "a", "pool": "p"});
+    stage.as_object_mut().unwrap().extend(first_stage.as_object().unwrap().clone());
+    let spec = json!({"queueTimeoutSeconds": 100, "stages": [stage, {"name": "b", "pool": "p", "worker": {}}]});
+    serde_json::from_value(json!({"metadata": {"annotations": annotations}, "spec": spec, "status": status})).unwrap()
+}
+
+fn row(state: State, vm_state: Option<VmState>, seconds: i64) -> StageRow {
+    StageRow {
+        state,
+        lease: vm_state.map(|vm_state| Lease { vm_state, ..Lease::default() }),
+        handed_over_at: (state == State::Running).then_some(Timestamp::UNIX_EPOCH),
+        now: Timestamp::constant(seconds, 0),
+        ..StageRow::default()
+    }
+}
+
+fn waiting(seconds: i64) -> StageRow {
+    row(State::Waiting, None, seconds)
+}
+
+fn running(seconds: i64) -> StageRow {
+    row(State::Running, Some(VmState::Ready), seconds)
+}
+
+fn ended(outcome: Outcome) -> StageRow {
+    StageRow { outcome: Some(outcome), ..row(State::Ended, None, 0) }
+}
+
+fn check(job: &AnalysisJob, cases: &[(&[StageRow], &str)]) {
+    for (index, (rows, expected)) in cases.iter().enumerate() {
+        let planned = match plan(job, rows) {
+            Step::End(ending) | Step::EndIfStillThere(ending) => ending.reason.unwrap_or(format!("{:?}", ending.outcome)),
+            Step::Collect { otherwise, .. } => format!("Collect {}", otherwise.and_then(|ending| ending.reason).unwrap_or_default()),
+            Step::HandOver(_) => "HandOver".into(),
+            Step::SendCommand(_) => "SendCommand".into(),
+            other => format!("{other:?}"),
+        };
+        assert_eq!(planned.trim(), *expected, "case {index}");
+    }
+}
+
+#[test]
+fn a_job_moves_through_its_stages() {
+    let twin = |alike, ended| StageRow { twin: Some(Twin { id: 7, job: "old".into(), alike, ended }), ..waiting(0) };
+    let kept = |lease| StageRow { kept: true, lease, ..ended(Outcome::Succeeded) };
+    let same_type = StageRow { target: Some(Pool::default()), ..waiting(0) };
+    let expired = StageRow { lease: None, lease_end: Some(("LeaseExpired".into(), None)), ..running(0) };
+    check(
+        &job(json!({"timed": {"seconds": 10}}), json!({}), Value::Null),
+        &[
+            (&[], "Enqueue"),
+            (&[waiting(40)], "Wait(Some(60s))"),
+            (&[waiting(100)], "QueueTimeout"),
+            (&[row(State::Granted, Some(VmState::Pending), 100)], "QueueTimeout"),
+            (&[row(State::Granted, Some(VmState::Cloning), 100)], "Wait(None)"),
+            (&[row(State::Granted, Some(VmState::Ready), 100)], "HandOver"),
+            (&[StageRow { priority: 5, ..waiting(0) }], "Requeue"),
+            (&[StageRow { hold: Some("AnalysisBusy".into()), ..waiting(0) }], "Requeue"),
+            (&[running(4)], "Wait(Some(6s))"),
+            (&[running(10)], "Succeeded"),
+            (&[expired], "LeaseExpired"),
+            (&[ended(Outcome::Succeeded)], "Enqueue"),
+            (&[ended(Outcome::SkipRest)], "Close"),
+            (&[ended(Outcome::Failed)], "Close"),
+            (&[ended(Outcome::Succeeded), ended(Outcome::Succeeded)], "Close"),
+            (&[twin(true, true)], "Replay(7)"),
+            (&[twin(false, false)], "InvalidSpec"),
+            (&[kept(None), waiting(0)], "VmLost"),
+            (&[kept(Some(Lease::default())), same_type], "InvalidSpec"),
+        ],
+    );
+}
+
+#[test]
+fn a_finish_annotation_counts_as_success_only_from_a_worker_that_has_its_vm() {
+    let (worker, timed) = (json!({"worker": {}}), json!({"timed": {"seconds": 10}}));
+    for (stage, value, before_hand_over, after) in [
+        (&worker, " Succeeded\n", "WorkerFailed", "Succeeded"),
+        (&worker, "SKIP-REST", "WorkerFailed", "SkipRest"),
+        (&worker, "done", "WorkerFailed", "WorkerFailed"),
+        (&timed, "failed", "WorkerFailed", "WorkerFailed"),
+        (&timed, "succeeded", "WorkerFailed", "WorkerFailed"),
+    ] {
+        let job = job(stage.clone(), json!({"finish.sandpool.dev/a": value}), Value::Null);
+        check(&job, &[(&[waiting(0)], before_hand_over), (&[running(0)], after)]);
+    }
+}
+
+#[test]
+fn a_command_is_sent_once_and_only_after_the_status_shows_the_hand_over() {
+    let exec = json!({"exec": {"command": ["true"]}});
+    check(&job(exec.clone(), json!({}), Value::Null), &[(&[running(0)], "Wait(Some(0ns))")]);
+    let sent = |command_pid, seconds| StageRow { command_sent: true, command_pid, ..running(seconds) };
+    check(
+        &job(exec, json!({}), json!({"stages": [{"name": "a", "startTime": "2000-01-01T00:00:00Z"}]})),
+        &[
+            (&[running(0)], "SendCommand"),
+            (&[sent(None, 0)], "ResultLost"),
+            (&[sent(Some(1), 3599)], "Collect"),
+            (&[sent(Some(1), 3600)], "Collect StageTimeout"),
+            (&[running(3600)], "StageTimeout"),
+            // The database has forgotten the hand-over.
+            (&[waiting(0)], "VmLost"),
+            (&[row(State::Granted, Some(VmState::Ready), 0)], "VmLost"),
+        ],
+    );
+}
+
+#[test]
+fn a_heartbeat_is_recorded_once() {
+    let job = job(json!({"worker": {}}), json!({HEARTBEAT: "a\0"}), Value::Null);
+    let seen = StageRow { heartbeat: Some("a\u{fffd}".into()), ..running(0) };
+    check(&job, &[(&[running(0)], "Heartbeat(\"a\u{fffd}\")"), (&[seen], "Wait(None)")]);
+}
