@@ -69,24 +69,30 @@ impl Webhook {
         // Reservations are read first: one that is dropped later belongs to a pool that the list then has.
         let mut admission = self.store.begin_admission().await?;
         let pending = admission.pending::<Claim>().await?;
-        let pools = Api::<DynamicObject>::all_with(self.kube.clone(), &ApiResource::erase::<crate::api::pool::VmPool>(&()));
+        let pools =
+            Api::<DynamicObject>::all_with(self.kube.clone(), &ApiResource::erase::<crate::api::pool::VmPool>(&()));
         // PostgreSQL ends a transaction that is idle for 5 s, and with it the lock.
-        let live = tokio::time::timeout(Duration::from_secs(4), call(pools.list(&Default::default())));
-        let live = live.await.context("listing the pools took too long")??.items;
+        let live = tokio::time::timeout(Duration::from_secs(4), call(pools.list(&Default::default()))).await;
+        let live = live.context("listing the pools took too long")??.items;
 
         let stored: Vec<_> = live.iter().filter_map(|pool| Some((uid(pool)?, pool.metadata.generation?))).collect();
-        let superseded = |r: &Reservation<Claim>| stored.iter().any(|&(uid, at)| uid == r.pool_uid && at >= r.generation);
+        let superseded =
+            |r: &Reservation<Claim>| stored.iter().any(|&(uid, at)| uid == r.pool_uid && at >= r.generation);
         let staying = live.iter().filter(|pool| pool.metadata.deletion_timestamp.is_none());
         let mut others: Vec<Claim> = staying.filter_map(|pool| claim_of(pool).ok()).collect();
         // The API server is about to answer "already exists", and a reservation would outlast that.
         let name_taken = request.old_object.is_none() && others.iter().any(|other| other.pool == claim.pool);
-        others.extend(pending.into_iter().filter(|reservation| !superseded(reservation)).map(|reservation| reservation.claim));
+        others.extend(
+            pending.into_iter().filter(|reservation| !superseded(reservation)).map(|reservation| reservation.claim),
+        );
         others.retain(|other| other.pool != claim.pool);
 
         let faults = claim.faults(&others);
         if faults.is_empty() && !request.dry_run && !name_taken {
             let pool_uid = uid(object).context("the pool has no uid")?;
-            admission.reserve(&Reservation { pool_uid, generation: object.metadata.generation.unwrap_or(1), claim }, &stored).await?;
+            admission
+                .reserve(&Reservation { pool_uid, generation: object.metadata.generation.unwrap_or(1), claim }, &stored)
+                .await?;
         }
         Ok(faults)
     }
@@ -96,7 +102,10 @@ fn claim_of(pool: &DynamicObject) -> serde_json::Result<Claim> {
     Ok(Claim::of(&pool.name_any(), &VmPoolSpec::deserialize(&pool.data["spec"])?))
 }
 
-async fn validate(State(webhook): State<Webhook>, Json(review): Json<AdmissionReview<DynamicObject>>) -> Json<AdmissionReview<DynamicObject>> {
+async fn validate(
+    State(webhook): State<Webhook>,
+    Json(review): Json<AdmissionReview<DynamicObject>>,
+) -> Json<AdmissionReview<DynamicObject>> {
     let Some(request) = review.request else { return Json(AdmissionResponse::invalid("no request").into_review()) };
     let response = AdmissionResponse::from(&request);
     let response = match webhook.faults(&request).await {

@@ -8,7 +8,6 @@ pub mod ranges;
 use kube::CustomResourceExt;
 use serde_json::{Value, json};
 
-pub const GROUP: &str = "sandpool.dev";
 const DNS_LABEL: &str = "^[a-z0-9]([-a-z0-9]*[a-z0-9])?$";
 const DNS_NAME: &str = r"^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$";
 
@@ -26,4 +25,9 @@ pub fn crds() -> [Value; 2] {
 /// What the API server fills in before the controller has seen an object.
 fn never_observed() -> i64 {
     -1
+}
+
+/// A default for serde, which takes only functions.
+fn number<const N: i32>() -> i32 {
+    N
 }

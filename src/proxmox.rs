@@ -66,7 +66,12 @@ impl Client {
         })
     }
 
-    async fn get<T: DeserializeOwned>(&self, name: &'static str, path: &[&str], parameters: &[(&str, &str)]) -> Result<T> {
+    async fn get<T: DeserializeOwned>(
+        &self,
+        name: &'static str,
+        path: &[&str],
+        parameters: &[(&str, &str)],
+    ) -> Result<T> {
         self.call(Call { name, method: Method::GET, path, parameters }).await
     }
 

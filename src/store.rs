@@ -64,7 +64,8 @@ impl Database {
         if !url.starts_with("postgres") {
             return Err(format!("the database URL is not a PostgreSQL URL; {cure}"));
         }
-        let options: PgConnectOptions = url.parse().map_err(|e| format!("the database URL is invalid ({e}); {cure}"))?;
+        let options: PgConnectOptions =
+            url.parse().map_err(|e| format!("the database URL is invalid ({e}); {cure}"))?;
         Ok(Self(options.application_name("sandpool").disable_statement_logging()))
     }
 

@@ -50,7 +50,10 @@ impl Keeper {
         loop {
             let attempt = async {
                 let identity = self.publish().await?;
-                anyhow::Ok((RustlsConfig::from_pem(identity.certificate.clone().into(), identity.key.clone().into()).await?, identity))
+                anyhow::Ok((
+                    RustlsConfig::from_pem(identity.certificate.clone().into(), identity.key.clone().into()).await?,
+                    identity,
+                ))
             };
             match attempt.await {
                 Ok((tls, identity)) => {
@@ -90,7 +93,8 @@ impl Keeper {
         let name = format!("{}-webhook-tls", self.name);
         let secret = call(self.secrets.get_opt(&name)).await?;
         let stored = secret.as_ref().and_then(Identity::read);
-        let is_for_host = |secret: &Secret| secret.metadata.annotations.as_ref().and_then(|a| a.get(HOST)) == Some(&host);
+        let is_for_host =
+            |secret: &Secret| secret.metadata.annotations.as_ref().and_then(|a| a.get(HOST)) == Some(&host);
         let identity = match stored {
             Some(stored) if secret.as_ref().is_some_and(is_for_host) && stored.is_usable().await => stored,
             stored => {
@@ -111,9 +115,11 @@ impl Keeper {
 
         let bundle = Some(k8s_openapi::ByteString(identity.bundle.clone().into()));
         let stale = configuration.webhooks.iter().flatten().filter(|webhook| webhook.client_config.ca_bundle != bundle);
-        let webhooks: Vec<_> = stale.map(|webhook| json!({"name": webhook.name, "clientConfig": {"caBundle": bundle}})).collect();
+        let webhooks: Vec<_> =
+            stale.map(|webhook| json!({"name": webhook.name, "clientConfig": {"caBundle": bundle}})).collect();
         if !webhooks.is_empty() {
-            let patch = json!({"metadata": {"resourceVersion": configuration.metadata.resource_version}, "webhooks": webhooks});
+            let patch =
+                json!({"metadata": {"resourceVersion": configuration.metadata.resource_version}, "webhooks": webhooks});
             call(self.configurations.patch(&self.name, &Default::default(), &Patch::Strategic(patch))).await?;
         }
         Ok(identity)
@@ -143,7 +149,8 @@ impl Identity {
             let (from, until) = (validity.not_before.to_datetime(), validity.not_after.to_datetime());
             Some(until - OffsetDateTime::now_utc() > (until - from) / 3)
         };
-        is_young() == Some(true) && RustlsConfig::from_pem(self.certificate.clone().into(), self.key.clone().into()).await.is_ok()
+        is_young() == Some(true)
+            && RustlsConfig::from_pem(self.certificate.clone().into(), self.key.clone().into()).await.is_ok()
     }
 
     fn issue(host: &str, predecessor: Option<&Self>) -> Result<Self> {
@@ -162,6 +169,10 @@ impl Identity {
         leaf.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
         let key = KeyPair::generate()?;
         let in_use = predecessor.and_then(|old| old.bundle.split_inclusive(PEM_END).next()).unwrap_or_default();
-        Ok(Self { certificate: leaf.signed_by(&key, &authority)?.pem(), key: key.serialize_pem(), bundle: authority.pem() + in_use })
+        Ok(Self {
+            certificate: leaf.signed_by(&key, &authority)?.pem(),
+            key: key.serialize_pem(),
+            bundle: authority.pem() + in_use,
+        })
     }
 }

@@ -1,7 +1,7 @@
 //! The `AnalysisJob` resource. Doc comments here are what `kubectl explain` prints.
 
 use super::conditions::{Condition, Time};
-use super::{DNS_LABEL, DNS_NAME, never_observed};
+use super::{DNS_LABEL, DNS_NAME, never_observed, number};
 use kube::{CustomResource, KubeSchema, ResourceExt};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -87,10 +87,6 @@ pub struct AnalysisJobSpec {
         validation = Rule::new("self == oldSelf").message("stages is immutable; create another job")
     )]
     pub stages: Vec<Stage>,
-}
-
-fn number<const N: i32>() -> i32 {
-    N
 }
 
 impl AnalysisJob {
@@ -194,7 +190,7 @@ pub enum Phase {
 
 /// A report on the job. Nothing in it ticks: it changes only when the job does.
 #[derive(KubeSchema, Serialize, Deserialize, Clone, Debug, Default, PartialEq)]
-#[serde(default, rename_all = "camelCase")]
+#[serde(rename_all = "camelCase")]
 pub struct AnalysisJobStatus {
     /// The generation of the spec that is in force; -1 until the controller has seen the job.
     #[serde(default = "never_observed")]
@@ -227,10 +223,10 @@ pub struct AnalysisJobStatus {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub node: Option<String>,
     /// One entry per stage of the spec, in order.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub stages: Vec<StageStatus>,
     /// `VmReady`: the current stage has its VM. `Finished`: the job ended, either way. `Complete`: it succeeded. For GitOps tools, `Reconciling` until it finishes and `Stalled` if it failed.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[x_kube(merge_strategy = ListMerge::Map(vec!["type".into()]))]
     pub conditions: Vec<Condition>,
 }

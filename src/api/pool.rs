@@ -1,6 +1,6 @@
 //! The `VmPool` resource. Doc comments here are what `kubectl explain` prints.
 
-use super::{DNS_LABEL, DNS_NAME, conditions::Condition, never_observed};
+use super::{DNS_LABEL, DNS_NAME, conditions::Condition, never_observed, number};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use kube::{CustomResource, KubeSchema};
 use schemars::JsonSchema;
@@ -153,10 +153,11 @@ pub enum ReadyWhen {
 }
 
 #[derive(KubeSchema, Serialize, Deserialize, Clone, Debug, PartialEq)]
-#[serde(default, rename_all = "camelCase")]
+#[serde(rename_all = "camelCase")]
 pub struct ProxmoxSettings {
     /// A Secret in the controller's namespace, with `url`, `tokenId`, `tokenSecret`, and optionally `ca.crt` or `insecureSkipVerify`. Immutable, but its content may change.
     #[x_kube(validation = Rule::new("self.name == oldSelf.name").message("secretRef is immutable; edit the Secret itself, or create another pool"))]
+    #[serde(default = "default_secret")]
     pub secret_ref: SecretRef,
     /// The Proxmox resource pool that clones join, for a token that is limited to it.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -164,18 +165,28 @@ pub struct ProxmoxSettings {
     pub resource_pool: Option<String>,
     /// VMs are named `<namePrefix>-<vmid>`.
     #[schemars(length(max = 53), regex(pattern = "^[A-Za-z0-9][-A-Za-z0-9]*$"))]
+    #[serde(default = "default_prefix")]
     pub name_prefix: String,
     /// How many clones and destroys, together, the pool runs at once.
     #[schemars(range(min = 1, max = 256))]
+    #[serde(default = "number::<4>")]
     pub max_concurrent_operations: i32,
+}
+
+fn default_secret() -> SecretRef {
+    SecretRef { name: "proxmox".into() }
+}
+
+fn default_prefix() -> String {
+    "sandpool".into()
 }
 
 impl Default for ProxmoxSettings {
     fn default() -> Self {
         Self {
-            secret_ref: SecretRef { name: "proxmox".into() },
+            secret_ref: default_secret(),
             resource_pool: None,
-            name_prefix: "sandpool".into(),
+            name_prefix: default_prefix(),
             max_concurrent_operations: 4,
         }
     }
@@ -190,36 +201,46 @@ pub struct SecretRef {
 
 /// A report on the pool, written at most once a second.
 #[derive(KubeSchema, Serialize, Deserialize, Clone, Debug, Default, PartialEq)]
-#[serde(default, rename_all = "camelCase")]
+#[serde(rename_all = "camelCase")]
 pub struct VmPoolStatus {
     /// The generation of the spec that is in force; -1 until the controller has seen the pool.
     #[serde(default = "never_observed")]
     pub observed_generation: i64,
     /// The size of the range.
+    #[serde(default)]
     pub capacity: i32,
     /// Slots under lease, draining ones included.
+    #[serde(default)]
     pub leased: i32,
     /// Slots that can be granted now, warm ones included.
+    #[serde(default)]
     pub free: i32,
     /// Booted, unleased VMs.
+    #[serde(default)]
     pub warm: i32,
     /// Jobs that wait for this pool.
+    #[serde(default)]
     pub queued: i32,
     /// Slots whose used VM is being destroyed.
+    #[serde(default)]
     pub cleaning: i32,
     /// Slots that left the range and are not clean yet.
+    #[serde(default)]
     pub draining: i32,
     /// VMs made from an earlier template or list of nodes. At 0, the old template can go.
+    #[serde(default)]
     pub outdated: i32,
     /// Slots that are out of service.
+    #[serde(default)]
     pub blocked: i32,
     /// The first 20 blocked slots.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub blocked_slots: Vec<BlockedSlot>,
     /// The stale window in force.
+    #[serde(default)]
     pub stale_lease_seconds: i32,
     /// `Ready`: the pool is sound. `Stalled`: a person must act. `Saturated`: over 80% is leased and jobs wait. `Degraded`: slots are blocked, a node is down or provisioning keeps failing.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[x_kube(merge_strategy = ListMerge::Map(vec!["type".into()]))]
     pub conditions: Vec<Condition>,
 }

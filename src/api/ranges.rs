@@ -57,7 +57,9 @@ impl Claim {
                 report(format!("spec.vmidRange: {} contains vmid {vmid}, a template of pool \"{pool}\"", self.range));
             }
             for vmid in self.templates.iter().filter(|vmid| range.contains(**vmid)) {
-                report(format!("spec.template: vmid {vmid} lies in the range of pool \"{pool}\" ({range}), so use a template outside it"));
+                report(format!(
+                    "spec.template: vmid {vmid} lies in the range of pool \"{pool}\" ({range}), so use a template outside it"
+                ));
             }
         }
         if range_collides && let Some(free) = self.nearest_free(self.range.size(), others) {

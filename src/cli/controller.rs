@@ -19,7 +19,9 @@ use tracing_subscriber::{filter::Targets, prelude::*};
 
 /// Run the controller and its admission webhook
 #[derive(clap::Args)]
-#[command(after_help = "Example:\n  DATABASE_URL=postgres://sandpool@localhost/sandpool sandpool controller --namespace sandpool")]
+#[command(
+    after_help = "Example:\n  DATABASE_URL=postgres://sandpool@localhost/sandpool sandpool controller --namespace sandpool"
+)]
 pub struct Arguments {
     #[command(flatten)]
     database: DatabaseArgument,
@@ -93,7 +95,9 @@ pub async fn run(arguments: Arguments) -> Result<()> {
 
     let webhook = async {
         let Some(configuration) = arguments.webhook_configuration else {
-            tracing::warn!("no --webhook-configuration: an overlapping pool is not refused, but stalls after it is stored");
+            tracing::warn!(
+                "no --webhook-configuration: an overlapping pool is not refused, but stalls after it is stored"
+            );
             let _ = progress.serving.set(());
             return Ok(());
         };
@@ -116,11 +120,15 @@ fn start_logging(arguments: &Arguments) {
         "json" => format.json().flatten_event(true).boxed(),
         _ => format.with_ansi(std::io::stderr().is_terminal()).boxed(),
     };
-    tracing_subscriber::registry().with(format).with(Targets::new().with_target("sandpool", arguments.log_level)).init();
+    tracing_subscriber::registry()
+        .with(format)
+        .with(Targets::new().with_target("sandpool", arguments.log_level))
+        .init();
 }
 
 fn listen(addr: SocketAddr, flag: &str) -> Result<TcpListener> {
-    let listener = TcpListener::bind(addr).with_context(|| format!("cannot listen on {addr}; choose another {flag}"))?;
+    let listener =
+        TcpListener::bind(addr).with_context(|| format!("cannot listen on {addr}; choose another {flag}"))?;
     listener.set_nonblocking(true)?;
     Ok(listener)
 }

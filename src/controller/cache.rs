@@ -68,7 +68,10 @@ impl<K: Kind> Cache<K> {
                     let Some(uid) = uid(&object) else { continue };
                     let (object, mut news) = (slim(object), true);
                     let mut objects = lock(&self.objects);
-                    objects.entry(uid).and_modify(|known| news = replace(known, object.clone())).or_insert(object.clone());
+                    objects
+                        .entry(uid)
+                        .and_modify(|known| news = replace(known, object.clone()))
+                        .or_insert(object.clone());
                     drop(objects);
                     if news {
                         changed(vec![(uid, object)]);

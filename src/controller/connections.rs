@@ -87,7 +87,9 @@ impl Connections {
         let mut known = lock(&self.known);
         let current = known.remove(name).map(|(_, connection)| connection);
         let connection = match secret {
-            Ok(Some(secret)) => self.open(secret, current).map_err(|fault| Unusable::Invalid { name: name.into(), fault })?,
+            Ok(Some(secret)) => {
+                self.open(secret, current).map_err(|fault| Unusable::Invalid { name: name.into(), fault })?
+            }
             Ok(None) => return Err(Unusable::Missing { name: name.into(), namespace: self.namespace.clone() }),
             Err(error) => current.ok_or(Unusable::Unread(error))?,
         };

@@ -45,7 +45,9 @@ pub async fn reconcile(ctx: Arc<Context>, uid: Uuid) -> Next {
                 serve(ctx, uid, &row.pool).await
             }
             (Step::Replay(twin), Some(row)) => store.replay(row, twin).await.map_or_else(|e| Err(e.into()), |()| AGAIN),
-            (Step::Heartbeat(value), Some(row)) => store.heartbeat(row.id, &value).await.map_or_else(|e| Err(e.into()), |()| AGAIN),
+            (Step::Heartbeat(value), Some(row)) => {
+                store.heartbeat(row.id, &value).await.map_or_else(|e| Err(e.into()), |()| AGAIN)
+            }
             (Step::HandOver(stage), Some(row)) => guest::hand_over(ctx, job, stage, row).await,
             (Step::SendCommand(exec), Some(row)) => guest::send_command(ctx, exec, row).await,
             (Step::Collect { stage, otherwise }, Some(row)) => guest::collect(ctx, stage, row, otherwise).await,
@@ -95,7 +97,13 @@ async fn serve(ctx: &Context, uid: Uuid, pool: &str) -> Next {
     AGAIN
 }
 
-async fn write_status(ctx: &Context, uid: Uuid, object: &Object<AnalysisJob>, job: &AnalysisJob, rows: &[StageRow]) -> Result<()> {
+async fn write_status(
+    ctx: &Context,
+    uid: Uuid,
+    object: &Object<AnalysisJob>,
+    job: &AnalysisJob,
+    rows: &[StageRow],
+) -> Result<()> {
     let status = report::status(job, rows);
     if job.status.as_ref() == Some(&status) {
         return Ok(());

@@ -3,8 +3,8 @@
 use super::context::Context;
 use super::{Controller, lock, metrics::Metrics, term};
 use crate::proxmox::Supervisor;
-use crate::store::leader::{Candidate, LOCK_EXPIRY, Term};
 use crate::store::Error;
+use crate::store::leader::{Candidate, LOCK_EXPIRY, Term};
 use anyhow::{Result, anyhow, ensure};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};

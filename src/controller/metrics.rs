@@ -13,8 +13,18 @@ type Labels<const N: usize> = [(&'static str, String); N];
 const STATES: [&str; 7] = ["leased", "free", "warm", "cleaning", "draining", "outdated", "blocked"];
 const CONDITIONS: [&str; 4] = ["Ready", "Stalled", "Saturated", "Degraded"];
 const LEASE_ENDS: [&str; 12] = [
-    "Succeeded", "Requeued", "LeaseExpired", "LeaseReleased", "VmLost", "ProvisioningFailed", "QueueTimeout",
-    "StageTimeout", "CommandFailed", "ResultLost", "WorkerFailed", "InvalidSpec",
+    "Succeeded",
+    "Requeued",
+    "LeaseExpired",
+    "LeaseReleased",
+    "VmLost",
+    "ProvisioningFailed",
+    "QueueTimeout",
+    "StageTimeout",
+    "CommandFailed",
+    "ResultLost",
+    "WorkerFailed",
+    "InvalidSpec",
 ];
 
 pub struct Metrics {
@@ -48,22 +58,44 @@ impl Metrics {
             registry.register(name, help, metric.clone());
             metric
         }
-        let up_to_hours = || Family::new_with_constructor((|| Histogram::new(exponential_buckets(0.125, 2.0, 17))) as fn() -> _);
-        let up_to_seconds = Family::new_with_constructor((|| Histogram::new(exponential_buckets(0.01, 3.0, 8))) as fn() -> _);
+        let up_to_hours =
+            || Family::new_with_constructor((|| Histogram::new(exponential_buckets(0.125, 2.0, 17))) as fn() -> _);
+        let up_to_seconds =
+            Family::new_with_constructor((|| Histogram::new(exponential_buckets(0.01, 3.0, 8))) as fn() -> _);
         let mut registry = Registry::with_prefix("sandpool");
         let r = &mut registry;
         Self {
             leader: add(r, "leader", "1 on the replica that leads", Gauge::default()),
             capacity: add(r, "pool_capacity", "The size of the pool's range", Family::default()),
-            slots: add(r, "pool_slots", "Slots by state, as in the pool's status; the states overlap", Family::default()),
+            slots: add(
+                r,
+                "pool_slots",
+                "Slots by state, as in the pool's status; the states overlap",
+                Family::default(),
+            ),
             conditions: add(r, "pool_condition", "1 while the pool's condition holds", Family::default()),
             queued: add(r, "pool_queued_jobs", "Jobs that wait for the pool", Family::default()),
-            oldest_wait: add(r, "pool_oldest_wait_seconds", "The longest wait of a job that the pool may serve", Family::default()),
+            oldest_wait: add(
+                r,
+                "pool_oldest_wait_seconds",
+                "The longest wait of a job that the pool may serve",
+                Family::default(),
+            ),
             wait: add(r, "wait_seconds", "Time from queueing a stage to its hand-over", up_to_hours()),
             provisioning: add(r, "provisioning_seconds", "Time from the clone call to a ready VM", up_to_hours()),
             lease_ends: add(r, "lease_ends", "Leases that ended, by reason", Family::default()),
-            destroy_warnings: add(r, "destroy_warnings", "Destroys that may have left a disk behind", Family::default()),
-            calls: add(r, "proxmox_calls", "Proxmox calls by outcome: ok, refused, not_sent or unknown", Family::default()),
+            destroy_warnings: add(
+                r,
+                "destroy_warnings",
+                "Destroys that may have left a disk behind",
+                Family::default(),
+            ),
+            calls: add(
+                r,
+                "proxmox_calls",
+                "Proxmox calls by outcome: ok, refused, not_sent or unknown",
+                Family::default(),
+            ),
             call_time: add(r, "proxmox_call_seconds", "Time until Proxmox answered", up_to_seconds),
             reconciles: add(r, "reconciles", "Passes of each loop, by result: ok or error", Family::default()),
             registry,
@@ -140,6 +172,8 @@ impl Metrics {
     }
 
     pub fn reconciled(&self, name: &str, ok: bool) {
-        self.reconciles.get_or_create(&[("loop", name.into()), ("result", if ok { "ok" } else { "error" }.into())]).inc();
+        self.reconciles
+            .get_or_create(&[("loop", name.into()), ("result", if ok { "ok" } else { "error" }.into())])
+            .inc();
     }
 }

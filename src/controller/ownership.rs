@@ -104,7 +104,9 @@ impl Found {
     /// The VM with this token, or else what is to become of its slot.
     pub fn expect(self, vmid: i32, token: Option<Uuid>) -> std::result::Result<Own, Discard> {
         let in_the_way = |what: &str| Discard {
-            message: format!("vmid {vmid} holds {what}, which sandpool will not touch; remove it, or move the pool's range"),
+            message: format!(
+                "vmid {vmid} holds {what}, which sandpool will not touch; remove it, or move the pool's range"
+            ),
             blocks: Some("ForeignGuest"),
             ..Discard::default()
         };
@@ -123,7 +125,9 @@ impl Found {
 }
 
 pub fn stuck_lock(vmid: i32, lock: &str) -> String {
-    format!("VM {vmid} has the lock \"{lock}\", which no token can clear; if no task is at work on it, run as root on its node: qm unlock {vmid} && qm destroy {vmid}")
+    format!(
+        "VM {vmid} has the lock \"{lock}\", which no token can clear; if no task is at work on it, run as root on its node: qm unlock {vmid} && qm destroy {vmid}"
+    )
 }
 
 #[cfg(test)]
@@ -132,7 +136,8 @@ mod tests {
 
     #[test]
     fn only_our_marker_for_this_vmid_on_an_ordinary_vm_is_proof() {
-        let ours = Marker { installation: Uuid::from_u128(1), vmid: 9100, token: Uuid::from_u128(2), ..Marker::default() };
+        let ours =
+            Marker { installation: Uuid::from_u128(1), vmid: 9100, token: Uuid::from_u128(2), ..Marker::default() };
         let stamped = Marker { job: Some("lab/invoice/static".into()), command: 2, ..ours.clone() };
         let verdict = |description: String, template, lock: Option<&str>| {
             let config = Config { description, template, lock: lock.map(Into::into), ..Config::default() };

@@ -98,7 +98,9 @@ impl Reconciler {
             return Ok(None);
         };
         if stored.as_ref() != Some(&pool) {
-            memo.misfit |= stored.is_none_or(|old| (old.vmid_min, old.vmid_max, old.deleting) != (pool.vmid_min, pool.vmid_max, deleting));
+            memo.misfit |= stored.is_none_or(|old| {
+                (old.vmid_min, old.vmid_max, old.deleting) != (pool.vmid_min, pool.vmid_max, deleting)
+            });
             store.save_pool(&pool).await?;
         }
         if memo.misfit {
@@ -109,7 +111,12 @@ impl Reconciler {
         }
         drop(claiming);
 
-        if deleting && object.as_ref().and_then(|o| o.annotations().get(ABANDON)).is_some_and(|v| v.trim().eq_ignore_ascii_case("true")) {
+        if deleting
+            && object
+                .as_ref()
+                .and_then(|o| o.annotations().get(ABANDON))
+                .is_some_and(|v| v.trim().eq_ignore_ascii_case("true"))
+        {
             self.abandon(&pool).await?;
         }
         self.serve(&pool, object.as_ref().and_then(|object| Some(object.0.as_ref().ok()?.spec.warm)), memo).await?;
@@ -138,12 +145,20 @@ impl Reconciler {
     }
 
     /// What should be stored, and what there is to report. A new template is in force only once it has been surveyed.
-    async fn wanted(&self, uid: Uuid, object: Option<&Object<VmPool>>, stored: Option<&Pool>) -> Result<(Option<Pool>, Option<Survey>)> {
+    async fn wanted(
+        &self,
+        uid: Uuid,
+        object: Option<&Object<VmPool>>,
+        stored: Option<&Pool>,
+    ) -> Result<(Option<Pool>, Option<Survey>)> {
         let pool = match object.map(|object| &object.0) {
             None => return Ok((stored.cloned(), None)),
             Some(Ok(pool)) => pool,
             Some(Err(invalid)) => {
-                let survey = Survey::from(Fault::stalled("InvalidSpec", format!("cannot read this pool ({}); correct it", invalid.error)));
+                let survey = Survey::from(Fault::stalled(
+                    "InvalidSpec",
+                    format!("cannot read this pool ({}); correct it", invalid.error),
+                ));
                 let pool = stored.map(|pool| Pool { not_ready: Some("InvalidSpec".into()), ..pool.clone() });
                 return Ok((pool, Some(survey)));
             }
@@ -165,9 +180,11 @@ impl Reconciler {
 
     fn namespaces(&self, spec: &VmPoolSpec) -> Result<Option<Vec<String>>, Fault> {
         let selector = Selector::try_from(spec.namespace_selector.clone().unwrap_or_default());
-        let selector = selector.map_err(|e| Fault::stalled("InvalidSpec", format!("correct spec.namespaceSelector: {e}")))?;
+        let selector =
+            selector.map_err(|e| Fault::stalled("InvalidSpec", format!("correct spec.namespaceSelector: {e}")))?;
         Ok((!selector.selects_all()).then(|| {
-            let selected = self.ctx.namespaces.all().into_iter().filter(|(_, namespace)| selector.matches(namespace.labels()));
+            let selected =
+                self.ctx.namespaces.all().into_iter().filter(|(_, namespace)| selector.matches(namespace.labels()));
             let mut names: Vec<String> = selected.map(|(_, namespace)| namespace.name_any()).collect();
             names.sort();
             names
@@ -193,7 +210,11 @@ impl Reconciler {
         }
         self.ctx.grant(&pool.name, None).await?;
         if memo.announced.as_ref().is_none_or(|announced| plan::concerns_waiting_jobs(announced, pool)) {
-            store.waiting_jobs(&pool.name).await?.into_iter().for_each(|uid| job_queue.wake_in(super::queue::Lane::Routine, uid));
+            store
+                .waiting_jobs(&pool.name)
+                .await?
+                .into_iter()
+                .for_each(|uid| job_queue.wake_in(super::queue::Lane::Routine, uid));
             memo.announced = Some(pool.clone());
         }
         let warm = warm.filter(|_| !pool.paused && !pool.deleting).unwrap_or(0);
@@ -221,7 +242,8 @@ impl Reconciler {
         }
         finalizers.retain(|finalizer| finalizer != FINALIZER);
         finalizers.extend(wanted.then(|| FINALIZER.into()));
-        let patch = Patch::Merge(json!({"metadata": {"resourceVersion": object.resource_version(), "finalizers": finalizers}}));
+        let patch =
+            Patch::Merge(json!({"metadata": {"resourceVersion": object.resource_version(), "finalizers": finalizers}}));
         self.ctx.may_write()?;
         match call(self.ctx.pool_api().patch(&object.name_any(), &Default::default(), &patch)).await {
             Err(error) if !wanted && code(&error) == Some(404) => {}
@@ -231,8 +253,16 @@ impl Reconciler {
         Ok(())
     }
 
-    async fn report(&self, object: &Object<VmPool>, pool: &Pool, counts: &Counts, survey: &Survey, memo: &mut Memo) -> Result<()> {
-        let previous = object.0.as_ref().map_or(memo.status.as_ref(), |pool| pool.status.as_ref()).cloned().unwrap_or_default();
+    async fn report(
+        &self,
+        object: &Object<VmPool>,
+        pool: &Pool,
+        counts: &Counts,
+        survey: &Survey,
+        memo: &mut Memo,
+    ) -> Result<()> {
+        let previous =
+            object.0.as_ref().map_or(memo.status.as_ref(), |pool| pool.status.as_ref()).cloned().unwrap_or_default();
         let generation = object.meta().generation.unwrap_or_default();
         let status = plan::status(&previous, generation, pool, counts, survey, Timestamp::now());
         let holds = |kind: &str| holding(&status.conditions, kind).is_some();

@@ -71,7 +71,9 @@ impl<K: Copy + Ord + Hash> State<K> {
                 && let Some(key) = self.lanes[lane as usize].pop_front()
             {
                 // A key that moved to the urgent lane has left a copy behind.
-                if let Some(entry) = self.entries.get_mut(&key).filter(|e| e.wanted == Some(lane) && e.running.is_none()) {
+                if let Some(entry) =
+                    self.entries.get_mut(&key).filter(|e| e.wanted == Some(lane) && e.running.is_none())
+                {
                     (entry.wanted, entry.running) = (None, Some(Arc::default()));
                     self.running[lane as usize] += 1;
                     return Some((key, lane, entry.failures));

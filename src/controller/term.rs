@@ -8,8 +8,8 @@ use crate::api::job::{AnalysisJob, Phase};
 use crate::kubernetes::call;
 use crate::store::leader::Listener;
 use anyhow::Result;
-use kube::api::ListParams;
 use kube::ResourceExt;
+use kube::api::ListParams;
 use std::collections::HashMap;
 use std::fmt::Display;
 use std::sync::Arc;
@@ -123,7 +123,9 @@ async fn resync(ctx: &Context) {
         let mut open: HashMap<Uuid, bool> = ctx.store.open_jobs().await?.into_iter().collect();
         for (uid, job) in ctx.jobs.all() {
             let settled = match (open.remove(&uid), &job.0) {
-                (Some(only_waits), Ok(job)) => only_waits && job.status.as_ref().is_some_and(|s| s.phase == Some(Phase::Queued)),
+                (Some(only_waits), Ok(job)) => {
+                    only_waits && job.status.as_ref().is_some_and(|s| s.phase == Some(Phase::Queued))
+                }
                 (None, Ok(job)) => job.is_finished(),
                 (_, Err(_)) => true,
             };

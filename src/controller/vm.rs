@@ -60,7 +60,9 @@ impl Driver {
     async fn verify(&self, slot: &Slot) -> Next {
         let connection = self.ctx.proxmox.get(&slot.pool.recipe.secret).await?;
         let own = match self.inspect(&connection.client, slot).await {
-            Err(error) if slot.vm_state == VmState::Ready && !slot.handed_over => return self.lost_contact(slot, error).await,
+            Err(error) if slot.vm_state == VmState::Ready && !slot.handed_over => {
+                return self.lost_contact(slot, error).await;
+            }
             Ok(Found::Nothing) if slot.vm_state == VmState::Absent => return Ok(None),
             found => match found?.expect(slot.vmid, slot.vm_token) {
                 Ok(own) => own,
@@ -111,8 +113,14 @@ impl Driver {
         let limit = pool.recipe.max_operations;
         let semaphore = {
             let mut operations = lock(&self.operations);
-            operations.retain(|uid, (size, semaphore)| Arc::strong_count(semaphore) > 1 && (*uid != pool.uid || *size == limit));
-            operations.entry(pool.uid).or_insert_with(|| (limit, Arc::new(Semaphore::new(limit.max(1) as usize)))).1.clone()
+            operations.retain(|uid, (size, semaphore)| {
+                Arc::strong_count(semaphore) > 1 && (*uid != pool.uid || *size == limit)
+            });
+            operations
+                .entry(pool.uid)
+                .or_insert_with(|| (limit, Arc::new(Semaphore::new(limit.max(1) as usize))))
+                .1
+                .clone()
         };
         Ok(semaphore.acquire_owned().await?)
     }

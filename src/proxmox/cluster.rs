@@ -117,10 +117,17 @@ impl Client {
             let status: Status = self.get("task", &["nodes", node, "tasks", upid, "status"], &[]).await?;
             match status.exitstatus.as_deref() {
                 Some("OK") => return Ok(None),
-                Some(verdict) if verdict.starts_with("WARNINGS") => return Ok(Some(self.warnings(node, upid, verdict).await)),
+                Some(verdict) if verdict.starts_with("WARNINGS") => {
+                    return Ok(Some(self.warnings(node, upid, verdict).await));
+                }
                 Some(verdict) => return Err(Error::TaskFailed(brief(verdict))),
                 // Each poll takes one of the node's three API workers, so slow down as the task drags on.
-                None => tokio::time::sleep((started.elapsed() / 16).clamp(Duration::from_millis(20), Duration::from_secs(2))).await,
+                None => {
+                    tokio::time::sleep(
+                        (started.elapsed() / 16).clamp(Duration::from_millis(20), Duration::from_secs(2)),
+                    )
+                    .await
+                }
             }
         }
         Err(Error::Unknown(format!("task {upid} is still running after ten minutes")))

@@ -19,10 +19,13 @@ impl Credentials {
             let value = lookup(key)?.trim_start_matches('\u{feff}').trim().to_owned();
             (!value.is_empty()).then_some(value)
         };
-        let required = |key| optional(key).ok_or(format!("it has no key `{key}`; it needs url, tokenId and tokenSecret"));
+        let required =
+            |key| optional(key).ok_or(format!("it has no key `{key}`; it needs url, tokenId and tokenSecret"));
         let (urls, id, secret) = (required("url")?, required("tokenId")?, required("tokenSecret")?);
         if !id.contains('@') || !id.contains('!') || id.contains('=') {
-            return Err("`tokenId` must have the form user@realm!name, with the token's value under `tokenSecret`".into());
+            return Err(
+                "`tokenId` must have the form user@realm!name, with the token's value under `tokenSecret`".into()
+            );
         }
         let mut authorization = HeaderValue::try_from(format!("PVEAPIToken={id}={secret}"))
             .map_err(|_| "`tokenId` or `tokenSecret` holds a line break or a control character; paste it again")?;
@@ -33,7 +36,12 @@ impl Credentials {
             Some(_) => return Err("`insecureSkipVerify` must be true or false".into()),
         };
         let urls = urls.split(|c: char| c == ',' || c.is_whitespace()).filter(|url| !url.is_empty());
-        Ok(Self { urls: urls.map(api_root).collect::<Result<_, _>>()?, authorization, ca: optional("ca.crt"), insecure })
+        Ok(Self {
+            urls: urls.map(api_root).collect::<Result<_, _>>()?,
+            authorization,
+            ca: optional("ca.crt"),
+            insecure,
+        })
     }
 
     pub(super) fn apply(&self, builder: ClientBuilder) -> Result<ClientBuilder, String> {

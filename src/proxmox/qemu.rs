@@ -72,7 +72,8 @@ impl Client {
     pub async fn clone_vm(&self, source: &Vm, order: &CloneOrder<'_>) -> Result<String> {
         let newid = order.target.vmid.to_string();
         // Without `full=0`, a source that is no template is copied in full.
-        let mut parameters = vec![("newid", &*newid), ("full", "0"), ("name", order.name), ("description", order.description)];
+        let mut parameters =
+            vec![("newid", &*newid), ("full", "0"), ("name", order.name), ("description", order.description)];
         parameters.extend(order.snapshot.map(|name| ("snapname", name)));
         parameters.extend(order.resource_pool.map(|name| ("pool", name)));
         parameters.extend((order.target.node != source.node).then_some(("target", &*order.target.node)));

@@ -72,7 +72,9 @@ impl Candidate {
         let end_listeners = "SELECT pg_terminate_backend(pid) FROM pg_stat_activity
             WHERE application_name = 'sandpool-listener' AND datname = current_database() AND usename = current_user";
         within(DEADLINE, sql!(end_listeners).execute(&mut self.0)).await?;
-        term.ok_or(Error::Unusable("sandpool.installation is empty; restore it, or start from an empty database".into()))
+        term.ok_or(Error::Unusable(
+            "sandpool.installation is empty; restore it, or start from an empty database".into(),
+        ))
     }
 
     /// Keeps the lock alive. False if the database was replaced under us.

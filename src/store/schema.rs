@@ -68,7 +68,9 @@ fn classify(error: MigrateError) -> Error {
             // SQLSTATE classes 23 and 42: the data, the schema or our rights are in the way.
             let code = cause.as_database_error().and_then(|e| e.code());
             if code.is_some_and(|code| code.starts_with("23") || code.starts_with("42")) {
-                Error::Unusable(format!("{cause}; sandpool's user must own both tables and be allowed to create a schema"))
+                Error::Unusable(format!(
+                    "{cause}; sandpool's user must own both tables and be allowed to create a schema"
+                ))
             } else {
                 Error::Sql(cause)
             }

@@ -116,7 +116,10 @@ impl Store {
 
     /// The slots on which the driver has work to do.
     pub async fn unsettled_slots(&self) -> Result<Vec<i32>> {
-        self.all(sql!("SELECT to_json(vmid) FROM public.vm_pool_leases WHERE vm_state <> 'absent' AND vm_state <> 'ready'")).await
+        self.all(sql!(
+            "SELECT to_json(vmid) FROM public.vm_pool_leases WHERE vm_state <> 'absent' AND vm_state <> 'ready'"
+        ))
+        .await
     }
 
     pub async fn slots_in_use(&self, pool_uid: Uuid) -> Result<Vec<InUse>> {
@@ -182,7 +185,8 @@ impl Store {
             UPDATE public.vm_pool_leases SET vm_state = 'cloning', vm_token = $2, node = $3, vm_template = $4, vm_memory = $5,
                 vm_revision = $6, vm_created_at = now(), vm_clone_open = true, problem = NULL, problem_message = NULL
             WHERE vmid = $1 AND vm_state = 'pending' AND $6 = (SELECT revision FROM sandpool.pools WHERE uid = pool_uid)";
-        self.change(sql!(intend, slot.vmid, token, &source.node, source.template, source.memory, &slot.pool.revision)).await
+        self.change(sql!(intend, slot.vmid, token, &source.node, source.template, source.memory, &slot.pool.revision))
+            .await
     }
 
     /// The clone runs as this task or, with `None`, Proxmox no longer knows how it went.
@@ -201,7 +205,8 @@ impl Store {
     }
 
     pub async fn mark_started(&self, slot: &Slot, node: &str) -> Result<()> {
-        let mark = "UPDATE public.vm_pool_leases SET vm_started_at = now(), node = $3 WHERE vmid = $1 AND vm_token = $2";
+        let mark =
+            "UPDATE public.vm_pool_leases SET vm_started_at = now(), node = $3 WHERE vmid = $1 AND vm_token = $2";
         self.change(sql!(mark, slot.vmid, slot.vm_token, node)).await.map(drop)
     }
 
@@ -261,7 +266,18 @@ impl Store {
                 FROM stage, slot WHERE s.id = stage.id AND stage.state = 'granted')
             SELECT json_build_object('pool_uid', pool_uid, 'pool', pool, 'vmid', $1, 'job_uid', job_uid, 'reason', reason) FROM stage, slot";
         let (adopted, node) = why.adopts.clone().unzip();
-        self.first(sql!(discard, vmid, token, storable(&why.message), why.spends, why.blocks, adopted, node, why.unused_only)).await
+        self.first(sql!(
+            discard,
+            vmid,
+            token,
+            storable(&why.message),
+            why.spends,
+            why.blocks,
+            adopted,
+            node,
+            why.unused_only
+        ))
+        .await
     }
 
     /// Proxmox has confirmed that nothing is on the vmid, or that it refused to clone. A slot whose clone

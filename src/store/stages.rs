@@ -185,7 +185,8 @@ impl Store {
 
     /// Brings a stage's place in the queue up to date.
     pub async fn requeue(&self, row: &StageRow, priority: i32) -> Result<()> {
-        let requeue = "UPDATE sandpool.stages SET priority = $2, hold = CASE state WHEN 'waiting' THEN $3 END WHERE id = $1";
+        let requeue =
+            "UPDATE sandpool.stages SET priority = $2, hold = CASE state WHEN 'waiting' THEN $3 END WHERE id = $1";
         self.change(sql!(requeue, row.id, priority, &row.due_hold)).await.map(drop)
     }
 
@@ -194,7 +195,13 @@ impl Store {
     }
 
     /// From here on the stage never runs again. `window` is set if a worker is to heartbeat.
-    pub async fn hand_over(&self, row: &StageRow, node: &str, window: Option<i32>, heartbeat: Option<&str>) -> Result<bool> {
+    pub async fn hand_over(
+        &self,
+        row: &StageRow,
+        node: &str,
+        window: Option<i32>,
+        heartbeat: Option<&str>,
+    ) -> Result<bool> {
         let hand_over = "
             WITH stage AS (SELECT id FROM sandpool.stages WHERE id = $1 AND lease_id = $2 AND state = 'granted' FOR UPDATE),
             lease AS (
@@ -250,7 +257,19 @@ impl Store {
             FROM lease WHERE NOT kept";
         let Ending { outcome, reason, message, result, keep, forgotten_hand_over } = ending;
         let (message, node) = (message.as_deref().map(storable), row.lease.as_ref().map(|lease| &lease.node));
-        self.first(sql!(end, row.id, row.lease_id, Json(outcome), reason, message, result, keep, forgotten_hand_over, node)).await
+        self.first(sql!(
+            end,
+            row.id,
+            row.lease_id,
+            Json(outcome),
+            reason,
+            message,
+            result,
+            keep,
+            forgotten_hand_over,
+            node
+        ))
+        .await
     }
 
     /// Ends a waiting stage with a copy of its twin's record.
@@ -281,7 +300,8 @@ impl Store {
 
     /// The jobs that wait for a pool, first in line first.
     pub async fn waiting_jobs(&self, pool: &str) -> Result<Vec<Uuid>> {
-        let waiting = "SELECT to_json(job_uid) FROM sandpool.stages WHERE closed_at IS NULL AND pool = $1 AND state = 'waiting'
+        let waiting =
+            "SELECT to_json(job_uid) FROM sandpool.stages WHERE closed_at IS NULL AND pool = $1 AND state = 'waiting'
             ORDER BY priority DESC, created_at, arrival";
         self.all(sql!(waiting, pool)).await
     }

@@ -84,13 +84,16 @@ pub async fn hand_over(ctx: &Context, job: &AnalysisJob, stage: &Stage, row: &St
     let began = Instant::now();
     let held = Held::by(ctx, row).await?;
     let vm = match held.claim(row).await {
-        Err(error) if error.node_is_down() => return held.discard(&Discard::because(format!("node {} is down", held.lease.node))).await,
+        Err(error) if error.node_is_down() => {
+            return held.discard(&Discard::because(format!("node {} is down", held.lease.node))).await;
+        }
         claimed => match claimed? {
             Ok(vm) => vm,
             Err(why) => return held.discard(&why).await,
         },
     };
-    let window = stage.worker.as_ref().map(|_| stage.stale_lease_seconds.unwrap_or(i32::MAX).min(held.pool.stale_seconds));
+    let window =
+        stage.worker.as_ref().map(|_| stage.stale_lease_seconds.unwrap_or(i32::MAX).min(held.pool.stale_seconds));
     if ctx.store.hand_over(row, &vm.node, window, job.annotation(HEARTBEAT)).await? {
         tracing::debug!(namespace = row.namespace, job = row.job, stage = row.name, vmid = vm.vmid, "handed over");
         ctx.controller.metrics.waited(&row.pool, between(row.queued_at, row.now) + began.elapsed());
@@ -119,7 +122,8 @@ pub async fn send_command(ctx: &Context, exec: &Exec, row: &StageRow) -> Next {
     let _budget = ctx.proxmox.agent_call(&held.lease.node).await;
     let own = match held.find().await? {
         Ok(own) if own.marker.command > row.command_tries => {
-            return end(ctx, row, &failure("ResultLost", "the command was sent, but the database has forgotten it")).await;
+            return end(ctx, row, &failure("ResultLost", "the command was sent, but the database has forgotten it"))
+                .await;
         }
         Ok(own) => own,
         Err(why) => return held.discard(&why).await,
@@ -163,7 +167,8 @@ pub async fn collect(ctx: &Context, stage: &Stage, row: &StageRow, otherwise: Op
             Err(why) => Ok(Err((held, why))),
         }
     };
-    let forgotten = |error: &Error| error.says("Invalid parameter 'pid'") || (error.says("PID") && error.says("does not exist"));
+    let forgotten =
+        |error: &Error| error.says("Invalid parameter 'pid'") || (error.says("PID") && error.says("does not exist"));
     let ending = match (answer.await, otherwise) {
         (Ok(Ok(Some(exit))), _) => verdict(stage, exit)?,
         (Ok(Err((held, why))), _) => return held.discard(&why).await,

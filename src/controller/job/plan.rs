@@ -19,7 +19,10 @@ pub enum Step<'a> {
     Heartbeat(String),
     SendCommand(&'a Exec),
     /// Ask for the command's result, and if there is none yet, end the stage `otherwise`.
-    Collect { stage: &'a Stage, otherwise: Option<Ending> },
+    Collect {
+        stage: &'a Stage,
+        otherwise: Option<Ending>,
+    },
     EndIfStillThere(Ending),
     End(Ending),
     Close,
@@ -57,7 +60,10 @@ pub fn plan<'a>(job: &'a AnalysisJob, rows: &[StageRow]) -> Step<'a> {
     };
     match &row.twin {
         Some(twin) if !twin.alike => {
-            let message = format!("job \"{}\" ran this analysisId and attempt with another sample or stage; raise attempt", twin.job);
+            let message = format!(
+                "job \"{}\" ran this analysisId and attempt with another sample or stage; raise attempt",
+                twin.job
+            );
             return Step::End(failure("InvalidSpec", message));
         }
         Some(twin) if twin.ended => return Step::Replay(twin.id),
@@ -66,7 +72,11 @@ pub fn plan<'a>(job: &'a AnalysisJob, rows: &[StageRow]) -> Step<'a> {
     if let Some(ending) = interruption(job, stage, row, earlier) {
         return Step::End(ending);
     }
-    if row.state == State::Running { running(job, stage, row, earlier.len()) } else { waiting(job, stage, row, earlier) }
+    if row.state == State::Running {
+        running(job, stage, row, earlier.len())
+    } else {
+        waiting(job, stage, row, earlier)
+    }
 }
 
 fn shows_hand_over(job: &AnalysisJob, position: usize) -> bool {
@@ -77,7 +87,10 @@ fn shows_hand_over(job: &AnalysisJob, position: usize) -> bool {
 fn interruption(job: &AnalysisJob, stage: &Stage, row: &StageRow, earlier: &[StageRow]) -> Option<Ending> {
     let unrecorded = earlier.len() + usize::from(row.state == State::Running)..job.spec.stages.len();
     if job.is_finished() || unrecorded.into_iter().any(|position| shows_hand_over(job, position)) {
-        let lost = failure("VmLost", "the database has no record of all that this job did; it may have been restored from a backup");
+        let lost = failure(
+            "VmLost",
+            "the database has no record of all that this job did; it may have been restored from a backup",
+        );
         return Some(Ending { forgotten_hand_over: row.twin.is_none() && shows_hand_over(job, earlier.len()), ..lost });
     }
     if let Some(value) = job.annotation(&finish_annotation(&stage.name)) {
@@ -100,7 +113,12 @@ fn finish(stage: &Stage, row: &StageRow, value: &str) -> Ending {
         "succeeded" => Outcome::Succeeded,
         "skip-rest" => Outcome::SkipRest,
         "failed" => return refuse("was set to failed"),
-        _ => return refuse(&format!("is {:?}; use succeeded, failed or skip-rest", &value[..value.floor_char_boundary(64)])),
+        _ => {
+            return refuse(&format!(
+                "is {:?}; use succeeded, failed or skip-rest",
+                &value[..value.floor_char_boundary(64)]
+            ));
+        }
     };
     match row.state {
         _ if stage.worker.is_none() => refuse("can only be set to failed, since this is no worker stage"),
@@ -116,8 +134,11 @@ fn left(since: Timestamp, seconds: i32, now: Timestamp) -> Duration {
 
 fn waiting<'a>(job: &AnalysisJob, stage: &'a Stage, row: &StageRow, earlier: &[StageRow]) -> Step<'a> {
     let wanted_type = row.target.as_ref().map(|pool| &pool.guest_type);
-    if let Some(kept) = earlier.iter().find(|kept| kept.lease.as_ref().is_some_and(|lease| Some(&lease.guest_type) == wanted_type)) {
-        let message = format!("stage \"{}\" keeps a VM of the guest type that this stage asks for; remove keep", kept.name);
+    if let Some(kept) =
+        earlier.iter().find(|kept| kept.lease.as_ref().is_some_and(|lease| Some(&lease.guest_type) == wanted_type))
+    {
+        let message =
+            format!("stage \"{}\" keeps a VM of the guest type that this stage asks for; remove keep", kept.name);
         return Step::End(failure("InvalidSpec", message));
     }
     let vm_state = row.lease.as_ref().map(|lease| lease.vm_state);
@@ -125,7 +146,8 @@ fn waiting<'a>(job: &AnalysisJob, stage: &'a Stage, row: &StageRow, earlier: &[S
     let limit = job.spec.queue_timeout_seconds.filter(|_| matches!(vm_state, None | Some(VmState::Pending)));
     let patience = limit.map(|seconds| left(row.queued_at, seconds, row.now));
     if patience == Some(Duration::ZERO) {
-        let message = format!("pool \"{}\" had no VM for this stage within {} seconds", row.pool, limit.unwrap_or_default());
+        let message =
+            format!("pool \"{}\" had no VM for this stage within {} seconds", row.pool, limit.unwrap_or_default());
         return Step::End(failure("QueueTimeout", message));
     }
     if row.priority != job.spec.priority || (row.state == State::Waiting && row.hold != row.due_hold) {
@@ -143,7 +165,8 @@ fn running<'a>(job: &AnalysisJob, stage: &'a Stage, row: &StageRow, position: us
     let left = |seconds| left(row.handed_over_at.unwrap_or(row.now), seconds, row.now);
     let (timeout, timed) = (stage.timeout(), stage.timed.as_ref().map(|timed| timed.seconds));
     let timed_out = timeout.filter(|seconds| left(*seconds).is_zero());
-    let timed_out = timed_out.map(|seconds| failure("StageTimeout", format!("the stage did not end within {seconds} seconds")));
+    let timed_out =
+        timed_out.map(|seconds| failure("StageTimeout", format!("the stage did not end within {seconds} seconds")));
     if timed.is_some_and(|seconds| left(seconds).is_zero() && timeout.is_none_or(|limit| seconds <= limit)) {
         return Step::EndIfStillThere(success(stage, Outcome::Succeeded));
     }
@@ -151,7 +174,10 @@ fn running<'a>(job: &AnalysisJob, stage: &'a Stage, row: &StageRow, position: us
         return Step::Collect { stage, otherwise: timed_out };
     }
     if row.command_sent {
-        return Step::End(failure("ResultLost", "the command may have been sent, but its pid was lost; it is not sent again"));
+        return Step::End(failure(
+            "ResultLost",
+            "the command may have been sent, but its pid was lost; it is not sent again",
+        ));
     }
     if let Some(ending) = timed_out {
         return Step::End(ending);
@@ -168,7 +194,8 @@ fn running<'a>(job: &AnalysisJob, stage: &'a Stage, row: &StageRow, position: us
 
 /// How long until a finished job is to be deleted.
 pub fn time_to_live(job: &AnalysisJob, now: Timestamp) -> Option<Duration> {
-    let finished_at = job.status.as_ref()?.completion_time.as_ref().filter(|_| job.metadata.deletion_timestamp.is_none())?;
+    let finished_at =
+        job.status.as_ref()?.completion_time.as_ref().filter(|_| job.metadata.deletion_timestamp.is_none())?;
     Some(left(finished_at.0, job.spec.ttl_seconds_after_finished?, now))
 }
 

@@ -94,9 +94,13 @@ fn progress(row: &StageRow) -> (Phase, (Option<String>, Option<String>)) {
             (Phase::Queued, (Some(reason.into()), Some(message)))
         }
         (State::Granted, Some(lease)) => (Phase::Queued, (lease.problem.clone(), lease.problem_message.clone())),
-        (State::Granted, None) => (Phase::Provisioning, (None, row.message.as_ref().map(|why| format!("trying another VM: {why}")))),
+        (State::Granted, None) => {
+            (Phase::Provisioning, (None, row.message.as_ref().map(|why| format!("trying another VM: {why}"))))
+        }
         (State::Running, _) => (Phase::Running, (None, None)),
-        (State::Ended, _) if row.outcome == Some(Outcome::Failed) => (Phase::Failed, (row.reason.clone(), row.message.clone())),
+        (State::Ended, _) if row.outcome == Some(Outcome::Failed) => {
+            (Phase::Failed, (row.reason.clone(), row.message.clone()))
+        }
         (State::Ended, _) => (Phase::Succeeded, (None, None)),
     }
 }
@@ -104,12 +108,22 @@ fn progress(row: &StageRow) -> (Phase, (Option<String>, Option<String>)) {
 fn why_waiting(row: &StageRow) -> (&'static str, String) {
     let name = &row.pool;
     let Some(pool) = row.target.as_ref().filter(|pool| !pool.deleting) else {
-        return ("PoolNotFound", format!("there is no pool \"{name}\", or it is being deleted; see kubectl get vmpools"));
+        return (
+            "PoolNotFound",
+            format!("there is no pool \"{name}\", or it is being deleted; see kubectl get vmpools"),
+        );
     };
     match (row.hold.as_deref(), &pool.not_ready) {
-        (Some("AnalysisBusy"), _) => ("AnalysisBusy", "another job of this analysis is at this stage, or holds a VM of this guest type".into()),
-        (Some(_), _) => ("NamespaceNotAllowed", format!("the namespaceSelector of pool \"{name}\" leaves out namespace \"{}\"", row.namespace)),
-        (None, Some(reason)) => ("PoolNotReady", format!("pool \"{name}\" is not ready ({reason}); see kubectl describe vmpool {name}")),
+        (Some("AnalysisBusy"), _) => {
+            ("AnalysisBusy", "another job of this analysis is at this stage, or holds a VM of this guest type".into())
+        }
+        (Some(_), _) => (
+            "NamespaceNotAllowed",
+            format!("the namespaceSelector of pool \"{name}\" leaves out namespace \"{}\"", row.namespace),
+        ),
+        (None, Some(reason)) => {
+            ("PoolNotReady", format!("pool \"{name}\" is not ready ({reason}); see kubectl describe vmpool {name}"))
+        }
         (None, None) if pool.paused => ("PoolPaused", format!("pool \"{name}\" is paused")),
         (None, None) => ("PoolExhausted", format!("pool \"{name}\" has no free slot")),
     }
@@ -117,7 +131,8 @@ fn why_waiting(row: &StageRow) -> (&'static str, String) {
 
 fn stage_status(row: &StageRow) -> StageStatus {
     let (phase, (reason, _)) = progress(row);
-    let result: CommandResult = row.result.as_deref().and_then(|json| serde_json::from_str(json).ok()).unwrap_or_default();
+    let result: CommandResult =
+        row.result.as_deref().and_then(|json| serde_json::from_str(json).ok()).unwrap_or_default();
     let node = row.lease.as_ref().map(|lease| &lease.node).or(row.node.as_ref());
     StageStatus {
         name: row.name.clone(),

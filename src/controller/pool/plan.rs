@@ -21,7 +21,8 @@ pub fn may_claim(pool: &Pool) -> bool {
 
 /// Whether the reason for which a job waits may have changed.
 pub fn concerns_waiting_jobs(old: &Pool, new: &Pool) -> bool {
-    (old.paused, old.deleting, &old.not_ready, &old.namespaces) != (new.paused, new.deleting, &new.not_ready, &new.namespaces)
+    (old.paused, old.deleting, &old.not_ready, &old.namespaces)
+        != (new.paused, new.deleting, &new.not_ready, &new.namespaces)
 }
 
 pub fn record(uid: Uuid, pool: &VmPool, survey: &Survey, namespaces: Option<Vec<String>>) -> Pool {
@@ -53,7 +54,14 @@ pub fn record(uid: Uuid, pool: &VmPool, survey: &Survey, namespaces: Option<Vec<
     }
 }
 
-pub fn status(previous: &VmPoolStatus, generation: i64, pool: &Pool, counts: &Counts, survey: &Survey, now: Timestamp) -> VmPoolStatus {
+pub fn status(
+    previous: &VmPoolStatus,
+    generation: i64,
+    pool: &Pool,
+    counts: &Counts,
+    survey: &Survey,
+    now: Timestamp,
+) -> VmPoolStatus {
     let capacity = if pool.vmid_max == 0 { 0 } else { range(pool).size() };
     let free = if pool.paused || pool.not_ready.is_some() { 0 } else { counts.free };
     let mut conditions = Conditions::after(&previous.conditions, now);
@@ -72,10 +80,18 @@ pub fn status(previous: &VmPoolStatus, generation: i64, pool: &Pool, counts: &Co
         Some((reason, message)) => conditions.set(kind, true, reason, &message),
         None => conditions.set(kind, false, "AsExpected", ""),
     };
-    set("Stalled", survey.fault.as_ref().filter(|fault| fault.stalled).map(|fault| (fault.reason, fault.message.clone())));
+    set(
+        "Stalled",
+        survey.fault.as_ref().filter(|fault| fault.stalled).map(|fault| (fault.reason, fault.message.clone())),
+    );
     let saturated = i64::from(counts.leased) * 5 > i64::from(capacity) * 4 && counts.eligible > 0;
-    set("Saturated", saturated.then(|| ("JobsWaiting", "over 80% of the slots are leased and jobs wait; widen spec.vmidRange".into())));
-    let blocked = (counts.blocked > 0).then(|| ("SlotsBlocked", "slots are out of service; see status.blockedSlots".into()));
+    set(
+        "Saturated",
+        saturated
+            .then(|| ("JobsWaiting", "over 80% of the slots are leased and jobs wait; widen spec.vmidRange".into())),
+    );
+    let blocked =
+        (counts.blocked > 0).then(|| ("SlotsBlocked", "slots are out of service; see status.blockedSlots".into()));
     let down = (!survey.nodes_down.is_empty()).then(|| ("NodeDown", format!("down: {}", survey.nodes_down.join(", "))));
     set("Degraded", counts.failing.clone().map(|failure| ("ProvisioningFailing", failure)).or(down).or(blocked));
 
@@ -91,7 +107,9 @@ pub fn status(previous: &VmPoolStatus, generation: i64, pool: &Pool, counts: &Co
         draining: counts.draining,
         outdated: counts.outdated,
         blocked: counts.blocked,
-        blocked_slots: blocked_slots.map(|b| BlockedSlot { vmid: b.vmid, reason: b.reason.clone(), message: b.message.clone() }).collect(),
+        blocked_slots: blocked_slots
+            .map(|b| BlockedSlot { vmid: b.vmid, reason: b.reason.clone(), message: b.message.clone() })
+            .collect(),
         stale_lease_seconds: pool.stale_seconds,
         conditions: conditions.list,
     }
@@ -123,7 +141,8 @@ mod tests {
             (&pool, counts(0, 0), &unreachable, ""),
         ] {
             let first = status(&VmPoolStatus::default(), 1, pool, &counts, survey, Timestamp::UNIX_EPOCH);
-            let holding = first.conditions.iter().filter(|c| c.status == "True").map(|c| format!("{}={}", c.type_, c.reason));
+            let holding =
+                first.conditions.iter().filter(|c| c.status == "True").map(|c| format!("{}={}", c.type_, c.reason));
             assert_eq!(holding.collect::<Vec<_>>().join(" "), expected);
             assert_eq!(status(&first, 1, pool, &counts, survey, Timestamp::MAX), first, "nothing may tick");
         }

@@ -18,7 +18,11 @@ pub struct Inputs {
 
 impl Inputs {
     pub fn of(spec: &VmPoolSpec) -> Self {
-        Self { secret: spec.proxmox.secret_ref.name.clone(), template: spec.template.clone(), nodes: spec.nodes.clone() }
+        Self {
+            secret: spec.proxmox.secret_ref.name.clone(),
+            template: spec.template.clone(),
+            nodes: spec.nodes.clone(),
+        }
     }
 }
 
@@ -53,10 +57,19 @@ impl From<Fault> for Survey {
 impl From<Error> for Fault {
     fn from(error: Error) -> Self {
         let (reason, cure) = match (&error, error.status()) {
-            (Error::Untrusted(_), _) => ("CertificateUntrusted", "put the cluster's CA (/etc/pve/pve-root-ca.pem) in the Secret as ca.crt, and use a name in url that the certificate has"),
+            (Error::Untrusted(_), _) => (
+                "CertificateUntrusted",
+                "put the cluster's CA (/etc/pve/pve-root-ca.pem) in the Secret as ca.crt, and use a name in url that the certificate has",
+            ),
             (_, Some(401)) => ("TokenRefused", "correct tokenId and tokenSecret in the Secret"),
             (_, Some(403)) => ("TokenRefused", "grant that privilege to both the token and its user"),
-            _ => return Self { reason: "ProxmoxUnreachable", message: format!("{error}; jobs wait until it answers"), stalled: false },
+            _ => {
+                return Self {
+                    reason: "ProxmoxUnreachable",
+                    message: format!("{error}; jobs wait until it answers"),
+                    stalled: false,
+                };
+            }
         };
         Self::stalled(reason, format!("{error}; {cure}"))
     }
@@ -86,7 +99,9 @@ pub async fn survey(client: &Client, inputs: &Inputs) -> (Survey, Option<Invento
 async fn sources(client: &Client, inputs: &Inputs, inventory: &Inventory) -> Result<Survey, Fault> {
     let wanted: Vec<(Option<&str>, &Template)> = match &inputs.nodes[..] {
         [] => vec![(None, &inputs.template)],
-        nodes => nodes.iter().map(|node| (Some(&*node.name), node.template.as_ref().unwrap_or(&inputs.template))).collect(),
+        nodes => {
+            nodes.iter().map(|node| (Some(&*node.name), node.template.as_ref().unwrap_or(&inputs.template))).collect()
+        }
     };
     let mut survey = Survey::default();
     let mut configs = HashMap::new();
@@ -95,7 +110,10 @@ async fn sources(client: &Client, inputs: &Inputs, inventory: &Inventory) -> Res
         let node = node.unwrap_or(&source.node);
         if !inventory.nodes.contains_key(node) {
             let known = inventory.nodes.keys().cloned().collect::<Vec<_>>().join(", ");
-            return Err(Fault::stalled("NodeUnknown", format!("the cluster has no node \"{node}\", only {known}; correct spec.nodes")));
+            return Err(Fault::stalled(
+                "NodeUnknown",
+                format!("the cluster has no node \"{node}\", only {known}; correct spec.nodes"),
+            ));
         }
         if let Some(down) = [node, &source.node].into_iter().find(|node| inventory.is_down(node)) {
             survey.nodes_down.push(down.into());
@@ -128,10 +146,15 @@ async fn sources(client: &Client, inputs: &Inputs, inventory: &Inventory) -> Res
 fn locate(vmid: i32, inventory: &Inventory) -> Result<Vm, Fault> {
     match inventory.guests.get(&vmid) {
         Some(guest) if guest.kind == "qemu" => Ok(Vm { node: guest.node.clone(), vmid }),
-        Some(_) => Err(Fault::stalled("TemplateUnusable", format!("vmid {vmid} is a container; name a VM template in spec.template"))),
+        Some(_) => Err(Fault::stalled(
+            "TemplateUnusable",
+            format!("vmid {vmid} is a container; name a VM template in spec.template"),
+        )),
         None => Err(Fault::stalled(
             "TemplateMissing",
-            format!("Proxmox has no template {vmid}, or the token lacks VM.Audit on /vms/{vmid}; create it, or correct spec.template"),
+            format!(
+                "Proxmox has no template {vmid}, or the token lacks VM.Audit on /vms/{vmid}; create it, or correct spec.template"
+            ),
         )),
     }
 }
@@ -146,9 +169,13 @@ async fn read_template(client: &Client, source: &Vm, template: &Template) -> Res
     match (config.template, template.snapshot.as_deref()) {
         (true, None) => Ok(Some(config)),
         (true, Some(_)) => unusable("is a template, and a template has no snapshots; remove spec.template.snapshot"),
-        (false, None) => unusable("is an ordinary VM; convert it to a template, or name a snapshot in spec.template.snapshot"),
+        (false, None) => {
+            unusable("is an ordinary VM; convert it to a template, or name a snapshot in spec.template.snapshot")
+        }
         (false, Some(name)) => match client.config(source, Some(name)).await {
-            Err(error) if error.says("does not exist") => unusable(&format!("has no snapshot \"{name}\"; take it, or correct spec.template.snapshot")),
+            Err(error) if error.says("does not exist") => {
+                unusable(&format!("has no snapshot \"{name}\"; take it, or correct spec.template.snapshot"))
+            }
             config => Ok(Some(config?)),
         },
     }

@@ -35,7 +35,8 @@ fn looks_wrong(slot: &InUse, inventory: &Inventory) -> bool {
 
 /// Finds our VMs on vmids that are no longer slots. Each was named `<prefix>-<vmid>`, whatever the prefix was then.
 async fn adopt_strays(ctx: &Context, pool: &Pool, connection: &Connection, inventory: &Inventory) -> Result<()> {
-    let named_like_ours = |vmid: &i32| inventory.guests.get(vmid).is_some_and(|guest| guest.name.ends_with(&format!("-{vmid}")));
+    let named_like_ours =
+        |vmid: &i32| inventory.guests.get(vmid).is_some_and(|guest| guest.name.ends_with(&format!("-{vmid}")));
     let candidates: Vec<i32> = {
         let mut strangers = lock(&connection.strangers);
         strangers.retain(named_like_ours);
@@ -44,7 +45,11 @@ async fn adopt_strays(ctx: &Context, pool: &Pool, connection: &Connection, inven
     for vmid in ctx.store.without_row(&candidates).await? {
         match inspect(&connection.client, ctx.installation, vmid, &inventory.guests[&vmid].node).await {
             Ok(Found::Ours(own)) if ctx.store.adopt_stray(pool.uid, vmid, &own.vm.node, own.marker.token).await? => {
-                ctx.warn_of_pool(pool, "LeakedVm", &format!("VM {vmid} has our marker but is in no pool; destroying it"));
+                ctx.warn_of_pool(
+                    pool,
+                    "LeakedVm",
+                    &format!("VM {vmid} has our marker but is in no pool; destroying it"),
+                );
                 ctx.vm_queue.wake(vmid);
             }
             Ok(Found::Foreign(_)) => _ = lock(&connection.strangers).insert(vmid),

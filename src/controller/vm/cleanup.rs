@@ -24,7 +24,10 @@ impl Driver {
         {
             let (problem, message) = match error.downcast_ref() {
                 Some(StuckLock(message)) => ("StuckLock", message.clone()),
-                None => ("CleanupFailing", format!("cannot destroy VM {} on {}, and will keep trying: {error}", slot.vmid, slot.node)),
+                None => (
+                    "CleanupFailing",
+                    format!("cannot destroy VM {} on {}, and will keep trying: {error}", slot.vmid, slot.node),
+                ),
             };
             if slot.problem.as_deref() != Some(problem) {
                 self.ctx.store.note_problem(slot, problem, &message).await?;
@@ -46,14 +49,22 @@ impl Driver {
             }
             return AGAIN;
         }
-        let observe = async || proxmox::Result::Ok(plan::cleanup(slot, self.inspect(client, slot).await?, self.ctx.controller.clone_settle));
+        let observe = async || {
+            proxmox::Result::Ok(plan::cleanup(
+                slot,
+                self.inspect(client, slot).await?,
+                self.ctx.controller.clone_settle,
+            ))
+        };
         let own = match observe().await? {
             Cleanup::Destroy(own) => own,
             Cleanup::Vacate => return self.vacate(slot, None).await,
             Cleanup::Settle => return Ok(Some(self.ctx.controller.clone_settle / 20)),
             Cleanup::Locked(lock) => return Err(StuckLock(stuck_lock(slot.vmid, &lock)).into()),
             // The sweep wakes the slot sooner if the guest goes.
-            Cleanup::Discard(why) if slot.vm_state == VmState::Blocked && slot.problem_message.as_ref() == Some(&why.message) => {
+            Cleanup::Discard(why)
+                if slot.vm_state == VmState::Blocked && slot.problem_message.as_ref() == Some(&why.message) =>
+            {
                 return Ok(Some(self.ctx.controller.resync * 6));
             }
             Cleanup::Discard(why) => return self.discard(slot, &why).await,
@@ -72,7 +83,8 @@ impl Driver {
         let warnings = client.finish(&client.destroy(&own.vm).await?).await?;
         drop(operation);
         if let Some(warnings) = &warnings {
-            let note = format!("VM {} is destroyed, but may have left a disk on {}: {warnings}", slot.vmid, own.vm.node);
+            let note =
+                format!("VM {} is destroyed, but may have left a disk on {}: {warnings}", slot.vmid, own.vm.node);
             self.ctx.warn_of_pool(&slot.pool, "LeakedDisk", &note);
             self.ctx.controller.metrics.destroy_warned(&slot.pool.name);
         }

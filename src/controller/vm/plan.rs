@@ -12,11 +12,17 @@ const SAMPLE_LAG_SECONDS: f64 = 15.0;
 
 /// The source whose node is up and has the most memory left, or the fewest of our VMs where memory cannot be read.
 /// A node that has lately been `silent` comes last.
-pub fn place<'a>(sources: &'a [Source], inventory: &Inventory, placed: &[Placed], silent: impl Fn(&str) -> bool) -> Option<&'a Source> {
+pub fn place<'a>(
+    sources: &'a [Source],
+    inventory: &Inventory,
+    placed: &[Placed],
+    silent: impl Fn(&str) -> bool,
+) -> Option<&'a Source> {
     let candidates = sources.iter().filter(|source| !inventory.is_down(&source.node)).filter_map(|source| {
         let ours = || placed.iter().filter(|vm| vm.node == source.node);
         let node = inventory.nodes.get(&source.node)?;
-        let unseen = ours().map(|vm| vm.memory.saturating_sub(sampled(vm, inventory)).max(0)).fold(0, i64::saturating_add);
+        let unseen =
+            ours().map(|vm| vm.memory.saturating_sub(sampled(vm, inventory)).max(0)).fold(0, i64::saturating_add);
         let free = node.maxmem.zip(node.mem).map(|(total, used)| total.saturating_sub(used).saturating_sub(unseen));
         let rank = (!silent(&source.node), free, std::cmp::Reverse(ours().count()));
         free.is_none_or(|free| free >= source.memory).then_some((rank, source))
@@ -28,7 +34,9 @@ pub fn place<'a>(sources: &'a [Source], inventory: &Inventory, placed: &[Placed]
 /// How much of a VM's memory its node's figure includes. A guest may touch the rest at any time.
 fn sampled(vm: &Placed, inventory: &Inventory) -> i64 {
     let guest = inventory.guests.get(&vm.vmid).filter(|guest| guest.node == vm.node && guest.status == "running");
-    let guest = guest.filter(|guest| vm.age >= SAMPLE_LAG_SECONDS && guest.uptime.is_some_and(|up| up as f64 <= vm.age + SAMPLE_LAG_SECONDS));
+    let guest = guest.filter(|guest| {
+        vm.age >= SAMPLE_LAG_SECONDS && guest.uptime.is_some_and(|up| up as f64 <= vm.age + SAMPLE_LAG_SECONDS)
+    });
     guest.and_then(|guest| guest.mem).unwrap_or(0)
 }
 
@@ -118,7 +126,9 @@ mod tests {
         let mut inventory = Inventory::default();
         let sources = nodes.iter().enumerate().map(|(index, &(maxmem, up))| {
             let status = if up { "online" } else { "offline" }.into();
-            inventory.nodes.insert(index.to_string(), Resource { maxmem, mem: maxmem.map(|_| 1), status, ..Resource::default() });
+            inventory
+                .nodes
+                .insert(index.to_string(), Resource { maxmem, mem: maxmem.map(|_| 1), status, ..Resource::default() });
             Source { node: index.to_string(), memory: 4, ..Source::default() }
         });
         (sources.collect(), inventory)
@@ -128,7 +138,12 @@ mod tests {
         let mut placed = Vec::new();
         for vmid in 0..limit {
             let source = place(sources, inventory, &placed, |_| false);
-            placed.extend(source.map(|source| Placed { vmid, node: source.node.clone(), memory: source.memory, age: 0.0 }));
+            placed.extend(source.map(|source| Placed {
+                vmid,
+                node: source.node.clone(),
+                memory: source.memory,
+                age: 0.0,
+            }));
         }
         placed
     }
@@ -137,7 +152,8 @@ mod tests {
     fn a_burst_fills_the_nodes_that_are_up_and_overcommits_none() {
         for seed in 0..200 {
             let mut random = fastrand::Rng::with_seed(seed);
-            let nodes: Vec<_> = (0..random.usize(1..5)).map(|_| (Some(random.i64(1..60)), random.u8(..4) > 0)).collect();
+            let nodes: Vec<_> =
+                (0..random.usize(1..5)).map(|_| (Some(random.i64(1..60)), random.u8(..4) > 0)).collect();
             let (sources, inventory) = cluster(&nodes);
             let placed = fill(&sources, &inventory, 100);
             for (index, (memory, up)) in nodes.into_iter().enumerate() {
@@ -159,7 +175,13 @@ mod tests {
         let (sources, mut inventory) = cluster(&[(Some(9), true)]);
         inventory.nodes.get_mut("0").unwrap().mem = Some(5);
         for (age, uptime, fits) in [(60.0, 55, true), (5.0, 3, false), (60.0, 900, false)] {
-            let guest = Resource { node: "0".into(), status: "running".into(), mem: Some(4), uptime: Some(uptime), ..Resource::default() };
+            let guest = Resource {
+                node: "0".into(),
+                status: "running".into(),
+                mem: Some(4),
+                uptime: Some(uptime),
+                ..Resource::default()
+            };
             inventory.guests.insert(7, guest);
             let placed = [Placed { vmid: 7, node: "0".into(), memory: 4, age }];
             assert_eq!(place(&sources, &inventory, &placed, |_| false).is_some(), fits, "{age} {uptime}");

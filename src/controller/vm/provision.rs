@@ -64,12 +64,19 @@ impl Driver {
     }
 
     /// Chooses a node, and records the intent to clone onto it.
-    async fn place(&self, connection: &Connection, slot: &Slot, token: Uuid) -> anyhow::Result<ControlFlow<Option<Duration>, Source>> {
+    async fn place(
+        &self,
+        connection: &Connection,
+        slot: &Slot,
+        token: Uuid,
+    ) -> anyhow::Result<ControlFlow<Option<Duration>, Source>> {
         let store = &self.ctx.store;
         let inventory = connection.recent_inventory().await?;
         let placing = self.placing.lock().await;
         let competition = store.competition(slot).await?;
-        let silent = |node: &str| lock(&self.silent_nodes).get(node).is_some_and(|at| at.elapsed() < self.ctx.controller.resync * 3);
+        let silent = |node: &str| {
+            lock(&self.silent_nodes).get(node).is_some_and(|at| at.elapsed() < self.ctx.controller.resync * 3)
+        };
         let source = plan::place(&slot.pool.recipe.sources, &inventory, &competition.placed, silent);
         if let Some(source) = source.filter(|_| !competition.outranked) {
             if !store.intend_clone(slot, token, source).await? {
@@ -84,7 +91,10 @@ impl Driver {
             return Ok(Continue(source.clone()));
         }
         if slot.leased && competition.pool_has_spare && !competition.outranked {
-            return self.discard(slot, &Discard::because("no node has room, so the job takes a warm VM")).await.map(Break);
+            return self
+                .discard(slot, &Discard::because("no node has room, so the job takes a warm VM"))
+                .await
+                .map(Break);
         }
         if slot.problem.is_none() {
             store.note_problem(slot, "NodesFull", "no node that is up has enough free memory for another VM").await?;
@@ -148,8 +158,18 @@ impl Driver {
         if slot.vm_started_at.is_none() {
             match start(client, &own).await {
                 Err(error) if error.says("already running") => {}
-                Err(error) if error.is_definite() && !error.says("checksum mismatch") && !error.says("does not exist") => {
-                    return self.discard(slot, &Discard { spends: true, ..Discard::because(format!("cannot start VM {}: {error}", slot.vmid)) }).await;
+                Err(error)
+                    if error.is_definite() && !error.says("checksum mismatch") && !error.says("does not exist") =>
+                {
+                    return self
+                        .discard(
+                            slot,
+                            &Discard {
+                                spends: true,
+                                ..Discard::because(format!("cannot start VM {}: {error}", slot.vmid))
+                            },
+                        )
+                        .await;
                 }
                 Err(error) => return self.lost_contact(slot, error).await,
                 Ok(()) => {}
@@ -205,9 +225,10 @@ impl Driver {
         let (hopeless, cause) = match answer {
             Ok(Some(addresses)) => return Continue(addresses),
             Ok(None) => (false, "the guest has no IP address".into()),
-            Err(error) if error.status() == Some(500) || error.status() == Some(403) => {
-                (error.says("No QEMU guest agent configured") || error.says(&format!("VM {} is not running", vm.vmid)), error.to_string())
-            }
+            Err(error) if error.status() == Some(500) || error.status() == Some(403) => (
+                error.says("No QEMU guest agent configured") || error.says(&format!("VM {} is not running", vm.vmid)),
+                error.to_string(),
+            ),
             Err(error) => return Break(self.lost_contact(slot, error).await),
         };
         let waited = slot.vm_started_at.map(|at| between(at, slot.now)).unwrap_or_default();

@@ -35,8 +35,12 @@ fn ended(outcome: Outcome) -> StageRow {
 fn check(job: &AnalysisJob, cases: &[(&[StageRow], &str)]) {
     for (index, (rows, expected)) in cases.iter().enumerate() {
         let planned = match plan(job, rows) {
-            Step::End(ending) | Step::EndIfStillThere(ending) => ending.reason.unwrap_or(format!("{:?}", ending.outcome)),
-            Step::Collect { otherwise, .. } => format!("Collect {}", otherwise.and_then(|ending| ending.reason).unwrap_or_default()),
+            Step::End(ending) | Step::EndIfStillThere(ending) => {
+                ending.reason.unwrap_or(format!("{:?}", ending.outcome))
+            }
+            Step::Collect { otherwise, .. } => {
+                format!("Collect {}", otherwise.and_then(|ending| ending.reason).unwrap_or_default())
+            }
             Step::HandOver(_) => "HandOver".into(),
             Step::SendCommand(_) => "SendCommand".into(),
             other => format!("{other:?}"),
