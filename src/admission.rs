@@ -106,7 +106,9 @@ async fn validate(
     State(webhook): State<Webhook>,
     Json(review): Json<AdmissionReview<DynamicObject>>,
 ) -> Json<AdmissionReview<DynamicObject>> {
-    let Some(request) = review.request else { return Json(AdmissionResponse::invalid("no request").into_review()) };
+    let Ok::<AdmissionRequest<_>, _>(request) = review.try_into() else {
+        return Json(AdmissionResponse::invalid("no request").into_review());
+    };
     let response = AdmissionResponse::from(&request);
     let response = match webhook.faults(&request).await {
         Ok(faults) if faults.is_empty() => response,

@@ -33,7 +33,10 @@ impl Stack {
         adjust(command.args(["--webhook-configuration", "sandpool"]));
         let controller = self.spawn_controller(command, http_addr, webhook_addr);
         controller.ready().await;
-        let admitted = async || self.try_pool().await.ok();
+        let admitted = async || match self.try_pool().await {
+            Err(refusal) if refusal.contains("failed calling webhook") => None,
+            verdict => Some(verdict.expect("the webhook refused a valid pool")),
+        };
         let what = "the webhook to admit a pool";
         controller.process.until(what, admitted).await;
         controller

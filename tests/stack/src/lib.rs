@@ -7,13 +7,16 @@
 
 mod controller;
 mod install;
+pub mod judge;
 mod kubernetes;
+pub mod manifests;
 mod network;
 mod objects;
 mod postgres;
 mod process;
 mod programs;
 pub mod proxmox;
+pub mod sandgnat;
 mod scratch;
 #[cfg(test)]
 mod tests;

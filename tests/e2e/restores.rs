@@ -1,0 +1,82 @@
+//! The database goes back in time, or is emptied.
+
+use crate::support::*;
+
+const EMPTY: &str = "DROP SCHEMA sandpool, public CASCADE; CREATE SCHEMA public";
+
+async fn dump(w: &World) -> String {
+    w.run("pg_dump", &[&w.database_url], "").await.stdout
+}
+
+async fn restore(w: &mut World, dump: &str) {
+    w.controller.kill();
+    w.execute(EMPTY).await;
+    let output = w.run("psql", &["-v", "ON_ERROR_STOP=1", &w.database_url], dump).await;
+    assert_eq!(output.code, 0, "{}", output.stderr);
+    w.controller.restart();
+}
+
+#[tokio::test]
+async fn a_restored_database_hands_out_no_used_vm_and_destroys_what_it_forgot() {
+    let mut w = World::new([pool("p", 9100, 9101).with(json!({"warm": 1}))]).await;
+    w.pool_status("p", |status| status["warm"] == 1).await;
+    let backup = dump(&w).await;
+    w.change_pool("p", range(9100, 9103)).await;
+    let mut used = Vec::new();
+    for name in ["was-warm", "was-absent", "was-no-slot"] {
+        used.push(w.proxmox.guest(w.lease(name, "p").await).unwrap());
+    }
+    // So that only the VM's own marker can tell that it has been used.
+    w.controller.kill();
+    w.delete_job("was-warm").await;
+    w.patch_job("was-absent", json!({"spec": {"priority": -1}})).await.unwrap();
+    w.add(job("new", [worker("work", "p")]).with(json!({"priority": 9}))).await;
+    restore(&mut w, &backup).await;
+
+    let fresh = w.proxmox.guest(vmid(&w.running("new", "work").await)).unwrap();
+    assert!(used.iter().all(|vm| vm.instance != fresh.instance));
+    for name in ["was-absent", "was-no-slot"] {
+        assert!(w.failed(name, "VmLost", "restored from a backup").await["stages"][0]["vmid"].is_u64());
+    }
+    for vm in &used {
+        w.destroyed(vm).await;
+    }
+    w.assert_promises();
+}
+
+#[tokio::test]
+async fn a_used_vm_that_a_restored_database_calls_warm_is_replaced_with_no_job_asking() {
+    let mut w = World::new([pool("p", 9100, 9100).with(json!({"warm": 1}))]).await;
+    w.pool_status("p", |status| status["warm"] == 1).await;
+    let backup = dump(&w).await;
+    let used = w.proxmox.guest(w.lease("j", "p").await).unwrap();
+    w.controller.kill();
+    w.delete_job("j").await;
+    restore(&mut w, &backup).await;
+    w.destroyed(&used).await;
+}
+
+#[tokio::test]
+async fn a_restored_database_does_not_send_a_command_again() {
+    let mut w = World::new([pool("p", 9100, 9100)]).await;
+    w.proxmox.inject(Call::Exec, Fault::Refuse(500, "QEMU guest agent is not running".into()), 10_000);
+    w.add(job("j", [exec("run", "p", "sleep 600")])).await;
+    w.running("j", "run").await;
+    let backup = dump(&w).await;
+    w.proxmox.clear_faults();
+    until("the command", async || (w.count(Action::Exec) == 1).then_some(())).await;
+    restore(&mut w, &backup).await;
+    w.failed("j", "ResultLost", "sent").await;
+    w.ends_clean().await;
+}
+
+#[tokio::test]
+async fn an_emptied_database_destroys_nothing_and_names_what_is_in_the_way() {
+    let w = World::new([pool("p", 9100, 9101)]).await;
+    let vmid = w.lease("j", "p").await;
+    until("the tables to be dropped", async || sqlx::raw_sql(EMPTY).execute(&w.db).await.ok()).await;
+    w.failed("j", "VmLost", "no record").await;
+    assert_contains(&w.blocked("p", vmid, "ForeignGuest").await, &["made with another sandpool database"]);
+    w.run_job("next", "p").await;
+    assert!(w.proxmox.guest(vmid).is_some_and(|vm| vm.running));
+}

@@ -1,0 +1,69 @@
+//! Short ways to write pools and jobs, and to read their status.
+
+use serde_json::{Value, json};
+
+/// A pool whose guest type is its name, cloning template 9000.
+pub fn pool(name: &str, min: u32, max: u32) -> Value {
+    let spec = json!({"guestType": name, "vmidRange": {"min": min, "max": max}, "template": {"vmid": 9000}});
+    json!({"apiVersion": "sandpool.dev/v1alpha1", "kind": "VmPool", "metadata": {"name": name}, "spec": spec})
+}
+
+/// `name` may be `namespace/name`.
+pub fn job(name: &str, stages: impl IntoIterator<Item = Value>) -> Value {
+    let (namespace, name) = name.split_once('/').unwrap_or(("default", name));
+    json!({
+        "apiVersion": "sandpool.dev/v1alpha1",
+        "kind": "AnalysisJob",
+        "metadata": {"name": name, "namespace": namespace},
+        "spec": {"stages": Value::from_iter(stages)},
+    })
+}
+
+pub fn timed(name: &str, pool: &str, seconds: u32) -> Value {
+    json!({"name": name, "pool": pool, "timed": {"seconds": seconds}})
+}
+
+pub fn worker(name: &str, pool: &str) -> Value {
+    json!({"name": name, "pool": pool, "worker": {}})
+}
+
+/// `command` is split at spaces.
+pub fn exec(name: &str, pool: &str, command: &str) -> Value {
+    json!({"name": name, "pool": pool, "exec": {"command": Value::from_iter(command.split(' '))}})
+}
+
+pub fn range(min: u32, max: u32) -> Value {
+    json!({"vmidRange": {"min": min, "max": max}})
+}
+
+pub trait Manifest {
+    /// Merges fields into an object's spec, or into a stage.
+    fn with(self, fields: Value) -> Value;
+    /// The condition of this type in a status, if it is true.
+    fn holds(&self, condition: &str) -> Option<&Value>;
+    /// The string, or an empty one.
+    fn text(&self) -> &str;
+}
+
+impl Manifest for Value {
+    fn with(mut self, fields: Value) -> Value {
+        fn merge(target: &mut Value, fields: Value) {
+            match fields {
+                Value::Object(fields) if target.is_object() => {
+                    fields.into_iter().for_each(|(key, value)| merge(&mut target[key], value))
+                }
+                value => *target = value,
+            }
+        }
+        merge(if self.get("spec").is_some() { &mut self["spec"] } else { &mut self }, fields);
+        self
+    }
+
+    fn holds(&self, condition: &str) -> Option<&Value> {
+        self["conditions"].as_array()?.iter().find(|c| c["type"] == condition && c["status"] == "True")
+    }
+
+    fn text(&self) -> &str {
+        self.as_str().unwrap_or_default()
+    }
+}
