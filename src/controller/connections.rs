@@ -30,6 +30,8 @@ pub struct Connection {
     inventory: tokio::sync::Mutex<Option<(Instant, Arc<Inventory>)>>,
     /// Guests outside every pool that the sweep has found not to be ours.
     pub strangers: Mutex<HashSet<i32>>,
+    /// The pools that have been swept at least once.
+    pub swept: Mutex<HashSet<uuid::Uuid>>,
 }
 
 impl Connection {
@@ -103,7 +105,7 @@ impl Connections {
             return Ok(current);
         }
         let client = Client::new(&credentials, self.supervisor.clone())?;
-        Ok(Arc::new(Connection { client, credentials, inventory: Default::default(), strangers: Mutex::default() }))
+        Ok(Arc::new(Connection { client, credentials, inventory: Default::default(), strangers: Mutex::default(), swept: Mutex::default() }))
     }
 
     /// To be held during a call to an agent that should answer.

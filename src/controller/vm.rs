@@ -73,8 +73,9 @@ impl Driver {
             self.ctx.store.relocate(slot, &own.vm.node).await?;
             slot.job_uid.into_iter().for_each(|uid| self.ctx.job_queue.wake(uid));
         }
-        // Conditional, since a job may have been handed the VM meanwhile and stopped it.
-        if !slot.leased && !connection.client.is_running(&own.vm).await? && self.ctx.store.retire_spare(slot).await? {
+        let unfit = !slot.leased && (own.marker.job.is_some() || !connection.client.is_running(&own.vm).await?);
+        // Conditional, since a job may have been handed the VM meanwhile.
+        if unfit && self.ctx.store.retire_spare(slot).await? {
             self.ctx.pool_queue.wake(slot.pool.uid);
             return AGAIN;
         }

@@ -13,7 +13,10 @@ use std::collections::HashSet;
 
 pub async fn sweep(ctx: &Context, pool: &Pool, connection: &Connection, inventory: &Inventory) -> Result<()> {
     let in_use = ctx.store.slots_in_use(pool.uid).await?;
-    in_use.iter().filter(|slot| looks_wrong(slot, inventory)).for_each(|slot| ctx.suspect(slot.vmid));
+    // The database may have been restored since the last leader, and call a used VM warm.
+    let first = lock(&connection.swept).insert(pool.uid);
+    let suspects = in_use.iter().filter(|slot| looks_wrong(slot, inventory) || (first && !slot.leased));
+    suspects.for_each(|slot| ctx.suspect(slot.vmid));
     let in_use: HashSet<i32> = in_use.iter().map(|slot| slot.vmid).collect();
     let unexpected = inventory.guests.keys().filter(|vmid| range(pool).contains(**vmid) && !in_use.contains(vmid));
     unexpected.for_each(|vmid| ctx.suspect(*vmid));

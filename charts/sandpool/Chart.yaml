@@ -1,0 +1,8 @@
+apiVersion: v2
+name: sandpool
+description: Leases disposable Proxmox VMs to malware-analysis jobs
+type: application
+version: 0.1.0
+appVersion: 0.1.0
+kubeVersion: ">=1.30.0-0"
+keywords: [proxmox, sandbox, malware]

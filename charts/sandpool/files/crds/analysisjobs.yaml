@@ -1,0 +1,426 @@
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: analysisjobs.sandpool.dev
+spec:
+  group: sandpool.dev
+  names:
+    categories:
+    - sandpool
+    kind: AnalysisJob
+    plural: analysisjobs
+    shortNames:
+    - aj
+    singular: analysisjob
+  scope: Namespaced
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .status.phase
+      name: Phase
+      type: string
+    - jsonPath: .status.stage
+      name: Stage
+      type: string
+    - jsonPath: .status.vmid
+      name: Vmid
+      type: integer
+    - jsonPath: .status.node
+      name: Node
+      type: string
+    - jsonPath: .status.reason
+      name: Reason
+      type: string
+    - jsonPath: .spec.priority
+      name: Priority
+      priority: 1
+      type: integer
+    - jsonPath: .status.analysisId
+      name: Analysis
+      priority: 1
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: 'One analysis: stages that run in order, each on a fresh VM from a VmPool. Deleting the job ends its leases.'
+        properties:
+          spec:
+            description: What to run. Only `priority` and `ttlSecondsAfterFinished` can be changed.
+            properties:
+              analysisId:
+                description: 'A UUID that names the analysis; default: the object''s uid. A later job with the same id and attempt takes no VM and shows the recorded outcome.'
+                maxLength: 36
+                nullable: true
+                pattern: ^[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}$
+                type: string
+              attempt:
+                default: 1
+                description: Raise this, in a new job, to run an `analysisId` again on purpose.
+                format: int32
+                maximum: 2147483647.0
+                minimum: 1.0
+                type: integer
+                x-kubernetes-validations:
+                - message: attempt is immutable; create another job
+                  rule: self == oldSelf
+              backoffLimit:
+                default: 3
+                description: How many further VMs a stage tries when one fails before hand-over.
+                format: int32
+                maximum: 1000.0
+                minimum: 0.0
+                type: integer
+                x-kubernetes-validations:
+                - message: backoffLimit is immutable; create another job
+                  rule: self == oldSelf
+              priority:
+                default: 0
+                description: Higher is served first; among equals, the older job.
+                format: int32
+                maximum: 1000.0
+                minimum: -1000.0
+                type: integer
+              queueTimeoutSeconds:
+                description: 'How long each stage may wait until work on its VM begins. Default: for ever. Required if a stage has `keep`.'
+                format: int32
+                maximum: 2147483647.0
+                minimum: 1.0
+                nullable: true
+                type: integer
+              sample:
+                description: What is analysed, for the record.
+                nullable: true
+                properties:
+                  name:
+                    description: The sample's file name.
+                    maxLength: 1024
+                    nullable: true
+                    type: string
+                  sha256:
+                    description: The sample's SHA-256, in hex.
+                    maxLength: 64
+                    nullable: true
+                    pattern: ^[0-9a-fA-F]{64}$
+                    type: string
+                type: object
+              stages:
+                description: Run in order, each on a fresh VM.
+                items:
+                  properties:
+                    exec:
+                      description: Run a command through the QEMU guest agent, at most once.
+                      nullable: true
+                      properties:
+                        command:
+                          description: The program and its arguments. No shell is involved.
+                          items:
+                            maxLength: 8192
+                            type: string
+                          maxItems: 256
+                          minItems: 1
+                          type: array
+                        skipRestOnExitCodes:
+                          description: Exit codes that end the job as succeeded and skip the later stages. Any other code but 0 fails it.
+                          items:
+                            format: int64
+                            type: integer
+                          maxItems: 256
+                          type: array
+                        stdin:
+                          description: Text for the command's standard input.
+                          maxLength: 65536
+                          type: string
+                      required:
+                      - command
+                      type: object
+                    keep:
+                      default: false
+                      description: Hold this VM until the job finishes.
+                      type: boolean
+                    name:
+                      description: A DNS label, unique within the job.
+                      maxLength: 63
+                      pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                      type: string
+                    pool:
+                      description: The VmPool to lease from.
+                      maxLength: 253
+                      pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                      type: string
+                    staleLeaseSeconds:
+                      description: Shortens the pool's stale window for this worker. It never lengthens it.
+                      format: int32
+                      maximum: 2147483647.0
+                      minimum: 2.0
+                      nullable: true
+                      type: integer
+                    timed:
+                      description: The guest does its own work, for a fixed time.
+                      nullable: true
+                      properties:
+                        seconds:
+                          description: The stage succeeds this long after hand-over.
+                          format: int32
+                          maximum: 2147483647.0
+                          minimum: 0.0
+                          type: integer
+                      required:
+                      - seconds
+                      type: object
+                    timeoutSeconds:
+                      description: 'Fail the stage this long after hand-over. Default: 3600 for `exec`, otherwise never.'
+                      format: int32
+                      maximum: 2147483647.0
+                      minimum: 1.0
+                      nullable: true
+                      type: integer
+                    worker:
+                      description: A program outside uses the VM. It heartbeats by changing the annotation `sandpool.dev/heartbeat`, and ends the stage by setting `finish.sandpool.dev/<stage>` to `succeeded`, `failed` or `skip-rest`.
+                      nullable: true
+                      type: object
+                  required:
+                  - name
+                  - pool
+                  type: object
+                  x-kubernetes-validations:
+                  - message: 'a stage needs exactly one of timed, exec and worker (write `worker: {}`, with the braces)'
+                    rule: '(has(self.timed) ? 1 : 0) + (has(self.exec) ? 1 : 0) + (has(self.worker) ? 1 : 0) == 1'
+                maxItems: 16
+                minItems: 1
+                type: array
+                x-kubernetes-validations:
+                - message: stage names must be unique
+                  rule: self.all(a, self.exists_one(b, b.name == a.name))
+                - message: stages is immutable; create another job
+                  rule: self == oldSelf
+              ttlSecondsAfterFinished:
+                description: 'Delete the job this long after it finished. Default: keep it. Under GitOps, set `analysisId` too, or the re-created job runs again.'
+                format: int32
+                maximum: 2147483647.0
+                minimum: 0.0
+                nullable: true
+                type: integer
+            required:
+            - stages
+            type: object
+            x-kubernetes-validations:
+            - fieldPath: .queueTimeoutSeconds
+              message: required when a stage has keep, since jobs that hold one VM and wait for another can block each other
+              rule: has(self.queueTimeoutSeconds) || !self.stages.exists(s, s.keep)
+            - fieldPath: .analysisId
+              message: analysisId is immutable; create another job
+              rule: has(self.analysisId) == has(oldSelf.analysisId) && (!has(self.analysisId) || self.analysisId == oldSelf.analysisId)
+            - fieldPath: .sample
+              message: sample is immutable; create another job
+              rule: has(self.sample) == has(oldSelf.sample) && (!has(self.sample) || self.sample == oldSelf.sample)
+            - fieldPath: .queueTimeoutSeconds
+              message: queueTimeoutSeconds is immutable; create another job
+              rule: has(self.queueTimeoutSeconds) == has(oldSelf.queueTimeoutSeconds) && (!has(self.queueTimeoutSeconds) || self.queueTimeoutSeconds == oldSelf.queueTimeoutSeconds)
+          status:
+            default:
+              observedGeneration: -1
+            description: 'A report on the job. Nothing in it ticks: it changes only when the job does.'
+            nullable: true
+            properties:
+              analysisId:
+                description: The id under which the database knows the analysis.
+                nullable: true
+                type: string
+              completionTime:
+                description: When the job finished.
+                format: date-time
+                nullable: true
+                type: string
+              conditions:
+                description: '`VmReady`: the current stage has its VM. `Finished`: the job ended, either way. `Complete`: it succeeded. For GitOps tools, `Reconciling` until it finishes and `Stalled` if it failed.'
+                items:
+                  description: Condition contains details for one aspect of the current state of this API Resource.
+                  properties:
+                    lastTransitionTime:
+                      description: lastTransitionTime is the last time the condition transitioned from one status to another. This should be when the underlying condition changed.  If that is not known, then using the time when the API field changed is acceptable.
+                      format: date-time
+                      type: string
+                    message:
+                      description: message is a human readable message indicating details about the transition. This may be an empty string.
+                      type: string
+                    observedGeneration:
+                      description: observedGeneration represents the .metadata.generation that the condition was set based upon. For instance, if .metadata.generation is currently 12, but the .status.conditions[x].observedGeneration is 9, the condition is out of date with respect to the current state of the instance.
+                      format: int64
+                      type: integer
+                    reason:
+                      description: reason contains a programmatic identifier indicating the reason for the condition's last transition. Producers of specific condition types may define expected values and meanings for this field, and whether the values are considered a guaranteed API. The value should be a CamelCase string. This field may not be empty.
+                      type: string
+                    status:
+                      description: status of the condition, one of True, False, Unknown.
+                      type: string
+                    type:
+                      description: type of condition in CamelCase or in foo.example.com/CamelCase.
+                      type: string
+                  required:
+                  - lastTransitionTime
+                  - message
+                  - reason
+                  - status
+                  - type
+                  type: object
+                type: array
+                x-kubernetes-list-map-keys:
+                - type
+                x-kubernetes-list-type: map
+              message:
+                description: Why the job waits or failed, in plain words.
+                nullable: true
+                type: string
+              node:
+                description: The node of that VM.
+                nullable: true
+                type: string
+              observedGeneration:
+                default: -1
+                description: The generation of the spec that is in force; -1 until the controller has seen the job.
+                format: int64
+                type: integer
+              phase:
+                description: '`Queued`, `Provisioning`, `Running`, `Succeeded` or `Failed`.'
+                enum:
+                - Queued
+                - Provisioning
+                - Running
+                - Succeeded
+                - Failed
+                - Skipped
+                - null
+                nullable: true
+                type: string
+              reason:
+                description: Why the job waits or failed, as one word.
+                nullable: true
+                type: string
+              stage:
+                description: The current stage, or the one at which the job finished.
+                nullable: true
+                type: string
+              stages:
+                description: One entry per stage of the spec, in order.
+                items:
+                  properties:
+                    addresses:
+                      description: What the guest reported, where the pool's readiness is `Address`.
+                      items:
+                        properties:
+                          ip:
+                            description: An IPv4 or IPv6 address.
+                            type: string
+                          mac:
+                            description: The MAC address of its interface.
+                            type: string
+                        required:
+                        - ip
+                        - mac
+                        type: object
+                      type: array
+                    completionTime:
+                      description: When it ended.
+                      format: date-time
+                      nullable: true
+                      type: string
+                    exitCode:
+                      description: The command's exit code.
+                      format: int64
+                      nullable: true
+                      type: integer
+                    name:
+                      description: The stage's name.
+                      type: string
+                    node:
+                      description: The node of that VM.
+                      nullable: true
+                      type: string
+                    output:
+                      description: What the command printed. It comes from a guest that may run malware.
+                      nullable: true
+                      properties:
+                        stderr:
+                          description: The last 4 KiB of standard error, as UTF-8.
+                          type: string
+                        stdout:
+                          description: The last 4 KiB of standard output, as UTF-8.
+                          type: string
+                        truncated:
+                          description: Either stream was longer.
+                          type: boolean
+                      required:
+                      - stderr
+                      - stdout
+                      - truncated
+                      type: object
+                    phase:
+                      description: As the job's phase, or `Skipped`. Absent until the job reaches the stage.
+                      enum:
+                      - Queued
+                      - Provisioning
+                      - Running
+                      - Succeeded
+                      - Failed
+                      - Skipped
+                      - null
+                      nullable: true
+                      type: string
+                    queueTime:
+                      description: When the stage began to wait.
+                      format: date-time
+                      nullable: true
+                      type: string
+                    reason:
+                      description: Why the stage waits or failed.
+                      nullable: true
+                      type: string
+                    replayed:
+                      description: 'The stage took no VM: this is the record of an earlier job with the same analysisId and attempt.'
+                      type: boolean
+                    signal:
+                      description: The signal, or Windows exception code, that ended the command.
+                      format: int64
+                      nullable: true
+                      type: integer
+                    staleLeaseSeconds:
+                      description: The stale window of a worker's lease.
+                      format: int32
+                      nullable: true
+                      type: integer
+                    startTime:
+                      description: When its VM was handed over.
+                      format: date-time
+                      nullable: true
+                      type: string
+                    vmid:
+                      description: The VM that was handed over. Once its lease has ended, the vmid serves others.
+                      format: int32
+                      nullable: true
+                      type: integer
+                  required:
+                  - name
+                  type: object
+                type: array
+              startTime:
+                description: When the first stage was queued.
+                format: date-time
+                nullable: true
+                type: string
+              vmid:
+                description: The current stage's VM, from hand-over until the stage ends.
+                format: int32
+                nullable: true
+                type: integer
+            type: object
+        required:
+        - spec
+        title: AnalysisJob
+        type: object
+    served: true
+    storage: true
+    subresources:
+      status: {}

@@ -1,0 +1,137 @@
+{{- $external := .Values.database.external }}
+apiVersion: apps/v1
+kind: Deployment
+metadata: {{- include "sandpool.namespaced" (list . "") | nindent 2 }}
+spec:
+  replicas: {{ .Values.replicas }}
+  strategy:
+    rollingUpdate: {maxUnavailable: 0}
+  selector:
+    matchLabels: {{- include "sandpool.selector" (list . "controller") | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- include "sandpool.labels" (list . "controller") | nindent 8 }}
+      {{- with .Values.podAnnotations }}
+      annotations: {{- toYaml . | nindent 8 }}
+      {{- end }}
+    spec:
+      serviceAccountName: {{ .Release.Name | quote }}
+      # Links to a Service named sandpool would be SANDPOOL_* variables.
+      enableServiceLinks: false
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 65532
+        runAsGroup: 65532
+        seccompProfile: {type: RuntimeDefault}
+      {{- if not $external.secretName }}
+      initContainers:
+        - name: database-password
+          args: [database-password, --namespace, {{ .Release.Namespace | quote }}, {{ .Release.Name }}-postgresql]
+          {{- include "sandpool.container" . | nindent 10 }}
+      {{- end }}
+      containers:
+        - name: controller
+          args: [controller]
+          {{- include "sandpool.container" . | nindent 10 }}
+          env:
+            - {name: SANDPOOL_NAMESPACE, value: {{ .Release.Namespace | quote }}}
+            - {name: SANDPOOL_HTTP_ADDR, value: "{{ .Values.controller.listenAddress }}:8080"}
+            - {name: SANDPOOL_WEBHOOK_ADDR, value: "{{ .Values.controller.listenAddress }}:9443"}
+            - {name: SANDPOOL_WEBHOOK_CONFIGURATION, value: {{ .Release.Name | quote }}}
+            - {name: SANDPOOL_LOG_FORMAT, value: {{ .Values.controller.logFormat }}}
+            - {name: SANDPOOL_LOG_LEVEL, value: {{ .Values.controller.logLevel }}}
+            - {name: SANDPOOL_HISTORY_DAYS, value: {{ .Values.controller.historyDays | quote }}}
+            {{- if $external.secretName }}
+            - name: SANDPOOL_DATABASE_URL
+              valueFrom:
+                secretKeyRef: {name: {{ $external.secretName | quote }}, key: {{ $external.secretKey | quote }}}
+            {{- else }}
+            - name: SANDPOOL_DATABASE_URL
+              value: postgres://sandpool@{{ .Release.Name }}-postgresql.{{ .Release.Namespace }}.svc:5432/sandpool
+            - name: PGPASSWORD
+              valueFrom:
+                secretKeyRef: {name: {{ .Release.Name }}-postgresql, key: password}
+            {{- end }}
+            {{- if $external.tlsSecretName }}
+            {{- $_ := required "database.external.tlsSecretName needs database.external.secretName" $external.secretName }}
+            - {name: PGSSLMODE, value: verify-full}
+            - {name: PGSSLROOTCERT, value: /etc/sandpool/database/ca.crt}
+            {{- end }}
+            {{- with .Values.controller.env }}
+            {{- toYaml . | nindent 12 }}
+            {{- end }}
+          ports:
+            - {name: http, containerPort: 8080}
+            - {name: webhook, containerPort: 9443}
+          livenessProbe:
+            httpGet: {path: /healthz, port: http}
+            timeoutSeconds: 5
+          readinessProbe:
+            httpGet: {path: /readyz, port: http}
+            periodSeconds: 3
+            timeoutSeconds: 3
+          lifecycle:
+            # Goes on answering admission until the Service has dropped the pod.
+            preStop:
+              sleep: {seconds: 5}
+          {{- if $external.tlsSecretName }}
+          volumeMounts:
+            - {name: database-tls, mountPath: /etc/sandpool/database, readOnly: true}
+      volumes:
+        - name: database-tls
+          secret: {secretName: {{ $external.tlsSecretName | quote }}}
+          {{- end }}
+      {{- if .Values.affinity }}
+      affinity: {{- toYaml .Values.affinity | nindent 8 }}
+      {{- else }}
+      affinity:
+        podAntiAffinity:
+          preferredDuringSchedulingIgnoredDuringExecution:
+            - weight: 100
+              podAffinityTerm:
+                topologyKey: kubernetes.io/hostname
+                labelSelector:
+                  matchLabels: {{- include "sandpool.selector" (list . "controller") | nindent 20 }}
+      {{- end }}
+      {{- $placement := pick .Values "nodeSelector" "tolerations" "priorityClassName" }}
+      {{- range $field, $value := set $placement "imagePullSecrets" .Values.image.pullSecrets }}
+      {{- if $value }}
+      {{ $field }}: {{ toJson $value }}
+      {{- end }}
+      {{- end }}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata: {{- include "sandpool.namespaced" (list . "") | nindent 2 }}
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels: {{- include "sandpool.selector" (list . "controller") | nindent 6 }}
+---
+apiVersion: v1
+kind: Service
+metadata: {{- include "sandpool.namespaced" (list . "") | nindent 2 }}
+spec:
+  selector: {{- include "sandpool.selector" (list . "controller") | nindent 4 }}
+  ports:
+    - {name: http, port: 8080, targetPort: http}
+    - {name: webhook, port: 9443, targetPort: webhook}
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingWebhookConfiguration
+metadata: {{- include "sandpool.metadata" (list . "") | nindent 2 }}
+webhooks:
+  - name: vmpools.sandpool.dev
+    admissionReviewVersions: [v1]
+    failurePolicy: Fail
+    sideEffects: NoneOnDryRun
+    timeoutSeconds: 15
+    # The controller adds its CA here.
+    clientConfig:
+      service: {name: {{ .Release.Name | quote }}, namespace: {{ .Release.Namespace | quote }}, port: 9443, path: /validate/vmpool}
+    rules:
+      - {apiGroups: [sandpool.dev], apiVersions: [v1alpha1], resources: [vmpools], operations: [CREATE, UPDATE]}
+    # So that finalizers and annotations can change while the controller is down.
+    matchConditions:
+      - {name: spec-changed, expression: "request.operation == 'CREATE' || object.spec != oldObject.spec"}

@@ -1,0 +1,18 @@
+# Ranges start a hundred apart, so that either pool can grow without the other moving.
+apiVersion: sandpool.dev/v1alpha1
+kind: VmPool
+metadata: {name: windows}
+spec:
+  guestType: windows
+  vmidRange: {min: 9100, max: 9107}
+  template: {vmid: 9000}
+  readiness: {until: Address}
+---
+apiVersion: sandpool.dev/v1alpha1
+kind: VmPool
+metadata: {name: linux}
+spec:
+  guestType: linux
+  vmidRange: {min: 9200, max: 9207}
+  template: {vmid: 9001}
+  readiness: {until: GuestAgent}
