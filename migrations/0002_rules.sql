@@ -169,6 +169,7 @@ DECLARE
     head sandpool.stages;
     slot integer;
     lease uuid := gen_random_uuid();
+    granted_at timestamptz;
 BEGIN
     SELECT * INTO target FROM sandpool.pools p WHERE name = pool_name AND NOT deleting AND NOT paused AND not_ready IS NULL;
     -- Locks are writes, so take none for a full pool.
@@ -208,9 +209,11 @@ BEGIN
         RETURN NULL;
     END IF;
     UPDATE sandpool.stages SET state = 'granted', lease_id = lease, vmid = slot WHERE id = head.id;
+    -- Not now(): the slot may have become free after this transaction began, and history must show no overlap.
+    granted_at := clock_timestamp();
     UPDATE public.vm_pool_leases
-    SET status = 'leased', analysis_id = head.analysis_id, guest_type = target.guest_type, acquired_at = now(),
-        heartbeat_at = now(), released_at = NULL, lease_id = lease, stage_id = head.id, needs_agent = head.needs_agent,
+    SET status = 'leased', analysis_id = head.analysis_id, guest_type = target.guest_type, acquired_at = granted_at,
+        heartbeat_at = granted_at, released_at = NULL, lease_id = lease, stage_id = head.id, needs_agent = head.needs_agent,
         -- A warm VM whose agent has never been asked is not ready for a command, and gets the full time to become so.
         vm_state = CASE WHEN vm_state = 'absent' THEN 'pending'
                         WHEN vm_state = 'ready' AND head.needs_agent AND NOT (vm_ready -> 'agent')::boolean THEN 'starting'

@@ -8,8 +8,12 @@ pub mod ranges;
 use kube::CustomResourceExt;
 use serde_json::{Value, json};
 
-const DNS_LABEL: &str = "^[a-z0-9]([-a-z0-9]*[a-z0-9])?$";
-const DNS_NAME: &str = r"^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$";
+pub const DNS_LABEL: &str = "^[a-z0-9]([-a-z0-9]*[a-z0-9])?$";
+pub const DNS_NAME: &str = r"^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$";
+
+pub fn is_name(text: &str) -> bool {
+    regex::Regex::new(DNS_NAME).is_ok_and(|name| name.is_match(text))
+}
 
 /// Both CustomResourceDefinitions.
 pub fn crds() -> [Value; 2] {

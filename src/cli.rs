@@ -1,36 +1,100 @@
 //! The command line: a file per command.
 
+mod check;
 mod controller;
 mod crds;
+mod database_password;
+mod doctor;
+mod history;
+mod import;
+mod manifest;
+mod options;
+mod release;
+mod run;
+mod size;
+mod status;
+mod terminal;
+mod why;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
+use std::io::{ErrorKind, Write};
 use std::process::ExitCode;
 
 /// Leases disposable Proxmox VMs to malware-analysis jobs
 #[derive(Parser)]
-#[command(name = "sandpool", version)]
+#[command(
+    name = "sandpool",
+    version,
+    after_help = "Examples:
+  sandpool run --pool windows -- ./detonate.sh
+  sandpool status --watch
+  sandpool why invoice-exe"
+)]
 struct Arguments {
     #[command(subcommand)]
     command: Command,
+    #[command(flatten)]
+    cluster: options::Cluster,
 }
 
 #[derive(Subcommand)]
 enum Command {
+    Run(run::Arguments),
+    Status(status::Arguments),
+    Why(why::Arguments),
+    Release(release::Arguments),
+    History(history::Arguments),
+    Size(size::Arguments),
+    Check(check::Arguments),
+    Import(import::Arguments),
+    Doctor(doctor::Arguments),
     Controller(controller::Arguments),
     /// Print the CustomResourceDefinitions
+    #[command(after_help = "Example:\n  sandpool crds | kubectl apply -f -")]
     Crds,
+    /// Print a completion script for a shell
+    #[command(after_help = "Example:\n  source <(sandpool completion bash)")]
+    Completion {
+        shell: clap_complete::Shell,
+    },
+    #[command(hide = true)]
+    DatabasePassword(database_password::Arguments),
 }
 
 pub async fn main() -> ExitCode {
-    let result = match Arguments::parse().command {
-        Command::Controller(arguments) => controller::run(arguments).await,
-        Command::Crds => crds::run(),
-    };
-    match result {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            eprintln!("error: {error:#}");
-            ExitCode::FAILURE
+    let is_plugin =
+        std::env::args_os().next().is_some_and(|path| std::path::Path::new(&path).ends_with("kubectl-sandpool"));
+    let matches = Arguments::command().bin_name(if is_plugin { "kubectl sandpool" } else { "sandpool" }).get_matches();
+    let Arguments { command, cluster } = Arguments::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+    let result = match command {
+        Command::Run(arguments) => {
+            return run::run(arguments, cluster).await.unwrap_or_else(|error| fail(&error, run::OWN_FAILURE));
         }
+        Command::Status(arguments) => status::run(arguments, cluster).await,
+        Command::Why(arguments) => why::run(arguments, cluster).await,
+        Command::Release(arguments) => release::run(arguments, cluster).await,
+        Command::History(arguments) => history::run(arguments, cluster).await,
+        Command::Size(arguments) => size::run(arguments).await,
+        Command::Check(arguments) => check::run(arguments),
+        Command::Import(arguments) => import::run(arguments, cluster),
+        Command::Doctor(arguments) => doctor::run(arguments, cluster).await,
+        Command::Controller(arguments) => controller::run(arguments, cluster).await,
+        Command::Crds => crds::run(),
+        Command::Completion { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Arguments::command(), "sandpool", &mut script);
+            std::io::stdout().write_all(&script).map_err(Into::into)
+        }
+        Command::DatabasePassword(arguments) => database_password::run(arguments, cluster).await,
+    };
+    result.map_or_else(|error| fail(&error, 1), |()| ExitCode::SUCCESS)
+}
+
+fn fail(error: &anyhow::Error, code: u8) -> ExitCode {
+    // The reader, such as `head`, has seen enough.
+    if error.downcast_ref::<std::io::Error>().is_some_and(|error| error.kind() == ErrorKind::BrokenPipe) {
+        return ExitCode::from(141);
     }
+    terminal::note(&format!("error: {error:#}"));
+    ExitCode::from(code)
 }

@@ -1,7 +1,7 @@
 //! The three loops, and the leadership under which they run.
 
 mod cache;
-mod connections;
+pub mod connections;
 mod context;
 mod job;
 mod leadership;

@@ -1,7 +1,8 @@
 //! Calls to the API server, each with a deadline.
 
 use anyhow::{Result, anyhow};
-use kube::{Client, Config, Resource};
+use kube::api::Patch;
+use kube::{Api, Client, Config, Resource, ResourceExt};
 use std::time::Duration;
 use uuid::Uuid;
 
@@ -37,4 +38,13 @@ pub fn code(error: &anyhow::Error) -> Option<u16> {
 
 pub fn uid(object: &impl Resource) -> Option<Uuid> {
     object.meta().uid.as_deref()?.parse().ok()
+}
+
+/// Annotates this very object, and not a later one of its name. Returns it as it now is.
+pub async fn annotate<K>(api: &Api<K>, object: &K, key: &str, value: &str) -> Result<K>
+where
+    K: Resource + Clone + serde::de::DeserializeOwned + std::fmt::Debug,
+{
+    let patch = Patch::Merge(serde_json::json!({"metadata": {"uid": object.uid(), "annotations": {key: value}}}));
+    call(api.patch(&object.name_any(), &Default::default(), &patch)).await
 }

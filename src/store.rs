@@ -83,6 +83,15 @@ impl Database {
         self.open(4, None)
     }
 
+    /// Connections for a command, which fails at once and with the cause where a controller would wait.
+    pub async fn reader(&self) -> Result<Store> {
+        let migrated = sql!("SELECT to_json(to_regclass('sandpool.lease_history') IS NOT NULL)");
+        match fetch::<bool>(&mut self.connect().await?, migrated).await?[..] {
+            [true] => Ok(self.open(1, None)),
+            _ => Err(Error::Unusable("no controller has ever run on it; give the URL that the controller has".into())),
+        }
+    }
+
     fn open(&self, connections: u32, epoch: Option<i64>) -> Store {
         let options = PgPoolOptions::new()
             .max_connections(connections)

@@ -1,9 +1,8 @@
 //! `sandpool controller`
 
+use super::options::{Cluster, DatabaseUrl};
 use crate::admission::Webhook;
 use crate::controller::{Controller, metrics::Metrics};
-use crate::kubernetes;
-use crate::store::Database;
 use anyhow::{Context, Result};
 use axum::http::{StatusCode, header::CONTENT_TYPE};
 use axum::{Router, routing::get};
@@ -24,7 +23,7 @@ use tracing_subscriber::{filter::Targets, prelude::*};
 )]
 pub struct Arguments {
     #[command(flatten)]
-    database: DatabaseArgument,
+    database: DatabaseUrl,
     /// Where the pools' Secrets are [default: the kubeconfig's or the pod's]
     #[arg(long, short, env = "SANDPOOL_NAMESPACE")]
     namespace: Option<String>,
@@ -53,21 +52,6 @@ pub struct Arguments {
     log_level: LevelFilter,
 }
 
-#[derive(clap::Args)]
-pub struct DatabaseArgument {
-    /// A direct or session-pooled PostgreSQL connection; DATABASE_URL also works
-    #[arg(long, env = "SANDPOOL_DATABASE_URL", hide_env_values = true)]
-    database_url: Option<String>,
-}
-
-impl DatabaseArgument {
-    pub fn open(self) -> Result<Database> {
-        let url = self.database_url.or(std::env::var("DATABASE_URL").ok());
-        let url = url.context("no database is given; set --database-url, SANDPOOL_DATABASE_URL or DATABASE_URL")?;
-        Database::parse(&url).map_err(anyhow::Error::msg)
-    }
-}
-
 #[derive(Default)]
 struct Progress {
     migrated: SetOnce<()>,
@@ -75,13 +59,13 @@ struct Progress {
     stop: SetOnce<()>,
 }
 
-pub async fn run(arguments: Arguments) -> Result<()> {
+pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
     start_logging(&arguments);
     let database = arguments.database.open()?;
-    let config = kube::Config::infer().await.context("cannot find a cluster; set KUBECONFIG, or run in a pod")?;
+    let kube = cluster.connect().await?;
     let controller = Controller {
-        namespace: arguments.namespace.unwrap_or(config.default_namespace.clone()),
-        kube: kubernetes::client(config)?,
+        namespace: arguments.namespace.unwrap_or(kube.default_namespace().into()),
+        kube,
         database,
         metrics: Arc::new(Metrics::new()),
         resync: Duration::from_secs(arguments.resync_seconds),
@@ -141,9 +125,8 @@ fn routes(metrics: Arc<Metrics>, progress: Arc<Progress>) -> Router {
         (_, false) => (StatusCode::SERVICE_UNAVAILABLE, "waiting for the webhook's certificate\n"),
         _ => (StatusCode::OK, "ok\n"),
     };
-    let open_metrics = "application/openmetrics-text; version=1.0.0; charset=utf-8";
     Router::new()
         .route("/healthz", get("ok\n"))
         .route("/readyz", get(readiness))
-        .route("/metrics", get(async move || ([(CONTENT_TYPE, open_metrics)], metrics.encode())))
+        .route("/metrics", get(async move || ([(CONTENT_TYPE, "text/plain; version=0.0.4")], metrics.encode())))
 }

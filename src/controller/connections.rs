@@ -105,7 +105,13 @@ impl Connections {
             return Ok(current);
         }
         let client = Client::new(&credentials, self.supervisor.clone())?;
-        Ok(Arc::new(Connection { client, credentials, inventory: Default::default(), strangers: Mutex::default(), swept: Mutex::default() }))
+        Ok(Arc::new(Connection {
+            client,
+            credentials,
+            inventory: Default::default(),
+            strangers: Mutex::default(),
+            swept: Mutex::default(),
+        }))
     }
 
     /// To be held during a call to an agent that should answer.

@@ -105,6 +105,11 @@ impl Client {
         Ok(majority)
     }
 
+    /// The token's privileges by path: on one path, or on all that have any set.
+    pub async fn privileges(&self, path: Option<&str>) -> Result<BTreeMap<String, BTreeMap<String, IgnoredAny>>> {
+        self.get("privileges", &["access", "permissions"], path.map(|path| ("path", path)).as_slice()).await
+    }
+
     /// Waits for a task to stop. Returns its warnings, if it succeeded with any.
     pub async fn finish(&self, upid: &str) -> Result<Option<String>> {
         #[derive(Deserialize)]

@@ -1,0 +1,274 @@
+//! `sandpool doctor`
+
+use super::options::{self, Cluster};
+use super::terminal::{Output, Tone, counted, plain};
+use crate::api::conditions::holding;
+use crate::api::job::AnalysisJob;
+use crate::api::pool::{MAX_VMID, VmPool};
+use crate::controller::connections::{Unusable, credentials};
+use crate::controller::ownership::Marker;
+use crate::controller::pool::survey::{Inputs, survey};
+use crate::kubernetes::{call, code};
+use crate::proxmox::cluster::Inventory;
+use crate::proxmox::qemu::Vm;
+use crate::proxmox::{Client, Supervisor};
+use anyhow::{Result, ensure};
+use k8s_openapi::api::admissionregistration::v1::ValidatingWebhookConfiguration;
+use k8s_openapi::api::core::v1::Secret;
+use kube::api::{ListParams, PostParams};
+use kube::{Api, ResourceExt};
+use serde::Serialize;
+use serde_json::json;
+use std::sync::Arc;
+
+/// Check an installation, and say how to mend each fault
+#[derive(clap::Args)]
+#[command(after_help = "Changes nothing. Exits with 1 if it finds a fault.
+-n names the controller's namespace; the default is that of the webhook's Service.
+
+Examples:
+  sandpool doctor
+  kubectl -n sandpool exec deploy/sandpool -- sandpool doctor    # if only the cluster can reach Proxmox")]
+pub struct Arguments {
+    #[command(flatten)]
+    output: Output,
+}
+
+#[derive(Serialize)]
+struct Finding {
+    verdict: &'static str,
+    subject: String,
+    message: String,
+}
+
+#[derive(Default)]
+struct Findings(Vec<Finding>);
+
+impl Findings {
+    fn add(&mut self, verdict: &'static str, subject: &str, message: impl Into<String>) {
+        self.0.push(Finding { verdict, subject: subject.into(), message: message.into() });
+    }
+
+    /// What the user may not look at is not thereby broken.
+    fn cannot_tell(&mut self, subject: &str, error: &anyhow::Error) {
+        self.add(if code(error) == Some(403) { "skipped" } else { "fault" }, subject, error.to_string());
+    }
+}
+
+struct ReadOnly;
+
+impl Supervisor for ReadOnly {
+    fn may_write(&self) -> bool {
+        false
+    }
+}
+
+pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
+    let kube = cluster.connect().await?;
+    let mut findings = Findings::default();
+    let jobs =
+        call(Api::<AnalysisJob>::default_namespaced(kube.clone()).list_metadata(&ListParams::default().limit(1))).await;
+    match (options::pools(&kube).await, jobs) {
+        (Err(error), _) => findings.add("fault", "CRDs", error.to_string()),
+        (_, Err(error)) if code(&error) == Some(404) => {
+            findings.add("fault", "CRDs", "the cluster has no analysisjobs; install sandpool's chart")
+        }
+        (Ok(pools), _) => {
+            findings.add("ok", "CRDs", "installed");
+            let namespace = check_webhook(&kube, &mut findings).await;
+            let namespace = cluster.namespace.or(namespace).unwrap_or(kube.default_namespace().into());
+            if pools.is_empty() {
+                findings.add(
+                    "warning",
+                    "pools",
+                    "there are none; apply a VmPool, such as those in examples/pools.yaml",
+                );
+            }
+            for pool in &pools {
+                check_pool(&kube, &namespace, pool, &mut findings).await;
+            }
+        }
+    }
+    let line = |Finding { verdict, subject, message }: &Finding| match *verdict {
+        "fault" => (Tone::Bad, format!("FAULT    {subject}: {message}")),
+        "ok" => plain(format!("ok       {subject}: {message}")),
+        _ => (Tone::Warning, format!("{verdict:8} {subject}: {message}")),
+    };
+    arguments.output.print(&findings.0, || findings.0.iter().map(line).collect())?;
+    let faults = findings.0.iter().filter(|finding| finding.verdict == "fault").count();
+    ensure!(faults == 0, "found {}", counted(faults, "fault"));
+    Ok(())
+}
+
+/// Returns the namespace of the webhook's Service.
+async fn check_webhook(kube: &kube::Client, findings: &mut Findings) -> Option<String> {
+    let configurations = call(Api::<ValidatingWebhookConfiguration>::all(kube.clone()).list(&Default::default())).await;
+    let configurations = configurations.inspect_err(|error| findings.cannot_tell("webhook", error)).ok()?;
+    let mut webhooks = configurations.into_iter().flat_map(|configuration| configuration.webhooks.unwrap_or_default());
+    let Some(webhook) = webhooks.find(|webhook| {
+        webhook.rules.iter().flatten().flat_map(|rule| rule.resources.iter().flatten()).any(|r| r == "vmpools")
+    }) else {
+        findings.add(
+            "fault",
+            "webhook",
+            "none is registered, so overlapping pools are not refused; install sandpool's chart",
+        );
+        return None;
+    };
+    let spec = json!({"guestType": "probe", "vmidRange": {"min": MAX_VMID, "max": MAX_VMID}, "template": {"vmid": MAX_VMID - 1}});
+    let probe: VmPool = serde_json::from_value(json!({"metadata": {"generateName": "doctor-"}, "spec": spec})).ok()?;
+    match call(Api::all(kube.clone()).create(&PostParams { dry_run: true, field_manager: None }, &probe)).await {
+        Err(error) if code(&error) == Some(403) => findings.cannot_tell("webhook", &error),
+        Err(error) if !error.to_string().contains("of pool") && !error.to_string().contains("overlaps") => {
+            findings.add(
+                "fault",
+                "webhook",
+                format!("{error}; see whether the controller's pods are ready, and read their logs"),
+            );
+        }
+        _ => findings.add("ok", "webhook", "answers"),
+    }
+    Some(webhook.client_config.service?.namespace)
+}
+
+async fn check_pool(kube: &kube::Client, namespace: &str, pool: &VmPool, findings: &mut Findings) {
+    let (subject, status) = (&format!("pool {}", pool.name_any()), pool.status.clone().unwrap_or_default());
+    let before = findings.0.len();
+    check_proxmox(kube, namespace, pool, subject, findings).await;
+
+    // The controller's own account, where it adds something.
+    if Some(status.observed_generation) != pool.metadata.generation {
+        findings.add(
+            "fault",
+            subject,
+            "the controller has not seen its latest spec; see whether a replica leads, in the pods' logs",
+        );
+    }
+    let sound_from_here = findings.0[before..].iter().all(|finding| finding.verdict != "fault");
+    let unready = status.conditions.iter().find(|c| c.type_ == "Ready" && c.status != "True");
+    let failing = holding(&status.conditions, "Degraded").filter(|c| c.reason == "ProvisioningFailing");
+    for condition in unready.filter(|_| sound_from_here).into_iter().chain(failing) {
+        findings.add("fault", subject, format!("the controller reports: {}", condition.message));
+    }
+    for slot in &status.blocked_slots {
+        findings.add("fault", subject, &slot.message);
+    }
+}
+
+async fn check_proxmox(kube: &kube::Client, namespace: &str, pool: &VmPool, subject: &str, findings: &mut Findings) {
+    let inputs = Inputs::of(&pool.spec);
+    let name = inputs.secret.clone();
+    let client = match call(Api::<Secret>::namespaced(kube.clone(), namespace).get_opt(&name)).await {
+        Err(error) => return findings.cannot_tell(subject, &error),
+        Ok(None) => Err(Unusable::Missing { name, namespace: namespace.into() }),
+        Ok(Some(secret)) => credentials(&secret)
+            .and_then(|c| Client::new(&c, Arc::new(ReadOnly)))
+            .map_err(|fault| Unusable::Invalid { name, fault }),
+    };
+    let client = match client {
+        Ok(client) => client,
+        Err(unusable) => return findings.add("fault", subject, unusable.to_string()),
+    };
+    let (survey, inventory) = survey(&client, &inputs).await;
+    match survey.fault {
+        Some(fault) if fault.reason == "ProxmoxUnreachable" => {
+            findings.add(
+                "fault",
+                subject,
+                format!("{}. Check url in the Secret, or run doctor in the controller's pod", fault.message),
+            );
+        }
+        Some(fault) => findings.add("fault", subject, fault.message),
+        None => findings.add("ok", subject, "Proxmox accepts the token and has the template"),
+    }
+    for node in survey.nodes_down {
+        findings.add("warning", subject, format!("node {node} is down; start it, or take it out of spec.nodes"));
+    }
+    let Some(inventory) = inventory else { return };
+    if let Err(error) = check_privileges(&client, pool, subject, findings).await {
+        findings.add("fault", subject, format!("cannot read the token's privileges: {error}"));
+    }
+    check_guests(&client, pool, &inventory, subject, findings).await;
+}
+
+async fn check_privileges(
+    client: &Client,
+    pool: &VmPool,
+    subject: &str,
+    findings: &mut Findings,
+) -> crate::proxmox::Result<()> {
+    let mut held = client.privileges(None).await?;
+    let clones = pool.spec.proxmox.resource_pool.as_ref().map_or("/vms".into(), |name| format!("/pool/{name}"));
+    let templates: Vec<String> = pool.spec.template_vmids().iter().map(|vmid| format!("/vms/{vmid}")).collect();
+    for path in templates.iter().chain([&clones]) {
+        held.extend(client.privileges(Some(path)).await?);
+    }
+    let has = |path: &str, privilege: &str| held.get(path).is_some_and(|privileges| privileges.contains_key(privilege));
+    // Which storage, bridge and nodes count is for Proxmox to say, so any will do here.
+    let has_below = |root: &str, privilege| held.keys().any(|path| path.starts_with(root) && has(path, privilege));
+    let on_clones = |privilege| has(&clones, privilege) || has("/vms", privilege);
+
+    let mut lacking = Vec::new();
+    let for_clones = ["VM.Allocate", "VM.Audit", "VM.PowerMgmt", "VM.Config.Options"];
+    lacking.extend(
+        for_clones
+            .into_iter()
+            .filter(|privilege| !on_clones(privilege))
+            .map(|privilege| format!("{privilege} on {clones}")),
+    );
+    lacking.extend(templates.iter().filter(|path| !has(path, "VM.Clone")).map(|path| format!("VM.Clone on {path}")));
+    for (root, privilege) in [("/storage", "Datastore.AllocateSpace"), ("/sdn", "SDN.Use")] {
+        lacking.extend((!has_below(root, privilege)).then(|| format!("{privilege} under {root}")));
+    }
+    match lacking.is_empty() {
+        true => findings.add("ok", subject, "the token may clone, start, stop and destroy"),
+        false => findings.add(
+            "fault",
+            subject,
+            format!("the token lacks {}; grant that to both the token and its user", lacking.join(", ")),
+        ),
+    }
+    if !on_clones("VM.Monitor") && !on_clones("VM.GuestAgent.Unrestricted") {
+        let needed =
+            pool.spec.readiness.until != crate::api::pool::ReadyWhen::Started && !on_clones("VM.GuestAgent.Audit");
+        let message = format!(
+            "the token may not use the guest agent in full; grant VM.GuestAgent.Unrestricted (VM.Monitor on Proxmox VE 8) on {clones}"
+        );
+        findings.add(if needed { "fault" } else { "warning" }, subject, message);
+    }
+    if !has_below("/nodes", "Sys.Audit") {
+        findings.add(
+            "warning",
+            subject,
+            "the token cannot read the nodes' memory, so VMs may overcommit it; grant Sys.Audit on /nodes",
+        );
+    }
+    Ok(())
+}
+
+/// Guests in the range that have no marker and that the controller has not reported.
+async fn check_guests(client: &Client, pool: &VmPool, inventory: &Inventory, subject: &str, findings: &mut Findings) {
+    let reported =
+        |vmid: i32| pool.status.iter().flat_map(|status| &status.blocked_slots).any(|slot| slot.vmid == vmid);
+    let mut strangers = Vec::new();
+    for (&vmid, guest) in
+        inventory.guests.iter().filter(|(vmid, guest)| pool.spec.vmid_range.contains(**vmid) && guest.lock.is_none())
+    {
+        let is_ours = async || match client.config(&Vm { node: guest.node.clone(), vmid }, None).await {
+            Ok(config) => {
+                !config.template && Marker::find(&config.description).is_some_and(|marker| marker.vmid == vmid)
+            }
+            // It has just been destroyed, or its node is down.
+            Err(_) => true,
+        };
+        if !reported(vmid) && (guest.kind != "qemu" || !is_ours().await) {
+            strangers.push(vmid);
+        }
+    }
+    if !strangers.is_empty() {
+        let message = format!(
+            "the guests {strangers:?} are in its range and not sandpool's; unless SandGNAT holds them, remove them or move the range"
+        );
+        findings.add("warning", subject, message);
+    }
+}

@@ -1,0 +1,192 @@
+//! Reading users' files, and judging one manifest by its CRD as the API server would.
+
+use anyhow::{Context, Result, anyhow, ensure};
+use kube::core::cel::Validator;
+use regex::Regex;
+use serde_json::{Value, json};
+use serde_saphyr::options::DuplicateKeyPolicy;
+use std::collections::HashMap;
+use std::io::Read;
+use std::path::Path;
+
+const LARGEST_FILE: u64 = 16 << 20;
+
+/// `-` is standard input.
+pub fn read_text(path: &Path) -> Result<String> {
+    let mut bytes = Vec::new();
+    let source: Box<dyn Read> =
+        if path == "-" { Box::new(std::io::stdin()) } else { Box::new(std::fs::File::open(path)?) };
+    source.take(LARGEST_FILE + 1).read_to_end(&mut bytes)?;
+    ensure!(bytes.len() as u64 <= LARGEST_FILE, "it is larger than 16 MiB; split it");
+    Ok(encoding_rs::UTF_8.decode(&bytes).0.into_owned())
+}
+
+/// The objects in YAML or JSON text, with each List unpacked.
+pub fn objects(text: &str) -> Result<Vec<Value>> {
+    // The limits are those of a file with no aliases; the other options are kubectl's.
+    let most = LARGEST_FILE as usize / 8;
+    let options = serde_saphyr::options! {
+        budget: serde_saphyr::budget! { max_documents: most, max_nodes: most, max_events: 2 * most, enforce_alias_anchor_ratio: false },
+        duplicate_keys: DuplicateKeyPolicy::LastWins,
+        legacy_octal_numbers: true,
+        with_snippet: false,
+    };
+    let documents = match serde_json::Deserializer::from_str(text).into_iter().collect() {
+        Ok(documents) => documents,
+        Err(_) => serde_saphyr::from_multiple_with_options(text, options)
+            .map_err(|e| anyhow!("it is not valid YAML or JSON: {e}"))?,
+    };
+    fn unpack(mut object: Value) -> Vec<Value> {
+        match object["kind"].as_str().is_some_and(|kind| kind.ends_with("List")).then(|| object["items"].take()) {
+            Some(Value::Array(items)) => items.into_iter().flat_map(unpack).collect(),
+            _ => vec![object],
+        }
+    }
+    Ok(Vec::into_iter(documents).flat_map(unpack).filter(|object| !object.is_null()).collect())
+}
+
+pub struct Rules {
+    crds: [Value; 2],
+    cel: Validator,
+    patterns: HashMap<String, Regex>,
+}
+
+impl Rules {
+    pub fn new() -> Self {
+        Self { crds: crate::api::crds(), cel: Validator::new(), patterns: HashMap::new() }
+    }
+
+    /// Whether the object is, or is meant to be, a pool or a job.
+    pub fn concern(&self, object: &Value) -> bool {
+        let group = object["apiVersion"].as_str().unwrap_or_default().split('/').next().unwrap_or_default();
+        let has_our_kind = self.crds.iter().any(|crd| crd["spec"]["names"]["kind"] == object["kind"]);
+        // Another group may have a kind of the same name.
+        group.contains("sandpool") || (has_our_kind && !group.contains('.'))
+    }
+
+    /// Fills in the object's defaults, and returns its faults.
+    pub fn apply(&mut self, object: &mut Value) -> Result<Vec<String>> {
+        let crd = self.crds.iter().find(|crd| crd["spec"]["names"]["kind"] == object["kind"]);
+        let Some(crd) = crd.filter(|_| object["apiVersion"] == "sandpool.dev/v1alpha1") else {
+            return Ok(vec!["apiVersion must be sandpool.dev/v1alpha1, and kind VmPool or AnalysisJob".into()]);
+        };
+        let mut schema = crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"].clone();
+        // A status is ignored when it is applied.
+        let outside_spec =
+            [("apiVersion", json!({})), ("kind", json!({})), ("metadata", metadata_schema()), ("status", json!({}))];
+        schema["properties"]
+            .as_object_mut()
+            .context("the CRD has no properties")?
+            .extend(outside_spec.map(|(key, value)| (key.into(), value)));
+        schema["required"] = json!(["metadata", "spec"]);
+        let mut faults = Vec::new();
+        self.walk(&schema, object, "", &mut faults)?;
+        if faults.is_empty()
+            && let Err(errors) = self.cel.validate(&schema, object, None)
+        {
+            faults
+                .extend(errors.into_vec().into_iter().map(|error| format!("{}: {}", error.field_path, error.message)));
+        }
+        Ok(faults)
+    }
+
+    fn walk(&mut self, schema: &Value, value: &mut Value, path: &str, faults: &mut Vec<String>) -> Result<()> {
+        let mut fault = |text: String| faults.push(format!("{path}: {text}"));
+        if let Some(whole) = value.as_f64().filter(|number| value.is_f64() && number.fract() == 0.0) {
+            *value = json!(whole as i64);
+        }
+        let (actual, size, bounds) = match &*value {
+            Value::String(text) => {
+                ("string", Some(text.chars().count() as i64), ["minLength", "maxLength", " characters"])
+            }
+            Value::Array(items) => ("array", Some(items.len() as i64), ["minItems", "maxItems", " items"]),
+            Value::Number(number) if number.is_i64() => ("integer", number.as_i64(), ["minimum", "maximum", ""]),
+            Value::Number(_) => ("number", None, [""; 3]),
+            Value::Object(_) => ("object", None, [""; 3]),
+            Value::Bool(_) => ("boolean", None, [""; 3]),
+            Value::Null => ("null", None, [""; 3]),
+        };
+        let Some(expected) = schema["type"].as_str() else { return Ok(()) };
+        if expected != actual {
+            let cure = match (expected, actual) {
+                ("string", "integer" | "number" | "boolean") => "; put it in quotes",
+                ("integer" | "boolean", "string") => "; write it plainly, with no quotes or unit",
+                _ => "",
+            };
+            fault(format!("must be of type {expected}, not {actual}{cure}"));
+            return Ok(());
+        }
+        let [least, most] = [bounds[0], bounds[1]].map(|bound| schema[bound].as_f64().zip(size));
+        least
+            .filter(|(least, size)| (*size as f64) < *least)
+            .into_iter()
+            .for_each(|(n, _)| fault(format!("must be at least {n}{}", bounds[2])));
+        most.filter(|(most, size)| *size as f64 > *most)
+            .into_iter()
+            .for_each(|(n, _)| fault(format!("must be at most {n}{}", bounds[2])));
+        if schema["enum"].as_array().is_some_and(|choices| !choices.contains(value)) {
+            fault(format!("must be one of {}", schema["enum"]));
+        }
+        if let Some((pattern, text)) = schema["pattern"].as_str().zip(value.as_str()) {
+            if !self.patterns.contains_key(pattern) {
+                self.patterns.insert(pattern.into(), Regex::new(pattern)?);
+            }
+            if !self.patterns[pattern].is_match(text) {
+                fault(format!("must match {pattern}"));
+            }
+        }
+
+        match value {
+            Value::Array(items) => {
+                for (index, item) in items.iter_mut().enumerate() {
+                    self.walk(&schema["items"], item, &format!("{path}[{index}]"), faults)?;
+                }
+            }
+            Value::Object(fields) => {
+                let path_of = |key: &str| format!("{path}.{key}").trim_start_matches('.').to_owned();
+                let known = schema["properties"].as_object().cloned().unwrap_or_default();
+                fields.retain(|_, value| !value.is_null());
+                for (key, default) in known.iter().filter_map(|(key, field)| Some((key, field.get("default")?))) {
+                    fields.entry(key).or_insert(default.clone());
+                }
+                let required = schema["required"].as_array().into_iter().flatten().filter_map(Value::as_str);
+                faults.extend(
+                    required
+                        .filter(|key| !fields.contains_key(*key))
+                        .map(|key| format!("{}: is required", path_of(key))),
+                );
+                for (key, value) in fields {
+                    self.walk(&schema["propertyNames"], &mut json!(key), &format!("{path}: the key {key:?}"), faults)?;
+                    match known.get(key).or(schema.get("additionalProperties")) {
+                        Some(field) => self.walk(field, value, &path_of(key), faults)?,
+                        None => faults.push(format!(
+                            "{}: unknown field; here there can be {:?}",
+                            path_of(key),
+                            known.keys().collect::<Vec<_>>()
+                        )),
+                    }
+                }
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+}
+
+/// What the API server demands of any object's metadata. A CRD does not say it.
+fn metadata_schema() -> Value {
+    use crate::api::{DNS_LABEL, DNS_NAME};
+    let text = |pattern: &str, longest: u32| json!({"type": "string", "pattern": pattern, "maxLength": longest});
+    let word = "[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?";
+    let key = format!("^({}/)?{word}$", DNS_NAME.trim_matches(['^', '$']));
+    let mut schema = json!({"type": "object", "required": ["name"], "properties": {
+        "name": text(DNS_NAME, 253),
+        "namespace": text(&format!("^$|{DNS_LABEL}"), 63),
+        "labels": {"type": "object", "propertyNames": text(&key, 317), "additionalProperties": text(&format!("^({word})?$"), 63)},
+        "annotations": {"type": "object", "propertyNames": text(&format!("(?i){key}"), 317), "additionalProperties": {"type": "string"}},
+    }});
+    let others = "generateName uid resourceVersion generation creationTimestamp deletionTimestamp deletionGracePeriodSeconds \
+        finalizers ownerReferences managedFields selfLink";
+    others.split_whitespace().for_each(|field| schema["properties"][field] = json!({}));
+    schema
+}

@@ -1,0 +1,168 @@
+//! The flags that commands share, and the reading of what they select.
+
+use crate::api::job::AnalysisJob;
+use crate::api::pool::VmPool;
+use crate::kubernetes::{self, call, code};
+use crate::store::Database;
+use anyhow::{Context, Result, anyhow, bail};
+use jiff::{Span, SpanRelativeTo, Timestamp, civil, tz::TimeZone};
+use kube::api::ListParams;
+use kube::config::{KubeConfigOptions, Kubeconfig};
+use kube::core::DeserializeGuard;
+use kube::{Api, Client, Config, Resource, ResourceExt};
+use serde::de::DeserializeOwned;
+use std::fmt::Debug;
+use std::path::PathBuf;
+use std::time::Duration;
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Cluster options")]
+pub struct Cluster {
+    /// The namespace [default: the context's]
+    #[arg(long, short, global = true)]
+    pub namespace: Option<String>,
+    /// Look for jobs in every namespace
+    #[arg(long, short = 'A', global = true)]
+    pub all_namespaces: bool,
+    /// The kubeconfig's context to use
+    #[arg(long, global = true, env = "SANDPOOL_CONTEXT")]
+    context: Option<String>,
+    /// The kubeconfig to use [default: $KUBECONFIG, then ~/.kube/config]
+    #[arg(long, global = true, env = "SANDPOOL_KUBECONFIG")]
+    kubeconfig: Option<PathBuf>,
+}
+
+impl Cluster {
+    /// The client's default namespace is the one that is selected.
+    pub async fn connect(&self) -> Result<Client> {
+        let options = KubeConfigOptions { context: self.context.clone(), ..Default::default() };
+        let config = async {
+            anyhow::Ok(match (&self.kubeconfig, &self.context) {
+                (Some(path), _) => Config::from_custom_kubeconfig(Kubeconfig::read_from(path)?, &options).await?,
+                (None, Some(_)) => Config::from_kubeconfig(&options).await?,
+                (None, None) => Config::infer().await?,
+            })
+        };
+        // Only the outermost cause: a parser's would quote the file, and with it a token.
+        let headline = |error: anyhow::Error| error.to_string().lines().next().unwrap_or_default().to_owned();
+        let mut config = config.await.map_err(|e| {
+            anyhow!("cannot find a cluster ({}); set --kubeconfig, --context or KUBECONFIG", headline(e))
+        })?;
+        config.default_namespace = self.namespace.clone().unwrap_or(config.default_namespace);
+        kubernetes::client(config)
+    }
+
+    /// For questions about a pool, whose jobs can be anywhere: every namespace, unless one is named.
+    pub async fn jobs_of_pools(&self, kube: &Client) -> Result<Vec<AnalysisJob>> {
+        let api = if self.namespace.is_some() && !self.all_namespaces { Api::default_namespaced } else { Api::all };
+        let jobs = list(api(kube.clone()), ListParams::default()).await;
+        jobs.map_err(|error| {
+            if code(&error) == Some(403) { error.context("name a namespace that you may read, with -n") } else { error }
+        })
+    }
+
+    pub async fn job(&self, kube: &Client, name: &str) -> Result<AnalysisJob> {
+        // As `kubectl get -o name` prints it.
+        let name = object_name(name, &["analysisjob.sandpool.dev/", "analysisjob/", "aj/"])?;
+        let api = if self.all_namespaces { Api::all } else { Api::default_namespaced };
+        let mut found: Vec<AnalysisJob> =
+            list(api(kube.clone()), ListParams::default().fields(&format!("metadata.name={name}"))).await?;
+        match found.len() {
+            1 => Ok(found.remove(0)),
+            0 if self.all_namespaces => bail!("no namespace has a job \"{name}\""),
+            0 => bail!("namespace \"{}\" has no job \"{name}\"; try -n or -A", kube.default_namespace()),
+            _ => {
+                let namespaces: Vec<_> = found.iter().filter_map(ResourceExt::namespace).collect();
+                bail!("the namespaces {} each have a job \"{name}\"; choose one with -n", namespaces.join(", "))
+            }
+        }
+    }
+}
+
+pub fn object_name<'a>(text: &'a str, prefixes: &[&str]) -> Result<&'a str> {
+    let name = prefixes.iter().find_map(|prefix| text.strip_prefix(prefix)).unwrap_or(text);
+    anyhow::ensure!(
+        crate::api::is_name(name),
+        "\"{name}\" is not a name that Kubernetes allows: lower-case letters, digits, - and ."
+    );
+    Ok(name)
+}
+
+/// Every object that can be parsed, a page at a time.
+pub async fn list<K>(api: Api<DeserializeGuard<K>>, mut parameters: ListParams) -> Result<Vec<K>>
+where
+    K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug,
+{
+    let mut objects = Vec::new();
+    parameters.limit = Some(500);
+    loop {
+        let page = match call(api.list(&parameters)).await {
+            Err(error) if code(&error) == Some(404) => {
+                bail!("the cluster has no {}; install sandpool's chart", K::plural(&()))
+            }
+            page => page?,
+        };
+        objects.extend(page.items.into_iter().filter_map(|object| object.0.ok()));
+        parameters.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
+        if parameters.continue_token.is_none() {
+            return Ok(objects);
+        }
+    }
+}
+
+pub async fn pools(kube: &Client) -> Result<Vec<VmPool>> {
+    list(Api::all(kube.clone()), ListParams::default()).await
+}
+
+/// The pool of this name, or an error that lists the others.
+pub fn find_pool<'a, P>(pools: &'a [P], name_of: impl Fn(&P) -> String, name: &str) -> Result<&'a P> {
+    let name = object_name(name, &["vmpool.sandpool.dev/", "vmpool/", "vmp/"])?;
+    pools.iter().find(|pool| name_of(pool) == name).with_context(|| {
+        match pools.iter().map(&name_of).collect::<Vec<_>>() {
+            names if names.is_empty() => format!("there is no pool \"{name}\", nor any other; apply a VmPool first"),
+            names => format!("there is no pool \"{name}\"; the pools are {}", names.join(", ")),
+        }
+    })
+}
+
+#[derive(clap::Args)]
+pub struct DatabaseUrl {
+    /// A direct or session-pooled PostgreSQL connection; DATABASE_URL also works
+    #[arg(long, env = "SANDPOOL_DATABASE_URL", hide_env_values = true)]
+    database_url: Option<String>,
+}
+
+impl DatabaseUrl {
+    pub fn open(self) -> Result<Database> {
+        let url = self.database_url.or(std::env::var("DATABASE_URL").ok()).context(
+            "no database is given; set --database-url, SANDPOOL_DATABASE_URL or DATABASE_URL, \
+             or run this in the controller's pod: kubectl -n sandpool exec deploy/sandpool -- sandpool ...",
+        )?;
+        Database::parse(&url).map_err(anyhow::Error::msg)
+    }
+}
+
+/// Such as `90s`, `1h30m` or `7d`. A bare number is seconds.
+pub fn duration(text: &str) -> Result<Duration, String> {
+    let span = text.parse::<Span>().and_then(|span| span.to_duration(SpanRelativeTo::days_are_24_hours()));
+    let duration = text.parse().map(Duration::from_secs).ok().or(span.ok().and_then(|span| span.try_into().ok()));
+    duration
+        .filter(|duration| duration.as_secs() <= i32::MAX as u64)
+        .ok_or("write a duration such as 90s, 15m, 2h or 7d".into())
+}
+
+/// A time with its offset, a local time, or a duration before now.
+pub fn moment(text: &str) -> Result<Timestamp, String> {
+    let local = || {
+        text.parse::<civil::DateTime>().ok().map(|time| TimeZone::system().to_ambiguous_timestamp(time).unambiguous())
+    };
+    // A bare number could be seconds ago, a date or a Unix time.
+    let ago = || duration(text.trim_end_matches(" ago")).ok().filter(|_| text.parse::<u64>().is_err());
+    match (text.parse(), local(), ago()) {
+        (Ok(time), ..) | (_, Some(Ok(time)), _) => Ok(time),
+        (_, Some(Err(_)), _) => Err("the clocks changed at that local time; add its offset, such as +01:00".into()),
+        (.., Some(ago)) => Timestamp::now().checked_sub(ago).map_err(|error| error.to_string()),
+        _ => Err("write a time such as 2026-03-01T14:05:00Z or \"2026-03-01 14:05\" (local), or a duration such as 2h"
+            .into()),
+    }
+}

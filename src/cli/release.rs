@@ -1,0 +1,94 @@
+//! `sandpool release`
+
+use super::options::{self, Cluster};
+use super::status::{Holding, holdings, holdings_table};
+use super::terminal::{self, Output, counted, note};
+use crate::api::job::{AnalysisJob, finish_annotation};
+use crate::kubernetes::{annotate, code};
+use anyhow::{Result, bail, ensure};
+use kube::{Api, ResourceExt};
+
+/// End leases by hand: their jobs fail, and their VMs are destroyed
+#[derive(clap::Args)]
+#[command(group = clap::ArgGroup::new("which").required(true))]
+#[command(
+    after_help = "Examples:\n  sandpool release invoice-exe\n  sandpool release --vmid 9103\n  sandpool release --pool windows --dry-run"
+)]
+pub struct Arguments {
+    /// The leases of this job
+    #[arg(group = "which")]
+    job: Option<String>,
+    /// The lease on this vmid
+    #[arg(long, group = "which")]
+    vmid: Option<i32>,
+    /// Every lease of this pool, in every namespace unless -n names one
+    #[arg(long, group = "which")]
+    pool: Option<String>,
+    /// Only show what would end
+    #[arg(long)]
+    dry_run: bool,
+    /// Do not ask first
+    #[arg(long, short)]
+    yes: bool,
+    #[command(flatten)]
+    output: Output,
+}
+
+pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
+    let kube = cluster.connect().await?;
+    let pool = match &arguments.pool {
+        Some(name) => Some(options::find_pool(&options::pools(&kube).await?, ResourceExt::name_any, name)?.name_any()),
+        None => None,
+    };
+    let mut jobs = match &arguments.job {
+        Some(name) => vec![cluster.job(&kube, name).await?],
+        None => cluster.jobs_of_pools(&kube).await?,
+    };
+    let selected = |lease: &Holding| {
+        pool.as_ref().is_none_or(|pool| lease.pool == *pool)
+            && arguments.vmid.is_none_or(|vmid| lease.vmid == Some(vmid))
+    };
+    jobs.retain(|job| holdings(job).iter().any(selected));
+    ensure!(
+        !jobs.is_empty(),
+        "no job holds such a lease; sandpool status POOL lists the leases, and kubectl delete removes a job that waits"
+    );
+
+    // A job that fails loses all its leases, so all are shown.
+    let leases: Vec<Holding> = jobs.iter().flat_map(holdings).collect();
+    arguments.output.print(&leases, || holdings_table(&leases))?;
+    let effect = format!("{} and destroy {}", counted(jobs.len(), "job"), counted(leases.len(), "VM"));
+    if arguments.dry_run {
+        note(&format!("This would fail {effect}."));
+        return Ok(());
+    }
+    if !arguments.yes {
+        note(&format!("Fail {effect}? [y/N]"));
+        let answer = std::io::stdin().lines().next().transpose()?.unwrap_or_default();
+        ensure!(matches!(&*answer.trim().to_lowercase(), "y" | "yes"), "nothing was released; answer y, or pass --yes");
+    }
+    let mut failures = 0;
+    for job in &jobs {
+        // The annotation names the stage that was shown, so a job that has moved on meanwhile is spared.
+        let stage = job.status.as_ref().and_then(|status| status.stage.as_deref()).unwrap_or_default();
+        let api = Api::<AnalysisJob>::namespaced(kube.clone(), &job.namespace().unwrap_or_default());
+        match annotate(&api, job, &finish_annotation(stage), "failed").await {
+            Ok(now)
+                if now.is_finished()
+                    || now.status.as_ref().and_then(|status| status.stage.as_deref()) != Some(stage) =>
+            {
+                note(&format!("{}: stage {stage} had already ended", job.name_any()));
+            }
+            Ok(_) => note(&format!("{}: released", job.name_any())),
+            Err(error) if code(&error) == Some(404) => note(&format!("{}: already deleted", job.name_any())),
+            Err(error) => {
+                terminal::note(&format!("{}: {error}", job.name_any()));
+                failures += 1;
+            }
+        }
+    }
+    if failures > 0 {
+        bail!("{} could not be released", counted(failures, "job"));
+    }
+    Ok(())
+}

@@ -1,0 +1,189 @@
+//! `sandpool status`
+
+use super::options::{self, Cluster};
+use super::terminal::{self, Line, Output, Tone, cell, plain, table};
+use crate::api::conditions::holding;
+use crate::api::job::{AnalysisJob, Phase};
+use crate::api::pool::{VmPool, VmPoolStatus, VmidRange};
+use anyhow::Result;
+use jiff::Timestamp;
+use kube::ResourceExt;
+use serde::Serialize;
+use std::io::{IsTerminal, Write};
+use std::time::Duration;
+
+/// Show the pools, or who holds the VMs of one
+#[derive(clap::Args)]
+#[command(after_help = "Examples:\n  sandpool status\n  sandpool status windows --watch")]
+pub struct Arguments {
+    /// Also list this pool's leases, in every namespace unless -n names one
+    pool: Option<String>,
+    /// Keep the display up to date
+    #[arg(long, short)]
+    watch: bool,
+    #[command(flatten)]
+    output: Output,
+}
+
+#[derive(Serialize, PartialEq)]
+struct Report {
+    pools: Vec<Summary>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    leases: Option<Vec<Holding>>,
+}
+
+#[derive(Serialize, PartialEq)]
+#[serde(rename_all = "camelCase")]
+struct Summary {
+    name: String,
+    vmid_range: VmidRange,
+    #[serde(flatten)]
+    status: VmPoolStatus,
+}
+
+/// A lease, as its job's status shows it.
+#[derive(Serialize, PartialEq)]
+pub struct Holding {
+    pub pool: String,
+    /// Unknown until hand-over.
+    pub vmid: Option<i32>,
+    node: Option<String>,
+    namespace: String,
+    job: String,
+    stage: String,
+    state: &'static str,
+    since: Option<Timestamp>,
+    sample: Option<String>,
+}
+
+pub fn holdings(job: &AnalysisJob) -> Vec<Holding> {
+    let shown = job.status.iter().filter(|_| !job.is_finished()).flat_map(|status| &status.stages);
+    let held = job.spec.stages.iter().zip(shown).filter_map(|(stage, shown)| {
+        let state = match shown.phase? {
+            Phase::Provisioning => "provisioning",
+            Phase::Running => "running",
+            Phase::Succeeded if stage.keep && !shown.replayed => "kept",
+            _ => return None,
+        };
+        Some(Holding {
+            pool: stage.pool.clone(),
+            vmid: shown.vmid,
+            node: shown.node.clone(),
+            namespace: job.namespace().unwrap_or_default(),
+            job: job.name_any(),
+            stage: stage.name.clone(),
+            state,
+            since: shown.start_time.as_ref().map(|time| time.0),
+            sample: job.spec.sample.as_ref().and_then(|sample| sample.name.clone().or(sample.sha256.clone())),
+        })
+    });
+    held.collect()
+}
+
+pub fn holdings_table<'a>(leases: impl IntoIterator<Item = &'a Holding>) -> Vec<Line> {
+    let row = |l: &Holding| {
+        let (job, since) = (format!("{}/{}", l.namespace, l.job), cell(l.since.map(terminal::age)));
+        [cell(l.vmid), cell(l.node.as_ref()), job, l.stage.clone(), l.state.into(), since, cell(l.sample.as_ref())]
+    };
+    table(["VMID", "NODE", "JOB", "STAGE", "STATE", "FOR", "SAMPLE"], leases.into_iter().map(row))
+}
+
+pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
+    let kube = cluster.connect().await?;
+    let observe = async || {
+        let pools = options::pools(&kube).await?;
+        let Some(name) = &arguments.pool else {
+            return Ok(Report { pools: pools.iter().map(summary).collect(), leases: None });
+        };
+        let pool = summary(options::find_pool(&pools, VmPool::name_any, name)?);
+        let jobs = cluster.jobs_of_pools(&kube).await?;
+        let mut leases: Vec<_> = jobs.iter().flat_map(holdings).filter(|lease| lease.pool == pool.name).collect();
+        leases.sort_by_key(|lease| lease.vmid.unwrap_or(i32::MAX));
+        anyhow::Ok(Report { pools: vec![pool], leases: Some(leases) })
+    };
+    let redraws = arguments.watch && arguments.output.is_text() && std::io::stdout().is_terminal();
+    let mut shown = None;
+    loop {
+        match observe().await {
+            Err(error) if shown.is_some() => terminal::note(&format!("{error:#}; still trying")),
+            Err(error) => return Err(error),
+            Ok(report) if redraws || shown.as_ref() != Some(&report) => {
+                if redraws {
+                    write!(std::io::stdout(), "\x1b[H\x1b[2J")?;
+                } else if shown.is_some() {
+                    terminal::print(&[plain(arguments.output.separator())])?;
+                }
+                arguments.output.print(&report, || text(&report))?;
+                shown = Some(report);
+            }
+            Ok(_) => {}
+        }
+        if !arguments.watch {
+            return Ok(());
+        }
+        tokio::time::sleep(Duration::from_secs(1)).await;
+    }
+}
+
+fn summary(pool: &VmPool) -> Summary {
+    Summary { name: pool.name_any(), vmid_range: pool.spec.vmid_range, status: pool.status.clone().unwrap_or_default() }
+}
+
+fn text(report: &Report) -> Vec<Line> {
+    if report.pools.is_empty() {
+        return vec![plain("There are no pools. Apply a VmPool, such as those in examples/pools.yaml.")];
+    }
+    let row = |Summary { name, vmid_range, status }: &Summary| {
+        let state = cell(status.conditions.iter().find(|c| c.type_ == "Ready").map(|ready| &ready.reason));
+        let leased = format!("{}/{}", status.leased, vmid_range.size());
+        [
+            name.clone(),
+            vmid_range.to_string(),
+            bar(status),
+            leased,
+            status.warm.to_string(),
+            status.queued.to_string(),
+            state,
+        ]
+    };
+    let mut lines =
+        table(["POOL", "VMIDS", "USAGE", "LEASED", "WARM", "QUEUED", "STATE"], report.pools.iter().map(row));
+    let problems: Vec<Line> = report.pools.iter().flat_map(|pool| problems(&pool.name, &pool.status)).collect();
+    if !problems.is_empty() {
+        lines.extend([plain("")].into_iter().chain(problems));
+    }
+    if let Some((leases, pool)) = report.leases.as_ref().zip(report.pools.first()) {
+        lines.push(plain(""));
+        lines.extend(if leases.is_empty() { vec![plain("No job here holds a VM.")] } else { holdings_table(leases) });
+        if pool.status.leased as usize > leases.len() {
+            lines.push(plain(
+                "Leases of other namespaces, and those taken through SQL, are not listed; see sandpool history.",
+            ));
+        }
+    }
+    lines
+}
+
+/// `#` leased, `!` blocked, `+` warm, `.` the rest. Whatever there is gets at least one character.
+fn bar(status: &VmPoolStatus) -> String {
+    let share = |count: i32| (count.max(0) as usize * 16).div_ceil(status.capacity.max(1) as usize).min(16);
+    let used = [("#", status.leased), ("!", status.blocked), ("+", status.warm)]
+        .map(|(mark, count)| mark.repeat(share(count)));
+    format!("[{:.<16.16}]", used.concat())
+}
+
+fn problems(name: &str, status: &VmPoolStatus) -> Vec<Line> {
+    let unready =
+        status.conditions.iter().find(|c| c.type_ == "Ready" && c.status != "True").map(|c| (Tone::Bad, &*c.message));
+    let unseen = status
+        .conditions
+        .is_empty()
+        .then_some((Tone::Warning, "the controller has not seen this pool yet; try sandpool doctor"));
+    let warnings = ["Degraded", "Saturated"].into_iter().filter_map(|kind| holding(&status.conditions, kind));
+    let warnings = warnings
+        .filter(|c| c.reason != "SlotsBlocked")
+        .map(|c| &c.message)
+        .chain(status.blocked_slots.iter().map(|slot| &slot.message));
+    let all = unready.into_iter().chain(unseen).chain(warnings.map(|message| (Tone::Warning, &**message)));
+    all.map(|(tone, message)| (tone, format!("{name}: {message}"))).collect()
+}

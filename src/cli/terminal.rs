@@ -1,0 +1,116 @@
+//! Everything that the commands print goes through here, so that no guest or sample name can drive the terminal.
+
+use anyhow::Result;
+use serde::Serialize;
+use std::io::{IsTerminal, Write};
+use std::time::Duration;
+
+#[derive(clap::Args)]
+pub struct Output {
+    /// Print data instead of text
+    #[arg(long, short, value_parser = ["json", "yaml"])]
+    output: Option<String>,
+}
+
+impl Output {
+    pub fn is_text(&self) -> bool {
+        self.output.is_none()
+    }
+
+    /// The line between two reports.
+    pub fn separator(&self) -> &'static str {
+        if self.output.as_deref() == Some("yaml") { "---" } else { "" }
+    }
+
+    /// Prints `data` if a format was asked for, and otherwise the lines that `text` makes.
+    pub fn print(&self, data: &impl Serialize, text: impl FnOnce() -> Vec<Line>) -> Result<()> {
+        match self.output.as_deref() {
+            None => print(&text()),
+            Some("json") => print_data(&(serde_json::to_string_pretty(data)? + "\n")),
+            Some(_) => print_data(&serde_saphyr::to_string(data)?),
+        }
+    }
+}
+
+/// The escapes are those of JSON and YAML, so data stays what it was.
+pub fn print_data(text: &str) -> Result<()> {
+    Ok(text.lines().try_for_each(|line| writeln!(std::io::stdout(), "{}", printable(line)))?)
+}
+
+/// Escapes control characters, and those that reorder or break a line.
+fn printable(text: &str) -> String {
+    let acts = |c: char| {
+        c.is_control()
+            || matches!(c, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+    };
+    text.chars().map(|c| if acts(c) { format!("\\u{:04x}", c as u32) } else { c.into() }).collect()
+}
+
+#[derive(Clone, Copy)]
+pub enum Tone {
+    Plain = 0,
+    Heading = 1,
+    Bad = 31,
+    Good = 32,
+    Warning = 33,
+}
+
+pub type Line = (Tone, String);
+
+pub fn plain(text: impl Into<String>) -> Line {
+    (Tone::Plain, text.into())
+}
+
+pub fn print(lines: &[Line]) -> Result<()> {
+    let mut stdout = std::io::stdout().lock();
+    let colour = stdout.is_terminal() && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
+    for (tone, text) in lines {
+        match (*tone as u8, printable(text)) {
+            (code @ 1.., text) if colour => writeln!(stdout, "\x1b[{code}m{text}\x1b[0m")?,
+            (_, text) => writeln!(stdout, "{text}")?,
+        }
+    }
+    Ok(())
+}
+
+/// Progress, advice and errors.
+pub fn note(text: &str) {
+    // With stderr closed there is nobody to tell.
+    let _ = text.lines().try_for_each(|line| writeln!(std::io::stderr(), "{}", printable(line)));
+}
+
+pub fn table<const N: usize>(heading: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> Vec<Line> {
+    let rows: Vec<_> =
+        [heading.map(String::from)].into_iter().chain(rows).map(|row| row.map(|cell| printable(&cell))).collect();
+    let widths: [usize; N] =
+        std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0));
+    let line =
+        |row: &[String; N]| row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  ")).collect::<String>();
+    rows.iter()
+        .enumerate()
+        .map(|(n, row)| (if n == 0 { Tone::Heading } else { Tone::Plain }, line(row).trim_end().into()))
+        .collect()
+}
+
+pub fn cell(value: Option<impl ToString>) -> String {
+    value.map_or("-".into(), |value| value.to_string())
+}
+
+/// The two largest units, as kubectl shows an age.
+pub fn span(duration: Duration) -> String {
+    match duration.as_secs() {
+        0..10 if duration.subsec_millis() > 0 => format!("{:.1}s", duration.as_secs_f64()),
+        s @ 0..120 => format!("{s}s"),
+        s @ 120..3600 => format!("{}m{}s", s / 60, s % 60),
+        s @ 3600..172_800 => format!("{}h{}m", s / 3600, s / 60 % 60),
+        s => format!("{}d{}h", s / 86_400, s / 3600 % 24),
+    }
+}
+
+pub fn age(since: jiff::Timestamp) -> String {
+    span(Duration::from_secs(jiff::Timestamp::now().duration_since(since).as_secs().max(0).unsigned_abs()))
+}
+
+pub fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
