@@ -2,14 +2,20 @@
 
 mod admission;
 mod bad_input;
+mod chart;
+mod cli_files;
+mod cli_inspect;
+mod cli_run;
 mod commands;
 mod crashes;
 mod failover;
 mod foreign_guests;
+mod gitops;
 mod jobs;
 mod nodes;
 mod outages;
 mod proxmox_faults;
+mod python_worker;
 mod reaping;
 mod replay;
 mod restores;

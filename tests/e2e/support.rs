@@ -8,6 +8,8 @@ pub use std::time::Duration;
 
 pub const BINARY: &str = env!("CARGO_BIN_EXE_sandpool");
 
+pub const CHART: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/charts/sandpool");
+
 pub struct World {
     pub controller: Controller,
     pub stack: Stack,

@@ -69,6 +69,11 @@ impl Stack {
         }
     }
 
+    /// Runs the program under test.
+    pub async fn sandpool(&self, args: &[&str]) -> Output {
+        self.run(&self.binary, args, "").await
+    }
+
     /// Runs kubectl, which must succeed, and returns what it printed.
     pub async fn kubectl(&self, args: &[&str]) -> String {
         let output = self.run("kubectl", args, "").await;

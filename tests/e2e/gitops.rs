@@ -1,0 +1,102 @@
+//! What Flux and Argo CD make of pools and jobs, and the examples.
+
+use crate::support::*;
+
+/// The rules by which kstatus, and so Flux, judges a custom resource.
+fn kstatus(object: &Value) -> &'static str {
+    let status = &object["status"];
+    let is_unready = status["conditions"]
+        .as_array()
+        .is_some_and(|all| all.iter().any(|c| c["type"] == "Ready" && c["status"] != "True"));
+    match () {
+        () if !object["metadata"]["deletionTimestamp"].is_null() => "Terminating",
+        () if status.get("observedGeneration").is_some_and(|seen| *seen != object["metadata"]["generation"]) => {
+            "InProgress"
+        }
+        () if status.holds("Reconciling").is_some() => "InProgress",
+        () if status.holds("Stalled").is_some() => "Failed",
+        () if is_unready => "InProgress",
+        () => "Current",
+    }
+}
+
+fn lua(value: &Value) -> String {
+    let table = |entries: Vec<String>| format!("{{{}}}", entries.join(", "));
+    match value {
+        Value::Null => "nil".into(),
+        Value::Array(items) => table(items.iter().map(lua).collect()),
+        Value::Object(fields) => {
+            table(fields.iter().map(|(key, value)| format!("[{}] = {}", json!(key), lua(value))).collect())
+        }
+        plain => plain.to_string(),
+    }
+}
+
+async fn assert_health(stack: &Stack, object: Value, flux: &str, argo: &str) {
+    let scripts: Value = serde_yaml::from_str(include_str!("../../examples/gitops/argocd/health.yaml")).unwrap();
+    let script =
+        scripts["data"][format!("resource.customizations.health.sandpool.dev_{}", object["kind"].text())].text();
+    // Argo CD gives a script little more than this.
+    let program = format!(
+        "io.write(load([==[{script}]==], 'health', 't', {{obj = {}, ipairs = ipairs}})().status)",
+        lua(&object)
+    );
+    let output = stack.run("lua", &["-"], &program).await;
+    assert_eq!((kstatus(&object), &*output.stdout), (flux, argo), "{} {object}", output.stderr);
+}
+
+#[tokio::test]
+async fn flux_and_argo_cd_read_each_state_correctly() {
+    let w = World::new([]).await;
+    assert_health(&w, w.add(pool("p", 9100, 9101)).await, "InProgress", "Progressing").await;
+    let pool_is = async |reason: &str, flux, argo| {
+        w.pool_status("p", |status| status["conditions"][0]["reason"] == reason).await;
+        assert_health(&w, w.pool("p").await, flux, argo).await;
+    };
+    pool_is("Available", "Current", "Healthy").await;
+    w.lease("good", "p").await;
+    w.lease("bad", "p").await;
+    assert_health(&w, w.job("good").await, "InProgress", "Progressing").await;
+    assert_health(&w, w.add(job("queued", [worker("work", "p")])).await, "InProgress", "Progressing").await;
+    w.waiting("queued", "PoolExhausted").await;
+    assert_health(&w, w.job("queued").await, "InProgress", "Progressing").await;
+    pool_is("Exhausted", "Current", "Healthy").await;
+
+    assert_health(
+        &w,
+        w.patch_pool("p", json!({"spec": range(9100, 9100)})).await.unwrap(),
+        "InProgress",
+        "Progressing",
+    )
+    .await;
+    pool_is("Draining", "Current", "Healthy").await;
+    w.change_pool("p", json!({"template": {"vmid": 9050}})).await;
+    pool_is("TemplateMissing", "Failed", "Degraded").await;
+    w.proxmox.configure(|settings| settings.unreachable = true);
+    pool_is("ProxmoxUnreachable", "InProgress", "Progressing").await;
+
+    w.release("good").await;
+    assert_health(&w, w.job("good").await, "Current", "Healthy").await;
+    w.finish("bad", "work", "failed").await;
+    w.finished("bad").await;
+    assert_health(&w, w.job("bad").await, "Failed", "Degraded").await;
+}
+
+#[tokio::test]
+async fn the_examples_apply_and_run() {
+    let w = World::new([]).await;
+    w.kubectl(&["label", "namespace", "default", "malware-lab=true"]).await;
+    for (overlay, slots, warm) in [("lab", 2, 0), ("production", 32, 4)] {
+        let built = w.run("kustomize", &["build", &format!("examples/gitops/pools/overlays/{overlay}")], "").await;
+        w.apply(&built.stdout).await.unwrap();
+        w.pool_status("windows", |status| status["free"] == slots && status["warm"] == warm).await;
+    }
+    w.kubectl(&["apply", "-f", "examples/jobs.yaml"]).await;
+    w.running("by-worker", "detonate").await;
+    w.finish("by-worker", "detonate", "succeeded").await;
+    assert_contains(w.succeeded("hello").await["stages"][0]["output"]["stdout"].text(), &["hello"]);
+    // The simulated guest has no such program.
+    w.failed("invoice-exe", "CommandFailed", "could not be started").await;
+    let checked = w.sandpool(&["check", "examples"]).await;
+    assert_eq!(checked.code, 0, "{checked:?}");
+}
