@@ -1,20 +1,11 @@
 //! SandGNAT's queries, workers and database, with sandpool in its place or beside it.
 
 use crate::support::*;
-use stack::sandgnat::Worker;
+use stack::sandgnat::{SCHEMA, Worker};
 use std::cell::{Cell, RefCell};
 use std::collections::HashSet;
 
 /// SandGNAT's two tables, cut down to what sandpool meets.
-const SCHEMA: &str = "
-    CREATE TABLE analysis_jobs (id uuid PRIMARY KEY, sample_hash_sha256 text NOT NULL, sample_name text, status text NOT NULL,
-        submitted_at timestamptz DEFAULT now(), started_at timestamptz, completed_at timestamptz, priority integer NOT NULL DEFAULT 5);
-    CREATE TABLE vm_pool_leases (vmid integer PRIMARY KEY, node text NOT NULL, analysis_id uuid REFERENCES analysis_jobs ON DELETE SET NULL,
-        status text NOT NULL, acquired_at timestamptz NOT NULL DEFAULT now(), heartbeat_at timestamptz NOT NULL DEFAULT now(),
-        released_at timestamptz, guest_type text NOT NULL DEFAULT 'windows' CHECK (guest_type IN ('windows', 'linux')));
-    CREATE UNIQUE INDEX uq_pool_active_analysis ON vm_pool_leases (analysis_id) WHERE status = 'leased';
-    CREATE INDEX idx_pool_analysis ON vm_pool_leases (analysis_id);";
-
 fn legacy(
     stack: &Stack,
     vmids: std::ops::RangeInclusive<i32>,

@@ -3,10 +3,11 @@
 use std::net::SocketAddr;
 use std::process::Command;
 
-use kube::api::{Patch, PatchParams, PostParams};
+use kube::api::{Api, ApiResource, DynamicObject, GroupVersionKind, Patch, PatchParams, PostParams};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
+use crate::manifests::Manifest;
 use crate::objects::expect;
 use crate::proxmox::{TOKEN_ID, TOKEN_SECRET};
 use crate::{Controller, NAMESPACE, Stack, until};
@@ -52,7 +53,7 @@ impl Stack {
         futures::future::join_all(crds.map(|crd| self.install_crd(crd))).await;
     }
 
-    async fn install_crd(&self, crd: Value) {
+    pub async fn install_crd(&self, crd: Value) {
         let api = self.api("CustomResourceDefinition", None);
         let name = crd["metadata"]["name"].as_str().expect("a CRD has a name");
         let apply = PatchParams::apply("stack").force();
@@ -70,12 +71,12 @@ impl Stack {
         })
         .await;
 
-        let kind = crd["spec"]["names"]["kind"].as_str().unwrap_or_default();
+        let [group, kind] = [&crd["spec"]["group"], &crd["spec"]["names"]["kind"]].map(Manifest::text);
+        let resource = ApiResource::from_gvk(&GroupVersionKind::gvk(group, "v1alpha1", kind));
         until(&format!("{name} to be served"), async || {
-            let discovered = self.kube.list_api_group_resources("sandpool.dev/v1alpha1");
-            let resources = discovered.await.ok()?.resources;
+            let resources = self.kube.list_api_group_resources(&resource.api_version).await.ok()?.resources;
             resources.iter().find(|resource| resource.kind == kind)?;
-            self.api(kind, None).list(&Default::default()).await.ok()
+            Api::<DynamicObject>::all_with(self.kube.clone(), &resource).list(&Default::default()).await.ok()
         })
         .await;
     }

@@ -5,6 +5,7 @@
 //! so any number can run at once. Helpers panic rather than return errors, except where a
 //! refusal is something that a test may expect.
 
+mod board;
 mod controller;
 mod install;
 pub mod judge;
@@ -29,6 +30,7 @@ use std::sync::Mutex;
 
 use serde_json::json;
 
+pub use board::Board;
 pub use controller::Controller;
 pub use programs::Output;
 pub use wait::{until, until_within};

@@ -5,6 +5,19 @@ use std::ops::RangeInclusive;
 use sqlx::{PgPool, Result};
 use uuid::Uuid;
 
+/// The part of SandGNAT's tables that leasing touches.
+pub const SCHEMA: &str = "
+    CREATE TABLE analysis_jobs (id uuid PRIMARY KEY, sample_hash_sha256 text NOT NULL, sample_name text, status text NOT NULL,
+        submitted_at timestamptz DEFAULT now(), started_at timestamptz, completed_at timestamptz, priority integer NOT NULL DEFAULT 5);
+    CREATE TABLE vm_pool_leases (vmid integer PRIMARY KEY, node text NOT NULL, analysis_id uuid REFERENCES analysis_jobs ON DELETE SET NULL,
+        status text NOT NULL, acquired_at timestamptz NOT NULL DEFAULT now(), heartbeat_at timestamptz NOT NULL DEFAULT now(),
+        released_at timestamptz, guest_type text NOT NULL DEFAULT 'windows' CHECK (guest_type IN ('windows', 'linux')));
+    CREATE UNIQUE INDEX uq_pool_active_analysis ON vm_pool_leases (analysis_id) WHERE status = 'leased';
+    CREATE INDEX idx_pool_analysis ON vm_pool_leases (analysis_id);
+    CREATE INDEX idx_pool_status ON vm_pool_leases (status);
+    CREATE INDEX idx_pool_heartbeat ON vm_pool_leases (heartbeat_at);
+    CREATE INDEX idx_pool_guest_type ON vm_pool_leases (guest_type);";
+
 #[derive(Clone)]
 pub struct Worker {
     pub db: PgPool,
@@ -34,10 +47,12 @@ impl Worker {
                 ('pve1', $2, 'leased', $3, now(), now(), NULL)
             WHERE l.status <> 'leased' OR l.heartbeat_at < now() - make_interval(secs => $4) RETURNING vmid";
         self.reap().await?;
+        // One connection for all the tries: a pool would add a round trip to each.
+        let mut connection = self.db.acquire().await?;
         for vmid in self.vmids.clone() {
             let query =
                 sqlx::query_scalar(upsert).bind(vmid).bind(analysis).bind(self.guest_type).bind(self.window_seconds);
-            if let Some(vmid) = query.fetch_optional(&self.db).await? {
+            if let Some(vmid) = query.fetch_optional(&mut *connection).await? {
                 return Ok(Some(vmid));
             }
         }

@@ -64,7 +64,7 @@ pub struct Guest {
     /// Its disk depends on its source's.
     pub(super) linked: bool,
     /// A clone or destroy task is at work on it.
-    pub(super) busy: bool,
+    pub busy: bool,
     pub(super) boot: Option<Boot>,
     pub(super) agent: Agent,
 }

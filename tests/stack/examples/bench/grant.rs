@@ -1,0 +1,113 @@
+//! The grant alone, commit included, on databases that the controller has migrated and then left.
+
+use anyhow::{Context, Result, ensure};
+use serde_json::Value;
+use sqlx::postgres::{PgConnectOptions, PgPoolOptions};
+use sqlx::{AssertSqlSafe, PgPool};
+use stack::Stack;
+use stack::sandgnat::{SCHEMA, Worker};
+
+use crate::Args;
+use crate::report::{Report, Target, percentile};
+use crate::rig::{Rig, timed};
+
+pub async fn measure(args: &Args, report: &mut Report) -> Result<()> {
+    let Rig { stack, controller, .. } = Rig::start(args).await;
+    controller.terminate().await;
+    for (slots, factor, rounds) in args
+        .size([(100, 10.0, 200), (1000, 100.0, 40), (10_000, 1000.0, 10)], [(10, 1.0, 2), (20, 1.0, 2), (30, 1.0, 2)])
+    {
+        let (ours, theirs) = (fill(&stack, slots, 10, 0).await?, fill_sandgnat(&stack, slots).await?);
+        let (mut grants, mut upserts) = (Vec::new(), Vec::new());
+        for _ in 0..rounds {
+            for _ in 0..args.size(400, 2) / rounds {
+                grants.push(grant(&ours).await?);
+            }
+            let analysis = theirs.submit().await?;
+            let (millis, vmid) = timed(theirs.acquire(analysis)).await;
+            theirs.release(vmid?.context("the pool is full")?, analysis).await?;
+            upserts.push(millis);
+        }
+        let (ours, theirs) = (percentile(&grants, 50), percentile(&upserts, 50));
+        report.add(&format!("Grant, {slots} slots, 90% full"), "ms", ours, theirs, Target::TimesFaster(factor));
+        report.grants.push((slots, ours, theirs));
+    }
+
+    let many = args.size(100_000, 200);
+    let (small, large) = (fill(&stack, 100, 50, 50).await?, fill(&stack, many, many / 2, many / 2).await?);
+    let (mut few_times, mut many_times) = (Vec::new(), Vec::new());
+    for _ in 0..args.size(1000, 4) {
+        few_times.push(grant(&small).await?);
+        many_times.push(grant(&large).await?);
+    }
+    let measure = format!("Grant, {many} slots and {many} waiting, against 100 and 100");
+    report.add(&measure, "ms", percentile(&many_times, 50), percentile(&few_times, 50), Target::AtMostTimes(1.5));
+    Ok(())
+}
+
+async fn database(stack: &Stack, name: &str, template: &str, settings: &[(&str, &str)]) -> Result<PgPool> {
+    let options: PgConnectOptions = stack.database_url.parse()?;
+    let maintenance = PgPool::connect_with(options.clone().database("postgres")).await?;
+    execute(&maintenance, format!("CREATE DATABASE {name} TEMPLATE {template}")).await?;
+    let options = options.database(name).options(settings.iter().copied());
+    Ok(PgPoolOptions::new().max_connections(1).test_before_acquire(false).connect_with(options).await?)
+}
+
+async fn execute(db: &PgPool, statements: String) -> Result<()> {
+    Ok(sqlx::raw_sql(AssertSqlSafe(statements)).execute(db).await.map(drop)?)
+}
+
+/// The lowest nine tenths are held, which is where taking the lowest free vmid leads.
+fn leases(slots: i32, column: &str, value: &str) -> String {
+    format!(
+        "INSERT INTO analysis_jobs (id, sample_hash_sha256, status)
+         SELECT md5(n::text)::uuid, '', 'running' FROM generate_series(1, {slots} * 9 / 10) n;
+         INSERT INTO vm_pool_leases (vmid, node, status, analysis_id, {column})
+         SELECT n, 'pve1', CASE WHEN id IS NULL THEN 'released' ELSE 'leased' END, id, {value}
+         FROM generate_series(1, {slots}) n LEFT JOIN analysis_jobs ON id = md5(n::text)::uuid;"
+    )
+}
+
+async fn fill_sandgnat(stack: &Stack, slots: i32) -> Result<Worker> {
+    let db = database(stack, &format!("sandgnat_{slots}"), "template0", &[]).await?;
+    execute(&db, format!("{SCHEMA} {} ANALYZE", leases(slots, "guest_type", "'windows'"))).await?;
+    Ok(Worker { db, vmids: 1..=slots, guest_type: "windows", window_seconds: 1800 })
+}
+
+/// The ineligible stages have the higher priority, so they are the ones that could be in the way.
+async fn fill(stack: &Stack, slots: i32, eligible: i32, ineligible: i32) -> Result<PgPool> {
+    // The connection is the leader's, so that its writes pass through the fence as the controller's do.
+    let settings = [("sandpool.epoch", "1"), ("jit", "off")];
+    let db = database(stack, &format!("sandpool_{slots}_{eligible}"), "sandpool", &settings).await?;
+    let leases = leases(slots, "pool_uid", "(SELECT uid FROM sandpool.pools)");
+    let fill = format!(
+        "UPDATE sandpool.installation SET epoch = 1;
+         INSERT INTO sandpool.pools (uid, name, guest_type, vmid_min, vmid_max, stale_seconds, namespaces, paused, deleting, revision, recipe)
+         VALUES (gen_random_uuid(), 'bench', 'windows', 1, {slots}, 1800, '{{default}}', false, false, '1', '{{}}');
+         {leases}
+         WITH analysis AS (INSERT INTO analysis_jobs (id, sample_hash_sha256, status)
+                           SELECT gen_random_uuid(), '', 'queued' FROM generate_series(1, {eligible} + {ineligible}) RETURNING id)
+         INSERT INTO sandpool.stages (job_uid, position, namespace, job, name, pool, analysis_id, attempt, fingerprint, priority,
+             created_at, arrival, needs_agent, tries_left, hold)
+         SELECT id, 0, CASE WHEN held THEN 'other' ELSE 'default' END, id, 'run', 'bench', id, 1, '', held::integer, now(), n, false, 3,
+             CASE WHEN held THEN 'NamespaceNotAllowed' END
+         FROM (SELECT id, row_number() OVER () AS n FROM analysis) numbered, LATERAL (SELECT n <= {ineligible} AS held) eligibility;
+         ANALYZE; CHECKPOINT"
+    );
+    execute(&db, fill).await?;
+    Ok(db)
+}
+
+/// Times one grant, then frees its slot and sends its stage to the back of the queue.
+async fn grant(db: &PgPool) -> Result<f64> {
+    let mut connection = db.acquire().await?;
+    let next = sqlx::query_scalar::<_, Value>("SELECT sandpool.grant_next($1)").bind("bench");
+    let (millis, granted) = timed(next.fetch_one(&mut *connection)).await;
+    let undo = "
+        WITH stage AS (UPDATE sandpool.stages SET state = 'waiting', lease_id = NULL, vmid = NULL, created_at = now()
+                       WHERE id = (SELECT stage_id FROM vm_pool_leases WHERE vmid = $1))
+        UPDATE vm_pool_leases SET status = 'released', end_reason = 'Requeued' WHERE vmid = $1";
+    let undone = sqlx::query(undo).bind(granted?["vmid"].as_i64()).execute(&mut *connection).await?;
+    ensure!(undone.rows_affected() == 1, "no slot was granted");
+    Ok(millis)
+}

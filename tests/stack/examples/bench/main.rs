@@ -1,0 +1,76 @@
+//! Measures sandpool, each figure beside its baseline. Run it with `scripts/bench`.
+
+mod chart;
+mod grant;
+mod latency;
+mod load;
+mod operations;
+mod report;
+mod rig;
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::{Parser, ValueEnum};
+
+use report::Report;
+
+/// Benchmarks sandpool against real Kubernetes and PostgreSQL and a simulated Proxmox.
+#[derive(Parser)]
+#[command(bin_name = "scripts/bench")]
+struct Args {
+    /// What to measure [default: everything]
+    parts: Vec<Part>,
+    /// Only show that the benchmark works. The figures mean nothing.
+    #[arg(long)]
+    tiny: bool,
+    /// Where to write performance.json and performance.svg.
+    #[arg(long, default_value = "target/bench")]
+    out: PathBuf,
+    /// The sandpool program, which the script builds.
+    #[arg(long, hide = true)]
+    binary: PathBuf,
+}
+
+#[derive(ValueEnum, Clone, Copy, Debug)]
+enum Part {
+    Grant,
+    Latency,
+    Throughput,
+    Idle,
+    Scale,
+    Failover,
+    Sizing,
+    Soak,
+}
+
+impl Args {
+    fn size<T>(&self, full: T, tiny: T) -> T {
+        if self.tiny { tiny } else { full }
+    }
+}
+
+#[tokio::main]
+async fn main() -> Result<()> {
+    let args = Args::parse();
+    let mut report = Report::new()?;
+    for part in if args.parts.is_empty() { Part::value_variants() } else { &args.parts } {
+        eprintln!("Measuring: {part:?}");
+        match part {
+            Part::Grant => grant::measure(&args, &mut report).await?,
+            Part::Latency => latency::measure(&args, &mut report).await?,
+            Part::Throughput => load::throughput(&args, &mut report).await?,
+            Part::Idle => operations::idle(&args, &mut report).await?,
+            Part::Scale => load::scale(&args, &mut report).await?,
+            Part::Failover => operations::failover(&args, &mut report).await,
+            Part::Sizing => operations::sizing(&args, &mut report).await?,
+            Part::Soak => load::soak(&args, &mut report).await?,
+        }
+    }
+    print!("{}", report.table());
+    let json = serde_json::to_string_pretty(&report)?;
+    std::fs::create_dir_all(&args.out)?;
+    std::fs::write(args.out.join("performance.svg"), chart::draw(&serde_json::from_str(&json)?))?;
+    std::fs::write(args.out.join("performance.json"), json + "\n")?;
+    Ok(())
+}

@@ -1,0 +1,206 @@
+//! Those who use the pools, and what they see: job authors, workers and a SandGNAT worker.
+
+use std::time::Duration;
+
+use fastrand::Rng;
+use jiff::Timestamp;
+use serde_json::{Value, json};
+use stack::manifests::{Manifest, exec, job, timed, worker};
+use stack::proxmox::{Actor, Guest};
+use stack::sandgnat;
+use tokio::sync::SetOnce;
+use tokio::time::{Instant, sleep, timeout};
+use uuid::Uuid;
+
+use crate::{Run, faults};
+
+pub const SHORT_WINDOW: u64 = 5;
+pub const LONG_WINDOW: u64 = 30;
+const JOB_LIMIT: Duration = Duration::from_secs(150);
+const RETRY: Duration = Duration::from_millis(250);
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Kind {
+    Timed,
+    /// A command, which keeps its VM, then a timed stage.
+    Chain,
+    SkipsRest,
+    FailingCommand,
+    Worker,
+    /// Heartbeats well inside its own window, but outside the other pool's and SandGNAT's.
+    SlowWorker,
+    SilentWorker,
+    /// A person does something to its VM.
+    DisturbedWorker,
+    Deleted,
+    /// Applied a second time once it has finished.
+    Repeated,
+    Replay,
+}
+
+pub struct Plan {
+    name: String,
+    kind: Kind,
+    manifest: Value,
+    random: Rng,
+}
+
+/// A job as its author last saw it.
+pub struct Job {
+    pub name: String,
+    pub kind: Kind,
+    pub spec: Value,
+    pub status: Value,
+}
+
+/// A time in which a client was sure that it held a vmid.
+pub struct Hold {
+    pub holder: String,
+    pub vmid: u32,
+    pub from: Timestamp,
+    pub until: Timestamp,
+}
+
+impl Job {
+    pub fn outcome(&self) -> &str {
+        match self.kind {
+            Kind::Deleted => "Deleted",
+            Kind::Replay => "Replayed",
+            _ => self.status["reason"].as_str().unwrap_or(self.status["phase"].text()),
+        }
+    }
+}
+
+impl Plan {
+    pub fn draw(number: usize, random: &mut Rng) -> Self {
+        let pool = if random.bool() { "windows" } else { "linux" };
+        let short = json!({"staleLeaseSeconds": 2});
+        let keep = json!({"keep": true});
+        let skip = json!({"exec": {"skipRestOnExitCodes": [10]}});
+        let (kind, stages) = match random.u8(..100) {
+            0..25 => (Kind::Timed, vec![timed("one", pool, random.u32(..2))]),
+            25..45 => (Kind::Chain, vec![exec("one", "linux", "sleep 0.2").with(keep), timed("two", "windows", 1)]),
+            45..50 => (Kind::SkipsRest, vec![exec("one", pool, "exit 10").with(skip), timed("two", pool, 0)]),
+            50..55 => (Kind::FailingCommand, vec![exec("one", pool, "exit 3")]),
+            55..78 => (Kind::Worker, vec![worker("one", pool)]),
+            78..81 => (Kind::SlowWorker, vec![worker("one", "windows")]),
+            81..85 => (Kind::SilentWorker, vec![worker("one", pool).with(short)]),
+            85..90 => (Kind::DisturbedWorker, vec![worker("one", pool)]),
+            90..95 => (Kind::Deleted, vec![timed("one", pool, 600)]),
+            _ => (Kind::Repeated, vec![exec("one", pool, "echo once")]),
+        };
+        let name = format!("job-{number}");
+        let manifest = job(&name, stages).with(json!({
+            "analysisId": Uuid::from_u128(random.u128(..)),
+            "priority": random.i8(-1..2),
+            "backoffLimit": 100,
+            "queueTimeoutSeconds": 3600,
+        }));
+        Self { name, kind, manifest, random: random.fork() }
+    }
+}
+
+pub async fn run_job(run: &Run, mut plan: Plan) -> Vec<Job> {
+    let mut jobs = vec![follow(run, &mut plan).await];
+    if plan.kind == Kind::Repeated {
+        plan.name += "-again";
+        plan.manifest["metadata"]["name"] = json!(plan.name);
+        plan.kind = Kind::Replay;
+        jobs.push(follow(run, &mut plan).await);
+    }
+    jobs
+}
+
+async fn follow(run: &Run, plan: &mut Plan) -> Job {
+    let (name, kind, spec) = (plan.name.clone(), plan.kind, plan.manifest["spec"].clone());
+    let life = async {
+        while run.stack.create(plan.manifest.clone()).await.is_err_and(|error| !error.contains("already exists")) {
+            sleep(RETRY).await;
+        }
+        match kind {
+            Kind::Deleted => {
+                sleep(Duration::from_millis(plan.random.u64(..1500))).await;
+                let jobs = run.stack.jobs("default");
+                let gone = |error: &kube::Error| matches!(error, kube::Error::Api(status) if status.code == 404);
+                while jobs.delete(&name, &Default::default()).await.is_err_and(|error| !gone(&error)) {
+                    sleep(RETRY).await;
+                }
+                return;
+            }
+            Kind::Worker | Kind::SlowWorker | Kind::DisturbedWorker => work(run, plan).await,
+            _ => {}
+        }
+        run.board.finished(&name).await;
+    };
+    if timeout(JOB_LIMIT, life).await.is_err() {
+        run.log().breaches.push(format!("promise 6: {name} did not finish in {JOB_LIMIT:?}"));
+    }
+    Job { status: run.board.status(&name), name, kind, spec }
+}
+
+async fn work(run: &Run, plan: &mut Plan) {
+    let name = &plan.name;
+    let status = run.board.until(name, |s| s["phase"] == "Running" || s.holds("Finished").is_some()).await;
+    let Some(vmid) = status["vmid"].as_u64().map(|vmid| vmid as u32) else { return };
+    let (from, holder) = (Timestamp::now(), format!("default/{name}/one"));
+    let annotate = async |key: &str, value: String| {
+        let patch = run.stack.patch_job(name, json!({"metadata": {"annotations": {key: value}}}));
+        timeout(Duration::from_secs(1), patch).await.ok()?.ok()
+    };
+    let (pause, length) = match plan.kind {
+        Kind::SlowWorker => (Duration::from_secs(SHORT_WINDOW + 3), Duration::from_secs(SHORT_WINDOW + 4)),
+        _ => (RETRY, Duration::from_millis(plan.random.u64(..1500))),
+    };
+    let end = Instant::now() + length;
+    let heartbeats = async {
+        loop {
+            annotate("sandpool.dev/heartbeat", Timestamp::now().to_string()).await;
+            sleep(pause).await;
+        }
+    };
+    let task = async {
+        if plan.kind == Kind::DisturbedWorker {
+            faults::disturb(run, vmid, &holder, &mut plan.random).await;
+        }
+        tokio::time::sleep_until(end).await;
+    };
+    tokio::select! { () = task => {}, never = heartbeats => never }
+    let until = Timestamp::now();
+    while annotate("finish.sandpool.dev/one", "succeeded".into()).await.is_none() {
+        sleep(RETRY).await;
+    }
+    if run.board.finished(name).await["phase"] == "Succeeded" {
+        run.log().holds.push(Hold { holder, vmid, from, until });
+    }
+}
+
+/// Leases from the part of the Windows pool that no resize takes away, and reaps by a window of its own.
+pub async fn sandgnat(run: &Run, calm: &SetOnce<()>) {
+    let proxmox = &run.stack.proxmox;
+    let client =
+        sandgnat::Worker { db: run.stack.db.clone(), vmids: 9100..=9111, guest_type: "windows", window_seconds: 2 };
+    let mut analysis = None;
+    while !calm.initialized() {
+        sleep(Duration::from_millis(100)).await;
+        let Some(id) = analysis else {
+            analysis = client.submit().await.ok();
+            continue;
+        };
+        let Ok(Some(leased)) = client.acquire(id).await else { continue };
+        let (vmid, from) = (leased as u32, Timestamp::now());
+        if proxmox.guest(vmid).is_some_and(|guest| guest.made_by == Actor::Api) {
+            run.log().breaches.push(format!("promise 2: SandGNAT got vmid {vmid} with a VM of sandpool's on it"));
+        }
+        let cloned = proxmox.try_add(Guest::vm(vmid, "pve1"));
+        sleep(Duration::from_millis(300)).await;
+        if cloned {
+            proxmox.remove(vmid);
+        }
+        let hold = Hold { holder: format!("SandGNAT's {id}"), vmid, from, until: Timestamp::now() };
+        while client.release(leased, id).await.is_err() {
+            sleep(RETRY).await;
+        }
+        run.log().holds.push(hold);
+        analysis = None;
+    }
+}

@@ -1,0 +1,206 @@
+//! What goes wrong: with the servers, with Proxmox, and at the hands of a person.
+
+use std::time::Duration;
+
+use fastrand::Rng;
+use serde_json::json;
+use stack::Controller;
+use stack::judge::stamp;
+use stack::manifests::Manifest;
+use stack::proxmox::{Actor, Call, Fault, Guest};
+use tokio::sync::SetOnce;
+use tokio::time::sleep;
+
+use crate::{NODES, Run};
+
+async fn pause(random: &mut Rng, millis: std::ops::Range<u64>) {
+    sleep(Duration::from_millis(random.u64(millis))).await;
+}
+
+#[derive(Clone, Copy)]
+enum Blow {
+    Kill,
+    Terminate,
+    /// For this many seconds. The lock outlasts the short one, and not the long one.
+    Freeze(u64),
+    Postgres,
+    ApiServer,
+}
+
+/// Deals from a shuffled deck, so that even a short run meets most kinds.
+pub async fn on_servers(run: &Run, replicas: &mut [Controller; 2], mut random: Rng, calm: &SetOnce<()>) {
+    use Blow::*;
+    let (stack, mut deck) = (&run.stack, Vec::new());
+    loop {
+        pause(&mut random, 2000..5000).await;
+        if calm.initialized() {
+            return;
+        }
+        if deck.is_empty() {
+            deck = vec![Kill, Kill, Kill, Terminate, Freeze(2), Freeze(12), Postgres, ApiServer];
+            random.shuffle(&mut deck);
+        }
+        let leader = &mut replicas[usize::from(replicas[1].is_leader().await)];
+        run.count(match deck.swap_remove(0) {
+            Kill => {
+                leader.restart();
+                "controller killed"
+            }
+            Terminate => {
+                leader.terminate().await;
+                leader.restart();
+                "controller terminated"
+            }
+            Freeze(seconds) => {
+                leader.freeze();
+                sleep(Duration::from_secs(seconds)).await;
+                leader.thaw();
+                "controller frozen"
+            }
+            Postgres => {
+                stack.stop_postgres().await;
+                pause(&mut random, 0..3000).await;
+                stack.start_postgres().await;
+                "PostgreSQL crashed"
+            }
+            ApiServer => {
+                stack.start_api_server().await;
+                "API server killed"
+            }
+        });
+    }
+}
+
+pub async fn on_proxmox(run: &Run, mut random: Rng, calm: &SetOnce<()>) {
+    let proxmox = &run.stack.proxmox;
+    while !calm.initialized() {
+        pause(&mut random, 100..700).await;
+        proxmox.configure(|settings| settings.reason_phrase_only = random.u8(..4) == 0);
+        match random.u8(..40) {
+            0 => {
+                let node = NODES[random.usize(..NODES.len())];
+                proxmox.set_node_up(node, false);
+                pause(&mut random, 500..2500).await;
+                proxmox.set_node_up(node, true);
+                run.count("node down");
+            }
+            1 => {
+                proxmox.configure(|settings| settings.quorum = false);
+                pause(&mut random, 300..1500).await;
+                proxmox.configure(|settings| settings.quorum = true);
+                run.count("quorum lost");
+            }
+            2 => {
+                proxmox.configure(|settings| settings.unreachable = true);
+                pause(&mut random, 300..1500).await;
+                proxmox.configure(|settings| settings.unreachable = false);
+                run.count("Proxmox unreachable");
+            }
+            3..5 => intrude(run, &mut random, |vmid| proxmox.try_add(Guest::vm(vmid, "pve3"))).await,
+            5..10 => change_pool(run, &mut random).await,
+            _ => {
+                let (call, fault) = bad_call(&mut random);
+                proxmox.inject(call, fault, 1);
+            }
+        }
+    }
+}
+
+fn bad_call(random: &mut Rng) -> (Call, Fault) {
+    use Call::*;
+    let faults = [
+        (Clone, Fault::RunLate(Duration::from_millis(500))),
+        (Clone, Fault::StorageLockTimeout),
+        (Clone, Fault::TaskError("no space left on device".into())),
+        (Clone, Fault::ExpireTask),
+        (Clone, Fault::StuckLock),
+        (Start, Fault::TaskError("start failed: QEMU exited with code 1".into())),
+        (Start, Fault::ExpireTask),
+        (Destroy, Fault::StorageLockTimeout),
+        (Destroy, Fault::LeakDisk),
+        (Destroy, Fault::ExpireTask),
+        (Destroy, Fault::StuckLock),
+    ];
+    let calls = [Clone, ReadConfig, WriteConfig, Start, Stop, Destroy, Status, TaskStatus, NextId, Exec, ExecStatus];
+    let losses = [Fault::LoseRequest, Fault::LoseReply, Fault::DropConnection];
+    if random.u8(..3) == 0 {
+        faults[random.usize(..faults.len())].clone()
+    } else {
+        (calls[random.usize(..calls.len())], losses[random.usize(..losses.len())].clone())
+    }
+}
+
+/// Moves the boundary from either side without looking, so admission has overlaps to refuse.
+async fn change_pool(run: &Run, random: &mut Rng) {
+    let boundary = random.u32(9116..9132);
+    let (pool, spec) = match random.u8(..6) {
+        0 | 1 => ("windows", json!({"vmidRange": {"max": boundary}})),
+        2 | 3 => ("linux", json!({"vmidRange": {"min": boundary}})),
+        4 => ("linux", json!({"template": {"vmid": random.u32(9001..=9002)}})),
+        _ => ("windows", json!({"warm": random.u8(..6)})),
+    };
+    if run.stack.patch_pool(pool, json!({"spec": spec})).await.is_ok() {
+        run.count("pool changed");
+    }
+    let Ok(pools) = run.stack.pools().list(&Default::default()).await else { return };
+    let [linux, windows] = [0, 1].map(|index| &pools.items[index].data["spec"]["vmidRange"]);
+    if windows["max"].as_u64() >= linux["min"].as_u64() {
+        run.log().breaches.push(format!("promise 1: admission let {windows} and {linux} overlap"));
+    }
+}
+
+/// Puts a guest on some free vmid of a pool for a while.
+async fn intrude(run: &Run, random: &mut Rng, place: impl Fn(u32) -> bool) {
+    let Some(vmid) = std::iter::repeat_with(|| random.u32(9112..9148)).take(20).find(|vmid| place(*vmid)) else {
+        return;
+    };
+    run.count("foreign guest in a range");
+    let guest = run.stack.proxmox.guest(vmid);
+    pause(random, 1000..2500).await;
+    guest.into_iter().for_each(|guest| remove(run, &guest));
+}
+
+fn remove(run: &Run, guest: &Guest) {
+    if run.stack.proxmox.guest(guest.vmid).is_some_and(|now| now.instance == guest.instance) {
+        run.stack.proxmox.remove(guest.vmid);
+    }
+}
+
+/// Only a VM that a worker holds is touched. Any other may lie between the controller's check and its call,
+/// which is the gap that the promises leave open.
+pub async fn disturb(run: &Run, vmid: u32, holder: &str, random: &mut Rng) {
+    let proxmox = &run.stack.proxmox;
+    let is_held = |guest: &Guest| guest.config.get("description").and_then(|text| stamp(text)) == Some(holder);
+    let Some(guest) = proxmox.guest(vmid).filter(is_held) else { return };
+    match random.u8(..5) {
+        0 => proxmox.remove(vmid),
+        1 => proxmox.migrate(vmid, NODES[random.usize(..NODES.len())]),
+        2 => return intrude(run, random, |to| proxmox.copy(vmid, to)).await,
+        3 => proxmox.make_template(vmid),
+        _ => {
+            proxmox.remove(guest.vmid);
+            proxmox.add(Guest::vm(vmid, &guest.node));
+        }
+    }
+    run.count("held VM deleted, moved, converted or replaced");
+}
+
+/// The operator, who clears what the pools' status names, and nothing else.
+pub async fn clear_named_slots(run: &Run, done: &SetOnce<()>) {
+    while !done.initialized() {
+        sleep(Duration::from_secs(1)).await;
+        let Ok(pools) = run.stack.pools().list(&Default::default()).await else { continue };
+        for slot in pools.iter().filter_map(|pool| pool.data["status"]["blockedSlots"].as_array()).flatten() {
+            let Some(guest) = slot["vmid"].as_u64().and_then(|vmid| run.stack.proxmox.guest(vmid as u32)) else {
+                continue;
+            };
+            let in_the_way = match slot["reason"].text() {
+                "StuckLock" => guest.config.contains_key("lock") && !guest.busy,
+                _ => guest.template || guest.made_by == Actor::Person,
+            };
+            if in_the_way {
+                remove(run, &guest);
+            }
+        }
+    }
+}
