@@ -95,8 +95,7 @@ async fn the_examples_apply_and_run() {
     w.running("by-worker", "detonate").await;
     w.finish("by-worker", "detonate", "succeeded").await;
     assert_contains(w.succeeded("hello").await["stages"][0]["output"]["stdout"].text(), &["hello"]);
-    // The simulated guest has no such program.
-    w.failed("invoice-exe", "CommandFailed", "could not be started").await;
+    w.running("invoice-exe", "detonate").await;
     let checked = w.sandpool(&["check", "examples"]).await;
     assert_eq!(checked.code, 0, "{checked:?}");
 }

@@ -47,6 +47,7 @@ async fn main() -> Result<()> {
         refuse_overlap(&stack).await?;
         run_burst(&stack).await?;
         abandon_lease(&stack).await?;
+        run_on_warm_vm(&stack).await?;
         sum_up(&stack).await
     };
     if let Err(error) = tour.await {
@@ -144,6 +145,32 @@ async fn abandon_lease(stack: &Stack) -> Result<()> {
     Ok(())
 }
 
+async fn run_on_warm_vm(stack: &Stack) -> Result<()> {
+    heading("Three warm VMs on three nodes, and a command in a guest");
+    let nodes = r#"{"spec":{"nodes":[{"name":"pve1"},{"name":"pve2"},{"name":"pve3"}]}}"#;
+    show(stack, &["patch", "vmpool", "linux", "--type=merge", "-p", nodes]).await;
+    show(stack, &["scale", "vmpool", "linux", "--replicas=3"]).await;
+    until("three warm VMs", async || (stack.pool("linux").await["status"]["warm"] == 3).then_some(())).await;
+    let warm = stack.proxmox.clones().into_iter().filter(|vm| vm.source == Some(9001));
+    let warm: BTreeMap<_, _> = warm.map(|vm| (u64::from(vm.vmid), vm.node)).collect();
+    warm.iter().for_each(|(vmid, node)| println!("VM {vmid} is warm on {node}"));
+    print!("$ sandpool status\n{}", stack.sandpool(&["status"]).await.stdout);
+
+    let stages = json!([{"name": "greet", "pool": "linux", "exec": {"command": ["echo", "hello from the guest"]}}]);
+    apply(stack, &job("on-a-warm-vm", &stages).to_string()).await?;
+    let stage = until("the command to end", async || {
+        let job = stack.job("on-a-warm-vm").await;
+        is_true(&job, "Finished").then(|| job["status"]["stages"][0].clone())
+    })
+    .await;
+    let vmid = stage["vmid"].as_u64().unwrap_or_default();
+    println!("VM {vmid} printed {}, and the exit code was {}.", stage["output"]["stdout"], stage["exitCode"]);
+    ensure!(warm.contains_key(&vmid), "the job did not get a warm VM");
+    show(stack, &["scale", "vmpool", "linux", "--replicas=0"]).await;
+    until("the warm VMs to go", async || stack.proxmox.clones().is_empty().then_some(())).await;
+    Ok(())
+}
+
 async fn sum_up(stack: &Stack) -> Result<()> {
     const LEASES: &str = "
         SELECT count(*), count(DISTINCT vmid), count(destroyed_at),
@@ -163,8 +190,8 @@ async fn sum_up(stack: &Stack) -> Result<()> {
     println!("Kubernetes           {succeeded} jobs succeeded, {failed} failed");
     println!("PostgreSQL           {leases} leases on {vmids} vmids, {destroyed} VMs destroyed");
     println!("Proxmox (simulated)  {left} VMs left");
-    ensure!((succeeded, failed) == (BURST, 1), "only the abandoned job should have failed");
-    ensure!(usize::try_from(leases)? == 2 * BURST + 1, "each stage should have had one lease");
+    ensure!((succeeded, failed) == (BURST + 1, 1), "only the abandoned job should have failed");
+    ensure!(usize::try_from(leases)? == 2 * BURST + 2, "each stage should have had one lease");
     ensure!(left == 0, "Proxmox still has VMs that sandpool made");
     Ok(())
 }
@@ -176,10 +203,12 @@ fn explain(stack: &Stack) {
     println!(
         r#"In another terminal:
 
-  export PATH="{tools}:$PATH" KUBECONFIG="{kubeconfig}"
-  kubectl get vmpools,analysisjobs
+  export PATH="{binaries}:{tools}:$PATH" KUBECONFIG="{kubeconfig}"
+  export DATABASE_URL={database}
+  kubectl apply -f examples/jobs.yaml
+  sandpool status linux
   kubectl explain analysisjob.spec.stages
-  psql {database} -c 'TABLE vm_pool_leases'
+  psql "$DATABASE_URL" -c 'TABLE vm_pool_leases'
   tail -f {dir}/controller-1.log
 
 To use a real Proxmox, replace the pools and the Secret. First edit examples/pools.yaml to
@@ -194,6 +223,7 @@ name your templates and vmids that are free.
 
 Then delete the jobs and pools before you stop the demo: only its database knows which VMs
 are left to destroy."#,
+        binaries = stack.binary.parent().unwrap_or(&stack.binary).display(),
         tools = tools.unwrap_or_default().display(),
         kubeconfig = stack.kubeconfig.display(),
         database = stack.database_url,
@@ -259,7 +289,9 @@ async fn apply(stack: &Stack, yaml: &str) -> Result<String> {
 }
 
 async fn show(stack: &Stack, args: &[&str]) {
-    print!("$ kubectl {}\n{}", args.join(" "), stack.kubectl(args).await);
+    let typed: Vec<_> =
+        args.iter().map(|arg| if arg.contains('{') { format!("'{arg}'") } else { (*arg).into() }).collect();
+    print!("$ kubectl {}\n{}", typed.join(" "), stack.kubectl(args).await);
 }
 
 fn heading(title: &str) {

@@ -153,6 +153,8 @@ impl Command {
         };
         match (program, args) {
             ("echo", _) => command.output = (args.join(" ") + "\n").into(),
+            // The program that examples/jobs.yaml names.
+            ("triage", _) => command.output = "suspicious\n".into(),
             ("cat", _) => command.output = stdin.into(),
             ("exit", [code]) => command.end = ("exitcode", code.parse().ok()?),
             ("signal", [signal]) => command.end = ("signal", signal.parse().ok()?),
