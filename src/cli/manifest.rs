@@ -33,8 +33,7 @@ pub fn objects(text: &str) -> Result<Vec<Value>> {
     };
     let documents = match serde_json::Deserializer::from_str(text).into_iter().collect() {
         Ok(documents) => documents,
-        Err(_) => serde_saphyr::from_multiple_with_options(text, options)
-            .map_err(|e| anyhow!("it is not valid YAML or JSON: {e}"))?,
+        Err(_) => serde_saphyr::from_multiple_with_options(text, options).map_err(explain)?,
     };
     fn unpack(mut object: Value) -> Vec<Value> {
         match object["kind"].as_str().is_some_and(|kind| kind.ends_with("List")).then(|| object["items"].take()) {
@@ -43,6 +42,17 @@ pub fn objects(text: &str) -> Result<Vec<Value>> {
         }
     }
     Ok(Vec::into_iter(documents).flat_map(unpack).filter(|object| !object.is_null()).collect())
+}
+
+fn explain(error: serde_saphyr::Error) -> anyhow::Error {
+    use serde_saphyr::Error::{AliasError, AliasReplayLimitExceeded, Budget};
+    match error {
+        AliasError { error, .. } => explain(*error),
+        Budget { .. } | AliasReplayLimitExceeded { .. } => {
+            anyhow!("it is too large or too deep once its aliases are expanded; split it, or write them out")
+        }
+        error => anyhow!("it is not valid YAML or JSON: {error}"),
+    }
 }
 
 pub struct Rules {

@@ -4,6 +4,8 @@ kind: Kustomization
 resources: [../../base]
 patches:
   - target: {name: windows}
-    patch: "[{op: replace, path: /spec/vmidRange/max, value: 9101}]"
+    patch: |
+      - {op: replace, path: /spec/vmidRange/max, value: 9101}
   - target: {name: linux}
-    patch: "[{op: replace, path: /spec/vmidRange/max, value: 9201}]"
+    patch: |
+      - {op: replace, path: /spec/vmidRange/max, value: 9201}

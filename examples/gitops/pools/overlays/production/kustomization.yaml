@@ -4,7 +4,8 @@ kind: Kustomization
 resources: [../../base]
 patches:
   - target: {name: windows}
-    patch: "[{op: replace, path: /spec/vmidRange/max, value: 9131}]"
+    patch: |
+      - {op: replace, path: /spec/vmidRange/max, value: 9131}
   - target: {kind: VmPool}
     patch: |
       - {op: add, path: /spec/warm, value: 4}
