@@ -1,5 +1,7 @@
 //! The two resources, their conditions and the rules for vmid ranges. No I/O.
 
+#![expect(clippy::duplicated_attributes, reason = "it takes two printer columns of one type for a mistake")]
+
 pub mod conditions;
 pub mod job;
 pub mod pool;

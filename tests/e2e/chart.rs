@@ -264,10 +264,8 @@ async fn the_chart_lints_renders_the_same_each_time_and_is_restricted() {
             .find(|other| other["metadata"]["name"] == crd["metadata"]["name"])
             .unwrap();
         // Helm writes 100.0 as 100.
-        assert!(
-            in_chart["spec"].to_string() == crd["spec"].to_string().replace(".0,", ",").replace(".0}", "}"),
-            "run scripts/crds"
-        );
+        let [in_chart, printed] = [in_chart, &crd].map(|crd| crd["spec"].to_string());
+        assert!(in_chart == printed.replace(".0,", ",").replace(".0}", "}"), "run scripts/crds");
     }
 }
 

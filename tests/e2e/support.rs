@@ -41,7 +41,9 @@ async fn until_status(name: &str, get: impl AsyncFn() -> Value, wanted: impl Fn(
         let object = get().await;
         let status = object["status"].clone();
         let mut brief = status.clone();
-        brief.as_object_mut().map(|fields| fields.retain(|key, _| !["stages", "conditions"].contains(&&**key)));
+        if let Some(fields) = brief.as_object_mut() {
+            fields.retain(|key, _| !["stages", "conditions"].contains(&&**key));
+        }
         let held = status["conditions"].as_array().into_iter().flatten().filter(|c| c["status"] == "True");
         let line = format!("{name}: {brief} {:?}", held.map(|c| c["reason"].text()).collect::<Vec<_>>());
         if std::mem::replace(&mut last, line.clone()) != line {

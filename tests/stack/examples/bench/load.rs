@@ -141,7 +141,11 @@ async fn backlog(args: &Args, jobs: usize) -> Result<Backlog> {
     let (restart_millis, _) = timed(rig.board.until("first", |status| status.holds("VmReady").is_some())).await;
 
     rig.stack.delete_job("first").await;
-    let mut running = each("holder", slots, async |name| Ok(rig.stack.delete_job(name).await)).await?;
+    let mut running = each("holder", slots, async |name| {
+        rig.stack.delete_job(name).await;
+        Ok(())
+    })
+    .await?;
     running += each("job", jobs, async |name| succeed(&rig, name).await).await?;
     let (kib_per_job, millis_per_job) =
         ((memory_mib - idle) * 1024.0 / jobs as f64, (queueing + running) / jobs as f64);
