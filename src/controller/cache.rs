@@ -10,9 +10,11 @@ use serde::de::DeserializeOwned;
 use std::collections::HashMap;
 use std::fmt::Debug;
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use tokio::sync::SetOnce;
 use uuid::Uuid;
+
+const RETRY: Duration = Duration::from_secs(1);
 
 pub type Object<K> = Arc<DeserializeGuard<K>>;
 
@@ -22,11 +24,13 @@ impl<K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + S
 pub struct Cache<K> {
     objects: Mutex<HashMap<Uuid, Object<K>>>,
     listed: SetOnce<()>,
+    /// When the watch last failed or was last listing.
+    broken_at: Mutex<Option<Instant>>,
 }
 
 impl<K: Kind> Cache<K> {
     pub fn new() -> Self {
-        Self { objects: Mutex::default(), listed: SetOnce::new() }
+        Self { objects: Mutex::default(), listed: SetOnce::new(), broken_at: Mutex::default() }
     }
 
     pub fn get(&self, uid: Uuid) -> Option<Object<K>> {
@@ -39,6 +43,11 @@ impl<K: Kind> Cache<K> {
 
     pub async fn listed(&self) {
         self.listed.wait().await;
+    }
+
+    /// A watch that works again does not say so, so this waits for a retry to pass without an error.
+    pub fn is_watching(&self) -> bool {
+        self.listed.initialized() && lock(&self.broken_at).is_none_or(|at| at.elapsed() > RETRY * 2)
     }
 
     /// Takes in the reply to a write, so that the next reconcile sees it. True if it also brought news.
@@ -55,6 +64,9 @@ impl<K: Kind> Cache<K> {
         let mut events = watcher::watcher(Api::<DeserializeGuard<K>>::all(kube.clone()), config).boxed();
         let mut listing = HashMap::new();
         while let Some(event) = events.next().await {
+            if !matches!(event, Ok(Event::Apply(_) | Event::Delete(_))) {
+                *lock(&self.broken_at) = Some(Instant::now());
+            }
             match event {
                 Ok(Event::Init) => listing.clear(),
                 Ok(Event::InitApply(object)) => listing.extend(uid(&object).map(|uid| (uid, slim(object)))),
@@ -83,7 +95,7 @@ impl<K: Kind> Cache<K> {
                 }
                 Err(error) => {
                     tracing::warn!("cannot watch {}: {error}", K::plural(&()));
-                    tokio::time::sleep(Duration::from_secs(1)).await;
+                    tokio::time::sleep(RETRY).await;
                 }
             }
         }

@@ -10,7 +10,7 @@ use super::queue::Next;
 use crate::api::job::{AnalysisJob, AnalysisJobStatus, Phase};
 use crate::kubernetes::{self, call, code};
 use crate::store::stages::{NewStage, Outcome, StageRow, State};
-use crate::store::storable;
+use crate::store::{self, storable};
 use anyhow::Result;
 use jiff::Timestamp;
 use kube::api::{DeleteParams, Preconditions};
@@ -23,6 +23,11 @@ use uuid::Uuid;
 
 /// The stage's row has changed, so plan again.
 const AGAIN: Next = Ok(Some(Duration::ZERO));
+
+fn again(changed: store::Result<()>) -> Next {
+    changed?;
+    AGAIN
+}
 
 pub async fn reconcile(ctx: Arc<Context>, uid: Uuid) -> Next {
     let (ctx, store) = (&*ctx, &ctx.store);
@@ -44,10 +49,9 @@ pub async fn reconcile(ctx: Arc<Context>, uid: Uuid) -> Next {
                 store.requeue(row, job.spec.priority).await?;
                 serve(ctx, uid, &row.pool).await
             }
-            (Step::Replay(twin), Some(row)) => store.replay(row, twin).await.map_or_else(|e| Err(e.into()), |()| AGAIN),
-            (Step::Heartbeat(value), Some(row)) => {
-                store.heartbeat(row.id, &value).await.map_or_else(|e| Err(e.into()), |()| AGAIN)
-            }
+            (Step::Replay(twin), Some(row)) => again(store.replay(row, twin).await),
+            (Step::StartWindow, Some(row)) => again(store.start_window(row).await),
+            (Step::Heartbeat(value), Some(row)) => again(store.heartbeat(row.id, &value).await),
             (Step::HandOver(stage), Some(row)) => guest::hand_over(ctx, job, stage, row).await,
             (Step::SendCommand(exec), Some(row)) => guest::send_command(ctx, exec, row).await,
             (Step::Collect { stage, otherwise }, Some(row)) => guest::collect(ctx, stage, row, otherwise).await,

@@ -101,7 +101,9 @@ async fn keep_time(ctx: &Context) {
     loop {
         let tick = async {
             call(ctx.pool_api().list_metadata(&ListParams::default().limit(1))).await?;
-            anyhow::Ok(ctx.store.tick(after_outage, Duration::from_secs(2)).await?)
+            // An API server that has restarted answers calls for some time before it serves watches,
+            // and a worker that watches cannot yet know that it has a VM.
+            anyhow::Ok(ctx.store.tick(after_outage || !ctx.jobs.is_watching(), Duration::from_secs(2)).await?)
         };
         let due = tick.await;
         after_outage = due.is_err();

@@ -77,6 +77,7 @@ pub struct Lease {
     pub node: String,
     pub guest_type: String,
     pub acquired_at: Timestamp,
+    pub stale_seconds: Option<i32>,
     pub vm_state: VmState,
     pub vm_token: Option<Uuid>,
     pub vm_revision: Option<String>,
@@ -205,7 +206,7 @@ impl Store {
         let hand_over = "
             WITH stage AS (SELECT id FROM sandpool.stages WHERE id = $1 AND lease_id = $2 AND state = 'granted' FOR UPDATE),
             lease AS (
-                UPDATE public.vm_pool_leases SET heartbeat_at = now(), stale_seconds = $5, node = $4
+                UPDATE public.vm_pool_leases SET heartbeat_at = now(), node = $4
                 WHERE vmid = $3 AND stage_id = (SELECT id FROM stage) AND vm_state = 'ready'
                 AND vm_revision = (SELECT revision FROM sandpool.pools WHERE uid = pool_uid) RETURNING vm_ready),
             analysis AS (
@@ -217,6 +218,12 @@ impl Store {
             FROM lease WHERE id = $1";
         let heartbeat = heartbeat.map(storable);
         self.change(sql!(hand_over, row.id, row.lease_id, row.vmid, node, window, heartbeat, row.analysis_id)).await
+    }
+
+    /// Until this, the controller heartbeats the lease and nobody reaps it.
+    pub async fn start_window(&self, row: &StageRow) -> Result<()> {
+        let start = "UPDATE public.vm_pool_leases SET heartbeat_at = now(), stale_seconds = $3 WHERE vmid = $1 AND stage_id = $2";
+        self.change(sql!(start, row.vmid, row.id, row.stale_seconds)).await.map(drop)
     }
 
     pub async fn heartbeat(&self, stage_id: i64, value: &str) -> Result<()> {

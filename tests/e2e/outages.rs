@@ -72,3 +72,60 @@ async fn time_without_a_leader_does_not_count_against_a_lease() {
     w.failed("silent", "LeaseExpired", "4 seconds").await;
     assert_eq!(w.value("SELECT ended_at - handed_over_at > '12 s' FROM sandpool.lease_history").await, true);
 }
+
+/// Lets the controller do everything, except that on jobs and on their status it has only these verbs.
+async fn allow(stack: &Stack, on_jobs: &[&str], on_status: &str) {
+    let role = json!({
+        "apiVersion": "rbac.authorization.k8s.io/v1",
+        "kind": "ClusterRole",
+        "metadata": {"name": "controller"},
+        "rules": [
+            {"apiGroups": ["", "events.k8s.io", "admissionregistration.k8s.io"], "resources": ["*"], "verbs": ["*"]},
+            {"apiGroups": ["sandpool.dev"], "resources": ["vmpools", "vmpools/status"], "verbs": ["*"]},
+            {"apiGroups": ["sandpool.dev"], "resources": ["analysisjobs"], "verbs": on_jobs},
+            {"apiGroups": ["sandpool.dev"], "resources": ["analysisjobs/status"], "verbs": [on_status]},
+        ],
+    });
+    let applied = stack.run("kubectl", &["apply", "-f", "-"], &role.to_string()).await;
+    assert_eq!(applied.code, 0, "{}", applied.stderr);
+}
+
+/// A world in which `allow` binds the controller.
+async fn restricted() -> World {
+    let stack = Stack::start(BINARY).await;
+    stack.kubectl(&["create", "serviceaccount", "controller"]).await;
+    let bind = "create clusterrolebinding controller --clusterrole=controller --serviceaccount=default:controller";
+    stack.kubectl(&bind.split(' ').collect::<Vec<_>>()).await;
+    allow(&stack, &["*"], "patch").await;
+    let kubeconfig = stack.service_account_kubeconfig("default", "controller").await;
+    let w = World { controller: stack.install_with(|command| _ = command.env("KUBECONFIG", kubeconfig)).await, stack };
+    w.add_pool(pool("p", 9100, 9100).with(json!({"staleLeaseSeconds": 4}))).await;
+    w
+}
+
+#[tokio::test]
+async fn a_window_does_not_start_until_the_worker_has_been_told() {
+    let w = restricted().await;
+    allow(&w, &["*"], "get").await;
+    w.add(job("untold", [worker("work", "p")])).await;
+    w.until_true("SELECT count(handed_over_at) = 1 FROM sandpool.stages").await;
+    two_windows().await;
+    allow(&w, &["*"], "patch").await;
+    w.running("untold", "work").await;
+    w.failed("untold", "LeaseExpired", "4 seconds").await;
+    assert_eq!(w.value("SELECT ended_at - handed_over_at > '12 s' FROM sandpool.lease_history").await, true);
+}
+
+#[tokio::test]
+async fn time_in_which_jobs_cannot_be_watched_does_not_count_against_a_lease() {
+    let mut w = restricted().await;
+    w.lease("silent", "p").await;
+    w.until_true("SELECT count(stale_seconds) = 1 FROM vm_pool_leases").await;
+    w.controller.kill();
+    allow(&w, &["get", "list"], "patch").await;
+    w.controller.restart();
+    two_windows().await;
+    allow(&w, &["*"], "patch").await;
+    w.failed("silent", "LeaseExpired", "4 seconds").await;
+    assert_eq!(w.value("SELECT ended_at - handed_over_at > '12 s' FROM sandpool.lease_history").await, true);
+}

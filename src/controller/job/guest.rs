@@ -1,8 +1,8 @@
 //! The steps of a stage that involve its VM: the hand-over, the command, the end.
 
-use super::AGAIN;
 use super::plan::{failure, success};
 use super::report::CommandResult;
+use super::{AGAIN, again};
 use crate::api::job::{AnalysisJob, Exec, HEARTBEAT, Output, Stage};
 use crate::controller::between;
 use crate::controller::connections::Connection;
@@ -136,7 +136,7 @@ pub async fn send_command(ctx: &Context, exec: &Exec, row: &StageRow) -> Next {
         return Err(error.into());
     }
     let error = match held.connection.client.exec(&own.vm, &exec.command, &exec.stdin).await {
-        Ok(pid) => return ctx.store.settle_command(row, Some(pid)).await.map_or_else(|e| Err(e.into()), |()| AGAIN),
+        Ok(pid) => return again(ctx.store.settle_command(row, Some(pid)).await),
         Err(error) => error,
     };
     // The guest chooses the rest of an agent error, so that is looked for first.

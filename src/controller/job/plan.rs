@@ -16,6 +16,8 @@ pub enum Step<'a> {
     Requeue,
     Replay(i64),
     HandOver(&'a Stage),
+    /// From now on the worker has to heartbeat.
+    StartWindow,
     Heartbeat(String),
     SendCommand(&'a Exec),
     /// Ask for the command's result, and if there is none yet, end the stage `otherwise`.
@@ -182,9 +184,13 @@ fn running<'a>(job: &AnalysisJob, stage: &'a Stage, row: &StageRow, position: us
     if let Some(ending) = timed_out {
         return Step::End(ending);
     }
+    // The status is the second record of the hand-over, and the only way for a worker to learn of it.
+    let once_reported = |step| if shows_hand_over(job, position) { step } else { Step::Wait(Some(Duration::ZERO)) };
     if let Some(exec) = &stage.exec {
-        // The status is the second record of the hand-over, so the command waits for it.
-        return if shows_hand_over(job, position) { Step::SendCommand(exec) } else { Step::Wait(Some(Duration::ZERO)) };
+        return once_reported(Step::SendCommand(exec));
+    }
+    if row.lease.as_ref().is_some_and(|lease| lease.stale_seconds != row.stale_seconds) {
+        return once_reported(Step::StartWindow);
     }
     match job.annotation(HEARTBEAT).map(storable) {
         Some(value) if stage.worker.is_some() && row.heartbeat.as_ref() != Some(&value) => Step::Heartbeat(value),

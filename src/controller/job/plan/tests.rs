@@ -122,3 +122,15 @@ fn a_heartbeat_is_recorded_once() {
     let seen = StageRow { heartbeat: Some("a\u{fffd}".into()), ..running(0) };
     check(&job, &[(&[running(0)], "Heartbeat(\"a\u{fffd}\")"), (&[seen], "Wait(None)")]);
 }
+
+#[test]
+fn a_workers_window_starts_once_the_status_shows_the_hand_over() {
+    let lease = |stale_seconds| Some(Lease { stale_seconds, ..Lease::default() });
+    let row = |window| [StageRow { stale_seconds: Some(5), lease: lease(window), ..running(0) }];
+    check(&job(json!({"worker": {}}), json!({}), Value::Null), &[(&row(None), "Wait(Some(0ns))")]);
+    let status = json!({"stages": [{"name": "a", "startTime": "2000-01-01T00:00:00Z"}]});
+    check(
+        &job(json!({"worker": {}}), json!({}), status),
+        &[(&row(None), "StartWindow"), (&row(Some(5)), "Wait(None)")],
+    );
+}
