@@ -20,6 +20,7 @@ use kube::{Api, Resource, ResourceExt};
 use serde::Serialize;
 use serde_json::json;
 use std::collections::HashSet;
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
 use uuid::Uuid;
 
@@ -36,6 +37,8 @@ pub struct Context {
     pub survey_queue: Queue<Uuid>,
     pub job_queue: Queue<Uuid>,
     pub vm_queue: Queue<i32>,
+    /// Whether the API server answered the last probe.
+    pub api_answers: AtomicBool,
     /// Settled slots that the driver is to compare with Proxmox all the same.
     suspects: Mutex<HashSet<i32>>,
 }
@@ -55,6 +58,7 @@ impl Context {
             survey_queue: Queue::new(resync),
             job_queue: Queue::new(resync),
             vm_queue: Queue::new(resync * 3),
+            api_answers: AtomicBool::new(true),
             suspects: Mutex::default(),
             controller,
         }

@@ -18,11 +18,15 @@ use kube::{Resource, ResourceExt};
 use plan::Step;
 use serde_json::json;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 use uuid::Uuid;
 
 /// The stage's row has changed, so plan again.
 const AGAIN: Next = Ok(Some(Duration::ZERO));
+
+/// For a wait whose end nothing announces.
+const SOON: Next = Ok(Some(Duration::from_secs(1)));
 
 fn again(changed: store::Result<()>) -> Next {
     changed?;
@@ -41,7 +45,9 @@ pub async fn reconcile(ctx: Arc<Context>, uid: Uuid) -> Next {
         let next = match (plan::plan(job, &rows), rows.last()) {
             (Step::Enqueue, _) => enqueue(ctx, uid, job, rows.len()).await,
             (Step::Wait(delay), _) => {
-                write_status(ctx, uid, &object, job, &rows).await?;
+                if !write_status(ctx, uid, &object, job, &rows).await? {
+                    return SOON;
+                }
                 return if delay.is_none() { expire(ctx, uid).await } else { Ok(delay) };
             }
             (_, None) => Ok(None),
@@ -52,6 +58,8 @@ pub async fn reconcile(ctx: Arc<Context>, uid: Uuid) -> Next {
             (Step::Replay(twin), Some(row)) => again(store.replay(row, twin).await),
             (Step::StartWindow, Some(row)) => again(store.start_window(row).await),
             (Step::Heartbeat(value), Some(row)) => again(store.heartbeat(row.id, &value).await),
+            // The job may have been deleted or cancelled, and its status could not record the hand-over.
+            (Step::HandOver(_), _) if !ctx.api_answers.load(Ordering::Relaxed) => SOON,
             (Step::HandOver(stage), Some(row)) => guest::hand_over(ctx, job, stage, row).await,
             (Step::SendCommand(exec), Some(row)) => guest::send_command(ctx, exec, row).await,
             (Step::Collect { stage, otherwise }, Some(row)) => guest::collect(ctx, stage, row, otherwise).await,
@@ -101,31 +109,33 @@ async fn serve(ctx: &Context, uid: Uuid, pool: &str) -> Next {
     AGAIN
 }
 
+/// False if the job is gone, which the cache has yet to hear.
 async fn write_status(
     ctx: &Context,
     uid: Uuid,
     object: &Object<AnalysisJob>,
     job: &AnalysisJob,
     rows: &[StageRow],
-) -> Result<()> {
+) -> Result<bool> {
     let status = report::status(job, rows);
     if job.status.as_ref() == Some(&status) {
-        return Ok(());
+        return Ok(true);
     }
-    if write(ctx, object, &status).await? {
+    let Some(news) = write(ctx, object, &status).await? else { return Ok(false) };
+    if news {
         ctx.job_queue.wake(uid);
     }
     if status.phase == Some(Phase::Failed) && !job.is_finished() {
         let (reason, message) = (status.reason.unwrap_or_default(), status.message.unwrap_or_default());
         ctx.warn::<AnalysisJob>(job.meta(), &reason, &message);
     }
-    Ok(())
+    Ok(true)
 }
 
-/// True if the reply shows that the job has changed otherwise too.
-async fn write(ctx: &Context, object: &Object<AnalysisJob>, status: &AnalysisJobStatus) -> Result<bool> {
+/// Whether the reply shows that the job has changed otherwise too; nothing if the job is gone.
+async fn write(ctx: &Context, object: &Object<AnalysisJob>, status: &AnalysisJobStatus) -> Result<Option<bool>> {
     let written = ctx.write_status(ctx.job_api(&object.namespace().unwrap_or_default()), object, status).await?;
-    Ok(written.is_some_and(|written| ctx.jobs.written(written)))
+    Ok(written.map(|written| ctx.jobs.written(written)))
 }
 
 /// Deletes a finished job when its time to live is up.
@@ -150,7 +160,7 @@ async fn end_vanished(ctx: &Context, uid: Uuid, rows: &[StageRow]) -> Next {
     let Some(row) = rows.last().filter(|row| row.closed_at.is_none()) else { return Ok(None) };
     let live = call(ctx.job_api(&row.namespace).get_metadata_opt(&row.job)).await?;
     if live.is_some_and(|live| kubernetes::uid(&live) == Some(uid)) {
-        return Ok(Some(Duration::from_secs(1)));
+        return SOON;
     }
     if row.state != State::Ended {
         ctx.leases_ended(ctx.store.end_stage(row, &plan::deleted()).await?);

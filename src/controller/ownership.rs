@@ -58,7 +58,8 @@ pub enum Found {
     Ours(Own),
     /// No marker, and this lock: what a clone looks like at first, and a destroy at last.
     Stub(String),
-    /// The vmid is taken and the token cannot see by what: also what our clone looks like until it joins its resource pool.
+    /// The vmid is taken and the token cannot see by what: also what our clone looks like until it joins its resource pool,
+    /// and what a leased VM looks like while the token lacks its rights. So this never ends a stage.
     Hidden,
     /// Says what it is.
     Foreign(String),
@@ -103,10 +104,10 @@ fn judge(installation: Uuid, vm: Vm, config: Config) -> Found {
 impl Found {
     /// The VM with this token, or else what is to become of its slot.
     pub fn expect(self, vmid: i32, token: Option<Uuid>) -> std::result::Result<Own, Discard> {
+        // A slot whose VM may be what is in the way does not drain.
+        let cure = if token.is_some() { "remove it" } else { "remove it, or move the pool's range" };
         let in_the_way = |what: &str| Discard {
-            message: format!(
-                "vmid {vmid} holds {what}, which sandpool will not touch; remove it, or move the pool's range"
-            ),
+            message: format!("vmid {vmid} holds {what}, which sandpool will not touch; {cure}"),
             blocks: Some("ForeignGuest"),
             ..Discard::default()
         };
@@ -118,7 +119,7 @@ impl Found {
             },
             Self::Nothing => Discard::because(format!("VM {vmid} was deleted in Proxmox")),
             Self::Stub(lock) => Discard { blocks: Some("StuckLock"), ..Discard::because(stuck_lock(vmid, &lock)) },
-            Self::Hidden => in_the_way("a guest that the token cannot see"),
+            Self::Hidden => Discard { unused_only: true, ..in_the_way("a guest that the token cannot see") },
             Self::Foreign(what) => in_the_way(&what),
         })
     }

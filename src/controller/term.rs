@@ -13,6 +13,7 @@ use kube::api::ListParams;
 use std::collections::HashMap;
 use std::fmt::Display;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 use tokio::sync::SetOnce;
 use tokio::time::sleep;
@@ -100,7 +101,9 @@ async fn keep_time(ctx: &Context) {
     let mut after_outage = true;
     loop {
         let tick = async {
-            call(ctx.pool_api().list_metadata(&ListParams::default().limit(1))).await?;
+            let probe = call(ctx.pool_api().list_metadata(&ListParams::default().limit(1))).await;
+            ctx.api_answers.store(probe.is_ok(), Ordering::Relaxed);
+            probe?;
             // An API server that has restarted answers calls for some time before it serves watches,
             // and a worker that watches cannot yet know that it has a VM.
             anyhow::Ok(ctx.store.tick(after_outage || !ctx.jobs.is_watching(), Duration::from_secs(2)).await?)

@@ -64,6 +64,7 @@ impl Driver {
                 return self.lost_contact(slot, error).await;
             }
             Ok(Found::Nothing) if slot.vm_state == VmState::Absent => return Ok(None),
+            Ok(Found::Hidden) if slot.handed_over => return Ok(None),
             found => match found?.expect(slot.vmid, slot.vm_token) {
                 Ok(own) => own,
                 Err(why) => return self.discard(slot, &why).await,

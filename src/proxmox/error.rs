@@ -79,8 +79,14 @@ impl Error {
 
     /// Proxmox looked at the request and failed it, for a reason that time alone will not cure.
     pub fn is_definite(&self) -> bool {
-        let passing =
-            ["no quorum", "got timeout", "lock request timeout", "VM is locked (backup)", "waiting on systemd"];
+        let passing = [
+            "no quorum",
+            "got timeout",
+            "lock request timeout",
+            "VM is locked (backup)",
+            "waiting on systemd",
+            "unexpected status",
+        ];
         // A start that times out has failed in earnest, although it says so in the words of a lock.
         (self.says("start failed") || !passing.iter().any(|text| self.says(text)))
             && matches!(self, Self::Refused { status: 400 | 500 | 501, .. } | Self::TaskFailed(_))

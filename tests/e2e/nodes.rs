@@ -74,6 +74,18 @@ async fn with_the_node_in_the_url_down_the_rest_carry_on_and_its_vms_go_when_it_
 }
 
 #[tokio::test]
+async fn a_slot_does_not_wait_for_ever_on_the_clone_task_of_a_dead_node() {
+    let w = World::new([pool("p", 9100, 9100).with(json!({"nodes": [{"name": "pve1"}]}))]).await;
+    w.change_secret(json!({"url": w.proxmox.url_of("pve2")})).await;
+    w.proxmox.configure(|settings| settings.clone_time = Duration::from_secs(600));
+    w.add(job("j", [timed("run", "p", 0)])).await;
+    w.until_true("SELECT vm_task IS NOT NULL FROM vm_pool_leases").await;
+    w.proxmox.set_node_up("pve1", false);
+    w.ends_clean().await;
+    assert_eq!(w.value("SELECT vm_state FROM vm_pool_leases").await, "absent");
+}
+
+#[tokio::test]
 async fn fifty_booting_guests_leave_a_node_an_api_worker() {
     let w = World::new([pool("p", 9100, 9149).with(json!({"proxmox": {"maxConcurrentOperations": 50}}))]).await;
     w.proxmox.configure(|s| (s.boot_time, s.agent_timeout) = (Duration::from_secs(4), Duration::from_millis(500)));

@@ -51,6 +51,47 @@ async fn the_api_server_is_down() {
 }
 
 #[tokio::test]
+async fn no_vm_is_handed_over_while_the_api_server_is_down() {
+    let w = World::new([pool("p", 9100, 9100)]).await;
+    w.proxmox.inject(Call::Start, Fault::Refuse(500, "got timeout".into()), 10_000);
+    w.add(job("j", [timed("run", "p", 0)])).await;
+    w.until_true("SELECT vm_state = 'starting' FROM vm_pool_leases").await;
+    w.stop_api_server().await;
+    w.until_true("SELECT now() - seen_at > '3 s' FROM sandpool.installation").await;
+    w.proxmox.clear_faults();
+    w.until_true("SELECT now() - (vm_ready ->> 'at')::timestamptz > '2 s' FROM vm_pool_leases").await;
+    assert_eq!(w.value("SELECT count(handed_over_at) FROM sandpool.stages").await, 0);
+    w.start_api_server().await;
+    w.succeeded("j").await;
+}
+
+#[tokio::test]
+async fn a_database_error_between_stages_is_no_verdict() {
+    let w = World::new([pool("p", 9100, 9100)]).await;
+    w.execute("ALTER TABLE sandpool.stages ADD CONSTRAINT broken CHECK (name <> 'second')").await;
+    w.add(job("j", [timed("first", "p", 0), timed("second", "p", 0)])).await;
+    until("the error", async || w.controller.log().contains("broken").then_some(())).await;
+    w.execute("ALTER TABLE sandpool.stages DROP CONSTRAINT broken").await;
+    assert_eq!(w.succeeded("j").await["stages"][1]["phase"], "Succeeded");
+}
+
+#[tokio::test]
+async fn the_token_loses_its_rights() {
+    let w = World::new([pool("p", 9100, 9102)]).await;
+    let vmid = w.lease("worker", "p").await;
+    w.add(job("command", [exec("run", "p", "sleep 3")])).await;
+    w.until_true("SELECT count(command_pid) = 1 FROM sandpool.stages").await;
+    w.proxmox.configure(|settings| settings.token_pool = Some("elsewhere".into()));
+    until("the command's VM to be missed", async || w.controller.log().contains("cannot see VM").then_some(())).await;
+    two_windows().await;
+    w.proxmox.configure(|settings| settings.token_pool = None);
+    w.succeeded("command").await;
+    assert!(w.proxmox.guest(vmid).is_some_and(|vm| vm.running));
+    w.release("worker").await;
+    w.ends_clean().await;
+}
+
+#[tokio::test]
 async fn proxmox_is_down() {
     survives(async |w| {
         w.proxmox.configure(|settings| settings.unreachable = true);

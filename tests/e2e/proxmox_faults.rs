@@ -16,8 +16,12 @@ async fn lost_replies_lock_timeouts_and_expired_tasks_cost_no_try_and_leak_no_vm
         .into_iter()
         .flat_map(|call| [Fault::LoseRequest, Fault::LoseReply, Fault::DropConnection].map(|fault| (call, fault)));
     let expired = [Call::Clone, Call::Start, Call::Stop, Call::Destroy].map(|call| (call, Fault::ExpireTask));
-    for (n, (call, fault)) in
-        lost.chain(expired).chain([(Call::Clone, late), (Call::Clone, Fault::StorageLockTimeout)]).enumerate()
+    let killed = [Call::Clone, Call::Start].map(|call| (call, Fault::TaskError("unexpected status".into())));
+    for (n, (call, fault)) in lost
+        .chain(expired)
+        .chain(killed)
+        .chain([(Call::Clone, late), (Call::Clone, Fault::StorageLockTimeout)])
+        .enumerate()
     {
         println!("{call:?} {fault:?}");
         w.proxmox.inject_on(call, 9100, fault, 1);
@@ -42,8 +46,9 @@ async fn definite_failures_spend_the_backoff_limit_and_slow_the_pool_down() {
     stack.proxmox.configure(|settings| settings.reason_phrase_only = true);
     let w = World::on(stack, [pool("p", 9100, 9103)]).await;
     w.proxmox.inject(Call::Start, Fault::TaskError("start failed: QEMU exited with code 1".into()), 1);
-    w.proxmox.inject(Call::Clone, Fault::TaskError("no space left".into()), 2);
+    w.proxmox.inject(Call::Clone, Fault::TaskError("disk image 'vm-9100-cloudinit' already exists".into()), 2);
     w.run_job("lucky", "p").await;
+    assert_eq!(w.value("SELECT count(*) FROM sandpool.lease_history WHERE reason = 'ProvisioningFailed'").await, 3);
 
     w.proxmox.inject(Call::Clone, Fault::Refuse(500, "Linked clone feature is not supported".into()), 1000);
     let before = w.proxmox.calls(Call::Clone);

@@ -63,6 +63,26 @@ async fn a_dead_or_tampered_warm_vm_is_replaced_without_the_job_noticing() {
 }
 
 #[tokio::test]
+async fn a_warm_vm_whose_agent_is_first_asked_for_a_command_is_checked_all_the_same() {
+    let stack = Stack::start(BINARY).await;
+    let controller = stack.install_with(|command| _ = command.env("SANDPOOL_RESYNC_SECONDS", "3600")).await;
+    let w = World { controller, stack };
+    w.add_pool(pool("p", 9100, 9100).with(json!({"warm": 1, "readiness": {"until": "Started"}}))).await;
+    let harms: [&dyn Fn(); 2] =
+        [&|| w.proxmox.power_off(9100), &|| w.proxmox.set_config(9100, "net0", Some("virtio,bridge=office"))];
+    for (n, harm) in harms.iter().enumerate() {
+        w.until_true("SELECT vm_state = 'ready' AND status <> 'leased' FROM vm_pool_leases").await;
+        harm();
+        let name = format!("j{n}");
+        w.add(job(&name, [exec("run", "p", "echo hi")]).with(json!({"backoffLimit": 0}))).await;
+        w.succeeded(&name).await;
+        let replaced =
+            format!("SELECT count(*) FROM sandpool.lease_history WHERE job = '{name}' AND reason = 'Requeued'");
+        assert_eq!(w.value(&replaced).await, 1, "harm {n}");
+    }
+}
+
+#[tokio::test]
 async fn a_job_takes_over_a_booting_vm_and_a_stopped_one_is_replaced_unasked() {
     let w = World::new([]).await;
     w.proxmox.configure(|s| (s.boot_time, s.agent_timeout) = (Duration::from_secs(3), Duration::from_millis(200)));

@@ -7,7 +7,7 @@ use crate::api::job::{AnalysisJob, Exec, HEARTBEAT, Output, Stage};
 use crate::controller::between;
 use crate::controller::connections::Connection;
 use crate::controller::context::Context;
-use crate::controller::ownership::{Marker, Own, inspect};
+use crate::controller::ownership::{Found, Marker, Own, inspect};
 use crate::controller::queue::Next;
 use crate::proxmox::agent::Exit;
 use crate::proxmox::qemu::Vm;
@@ -25,16 +25,21 @@ struct Held<'a> {
     lease: &'a Lease,
     pool: &'a Pool,
     connection: Arc<Connection>,
+    handed_over: bool,
 }
 
 impl<'a> Held<'a> {
     async fn by(ctx: &'a Context, row: &'a StageRow) -> Result<Self> {
         let (lease, pool) = row.lease.as_ref().zip(row.target.as_ref()).context("the stage has no lease")?;
-        Ok(Self { ctx, lease, pool, connection: ctx.proxmox.get(&pool.recipe.secret).await? })
+        let connection = ctx.proxmox.get(&pool.recipe.secret).await?;
+        Ok(Self { ctx, lease, pool, connection, handed_over: row.handed_over_at.is_some() })
     }
 
     async fn find(&self) -> proxmox::Result<Result<Own, Discard>> {
         let found = inspect(&self.connection.client, self.ctx.installation, self.lease.vmid, &self.lease.node).await?;
+        if found == Found::Hidden && self.handed_over {
+            return Err(Error::NotSent(format!("the token cannot see VM {}", self.lease.vmid)));
+        }
         Ok(found.expect(self.lease.vmid, self.lease.vm_token))
     }
 

@@ -18,8 +18,9 @@ pub struct CommandResult {
 pub fn status(job: &AnalysisJob, rows: &[StageRow]) -> AnalysisJobStatus {
     let previous = job.status.clone().unwrap_or_default();
     let observed_generation = job.metadata.generation.unwrap_or_default();
-    // A verdict is final, even if its rows have been pruned or restored.
-    let Some(row) = rows.last().filter(|_| !job.is_finished()) else {
+    // A verdict is final, even if its rows have been pruned or restored. So only a closed job gets one.
+    let between_stages = |row: &StageRow| row.state == State::Ended && row.closed_at.is_none();
+    let Some(row) = rows.last().filter(|row| !job.is_finished() && !between_stages(row)) else {
         return AnalysisJobStatus { observed_generation, ..previous };
     };
     let (phase, cause) = progress(row);

@@ -45,6 +45,10 @@ impl Driver {
             match client.finish(task).await {
                 Ok(_) | Err(Error::TaskFailed(_)) => self.ctx.store.close_clone(slot, false).await?,
                 Err(error) if error.says("no such task") => self.ctx.store.track_clone(slot, None).await?,
+                // The task's node may never come back.
+                Err(Error::Refused { .. }) if !plan::settling(slot, self.ctx.controller.clone_settle) => {
+                    self.ctx.store.track_clone(slot, None).await?;
+                }
                 Err(error) => return Err(error.into()),
             }
             return AGAIN;

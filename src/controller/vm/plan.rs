@@ -51,8 +51,13 @@ pub enum Cleanup {
     Discard(Discard),
 }
 
+/// Whether a clone of unknown outcome may still take effect.
+pub fn settling(slot: &Slot, settle: Duration) -> bool {
+    slot.vm_clone_open && slot.vm_created_at.is_some_and(|at| between(at, slot.now) < settle)
+}
+
 pub fn cleanup(slot: &Slot, found: Found, settle: Duration) -> Cleanup {
-    let settling = slot.vm_clone_open && slot.vm_created_at.is_some_and(|at| between(at, slot.now) < settle);
+    let settling = settling(slot, settle);
     let found = match found {
         Found::Nothing | Found::Stub(_) | Found::Hidden if settling => return Cleanup::Settle,
         Found::Nothing => return Cleanup::Vacate,

@@ -127,7 +127,9 @@ impl Driver {
     async fn clone_failed(&self, slot: &Slot, error: Error) -> Next {
         let store = &self.ctx.store;
         let message = format!("cannot clone: {error}");
-        let collided = error.says("already exists") || error.says("File exists");
+        // A leaked disk also "already exists", and trying again would not get past it.
+        let collided =
+            error.says("config file already exists") || (error.says("atomic file") && error.says("File exists"));
         if error.node_is_down() {
             self.shun(slot.pool.uid, &slot.node);
         } else if error.is_definite() && !collided {
@@ -203,9 +205,14 @@ impl Driver {
     }
 
     async fn unused_vm(&self, client: &Client, slot: &Slot) -> ControlFlow<Next, Own> {
+        let unfit = |why: &str| Discard::because(format!("VM {} {why}", slot.vmid));
         Break(match self.inspect(client, slot).await.map(|found| found.expect(slot.vmid, slot.vm_token)) {
-            Ok(Ok(own)) if own.marker.job.is_none() => return Continue(own),
-            Ok(Ok(_)) => self.discard(slot, &Discard::because(format!("VM {} has been used", slot.vmid))).await,
+            Ok(Ok(own)) if own.marker.job.is_some() => self.discard(slot, &unfit("has been used")).await,
+            // A warm VM comes here again if its job needs the agent.
+            Ok(Ok(own)) if slot.vm_ready.as_ref().is_some_and(|ready| ready.digest != own.config.digest) => {
+                self.discard(slot, &unfit("was changed after it became ready")).await
+            }
+            Ok(Ok(own)) => return Continue(own),
             Ok(Err(why)) => self.discard(slot, &why).await,
             Err(error) => self.lost_contact(slot, error).await,
         })
@@ -222,13 +229,16 @@ impl Driver {
             true => client.addresses(vm).await.map(|addresses| Some(addresses).filter(|found| !found.is_empty())),
             false => client.ping(vm).await.map(|()| Some(Vec::new())),
         };
+        let stopped = format!("VM {} is not running", vm.vmid);
         let (hopeless, cause) = match answer {
             Ok(Some(addresses)) => return Continue(addresses),
             Ok(None) => (false, "the guest has no IP address".into()),
-            Err(error) if error.status() == Some(500) || error.status() == Some(403) => (
-                error.says("No QEMU guest agent configured") || error.says(&format!("VM {} is not running", vm.vmid)),
-                error.to_string(),
-            ),
+            Err(error) if slot.vm_ready.is_some() && error.says(&stopped) => {
+                return Break(self.discard(slot, &Discard::because(stopped)).await);
+            }
+            Err(error) if error.status() == Some(500) || error.status() == Some(403) => {
+                (error.says("No QEMU guest agent configured") || error.says(&stopped), error.to_string())
+            }
             Err(error) => return Break(self.lost_contact(slot, error).await),
         };
         let waited = slot.vm_started_at.map(|at| between(at, slot.now)).unwrap_or_default();
