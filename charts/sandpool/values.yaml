@@ -21,7 +21,7 @@ controller:
 
 # Enough for 20,000 queued jobs; see docs/performance.md.
 resources:
-  requests: {cpu: 100m, memory: 64Mi}
+  requests: {cpu: 100m, memory: 128Mi}
   limits: {memory: 512Mi}
 nodeSelector: {}
 tolerations: []
