@@ -111,20 +111,16 @@ impl Driver {
         self.ctx.survey_queue.wake(pool_uid);
     }
 
-    async fn operation(&self, pool: &Pool) -> Result<OwnedSemaphorePermit> {
+    fn operations(&self, pool: &Pool) -> Arc<Semaphore> {
         let limit = pool.recipe.max_operations;
-        let semaphore = {
-            let mut operations = lock(&self.operations);
-            operations.retain(|uid, (size, semaphore)| {
-                Arc::strong_count(semaphore) > 1 && (*uid != pool.uid || *size == limit)
-            });
-            operations
-                .entry(pool.uid)
-                .or_insert_with(|| (limit, Arc::new(Semaphore::new(limit.max(1) as usize))))
-                .1
-                .clone()
-        };
-        Ok(semaphore.acquire_owned().await?)
+        let mut operations = lock(&self.operations);
+        operations
+            .retain(|uid, (size, semaphore)| Arc::strong_count(semaphore) > 1 && (*uid != pool.uid || *size == limit));
+        operations.entry(pool.uid).or_insert_with(|| (limit, Arc::new(Semaphore::new(limit.max(1) as usize)))).1.clone()
+    }
+
+    async fn operation(&self, pool: &Pool) -> Result<OwnedSemaphorePermit> {
+        Ok(self.operations(pool).acquire_owned().await?)
     }
 
     async fn offer_room(&self) -> Result<()> {

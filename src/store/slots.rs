@@ -210,16 +210,18 @@ impl Store {
         self.change(sql!(mark, slot.vmid, slot.vm_token, node)).await.map(drop)
     }
 
-    /// Returns the job that can now have the VM. A job that took the slot meanwhile may need more than was checked.
-    pub async fn mark_ready(&self, slot: &Slot, node: &str, ready: &Ready) -> Result<Option<Uuid>> {
+    /// Returns whether the VM now counts as ready, and the job that holds its slot.
+    /// A job that took the slot meanwhile may need more than was checked.
+    pub async fn mark_ready(&self, slot: &Slot, node: &str, ready: &Ready) -> Result<(bool, Option<Uuid>)> {
         let mark = "
             WITH mended AS (UPDATE sandpool.pools SET failures = 0, retry_at = NULL WHERE uid = $6 AND failures > 0)
             UPDATE public.vm_pool_leases SET vm_state = CASE WHEN needs_agent AND NOT $5 THEN 'starting' ELSE 'ready' END,
                 vm_ready = $4 || jsonb_build_object('at', now()), node = $3, vm_started_at = coalesce(vm_started_at, now()),
                 problem = NULL, problem_message = NULL
             WHERE vmid = $1 AND vm_token = $2 AND vm_state = 'starting'
-            RETURNING (SELECT to_json(job_uid) FROM sandpool.stages WHERE id = stage_id)";
-        self.first(sql!(mark, slot.vmid, slot.vm_token, node, Json(ready), ready.agent, slot.pool.uid)).await
+            RETURNING json_build_array(vm_state = 'ready', (SELECT job_uid FROM sandpool.stages WHERE id = stage_id))";
+        let marked = self.first(sql!(mark, slot.vmid, slot.vm_token, node, Json(ready), ready.agent, slot.pool.uid));
+        Ok(marked.await?.unwrap_or_default())
     }
 
     pub async fn relocate(&self, slot: &Slot, node: &str) -> Result<()> {

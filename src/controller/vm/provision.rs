@@ -15,10 +15,12 @@ use uuid::Uuid;
 
 impl Driver {
     pub(super) async fn clone_vm(&self, slot: &Slot) -> Next {
-        let _operation = self.operation(&slot.pool).await?;
-        // The wait may have been long.
-        let slot = self.ctx.store.slot(slot.vmid).await?.filter(|slot| slot.vm_state == VmState::Pending);
-        let Some(slot) = slot else { return AGAIN };
+        let (_operation, slot) = match self.operations(&slot.pool).try_acquire_owned() {
+            Ok(operation) => (operation, Some(slot.clone())),
+            // The wait may be long, and the slot may change meanwhile.
+            Err(_) => (self.operation(&slot.pool).await?, self.ctx.store.slot(slot.vmid).await?),
+        };
+        let Some(slot) = slot.filter(|slot| slot.vm_state == VmState::Pending) else { return AGAIN };
         if let Some(reason) = &slot.pool.not_ready {
             return self.discard(&slot, &Discard::because(format!("the pool is not ready ({reason})"))).await;
         }
@@ -194,14 +196,14 @@ impl Driver {
             },
         };
         let ready = Ready { at: slot.now, digest: own.config.digest, agent: needs_agent, addresses };
-        let holder = self.ctx.store.mark_ready(slot, &own.vm.node, &ready).await?;
+        let (settled, holder) = self.ctx.store.mark_ready(slot, &own.vm.node, &ready).await?;
         holder.into_iter().for_each(|uid| self.ctx.job_queue.wake(uid));
         self.ctx.pool_queue.wake(slot.pool.uid);
         if slot.vm_ready.is_none() {
             let before = slot.vm_created_at.map(|at| between(at, slot.now)).unwrap_or_default();
             self.ctx.controller.metrics.provisioned(&slot.pool.name, before + began.elapsed());
         }
-        AGAIN
+        if settled { Ok(None) } else { AGAIN }
     }
 
     async fn unused_vm(&self, client: &Client, slot: &Slot) -> ControlFlow<Next, Own> {
