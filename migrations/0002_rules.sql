@@ -106,7 +106,7 @@ BEGIN
         VALUES (OLD.lease_id, OLD.vmid, nullif(OLD.node, ''), pool.name, OLD.guest_type, OLD.vm_template, stage.namespace,
             stage.job, stage.name, coalesce(stage.analysis_id, OLD.analysis_id), stage.sample_sha256, stage.sample_name,
             NEW.end_reason, NEW.end_message, stage.queued_at, OLD.acquired_at,
-            CASE WHEN OLD.stage_id IS NULL THEN OLD.acquired_at ELSE stage.handed_over_at END);
+            CASE WHEN OLD.stage_id IS NULL THEN OLD.acquired_at WHEN stage.vmid = OLD.vmid THEN stage.handed_over_at END);
         IF outsider THEN
             PERFORM pg_notify('sandpool', json_build_object('pool_uid', pool.uid, 'pool', pool.name, 'vmid', OLD.vmid,
                 'job_uid', stage.job_uid, 'reason', NEW.end_reason)::text);

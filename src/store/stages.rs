@@ -123,7 +123,16 @@ pub struct Ending {
     /// The lease goes on until the job closes.
     pub keep: bool,
     /// Record a hand-over that the database had forgotten, so that the stage is not run again.
-    pub forgotten_hand_over: bool,
+    pub forgotten_hand_over: Option<HandOver>,
+}
+
+/// A hand-over as a job's status shows it.
+#[derive(Serialize, Clone, Debug, PartialEq)]
+pub struct HandOver {
+    pub at: Timestamp,
+    pub vmid: Option<i32>,
+    pub node: Option<String>,
+    pub addresses: Vec<(String, String)>,
 }
 
 /// The head of a queue has been dealt with: given `vmid`, or else put on hold.
@@ -253,13 +262,14 @@ impl Store {
         let end = "
             WITH stage AS (
                 UPDATE sandpool.stages s SET state = 'ended', hold = NULL, outcome = $3 #>> '{}', reason = $4, message = $5, result = $6,
-                    kept = $7, ended_at = now(), node = coalesce($9, node),
-                    handed_over_at = coalesce(handed_over_at, CASE WHEN $8 THEN now() END)
+                    kept = $7, ended_at = now(), handed_over_at = coalesce(handed_over_at, ($8 ->> 'at')::timestamptz),
+                    vmid = coalesce(($8 ->> 'vmid')::integer, vmid), node = coalesce($8 ->> 'node', $9, node),
+                    addresses = coalesce($8 -> 'addresses', addresses)
                 WHERE id = $1 AND state <> 'ended' AND lease_id IS NOT DISTINCT FROM $2 RETURNING *),
             lease AS (
                 UPDATE public.vm_pool_leases l SET stale_seconds = NULL, status = CASE WHEN kept THEN 'leased' ELSE 'released' END,
                     end_reason = CASE WHEN NOT kept THEN coalesce($4, 'Succeeded') END, end_message = CASE WHEN NOT kept THEN $5 END
-                FROM stage WHERE l.vmid = stage.vmid AND stage_id = stage.id RETURNING pool_uid, pool, l.vmid, kept)
+                FROM stage WHERE l.vmid = $10 AND stage_id = stage.id RETURNING pool_uid, pool, l.vmid, kept)
             SELECT json_build_object('pool_uid', pool_uid, 'pool', pool, 'vmid', vmid, 'reason', coalesce($4, 'Succeeded'))
             FROM lease WHERE NOT kept";
         let Ending { outcome, reason, message, result, keep, forgotten_hand_over } = ending;
@@ -273,8 +283,9 @@ impl Store {
             message,
             result,
             keep,
-            forgotten_hand_over,
-            node
+            Json(forgotten_hand_over),
+            node,
+            row.vmid
         ))
         .await
     }

@@ -35,8 +35,9 @@ async fn a_restored_database_hands_out_no_used_vm_and_destroys_what_it_forgot() 
 
     let fresh = w.proxmox.guest(vmid(&w.running("new", "work").await)).unwrap();
     assert!(used.iter().all(|vm| vm.instance != fresh.instance));
-    for name in ["was-absent", "was-no-slot"] {
-        assert!(w.failed(name, "VmLost", "restored from a backup").await["stages"][0]["vmid"].is_u64());
+    for (name, vm) in ["was-absent", "was-no-slot"].into_iter().zip(&used[1..]) {
+        let stage = &w.failed(name, "VmLost", "restored from a backup").await["stages"][0];
+        assert_eq!((&stage["vmid"], &stage["node"]), (&json!(vm.vmid), &json!(vm.node)), "{name}");
     }
     for vm in &used {
         w.destroyed(vm).await;

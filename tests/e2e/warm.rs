@@ -72,13 +72,13 @@ async fn a_warm_vm_whose_agent_is_first_asked_for_a_command_is_checked_all_the_s
         [&|| w.proxmox.power_off(9100), &|| w.proxmox.set_config(9100, "net0", Some("virtio,bridge=office"))];
     for (n, harm) in harms.iter().enumerate() {
         w.until_true("SELECT vm_state = 'ready' AND status <> 'leased' FROM vm_pool_leases").await;
+        let harmed = w.proxmox.guest(9100).unwrap();
         harm();
         let name = format!("j{n}");
         w.add(job(&name, [exec("run", "p", "echo hi")]).with(json!({"backoffLimit": 0}))).await;
         w.succeeded(&name).await;
-        let replaced =
-            format!("SELECT count(*) FROM sandpool.lease_history WHERE job = '{name}' AND reason = 'Requeued'");
-        assert_eq!(w.value(&replaced).await, 1, "harm {n}");
+        let ran = w.proxmox.record().into_iter().rfind(|entry| entry.action == Action::Exec).unwrap();
+        assert_ne!(ran.instance, harmed.instance, "harm {n}");
     }
 }
 

@@ -3,7 +3,7 @@
 use crate::api::job::{AnalysisJob, Exec, HEARTBEAT, Stage, finish_annotation};
 use crate::controller::between;
 use crate::store::slots::VmState;
-use crate::store::stages::{Ending, Outcome, StageRow, State};
+use crate::store::stages::{Ending, HandOver, Outcome, StageRow, State};
 use crate::store::storable;
 use jiff::Timestamp;
 use std::time::Duration;
@@ -34,12 +34,12 @@ pub enum Step<'a> {
 
 pub fn failure(reason: &str, message: impl Into<String>) -> Ending {
     let (reason, message) = (Some(reason.into()), Some(message.into()));
-    Ending { outcome: Outcome::Failed, reason, message, result: None, keep: false, forgotten_hand_over: false }
+    Ending { outcome: Outcome::Failed, reason, message, result: None, keep: false, forgotten_hand_over: None }
 }
 
 pub fn success(stage: &Stage, outcome: Outcome) -> Ending {
     let keep = stage.keep && outcome == Outcome::Succeeded;
-    Ending { outcome, reason: None, message: None, result: None, keep, forgotten_hand_over: false }
+    Ending { outcome, reason: None, message: None, result: None, keep, forgotten_hand_over: None }
 }
 
 pub fn deleted() -> Ending {
@@ -81,19 +81,26 @@ pub fn plan<'a>(job: &'a AnalysisJob, rows: &[StageRow]) -> Step<'a> {
     }
 }
 
-fn shows_hand_over(job: &AnalysisJob, position: usize) -> bool {
-    job.status.as_ref().and_then(|status| status.stages.get(position)).is_some_and(|stage| stage.start_time.is_some())
+fn shown_hand_over(job: &AnalysisJob, position: usize) -> Option<HandOver> {
+    let shown = job.status.as_ref()?.stages.get(position)?;
+    Some(HandOver {
+        at: shown.start_time.as_ref()?.0,
+        vmid: shown.vmid,
+        node: shown.node.as_deref().map(storable),
+        addresses: shown.addresses.iter().map(|address| (storable(&address.ip), storable(&address.mac))).collect(),
+    })
 }
 
 /// What ends a stage from outside, whatever its kind and state.
 fn interruption(job: &AnalysisJob, stage: &Stage, row: &StageRow, earlier: &[StageRow]) -> Option<Ending> {
     let unrecorded = earlier.len() + usize::from(row.state == State::Running)..job.spec.stages.len();
-    if job.is_finished() || unrecorded.into_iter().any(|position| shows_hand_over(job, position)) {
+    if job.is_finished() || unrecorded.into_iter().any(|position| shown_hand_over(job, position).is_some()) {
         let lost = failure(
             "VmLost",
             "the database has no record of all that this job did; it may have been restored from a backup",
         );
-        return Some(Ending { forgotten_hand_over: row.twin.is_none() && shows_hand_over(job, earlier.len()), ..lost });
+        let forgotten = row.twin.is_none() && row.handed_over_at.is_none();
+        return Some(Ending { forgotten_hand_over: shown_hand_over(job, earlier.len()).filter(|_| forgotten), ..lost });
     }
     if let Some(value) = job.annotation(&finish_annotation(&stage.name)) {
         return Some(finish(stage, row, value));
@@ -185,7 +192,8 @@ fn running<'a>(job: &AnalysisJob, stage: &'a Stage, row: &StageRow, position: us
         return Step::End(ending);
     }
     // The status is the second record of the hand-over, and the only way for a worker to learn of it.
-    let once_reported = |step| if shows_hand_over(job, position) { step } else { Step::Wait(Some(Duration::ZERO)) };
+    let once_reported =
+        |step| if shown_hand_over(job, position).is_some() { step } else { Step::Wait(Some(Duration::ZERO)) };
     if let Some(exec) = &stage.exec {
         return once_reported(Step::SendCommand(exec));
     }
