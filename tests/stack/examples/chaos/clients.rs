@@ -16,6 +16,8 @@ use crate::{Run, faults};
 
 pub const SHORT_WINDOW: u64 = 5;
 pub const LONG_WINDOW: u64 = 30;
+/// Far beyond the short window, since the frequent outages do not count as silence.
+const SLOW_HEARTBEAT: Duration = Duration::from_secs(LONG_WINDOW * 2 / 3);
 const JOB_LIMIT: Duration = Duration::from_secs(150);
 const RETRY: Duration = Duration::from_millis(250);
 
@@ -148,7 +150,7 @@ async fn work(run: &Run, plan: &mut Plan) {
         timeout(Duration::from_secs(1), patch).await.ok()?.ok()
     };
     let (pause, length) = match plan.kind {
-        Kind::SlowWorker => (Duration::from_secs(SHORT_WINDOW + 3), Duration::from_secs(SHORT_WINDOW + 4)),
+        Kind::SlowWorker => (SLOW_HEARTBEAT, SLOW_HEARTBEAT + Duration::from_secs(1)),
         _ => (RETRY, Duration::from_millis(plan.random.u64(..1500))),
     };
     let end = Instant::now() + length;
