@@ -1,12 +1,19 @@
 //! Broken promises, as far as the simulator's record shows them.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use crate::proxmox::{Action, Actor, Entry};
 
 /// The `namespace/job/stage` for which a VM's description says that it was handed over.
 pub fn stamp(description: &str) -> Option<&str> {
     description.split(' ').find_map(|field| field.strip_prefix("job="))
+}
+
+/// Of the entries that bear one stamp, the instance that got it last. The others were given up before their hand-over.
+/// It need not be the newest, since a warm VM can replace one that was cloned after it.
+pub fn last_marked<'a>(entries: impl IntoIterator<Item = &'a Entry>) -> Option<u64> {
+    let mut seen = HashSet::new();
+    entries.into_iter().map(|entry| entry.instance).filter(|instance| seen.insert(*instance)).last()
 }
 
 pub fn breaches(record: &[Entry]) -> Vec<String> {
@@ -34,4 +41,28 @@ pub fn breaches(record: &[Entry]) -> Vec<String> {
         }
     }
     breaches
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_stage_has_the_vm_that_was_marked_last_whichever_is_newer_or_goes_first() {
+        let entry = |&instance| Entry {
+            at: jiff::Timestamp::UNIX_EPOCH,
+            actor: Actor::Api,
+            action: Action::Configured,
+            vmid: 9100,
+            instance,
+            made_by: Actor::Api,
+            template: false,
+            node: String::new(),
+            source: None,
+            description: String::new(),
+        };
+        for (instances, expected) in [(&[][..], None), (&[1, 2, 1], Some(2)), (&[2, 2, 1, 2, 1], Some(1))] {
+            assert_eq!(last_marked(&instances.iter().map(entry).collect::<Vec<_>>()), expected, "{instances:?}");
+        }
+    }
 }

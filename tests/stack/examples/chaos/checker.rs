@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use serde_json::Value;
-use stack::judge::stamp;
+use stack::judge::{last_marked, stamp};
 use stack::manifests::Manifest;
 use stack::proxmox::{Action, Actor, Entry};
 
@@ -47,8 +47,7 @@ fn judge_stage(job: &Job, spec: &Value, status: &Value, marked: &Marked) -> Opti
         return (!entries.is_empty() || status["replayed"] != true).then_some("promise 7: a repeated job took a VM");
     }
     let vmid = status["vmid"].as_u64()?;
-    // A VM that was marked for this stage before the last one was given up before its hand-over.
-    let instance = entries.iter().map(|entry| entry.instance).max();
+    let instance = last_marked(entries.iter().copied());
     let own: Vec<_> = entries.iter().filter(|entry| Some(entry.instance) == instance).collect();
     let Some(first) = own.first().filter(|first| u64::from(first.vmid) == vmid) else {
         return Some("promise 2: the status shows another VM than the stage's own");
