@@ -76,7 +76,7 @@ pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
         (Ok(pools), _) => {
             findings.add("ok", "CRDs", "installed");
             let namespace = check_webhook(&kube, &mut findings).await;
-            let namespace = cluster.namespace.or(namespace).unwrap_or(kube.default_namespace().into());
+            let namespace = cluster.namespace.or(namespace);
             if pools.is_empty() {
                 findings.add(
                     "warning",
@@ -85,7 +85,7 @@ pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
                 );
             }
             for pool in &pools {
-                check_pool(&kube, &namespace, pool, &mut findings).await;
+                check_pool(&kube, namespace.as_deref(), pool, &mut findings).await;
             }
         }
     }
@@ -131,7 +131,7 @@ async fn check_webhook(kube: &kube::Client, findings: &mut Findings) -> Option<S
     Some(webhook.client_config.service?.namespace)
 }
 
-async fn check_pool(kube: &kube::Client, namespace: &str, pool: &VmPool, findings: &mut Findings) {
+async fn check_pool(kube: &kube::Client, namespace: Option<&str>, pool: &VmPool, findings: &mut Findings) {
     let (subject, status) = (&format!("pool {}", pool.name_any()), pool.status.clone().unwrap_or_default());
     let before = findings.0.len();
     check_proxmox(kube, namespace, pool, subject, findings).await;
@@ -155,11 +155,24 @@ async fn check_pool(kube: &kube::Client, namespace: &str, pool: &VmPool, finding
     }
 }
 
-async fn check_proxmox(kube: &kube::Client, namespace: &str, pool: &VmPool, subject: &str, findings: &mut Findings) {
+async fn check_proxmox(
+    kube: &kube::Client,
+    known_namespace: Option<&str>,
+    pool: &VmPool,
+    subject: &str,
+    findings: &mut Findings,
+) {
     let inputs = Inputs::of(&pool.spec);
     let name = inputs.secret.clone();
+    let namespace = known_namespace.unwrap_or(kube.default_namespace());
     let client = match call(Api::<Secret>::namespaced(kube.clone(), namespace).get_opt(&name)).await {
         Err(error) => return findings.cannot_tell(subject, &error),
+        // Advice to create it here could put the token in a namespace that others can read.
+        Ok(None) if known_namespace.is_none() => {
+            let message =
+                format!("namespace {namespace:?} has no Secret {name:?}; name the controller's namespace with -n");
+            return findings.add("skipped", subject, message);
+        }
         Ok(None) => Err(Unusable::Missing { name, namespace: namespace.into() }),
         Ok(Some(secret)) => credentials(&secret)
             .and_then(|c| Client::new(&c, Arc::new(ReadOnly)))

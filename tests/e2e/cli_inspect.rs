@@ -162,6 +162,7 @@ async fn doctor_finds_each_fault_and_names_its_cure() {
     let w = World::on(stack, [pool("p", 9100, 9103)]).await;
     w.lease("ours", "p").await;
     assert!(data(&w, "doctor -n sandpool").await.as_array().unwrap().iter().all(|finding| finding["verdict"] == "ok"));
+    prints(&w, "doctor", 0, &["skipped  pool p: namespace \"default\" has no Secret", "namespace with -n"]).await;
 
     w.controller.kill();
     w.proxmox.add(Guest::container(9103, "pve2"));
@@ -180,7 +181,13 @@ async fn doctor_finds_each_fault_and_names_its_cure() {
     w.proxmox.configure(|settings| settings.unreachable = true);
     prints(&w, "doctor -n sandpool", 1, &["cannot reach Proxmox", "Check url in the Secret"]).await;
     w.kubectl(&["delete", "validatingwebhookconfiguration", "sandpool"]).await;
-    prints(&w, "doctor", 1, &["none is registered", "Secret \"proxmox\" is missing from namespace \"default\""]).await;
+    prints(
+        &w,
+        "doctor -n default",
+        1,
+        &["none is registered", "Secret \"proxmox\" is missing from namespace \"default\""],
+    )
+    .await;
 }
 
 #[tokio::test]

@@ -207,6 +207,7 @@ fn explain(stack: &Stack) {
   export DATABASE_URL={database}
   kubectl apply -f examples/jobs.yaml
   sandpool status linux
+  sandpool doctor -n sandpool
   kubectl explain analysisjob.spec.stages
   psql "$DATABASE_URL" -c 'TABLE vm_pool_leases'
   tail -f {dir}/controller-1.log
