@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, anyhow, bail, ensure};
 use clap::Parser;
 use serde_json::{Value, json};
+use stack::proxmox::Guest;
 use stack::{Stack, until};
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -48,6 +49,7 @@ async fn main() -> Result<()> {
         run_burst(&stack).await?;
         abandon_lease(&stack).await?;
         run_on_warm_vm(&stack).await?;
+        roll_out_template(&stack).await;
         sum_up(&stack).await
     };
     if let Err(error) = tour.await {
@@ -149,6 +151,8 @@ async fn run_on_warm_vm(stack: &Stack) -> Result<()> {
     heading("Three warm VMs on three nodes, and a command in a guest");
     let nodes = r#"{"spec":{"nodes":[{"name":"pve1"},{"name":"pve2"},{"name":"pve3"}]}}"#;
     show(stack, &["patch", "vmpool", "linux", "--type=merge", "-p", nodes]).await;
+    let readiness = r#"{"spec":{"readiness":{"until":"Address"}}}"#;
+    show(stack, &["patch", "vmpool", "linux", "--type=merge", "-p", readiness]).await;
     show(stack, &["scale", "vmpool", "linux", "--replicas=3"]).await;
     until("three warm VMs", async || (stack.pool("linux").await["status"]["warm"] == 3).then_some(())).await;
     let warm = stack.proxmox.clones().into_iter().filter(|vm| vm.source == Some(9001));
@@ -164,11 +168,26 @@ async fn run_on_warm_vm(stack: &Stack) -> Result<()> {
     })
     .await;
     let vmid = stage["vmid"].as_u64().unwrap_or_default();
-    println!("VM {vmid} printed {}, and the exit code was {}.", stage["output"]["stdout"], stage["exitCode"]);
+    let ip = text(&stage["addresses"][0]["ip"]);
+    println!("VM {vmid} at {ip} printed {}, and the exit code was {}.", stage["output"]["stdout"], stage["exitCode"]);
     ensure!(warm.contains_key(&vmid), "the job did not get a warm VM");
+    ensure!(!ip.is_empty(), "the status shows no address");
+    Ok(())
+}
+
+async fn roll_out_template(stack: &Stack) {
+    heading("A new template replaces the warm VMs");
+    stack.proxmox.add(Guest::template(9002, "pve1"));
+    show(stack, &["patch", "vmpool", "linux", "--type=merge", "-p", r#"{"spec":{"template":{"vmid":9002}}}"#]).await;
+    until("three warm VMs of the new template", async || {
+        let replaced = stack.proxmox.clones().iter().map(|vm| vm.source).eq([Some(9002); 3]);
+        let status = &stack.pool("linux").await["status"];
+        (replaced && status["warm"] == 3 && status["outdated"] == 0).then_some(())
+    })
+    .await;
+    println!("All three are clones of 9002, and status.outdated is 0: template 9001 can go.");
     show(stack, &["scale", "vmpool", "linux", "--replicas=0"]).await;
     until("the warm VMs to go", async || stack.proxmox.clones().is_empty().then_some(())).await;
-    Ok(())
 }
 
 async fn sum_up(stack: &Stack) -> Result<()> {
