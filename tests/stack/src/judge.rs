@@ -24,9 +24,9 @@ pub fn breaches(record: &[Entry]) -> Vec<String> {
             breaches.push(format!("promise 3: {action:?} on {vmid}, which is not sandpool's"));
         }
         let Some(stamp) = stamp(&entry.description) else {
-            breaches.extend(
-                (*action == Action::Exec).then(|| format!("promise 2: a command ran on {vmid} before hand-over")),
-            );
+            if matches!(action, Action::Exec | Action::Script) {
+                breaches.push(format!("promise 2: a command ran on {vmid} before hand-over"));
+            }
             continue;
         };
         let first = *holders.entry(instance).or_insert(stamp);

@@ -38,7 +38,7 @@ pub use wait::{until, until_within};
 use kubernetes::Kubernetes;
 use network::Network;
 use postgres::Postgres;
-use proxmox::{Guest, Proxmox};
+use proxmox::{Guest, Host, Proxmox};
 use scratch::Scratch;
 
 /// The controller's namespace.
@@ -85,6 +85,7 @@ impl Stack {
             Box::pin(Proxmox::start(nodes)),
         );
         let proxmox = proxmox.expect("cannot start the Proxmox simulator");
+        proxmox.run_guests_on(Host { dir: scratch.dir.clone(), group: scratch.program_group() });
         for vmid in [9000, 9001] {
             proxmox.add(Guest::template(vmid, nodes[0].0));
         }

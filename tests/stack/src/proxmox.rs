@@ -4,6 +4,8 @@
 //! inventory lags, and privileges are checked before existence. It also keeps a [record] of what
 //! was done to each guest, so that tests need not trust the controller's own account.
 //!
+//! Guests are instant unless their template [runs](Runs) something.
+//!
 //! [record]: Proxmox::record
 
 mod access;
@@ -12,14 +14,18 @@ mod clone;
 mod faults;
 mod guest;
 mod http;
+mod imitation;
 mod inventory;
 mod listener;
+mod machines;
 mod params;
 mod person;
+mod qemu;
 mod reply;
 mod routes;
 mod settings;
 mod state;
+mod storage;
 mod tasks;
 #[cfg(test)]
 mod tests;
@@ -29,12 +35,16 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anyhow::{Result, ensure};
+use axum_server::tls_rustls::RustlsConfig;
 
 pub use faults::{Call, Fault, Moment, Observer, Verdict};
-pub use guest::{Action, Actor, Entry, Guest};
+pub use guest::{Action, Actor, Entry, Guest, Runs};
 use listener::{Authority, Listener};
+pub use machines::Host;
+pub use qemu::has_kvm;
 pub use settings::Settings;
 use state::{Cluster, State};
+pub use storage::Outage;
 
 /// The id of the only API token that the simulator accepts.
 pub const TOKEN_ID: &str = "sandpool@pve!controller";
@@ -85,6 +95,26 @@ impl Proxmox {
     /// The certificate of the authority that signed every listener's.
     pub fn ca_pem(&self) -> String {
         self.authority.pem()
+    }
+
+    /// Has every node present this certificate from now on.
+    pub async fn present(&self, certificate_pem: &str, key_pem: &str) -> Result<()> {
+        let tls = RustlsConfig::from_pem(certificate_pem.into(), key_pem.into()).await?;
+        let tls = listener::without_http2(&tls).get_inner();
+        self.listeners().iter().for_each(|listener| listener.tls.reload_from_config(tls.clone()));
+        Ok(())
+    }
+
+    /// Says where guests that run something do so.
+    pub fn run_guests_on(&self, host: Host) {
+        self.state().machines.host = Some(host);
+    }
+
+    /// What a real guest has written to its serial port, even if it is gone.
+    pub fn serial_output(&self, instance: u64) -> String {
+        let host = self.state().machines.host.clone().expect("real guests need a stack");
+        let written = std::fs::read(host.dir.join(format!("vm-{instance}/serial")));
+        String::from_utf8_lossy(&written.unwrap_or_default()).into_owned()
     }
 
     /// Changes the settings. Tasks already under way keep their times.

@@ -6,10 +6,13 @@ use std::process::{Command, Stdio};
 
 use tokio::io::{AsyncBufReadExt, BufReader};
 
+use crate::proxmox::Guest;
 use crate::wait::{PATIENCE, within};
 use crate::{Stack, until};
 
 const VICTIM: &str = "STACK_TEST_VICTIM";
+/// It is started through its own copy of the loader, which names the process.
+const QEMU: &str = "ld-linux";
 
 /// Runs itself again as the victim, which starts a stack and then waits for its input to close.
 #[tokio::test]
@@ -26,6 +29,11 @@ async fn victim() {
     tokio::join!(stack.stop_postgres(), stack.stop_api_server());
     tokio::join!(stack.start_postgres(), stack.start_api_server());
     stack.start_controller_manager().await;
+    if let Some(mut guest) = Guest::real_template(9002, "pve1") {
+        (guest.template, guest.running) = (false, true);
+        stack.proxmox.add(guest);
+        until("QEMU", async || (processes_in(&stack.dir, QEMU) == 1).then_some(())).await;
+    }
     let mut stubborn = Command::new("sh");
     stubborn.args(["-c", "trap '' HUP; sleep 600 & wait"]);
     stubborn.current_dir(&stack.dir);

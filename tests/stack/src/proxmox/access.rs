@@ -65,9 +65,9 @@ impl State {
             _ if request.is_node_status() => {
                 return self.require(&format!("/nodes/{}", request.node), &["Sys.Audit"]);
             }
-            Call::ReadConfig | Call::Status => &["VM.Audit"],
+            Call::ReadConfig | Call::Status | Call::Feature => &["VM.Audit"],
             Call::WriteConfig => &["VM.Config.Options"],
-            Call::Start | Call::Stop => &["VM.PowerMgmt"],
+            Call::Start | Call::Stop | Call::Suspend | Call::Resume => &["VM.PowerMgmt"],
             Call::Destroy => &["VM.Allocate"],
             _ if !request.is_for_agent() => return Ok(()),
             _ if self.settings.version < 9 => &["VM.Monitor"],

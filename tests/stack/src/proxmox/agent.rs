@@ -1,197 +1,116 @@
-//! The QEMU guest agent, and the few programs that a simulated guest can run.
-//!
-//! | Command | Does |
-//! |---|---|
-//! | `echo ARGS…` | Prints its arguments and a newline |
-//! | `cat` | Copies stdin to stdout |
-//! | `exit N`, `signal N` | Ends that way |
-//! | `sleep SECONDS` | Waits, then prints `done` |
-//! | `hex HEX` | Prints those bytes |
-//! | `flood BYTES HEX` | Repeats those bytes to that length, on stdout and stderr |
+//! Proxmox's layer over the QEMU guest agent, with its limits and its encoding faults.
+//! The agent itself is a real one, in [`qemu`](super::qemu), or an [imitation](super::imitation).
 
-use std::collections::HashMap;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 
-use super::guest::{Action, Actor, Guest, mac};
+use super::guest::{Action, Actor};
+use super::imitation;
 use super::params::missing;
 use super::reply::Reply;
 use super::routes::Request;
 use super::settings::pause;
-use super::state::{Cluster, State};
+use super::state::Cluster;
 
-const OUTPUT_CAP: usize = 16 << 20;
+const COMMAND_TIMEOUT: Duration = Duration::from_secs(5);
 
-#[derive(Clone, Debug, Default)]
-pub struct Agent {
-    pub silent: bool,
-    commands: HashMap<u32, Command>,
-    launched: u32,
-}
+/// What the agent returned, or the description of its error.
+pub type Answer = Result<Value, String>;
 
-impl Agent {
-    pub fn forget_commands(&mut self) {
-        self.commands.clear();
+/// `None` if the agent stays silent for `patience`.
+async fn ask(cluster: &Cluster, request: &Request, command: &Value, patience: Duration) -> Option<Answer> {
+    let machine = cluster.state().machines.get(request.vmid);
+    match machine {
+        Some(machine) => tokio::time::timeout(patience, machine.ask_agent(command)).await.ok()?,
+        None => imitation::ask(cluster, request, command, patience).await,
     }
-}
-
-/// Returns how long it is until the agent answers.
-fn time_to_answer(state: &mut State, request: &Request) -> Result<Duration, String> {
-    let boot_time = state.settings.boot_time;
-    let vm = state.vm(&request.node, request.vmid)?;
-    if !vm.enabled("agent") {
-        return Err("No QEMU guest agent configured".into());
-    }
-    let boot = vm.boot.ok_or_else(|| format!("VM {} is not running", vm.vmid))?;
-    Ok(if vm.agent.silent { Duration::MAX } else { boot_time.saturating_sub(boot.at.elapsed()) })
 }
 
 /// Every call first pings the agent, and keeps its API worker while it waits.
-async fn reach(cluster: &Cluster, request: &Request) -> Result<(), String> {
-    let timeout = cluster.state().settings.agent_timeout;
-    let wait = time_to_answer(&mut cluster.state(), request)?;
-    pause(wait.min(timeout)).await;
-    match time_to_answer(&mut cluster.state(), request) {
-        Ok(Duration::ZERO) => Ok(()),
-        _ => Err("QEMU guest agent is not running".into()),
+async fn command(cluster: &Cluster, request: &Request, name: &str, arguments: Value) -> Result<Answer, String> {
+    let (settings, enabled) = {
+        let mut state = cluster.state();
+        let vm = state.vm(&request.node, request.vmid)?;
+        if vm.get("agent").is_none() {
+            return Err("No QEMU guest agent configured".into());
+        }
+        if !vm.running {
+            return Err(format!("VM {} is not running", vm.vmid));
+        }
+        let enabled = vm.enabled("agent");
+        (state.settings.clone(), enabled)
+    };
+    let ping = json!({"execute": "guest-ping"});
+    if !enabled || ask(cluster, request, &ping, settings.agent_timeout).await.is_none() {
+        return Err("QEMU guest agent is not running".into());
     }
-}
-
-pub async fn ping(cluster: &Cluster, request: &Request) -> Reply {
-    reach(cluster, request).await?;
-    Ok(json!({"result": {}}))
-}
-
-pub async fn interfaces(cluster: &Cluster, request: &Request) -> Reply {
-    reach(cluster, request).await?;
-    let mut state = cluster.state();
-    let leased_after = state.settings.boot_time.saturating_add(state.settings.address_time);
-    let vm: &Guest = state.vm(&request.node, request.vmid)?;
-    let address = |ip: &str, prefix: u8| {
-        let family = if ip.contains(':') { "ipv6" } else { "ipv4" };
-        json!({"ip-address": ip, "ip-address-type": family, "prefix": prefix})
-    };
-    let [.., a, b, c] = vm.instance.to_be_bytes();
-    let ipv4 = if vm.boot.is_some_and(|boot| boot.at.elapsed() >= leased_after) {
-        address(&format!("10.{a}.{b}.{c}"), 8)
+    let command = json!({"execute": format!("guest-{name}"), "arguments": arguments});
+    let answer = if arrives_whole(&command) {
+        ask(cluster, request, &command, COMMAND_TIMEOUT).await
     } else {
-        address(&format!("169.254.{b}.{c}"), 16)
+        pause(COMMAND_TIMEOUT).await;
+        None
     };
-    Ok(json!({"result": [
-        {
-            "name": "lo",
-            "hardware-address": "00:00:00:00:00:00",
-            "ip-addresses": [address("127.0.0.1", 8), address("::1", 128)],
-        },
-        {
-            "name": "eth0",
-            "hardware-address": mac(vm.instance).to_lowercase(),
-            "ip-addresses": [address(&format!("fe80::be24:11ff:fe{a:02x}:{b:02x}{c:02x}"), 64), ipv4],
-        },
-    ]}))
+    let channel = if settings.version < 9 { "qmp" } else { "qga" };
+    answer.ok_or_else(|| format!("VM {} {channel} command 'guest-{name}' failed - got timeout", request.vmid))
+}
+
+/// Proxmox sends UTF-8 but counts characters, so a message loses its end. Only its line break can be spared.
+fn arrives_whole(command: &Value) -> bool {
+    let message = command.to_string();
+    message.len() - message.chars().count() <= 1
+}
+
+/// For most commands, an error in the guest fails the call.
+async fn checked(cluster: &Cluster, request: &Request, name: &str, arguments: Value) -> Reply {
+    Ok(command(cluster, request, name, arguments).await?.map_err(|error| format!("Agent error: {error}"))?)
+}
+
+/// For `ping` and `network-get-interfaces`, it comes back as a success.
+pub async fn query(cluster: &Cluster, request: &Request, name: &str) -> Reply {
+    let answer = command(cluster, request, name, json!({})).await?;
+    let result = answer.unwrap_or_else(|desc| json!({"error": {"class": "GenericError", "desc": desc}}));
+    Ok(json!({"result": result}))
 }
 
 pub async fn exec(cluster: &Cluster, request: &Request) -> Reply {
-    let Request { node, vmid, params, .. } = request;
-    let (program, args) = params.list("command").split_first().ok_or_else(|| missing("command"))?;
-    reach(cluster, request).await?;
-    let stdin = params.get("input-data").unwrap_or_default();
-    let command = Command::launch(program, args, stdin).ok_or_else(|| {
-        format!(
-            "Agent error: Guest agent command failed, error was 'Failed to execute child process \
-             “{program}” (No such file or directory)'"
-        )
-    })?;
-    let mut state = cluster.state();
-    let agent = &mut state.vm(node, *vmid)?.agent;
-    agent.launched += 1;
-    let pid = 1000 + agent.launched;
-    agent.commands.insert(pid, command);
-    state.note(*vmid, Actor::Api, Action::Exec);
-    Ok(json!({"pid": pid}))
+    let words = request.params.list("command");
+    let (program, rest) = words.split_first().ok_or_else(|| missing("command"))?;
+    let mut arguments = json!({"path": program, "arg": rest, "capture-output": true});
+    if let Some(input) = request.params.get("input-data") {
+        arguments["input-data"] = BASE64_STANDARD.encode(narrow(input)?).into();
+    }
+    let started = checked(cluster, request, "exec", arguments).await?;
+    let is_script = rest.iter().any(|word| word.starts_with("# sandpool") || word == "-EncodedCommand");
+    cluster.state().note(request.vmid, Actor::Api, if is_script { Action::Script } else { Action::Exec });
+    Ok(started)
 }
 
 /// Reading a finished command's result makes the agent forget it.
 pub async fn exec_status(cluster: &Cluster, request: &Request) -> Reply {
     let pid = request.params.number("pid").ok_or_else(|| missing("pid"))?;
-    reach(cluster, request).await?;
-    let mut state = cluster.state();
-    let unknown = match state.settings.version {
-        ..9 => "Agent error: Invalid parameter 'pid'",
-        _ => "Agent error: PID ld does not exist",
-    };
-    let commands = &mut state.vm(&request.node, request.vmid)?.agent.commands;
-    if commands.get(&pid).is_some_and(|command| command.began.elapsed() < command.takes) {
-        return Ok(json!({"exited": 0}));
+    let mut status = checked(cluster, request, "exec-status", json!({"pid": pid})).await?;
+    for (key, value) in status.as_object_mut().into_iter().flatten() {
+        match value {
+            Value::Bool(flag) => *value = u8::from(*flag).into(),
+            Value::String(data) if key.ends_with("-data") => {
+                *value = widen(&BASE64_STANDARD.decode(data).unwrap_or_default()).into();
+            }
+            _ => {}
+        }
     }
-    let command = commands.remove(&pid).ok_or_else(|| unknown.to_string())?;
-    drop(state);
-    Ok(command.result())
+    Ok(status)
 }
 
-#[derive(Clone, Debug)]
-struct Command {
-    began: Instant,
-    takes: Duration,
-    /// `exitcode` or `signal`, and its value.
-    end: (&'static str, i64),
-    output: Vec<u8>,
-    /// Repeats the output to this length, on both streams.
-    flood: Option<usize>,
+/// Perl encodes each code point as one byte, and dies of one that does not fit.
+fn narrow(text: &str) -> Result<Vec<u8>, String> {
+    let bytes: Result<_, _> = text.chars().map(u8::try_from).collect();
+    bytes.map_err(|_| "Wide character in subroutine entry at /usr/share/perl5/PVE/QemuServer/Agent.pm line 142.".into())
 }
 
-impl Command {
-    /// `None` for an unknown program, or arguments that it cannot read.
-    fn launch(program: &str, args: &[String], stdin: &str) -> Option<Self> {
-        let mut command = Self {
-            began: Instant::now(),
-            takes: Duration::ZERO,
-            end: ("exitcode", 0),
-            output: Vec::new(),
-            flood: None,
-        };
-        match (program, args) {
-            ("echo", _) => command.output = (args.join(" ") + "\n").into(),
-            // The program that examples/jobs.yaml names.
-            ("triage", _) => command.output = "suspicious\n".into(),
-            ("cat", _) => command.output = stdin.into(),
-            ("exit", [code]) => command.end = ("exitcode", code.parse().ok()?),
-            ("signal", [signal]) => command.end = ("signal", signal.parse().ok()?),
-            ("sleep", [seconds]) => {
-                command.takes = Duration::try_from_secs_f64(seconds.parse().ok()?).ok()?;
-                command.output = "done\n".into();
-            }
-            ("hex", [hex]) => command.output = decode_hex(hex)?,
-            ("flood", [length, hex]) => {
-                command.output = decode_hex(hex).filter(|pattern| !pattern.is_empty())?;
-                command.flood = Some(length.parse().ok()?);
-            }
-            _ => return None,
-        }
-        Some(command)
-    }
-
-    fn result(self) -> Value {
-        let mut result = json!({"exited": 1, self.end.0: self.end.1});
-        let length = self.flood.unwrap_or(self.output.len());
-        if length == 0 {
-            return result;
-        }
-        // Proxmox turns each byte into the code point of that number, whatever the encoding.
-        let latin1 = |bytes: &[u8]| bytes.iter().copied().map(char::from).collect::<String>();
-        let (kept, period) = (length.min(OUTPUT_CAP), self.output.len());
-        let text = latin1(&self.output).repeat(kept / period) + &latin1(&self.output[..kept % period]);
-        for stream in if self.flood.is_some() { &["out", "err"][..] } else { &["out"] } {
-            result[format!("{stream}-data")] = text.as_str().into();
-            if kept < length {
-                result[format!("{stream}-truncated")] = 1.into();
-            }
-        }
-        result
-    }
-}
-
-fn decode_hex(hex: &str) -> Option<Vec<u8>> {
-    (0..hex.len()).step_by(2).map(|i| u8::from_str_radix(hex.get(i..i + 2)?, 16).ok()).collect()
+/// Each byte becomes the code point of that number, whatever the encoding.
+fn widen(bytes: &[u8]) -> String {
+    bytes.iter().copied().map(char::from).collect()
 }

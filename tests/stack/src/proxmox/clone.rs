@@ -10,6 +10,7 @@ use super::reply::Reply;
 use super::routes::Request;
 use super::settings::pause;
 use super::state::{Cluster, State, config_path, not_found};
+use super::storage::Outage;
 use super::tasks::{self, Ending, Worker};
 
 const NEWID_LOCK_WAIT: Duration = Duration::from_secs(1);
@@ -56,6 +57,21 @@ pub fn begin(cluster: &Cluster, request: &Request) -> Reply {
     Ok(tasks::spawn(cluster, request, "qmclone", |worker| order.run(worker)))
 }
 
+/// Whether a linked clone can be made, and on which nodes the disks can be used.
+pub fn feature(cluster: &Cluster, request: &Request) -> Reply {
+    let Request { node, vmid, params, .. } = request;
+    let mut state = cluster.state();
+    let (source, snapshot) = (state.vm(node, *vmid)?.clone(), params.get("snapname"));
+    if let Some(name) = snapshot.filter(|name| !source.snapshots.contains_key(*name)) {
+        return Err(format!("snapshot '{name}' does not exist").into());
+    }
+    let disabled = state.settings.storage_outages.get(node) == Some(&Outage::Disabled);
+    let nodes = state.nodes.keys().filter(|name| !disabled && (state.settings.shared_storage || *name == node));
+    let has_feature =
+        params.get("feature").ok_or_else(|| missing("feature"))? != "clone" || state.can_link(&source, snapshot);
+    Ok(serde_json::json!({"hasFeature": u8::from(has_feature), "nodes": Vec::from_iter(nodes)}))
+}
+
 impl Order {
     /// Made for the request and again in the task. Returns the configuration to inherit, and
     /// whether the clone is linked.
@@ -72,12 +88,15 @@ impl Order {
             None => source.config.clone(),
         };
         let linked = !self.full.unwrap_or(!source.template);
-        let linkable = source.template || self.snapshot.is_some();
+        let linkable = state.can_link(&state.guests[&vmid], self.snapshot.as_deref());
         if target != node && !state.settings.shared_storage {
             return Err(format!("can't clone VM to node '{target}' (VM uses local storage)"));
         }
         if state.vm(node, *newid).is_ok() {
             return Err(format!("unable to create VM {newid}: config file already exists"));
+        }
+        if state.settings.storage_outages.get(node) == Some(&Outage::Disabled) {
+            state.activate_storage(node)?;
         }
         if linked && !linkable {
             let volume = format!("{}:vm-{vmid}-disk-0", state.settings.storage());
@@ -100,7 +119,8 @@ impl Order {
             cluster.state().same_vm(node, newid, instance)?.busy = false;
             return Err(Ending::Killed);
         }
-        if let Err(cause) = worker.use_storage().await.and(worker.injected_error()) {
+        let allocated = cluster.state().allocate_volumes(node, newid, &config);
+        if let Err(cause) = worker.use_storage().await.and(allocated).and(worker.injected_error()) {
             let mut state = cluster.state();
             state.same_vm(node, newid, instance)?;
             state.destroy(newid, Actor::Api);
@@ -132,6 +152,7 @@ impl Order {
             .with("lock", "clone")
             .with("description", " qmclone temporary file");
         (stub.source, stub.linked, stub.busy) = (Some(*vmid), linked, true);
+        stub.runs = state.guests[vmid].runs;
         // Only here does a container, or a VM on another node, get in the way.
         let instance = state.create(stub).ok_or_else(|| {
             let path = config_path(node, self.newid);

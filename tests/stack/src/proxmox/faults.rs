@@ -7,10 +7,14 @@ use std::time::Duration;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Call {
     Clone,
+    /// Whether a VM can be cloned.
+    Feature,
     ReadConfig,
     WriteConfig,
     Start,
     Stop,
+    Suspend,
+    Resume,
     Destroy,
     /// A VM's `status/current`.
     Status,
@@ -47,6 +51,8 @@ pub enum Fault {
     StorageLockTimeout,
     /// A destroy ends in `WARNINGS: 1`.
     LeakDisk,
+    /// A destroy logs that it left a disk, and ends in `OK`.
+    LeakDiskQuietly,
     /// The task runs, and is forgotten the moment it ends.
     ExpireTask,
     /// A clone or destroy fails, leaving a locked stub that no token can remove.
@@ -56,7 +62,7 @@ pub enum Fault {
 impl Fault {
     fn strikes_in_task(&self) -> bool {
         use Fault::*;
-        matches!(self, TaskError(_) | StorageLockTimeout | LeakDisk | ExpireTask | StuckLock)
+        matches!(self, TaskError(_) | StorageLockTimeout | LeakDisk | LeakDiskQuietly | ExpireTask | StuckLock)
     }
 }
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Instant;
 
-use super::agent::Agent;
+use super::imitation::Agent;
 
 pub(super) type Config = BTreeMap<String, String>;
 
@@ -13,6 +13,19 @@ pub enum Actor {
     Api,
     /// The test, standing in for an administrator.
     Person,
+    /// The guest's own system.
+    Guest,
+}
+
+/// What is behind a guest. A clone inherits it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Runs {
+    /// Nothing: it is up at once, and its agent pretends to run a few programs.
+    Nothing,
+    /// Nothing either, but its agent starts programs on this machine. `powershell.exe` is `pwsh` there.
+    HostPrograms,
+    /// A real Linux in QEMU, with the real agent.
+    Qemu,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -27,7 +40,10 @@ pub enum Action {
     Destroyed,
     Migrated,
     Templated,
+    /// The agent started a program.
     Exec,
+    /// It started one of sandpool's scripts, which may be sent any number of times.
+    Script,
 }
 
 /// One effect on a guest, with the guest as that left it.
@@ -56,6 +72,9 @@ pub struct Guest {
     /// The vmid that it was cloned or copied from.
     pub source: Option<u32>,
     pub running: bool,
+    /// It counts as running all the same.
+    pub paused: bool,
+    pub runs: Runs,
     pub template: bool,
     pub pool: Option<String>,
     pub config: BTreeMap<String, String>,
@@ -93,6 +112,16 @@ impl Guest {
         Self { running: false, template: true, ..Self::vm(vmid, node) }
     }
 
+    /// The template of real guests, unless those were left out.
+    pub fn real_template(vmid: u32, node: &str) -> Option<Self> {
+        super::qemu::image()?;
+        Some(
+            Self { runs: Runs::Qemu, ..Self::template(vmid, node) }
+                .with("memory", 192)
+                .with("ide2", "none,media=cdrom"),
+        )
+    }
+
     pub fn container(vmid: u32, node: &str) -> Self {
         Self { container: true, ..Self::vm(vmid, node) }
     }
@@ -117,6 +146,8 @@ impl Guest {
             made_by,
             source: None,
             running: false,
+            paused: false,
+            runs: Runs::Nothing,
             template: false,
             pool: None,
             config: Config::new(),
@@ -141,6 +172,11 @@ impl Guest {
 
     pub(super) fn name(&self) -> String {
         self.get("name").map_or_else(|| format!("VM {}", self.vmid), Into::into)
+    }
+
+    /// That of its first network card.
+    pub(super) fn mac(&self) -> &str {
+        self.get("net0").and_then(|card| card.split([',', '=']).nth(1)).unwrap_or_default()
     }
 
     /// In MiB.

@@ -91,7 +91,13 @@ async fn admit(cluster: &Cluster, head: &Parts, body: &[u8]) -> Result<(), Failu
 }
 
 async fn sabotage(cluster: &Cluster, mut request: Request) -> Reply {
-    let fault = cluster.state().faults.take(request.call, request.subject, false);
+    let fault = {
+        let mut state = cluster.state();
+        if request.is_for_agent() && fastrand::f64() < state.settings.agent_loss {
+            state.faults.push(request.call, request.subject, Fault::LoseReply, 1);
+        }
+        state.faults.take(request.call, request.subject, false)
+    };
     request.faulted = fault.is_some();
     let action = forward(cluster.clone(), request);
     match fault {

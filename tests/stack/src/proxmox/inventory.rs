@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 
 use super::guest::Guest;
 use super::reply::{Failure, Reply};
+use super::settings::Settings;
 use super::state::State;
 
 const SAMPLE_LIFE: Duration = Duration::from_secs(300);
@@ -29,25 +30,37 @@ struct Sample {
     name: String,
     template: bool,
     memory: u64,
+    /// What the host sees it use, which only Proxmox VE 9 tells.
+    host_memory: Option<u64>,
     started: Option<Instant>,
 }
 
 impl Sample {
-    fn of(guest: &Guest, at: Instant) -> Self {
+    fn of(guest: &Guest, settings: &Settings, at: Instant) -> Self {
         let started = guest.boot.map(|boot| boot.at);
-        Self { at, name: guest.name(), template: guest.template, memory: guest.memory(), started }
+        let host_memory = (settings.version >= 9).then(|| touched(guest, settings));
+        Self { at, name: guest.name(), template: guest.template, memory: guest.memory(), host_memory, started }
     }
 
     fn to_json(&self) -> Value {
-        json!({
+        let mut row = json!({
             "name": self.name,
             "status": if self.started.is_some() { "running" } else { "stopped" },
             "template": u8::from(self.template),
             "maxmem": self.memory << 20,
             "mem": self.started.map_or(0, |_| self.memory << 20),
             "uptime": self.started.map_or(0, |started| (self.at - started).as_secs()),
-        })
+        });
+        if let Some(used) = self.host_memory {
+            row["memhost"] = (used << 20).into();
+        }
+        row
     }
+}
+
+/// The memory that a guest takes from its node, in MiB.
+fn touched(guest: &Guest, settings: &Settings) -> u64 {
+    guest.boot.map_or(0, |boot| settings.memory_touched.unwrap_or(boot.memory))
 }
 
 impl State {
@@ -61,11 +74,12 @@ impl State {
 
     fn sample(&mut self, at: Instant) {
         self.samples.taken = at;
-        for node in self.nodes.values_mut() {
-            node.memory_sampled = node.memory_used.now.min(node.memory);
+        for (name, node) in &mut self.nodes {
+            let guests = self.guests.values().filter(|guest| guest.node == *name);
+            node.memory_sampled = guests.map(|guest| touched(guest, &self.settings)).sum::<u64>().min(node.memory);
         }
         for guest in self.guests.values().filter(|guest| self.nodes[&guest.node].up) {
-            self.samples.guests.insert(guest.vmid, Sample::of(guest, at));
+            self.samples.guests.insert(guest.vmid, Sample::of(guest, &self.settings, at));
         }
         self.samples.guests.retain(|_, sample| at - sample.at < SAMPLE_LIFE);
     }
@@ -117,9 +131,10 @@ impl State {
     }
 
     pub fn vm_status(&mut self, node: &str, vmid: u32) -> Reply {
-        let vm = self.vm(node, vmid)?;
-        let mut status = Sample::of(vm, Instant::now()).to_json();
-        status["qmpstatus"] = status["status"].clone();
+        self.vm(node, vmid)?;
+        let vm = &self.guests[&vmid];
+        let mut status = Sample::of(vm, &self.settings, Instant::now()).to_json();
+        status["qmpstatus"] = if vm.paused { "paused".into() } else { status["status"].clone() };
         status["ha"] = json!({"managed": 0});
         if vm.enabled("agent") {
             status["agent"] = 1.into();

@@ -36,18 +36,21 @@ impl Authority {
         let key = KeyPair::generate()?;
         let params = CertificateParams::new([ip.to_string(), "localhost".into()])?;
         let chain = vec![params.signed_by(&key, &self.0)?.der().to_vec()];
-        let config = RustlsConfig::from_der(chain, key.serialize_der()).await?;
-        // The default offers HTTP/2, which pveproxy does not speak.
-        let mut config = Arc::unwrap_or_clone(config.get_inner());
-        config.alpn_protocols.clear();
-        Ok(RustlsConfig::from_config(Arc::new(config)))
+        Ok(without_http2(&RustlsConfig::from_der(chain, key.serialize_der()).await?))
     }
+}
+
+/// The default offers HTTP/2, which pveproxy does not speak.
+pub fn without_http2(config: &RustlsConfig) -> RustlsConfig {
+    let mut config = Arc::unwrap_or_clone(config.get_inner());
+    config.alpn_protocols.clear();
+    RustlsConfig::from_config(Arc::new(config))
 }
 
 pub struct Listener {
     pub node: String,
     addr: SocketAddr,
-    tls: RustlsConfig,
+    pub tls: RustlsConfig,
     runtime: tokio::runtime::Handle,
     serving: Option<Serving>,
     /// Bound but never listening, so that the port is not given away while the node is down.

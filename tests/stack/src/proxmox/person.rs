@@ -69,6 +69,11 @@ impl Proxmox {
         self.state().stop(vmid, Actor::Person);
     }
 
+    /// Suspends a running guest to memory, or resumes it.
+    pub async fn set_paused(&self, vmid: u32, paused: bool) {
+        self.cluster.set_paused(vmid, paused).await.expect("QEMU can be paused");
+    }
+
     /// Sets or removes any option, `lock` included.
     pub fn set_config(&self, vmid: u32, key: &str, value: Option<&str>) {
         let mut state = self.state();

@@ -1,6 +1,9 @@
 //! What a test can change about the cluster as a whole.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
+
+use super::storage::Outage;
 
 /// Times, topology and the token's rights. A time of zero sets no timer at all.
 #[derive(Clone, Debug)]
@@ -28,6 +31,18 @@ pub struct Settings {
     pub reason_phrase_only: bool,
     /// One storage and one lock for the cluster, so that clones can go to other nodes.
     pub shared_storage: bool,
+    /// True of LVM-thin and RBD, but not of ZFS or file storage.
+    pub snapshots_can_be_linked: bool,
+    /// By node.
+    pub storage_outages: BTreeMap<String, Outage>,
+    /// ISO images, and disks that belong to no guest.
+    pub volumes: BTreeSet<String>,
+    /// Guests list the address of a bridge inside them, from the moment that their agent answers.
+    pub guests_run_docker: bool,
+    /// How much of its memory a guest has touched, in MiB, though it says that it uses all. Default: all.
+    pub memory_touched: Option<u64>,
+    /// The chance that the reply to a call for a guest agent is lost.
+    pub agent_loss: f64,
     /// The token has `Sys.Audit` on `/nodes`.
     pub audit_nodes: bool,
     /// The token has `Sys.Audit` on `/`.
@@ -62,6 +77,12 @@ impl Default for Settings {
             quorum: true,
             reason_phrase_only: false,
             shared_storage: true,
+            snapshots_can_be_linked: true,
+            storage_outages: BTreeMap::new(),
+            volumes: BTreeSet::new(),
+            guests_run_docker: false,
+            memory_touched: None,
+            agent_loss: 0.0,
             audit_nodes: true,
             audit_cluster: true,
             unreachable: false,

@@ -10,6 +10,7 @@ use tokio::sync::Semaphore;
 use super::faults::{Call, Faults, Observer};
 use super::guest::{Action, Actor, Boot, Entry, Guest};
 use super::inventory::Samples;
+use super::machines::Machines;
 use super::settings::Settings;
 use super::tasks::Tasks;
 
@@ -38,6 +39,9 @@ impl Cluster {
         // Nothing has changed since the lock was last held, so a sample that fell due in between
         // can be taken now, with no timer.
         state.sample_if_due();
+        for vmid in state.machines.halted() {
+            state.stop(vmid, Actor::Guest);
+        }
         state
     }
 }
@@ -47,6 +51,7 @@ pub struct State {
     pub settings: Settings,
     pub nodes: BTreeMap<String, Node>,
     pub guests: BTreeMap<u32, Guest>,
+    pub machines: Machines,
     pub samples: Samples,
     pub tasks: Tasks,
     pub record: Vec<Entry>,
@@ -139,6 +144,7 @@ impl State {
         self.instances += 1;
         guest.instance = self.instances;
         guest.boot = None;
+        self.machines.create(&guest);
         self.guests.insert(vmid, guest);
         self.set_power(vmid, running);
         self.note(vmid, actor, Action::Created);
@@ -149,6 +155,7 @@ impl State {
         self.stop(vmid, actor);
         self.note(vmid, actor, Action::Destroyed);
         self.guests.remove(&vmid);
+        self.machines.destroy(vmid);
     }
 
     pub fn start(&mut self, vmid: u32, actor: Actor) {
@@ -185,7 +192,12 @@ impl State {
         let Some(guest) = self.guests.get_mut(&vmid).filter(|g| g.boot.is_some() != on) else {
             return false;
         };
-        guest.running = on;
+        (guest.running, guest.paused) = (on, false);
+        match self.machines.get(vmid) {
+            Some(machine) if on => machine.start(guest),
+            Some(machine) => machine.stop(),
+            None => {}
+        }
         guest.agent.forget_commands();
         let node = guest.node.clone();
         if let Some(boot) = guest.boot.take() {

@@ -49,6 +49,8 @@ pub enum Ending {
     Error(String),
     /// It did its work, but logged this.
     Warning(String),
+    /// The same, as older versions log it, with no effect on the verdict.
+    Remark(String),
     Killed,
 }
 
@@ -152,6 +154,7 @@ impl Tasks {
         let Some(task) = self.by_upid.get_mut(&upid) else { return };
         let (exit_status, lines) = match outcome {
             Ok(()) => ("OK".into(), vec!["TASK OK".into()]),
+            Err(Ending::Remark(remark)) => ("OK".into(), vec![remark, "TASK OK".into()]),
             Err(Ending::Warning(warning)) => {
                 ("WARNINGS: 1".into(), vec![format!("WARN: {warning}"), "TASK WARNINGS: 1".into()])
             }

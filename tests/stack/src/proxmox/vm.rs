@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::faults::Fault;
 use super::guest::{Action, Actor, Guest};
@@ -115,6 +115,7 @@ pub fn start(cluster: &Cluster, request: &Request) -> Reply {
         worker.injected_error()?;
         let mut state = cluster.state();
         check(state.same_vm(node, vmid, instance)?)?;
+        state.activate_volumes(&state.guests[&vmid])?;
         state.start(vmid, Actor::Api);
         Ok(())
     }))
@@ -136,6 +137,29 @@ pub fn stop(cluster: &Cluster, request: &Request) -> Reply {
         state.stop(vmid, Actor::Api);
         Ok(())
     }))
+}
+
+/// Suspends to memory, or resumes.
+pub fn set_paused(cluster: &Cluster, request: &Request, paused: bool) -> Reply {
+    if !cluster.state().vm(&request.node, request.vmid)?.running {
+        return Err(format!("VM {} not running", request.vmid).into());
+    }
+    Ok(tasks::spawn(cluster, request, if paused { "qmpause" } else { "qmresume" }, |worker| async move {
+        let _lock = worker.cluster.lock_vm(&worker.node, worker.vmid, VM_LOCK_WAIT).await?;
+        worker.injected_error()?;
+        Ok(worker.cluster.set_paused(worker.vmid, paused).await?)
+    }))
+}
+
+impl Cluster {
+    pub async fn set_paused(&self, vmid: u32, paused: bool) -> Result<(), String> {
+        let machine = self.state().machines.get(vmid);
+        if let Some(machine) = machine {
+            machine.ask_monitor(&json!({"execute": if paused { "stop" } else { "cont" }})).await?;
+        }
+        self.state().guests.entry(vmid).and_modify(|guest| guest.paused = paused && guest.running);
+        Ok(())
+    }
 }
 
 /// Takes whatever holds the vmid: there is no way to say which VM was meant.
@@ -179,8 +203,8 @@ async fn run_destroy(worker: Worker) -> Result<(), Ending> {
     let instance = claim_for_destroy(&mut cluster.state(), node, vmid)?;
 
     pause(step * 4).await;
-    let mut freed = worker.use_storage().await;
-    if matches!(fault, Some(Fault::LeakDisk)) {
+    let mut freed = worker.use_storage().await.and(cluster.state().activate_storage(node));
+    if matches!(fault, Some(Fault::LeakDisk | Fault::LeakDiskQuietly)) {
         freed = Err("volume is in use".into());
     }
     let stub = [("lock".into(), "destroyed".into())].into();
@@ -199,6 +223,7 @@ async fn run_destroy(worker: Worker) -> Result<(), Ending> {
     state.destroy(vmid, Actor::Api);
     freed.map_err(|cause| {
         let volume = format!("{}:vm-{vmid}-disk-0", settings.storage());
-        Ending::Warning(format!("Could not remove disk '{volume}', check manually: {cause}"))
+        let line = format!("Could not remove disk '{volume}', check manually: {cause}");
+        if matches!(fault, Some(Fault::LeakDiskQuietly)) { Ending::Remark(line) } else { Ending::Warning(line) }
     })
 }
