@@ -57,6 +57,32 @@ spec:
           spec:
             description: Which vmids the pool may use, and what it clones onto them.
             properties:
+              guest:
+                description: What sandpool may count on inside the guests.
+                nullable: true
+                properties:
+                  shell:
+                    description: '`Posix` or `PowerShell`. With one, a small script runs each command: any text arrives intact, and a lost reply loses nothing. Default: none, and the agent runs the command itself.'
+                    enum:
+                    - Posix
+                    - PowerShell
+                    - null
+                    nullable: true
+                    type: string
+                  workDir:
+                    description: 'Where commands run: an absolute path in ASCII, created if need be. Default: `/var/tmp/sandpool`, or `C:\sandpool` for PowerShell.'
+                    maxLength: 128
+                    nullable: true
+                    pattern: ^(/|[A-Za-z]:\\)[ -~]*$
+                    type: string
+                type: object
+                x-kubernetes-validations:
+                - fieldPath: .workDir
+                  message: workDir is where the shell works; set shell too
+                  rule: '!has(self.workDir) || has(self.shell)'
+                - fieldPath: .workDir
+                  message: with the shell Posix, workDir must begin with /
+                  rule: '!has(self.workDir) || !has(self.shell) || self.shell != ''Posix'' || self.workDir.startsWith(''/'')'
               guestType:
                 description: What the VMs run, such as `windows` or `linux`. An analysis holds at most one lease per guest type. Immutable.
                 maxLength: 63
@@ -289,7 +315,7 @@ spec:
                       description: What is in the way, and the cure.
                       type: string
                     reason:
-                      description: '`ForeignGuest`, `StuckLock` or `CleanupFailing`.'
+                      description: '`ForeignGuest`, `StuckLock`, `LeftoverVolume` or `CleanupFailing`.'
                       type: string
                     vmid:
                       description: The slot.

@@ -12,6 +12,8 @@ mod queue;
 mod term;
 mod vm;
 
+pub use job::Commands;
+
 use crate::store::Database;
 use metrics::Metrics;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -23,6 +25,7 @@ pub struct Controller {
     pub kube: kube::Client,
     pub database: Database,
     pub metrics: Arc<Metrics>,
+    pub commands: Arc<Commands>,
     /// Where the pools' Secrets are.
     pub namespace: String,
     pub resync: Duration,

@@ -4,7 +4,10 @@ mod admission;
 mod api;
 mod cli;
 mod controller;
+mod fleet;
+mod guest;
 mod kubernetes;
+mod model;
 mod proxmox;
 mod store;
 

@@ -1,21 +1,28 @@
 //! A small Proxmox VE client. It knows nothing of pools.
 
 pub mod agent;
+mod cause;
 pub mod cluster;
+pub mod config;
 mod credentials;
 mod error;
 pub mod qemu;
+mod quorum;
 mod tail;
+mod tasks;
+mod tls;
 
+pub use cause::{Cause, Class};
 pub use credentials::Credentials;
-pub use error::{Error, Result};
+pub use error::{Error, Fate, Result, brief};
+pub use tail::text_tail;
 
 use reqwest::{Method, Response, Url};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer};
 use serde_json::Value;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 /// Just over Proxmox's own 30 s limit for a forwarded call, so that its verdict reaches us.
@@ -36,7 +43,7 @@ pub struct Client {
     urls: Vec<Url>,
     /// Counts the switches between URLs; the remainder picks the one in use.
     switches: AtomicUsize,
-    cluster_status_denied: AtomicBool,
+    quorum: quorum::Evidence,
     supervisor: Arc<dyn Supervisor>,
 }
 
@@ -61,7 +68,7 @@ impl Client {
             http: credentials.apply(builder)?.build().map_err(|e| error::chain(&e))?,
             urls: credentials.urls.clone(),
             switches: AtomicUsize::new(0),
-            cluster_status_denied: AtomicBool::new(false),
+            quorum: quorum::Evidence::default(),
             supervisor,
         })
     }
@@ -83,14 +90,14 @@ impl Client {
     /// Tries each URL in turn, but repeats a call only if it certainly was not sent.
     async fn send(&self, call: &Call<'_>) -> Result<Response> {
         let started = Instant::now();
-        let mut result = Err(Error::NotSent("no URL is configured".into()));
+        let mut result = Err(Error::not_sent("no URL is configured"));
         for _ in &self.urls {
             let switches = self.switches.load(Relaxed);
             result = self.send_to(&self.urls[switches % self.urls.len()], call).await;
             if result.as_ref().is_err_and(Error::blames_url) {
                 self.switch_url(switches);
             }
-            if !matches!(result, Err(Error::NotSent(_) | Error::Untrusted(_))) {
+            if !result.as_ref().is_err_and(|error| error.fate == Fate::NotSent) {
                 break;
             }
         }
@@ -107,13 +114,13 @@ impl Client {
 
     async fn send_to(&self, base: &Url, call: &Call<'_>) -> Result<Response> {
         let mut url = base.clone();
-        url.path_segments_mut().map_err(|()| Error::NotSent("the URL cannot have a path".into()))?.extend(call.path);
+        url.path_segments_mut().map_err(|()| Error::not_sent("the URL cannot have a path"))?.extend(call.path);
         let request = self.http.request(call.method.clone(), url);
         // A body on GET or DELETE is refused.
         let has_body = matches!(call.method, Method::POST | Method::PUT);
         let request = if has_body { request.form(call.parameters) } else { request.query(call.parameters) };
-        if call.method != Method::GET && !self.supervisor.may_write() {
-            return Err(Error::NotSent("this controller is no longer the leader".into()));
+        if call.method != Method::GET && call.name != quorum::CALL && !self.supervisor.may_write() {
+            return Err(Error::not_sent("this controller is no longer the leader"));
         }
         let response = request.send().await.map_err(Error::in_transit)?;
         if response.status().is_success() { Ok(response) } else { Err(Error::of_reply(response).await) }
@@ -126,7 +133,7 @@ fn data<T: DeserializeOwned>(body: &[u8]) -> Result<T> {
         data: T,
     }
     let reply: Reply<T> = serde_json::from_slice(body)
-        .map_err(|e| Error::Unknown(error::brief(&format!("the reply is not what Proxmox would send: {e}"))))?;
+        .map_err(|e| Error::unknown(format!("the reply is not what Proxmox would send: {e}")))?;
     Ok(reply.data)
 }
 

@@ -2,6 +2,7 @@
 
 use super::conditions::{Condition, Time};
 use super::{DNS_LABEL, DNS_NAME, never_observed, number};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
 use kube::{CustomResource, KubeSchema, ResourceExt};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -72,7 +73,7 @@ pub struct AnalysisJobSpec {
     #[schemars(range(min = 0, max = 1000))]
     #[x_kube(validation = Rule::new("self == oldSelf").message("backoffLimit is immutable; create another job"))]
     pub backoff_limit: i32,
-    /// How long each stage may wait until work on its VM begins. Default: for ever. Required if a stage has `keep`.
+    /// How long each stage may wait until work on its VM begins; each further try gets as long again. Default: for ever. Required if a stage has `keep`.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 1, max = i32::MAX))]
     pub queue_timeout_seconds: Option<i32>,
@@ -162,7 +163,7 @@ pub struct Timed {
 #[derive(JsonSchema, Serialize, Deserialize, Clone, Debug, PartialEq)]
 #[serde(rename_all = "camelCase")]
 pub struct Exec {
-    /// The program and its arguments. No shell is involved.
+    /// The program and its arguments, which no shell interprets. Text that is not ASCII needs a pool with `guest.shell`.
     #[schemars(length(min = 1, max = 256), inner(length(max = 8192)))]
     pub command: Vec<String>,
     /// Text for the command's standard input.
@@ -257,6 +258,9 @@ pub struct StageStatus {
     /// When the stage began to wait.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub queue_time: Option<Time>,
+    /// How that VM came to be. For a warm one, this was before the stage.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub provisioning: Option<Provisioning>,
     /// When its VM was handed over.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub start_time: Option<Time>,
@@ -275,6 +279,19 @@ pub struct StageStatus {
     /// The stage took no VM: this is the record of an earlier job with the same analysisId and attempt.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub replayed: bool,
+}
+
+#[derive(JsonSchema, Serialize, Deserialize, Clone, Debug, PartialEq)]
+#[serde(rename_all = "camelCase")]
+pub struct Provisioning {
+    /// When the clone began.
+    pub clone_time: MicroTime,
+    /// When the clone had ended, and the VM was to be started.
+    pub power_on_time: MicroTime,
+    /// When it had started.
+    pub boot_time: MicroTime,
+    /// When it met the pool's `readiness`.
+    pub ready_time: MicroTime,
 }
 
 #[derive(JsonSchema, Serialize, Deserialize, Clone, Debug, PartialEq)]

@@ -72,6 +72,9 @@ pub struct VmPoolSpec {
     /// When a started VM can be handed over.
     #[serde(default)]
     pub readiness: Readiness,
+    /// What sandpool may count on inside the guests.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub guest: Option<GuestSettings>,
     /// The namespaces whose jobs may lease from this pool. Default: all.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub namespace_selector: Option<LabelSelector>,
@@ -150,6 +153,32 @@ pub enum ReadyWhen {
     Started,
     GuestAgent,
     Address,
+}
+
+#[derive(KubeSchema, Serialize, Deserialize, Clone, Debug, PartialEq)]
+#[x_kube(
+    validation = Rule::new("!has(self.workDir) || has(self.shell)")
+        .message("workDir is where the shell works; set shell too")
+        .field_path(".workDir"),
+    validation = Rule::new("!has(self.workDir) || !has(self.shell) || self.shell != 'Posix' || self.workDir.startsWith('/')")
+        .message("with the shell Posix, workDir must begin with /")
+        .field_path(".workDir")
+)]
+#[serde(rename_all = "camelCase")]
+pub struct GuestSettings {
+    /// `Posix` or `PowerShell`. With one, a small script runs each command: any text arrives intact, and a lost reply loses nothing. Default: none, and the agent runs the command itself.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub shell: Option<Shell>,
+    /// Where commands run: an absolute path in ASCII, created if need be. Default: `/var/tmp/sandpool`, or `C:\sandpool` for PowerShell.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 128), regex(pattern = r"^(/|[A-Za-z]:\\)[ -~]*$"))]
+    pub work_dir: Option<String>,
+}
+
+#[derive(JsonSchema, Serialize, Deserialize, Clone, Copy, Debug, PartialEq)]
+pub enum Shell {
+    Posix,
+    PowerShell,
 }
 
 #[derive(KubeSchema, Serialize, Deserialize, Clone, Debug, PartialEq)]
@@ -249,7 +278,7 @@ pub struct VmPoolStatus {
 pub struct BlockedSlot {
     /// The slot.
     pub vmid: i32,
-    /// `ForeignGuest`, `StuckLock` or `CleanupFailing`.
+    /// `ForeignGuest`, `StuckLock`, `LeftoverVolume` or `CleanupFailing`.
     pub reason: String,
     /// What is in the way, and the cure.
     pub message: String,

@@ -2,11 +2,15 @@
 
 use super::manifest::{Rules, objects, read_text};
 use super::terminal::{Output, Tone, counted, note};
+use crate::api::job::AnalysisJobSpec;
 use crate::api::pool::VmPoolSpec;
 use crate::api::ranges::Claim;
+use crate::model::needs::{self, Feature, Need};
+use crate::model::workplace::Workplace;
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
+use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
 /// Check pools and jobs as the cluster would, with no cluster
@@ -37,6 +41,9 @@ pub struct Review {
     pub findings: Vec<Finding>,
     /// Each pool, with its file.
     claims: Vec<(Claim, String)>,
+    specs: HashMap<String, VmPoolSpec>,
+    /// What jobs ask of pools, each with its job's file and title.
+    needs: Vec<(Need, String, Option<String>)>,
     jobs: usize,
     pools: usize,
 }
@@ -60,12 +67,35 @@ impl Review {
                 let (_, other) = self.claims.remove(earlier);
                 self.report("warning", file, title(), format!("replaces the pool of this name in {other}"));
             }
-            self.claims.push((Claim::of(&name, &VmPoolSpec::deserialize(spec)?), file.into()));
-        } else if spec.get("ttlSecondsAfterFinished").is_some() && spec.get("analysisId").is_none() {
-            let message = "has a TTL but no analysisId, so GitOps would create it again and run the sample again; set spec.analysisId";
-            self.report("warning", file, title(), message.into());
+            let spec = VmPoolSpec::deserialize(spec)?;
+            self.claims.push((Claim::of(&name, &spec), file.into()));
+            self.specs.insert(name, spec);
+        } else {
+            self.add_job(file, title(), &AnalysisJobSpec::deserialize(spec)?);
         }
         Ok(())
+    }
+
+    fn add_job(&mut self, file: &str, title: Option<String>, spec: &AnalysisJobSpec) {
+        if spec.ttl_seconds_after_finished.is_some() && spec.analysis_id.is_none() {
+            let message = "has a TTL but no analysisId, so GitOps would create it again and run the sample again; set spec.analysisId";
+            self.report("warning", file, title.clone(), message.into());
+        }
+        self.needs.extend(needs::needs(&spec.stages).into_iter().map(|need| (need, file.into(), title.clone())));
+    }
+
+    /// The rules that hold between jobs and their pools.
+    fn compare_jobs(&mut self) {
+        for (need, file, title) in std::mem::take(&mut self.needs) {
+            match self.specs.get(&need.pool).map(|pool| pool.guest.as_ref().and_then(Workplace::of)) {
+                _ if need.feature == Feature::Impossible => self.report("error", &file, title, need.refusal),
+                Some(Some(_)) => {}
+                Some(None) => self.report("error", &file, title, need.refusal),
+                None => {
+                    self.report("warning", &file, title, format!("{}, which is not among these files", need.refusal))
+                }
+            }
+        }
     }
 
     /// The rules that hold between pools.
@@ -105,6 +135,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
         }
     }
     review.compare_pools();
+    review.compare_jobs();
 
     let line = |Finding { severity, file, object, message }: &Finding| {
         let object = object.as_ref().map(|object| format!("{object}: ")).unwrap_or_default();

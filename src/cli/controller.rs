@@ -68,6 +68,7 @@ pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
         kube,
         database,
         metrics: Arc::new(Metrics::new()),
+        commands: Arc::default(),
         resync: Duration::from_secs(arguments.resync_seconds),
         clone_settle: Duration::from_secs(arguments.clone_settle_seconds),
         retention_days: arguments.history_days,

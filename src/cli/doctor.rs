@@ -1,10 +1,12 @@
 //! `sandpool doctor`
 
+mod trial;
+
 use super::options::{self, Cluster};
 use super::terminal::{Output, Tone, counted, plain};
 use crate::api::conditions::holding;
 use crate::api::job::AnalysisJob;
-use crate::api::pool::{MAX_VMID, VmPool};
+use crate::api::pool::{MAX_VMID, ReadyWhen, VmPool};
 use crate::controller::connections::{Unusable, credentials};
 use crate::controller::ownership::Marker;
 use crate::controller::pool::survey::{Inputs, survey};
@@ -23,13 +25,20 @@ use std::sync::Arc;
 
 /// Check an installation, and say how to mend each fault
 #[derive(clap::Args)]
-#[command(after_help = "Changes nothing. Exits with 1 if it finds a fault.
+#[command(after_help = "Changes nothing, unless given --try. Exits with 1 if it finds a fault.
 -n names the controller's namespace; the default is that of the webhook's Service.
 
 Examples:
   sandpool doctor
+  sandpool doctor --try windows
   kubectl -n sandpool exec deploy/sandpool -- sandpool doctor    # if only the cluster can reach Proxmox")]
 pub struct Arguments {
+    /// Also take one of this pool's VMs through its whole life, as a job, and time each step
+    #[arg(long = "try", value_name = "POOL")]
+    trial: Option<String>,
+    /// The namespace for that job [default: the context's, or that of -n]
+    #[arg(long, requires = "trial")]
+    job_namespace: Option<String>,
     #[command(flatten)]
     output: Output,
 }
@@ -87,6 +96,16 @@ pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
             for pool in &pools {
                 check_pool(&kube, namespace.as_deref(), pool, &mut findings).await;
             }
+            if let Some(name) = &arguments.trial {
+                let pool = options::find_pool(&pools, ResourceExt::name_any, name)?;
+                let jobs = Api::namespaced(
+                    kube.clone(),
+                    arguments.job_namespace.as_deref().unwrap_or(kube.default_namespace()),
+                );
+                // Why there is none has been reported above.
+                let proxmox = connect(&kube, namespace.as_deref(), pool, "", &mut Findings::default()).await;
+                trial::run(&jobs, pool, proxmox.as_ref(), &mut findings).await?;
+            }
         }
     }
     let line = |Finding { verdict, subject, message }: &Finding| match *verdict {
@@ -134,7 +153,9 @@ async fn check_webhook(kube: &kube::Client, findings: &mut Findings) -> Option<S
 async fn check_pool(kube: &kube::Client, namespace: Option<&str>, pool: &VmPool, findings: &mut Findings) {
     let (subject, status) = (&format!("pool {}", pool.name_any()), pool.status.clone().unwrap_or_default());
     let before = findings.0.len();
-    check_proxmox(kube, namespace, pool, subject, findings).await;
+    if let Some(client) = connect(kube, namespace, pool, subject, findings).await {
+        check_proxmox(&client, pool, subject, findings).await;
+    }
 
     // The controller's own account, where it adds something.
     if Some(status.observed_generation) != pool.metadata.generation {
@@ -146,7 +167,8 @@ async fn check_pool(kube: &kube::Client, namespace: Option<&str>, pool: &VmPool,
     }
     let sound_from_here = findings.0[before..].iter().all(|finding| finding.verdict != "fault");
     let unready = status.conditions.iter().find(|c| c.type_ == "Ready" && c.status != "True");
-    let failing = holding(&status.conditions, "Degraded").filter(|c| c.reason == "ProvisioningFailing");
+    let failing =
+        holding(&status.conditions, "Degraded").filter(|c| !["NodeDown", "SlotsBlocked"].contains(&&*c.reason));
     for condition in unready.filter(|_| sound_from_here).into_iter().chain(failing) {
         findings.add("fault", subject, format!("the controller reports: {}", condition.message));
     }
@@ -155,41 +177,38 @@ async fn check_pool(kube: &kube::Client, namespace: Option<&str>, pool: &VmPool,
     }
 }
 
-async fn check_proxmox(
+async fn connect(
     kube: &kube::Client,
     known_namespace: Option<&str>,
     pool: &VmPool,
     subject: &str,
     findings: &mut Findings,
-) {
-    let inputs = Inputs::of(&pool.spec);
-    let name = inputs.secret.clone();
+) -> Option<Client> {
+    let name = pool.spec.proxmox.secret_ref.name.clone();
     let namespace = known_namespace.unwrap_or(kube.default_namespace());
-    let client = match call(Api::<Secret>::namespaced(kube.clone(), namespace).get_opt(&name)).await {
-        Err(error) => return findings.cannot_tell(subject, &error),
+    let secret = call(Api::<Secret>::namespaced(kube.clone(), namespace).get_opt(&name)).await;
+    let client = match secret.inspect_err(|error| findings.cannot_tell(subject, error)).ok()? {
         // Advice to create it here could put the token in a namespace that others can read.
-        Ok(None) if known_namespace.is_none() => {
+        None if known_namespace.is_none() => {
             let message =
                 format!("namespace {namespace:?} has no Secret {name:?}; name the controller's namespace with -n");
-            return findings.add("skipped", subject, message);
+            findings.add("skipped", subject, message);
+            return None;
         }
-        Ok(None) => Err(Unusable::Missing { name, namespace: namespace.into() }),
-        Ok(Some(secret)) => credentials(&secret)
+        None => Err(Unusable::Missing { name, namespace: namespace.into() }),
+        Some(secret) => credentials(&secret)
             .and_then(|c| Client::new(&c, Arc::new(ReadOnly)))
             .map_err(|fault| Unusable::Invalid { name, fault }),
     };
-    let client = match client {
-        Ok(client) => client,
-        Err(unusable) => return findings.add("fault", subject, unusable.to_string()),
-    };
-    let (survey, inventory) = survey(&client, &inputs).await;
+    client.inspect_err(|unusable| findings.add("fault", subject, unusable.to_string())).ok()
+}
+
+async fn check_proxmox(client: &Client, pool: &VmPool, subject: &str, findings: &mut Findings) {
+    let (survey, inventory) = survey(client, &Inputs::of(&pool.spec)).await;
     match survey.fault {
         Some(fault) if fault.reason == "ProxmoxUnreachable" => {
-            findings.add(
-                "fault",
-                subject,
-                format!("{}. Check url in the Secret, or run doctor in the controller's pod", fault.message),
-            );
+            let hint = "If only the cluster can reach Proxmox, run doctor in the controller's pod";
+            findings.add("fault", subject, format!("{}. {hint}", fault.message));
         }
         Some(fault) => findings.add("fault", subject, fault.message),
         None => findings.add("ok", subject, "Proxmox accepts the token and has the template"),
@@ -198,10 +217,10 @@ async fn check_proxmox(
         findings.add("warning", subject, format!("node {node} is down; start it, or take it out of spec.nodes"));
     }
     let Some(inventory) = inventory else { return };
-    if let Err(error) = check_privileges(&client, pool, subject, findings).await {
+    if let Err(error) = check_privileges(client, pool, subject, findings).await {
         findings.add("fault", subject, format!("cannot read the token's privileges: {error}"));
     }
-    check_guests(&client, pool, &inventory, subject, findings).await;
+    check_guests(client, pool, &inventory, subject, findings).await;
 }
 
 async fn check_privileges(
@@ -242,8 +261,9 @@ async fn check_privileges(
         ),
     }
     if !on_clones("VM.Monitor") && !on_clones("VM.GuestAgent.Unrestricted") {
-        let needed =
-            pool.spec.readiness.until != crate::api::pool::ReadyWhen::Started && !on_clones("VM.GuestAgent.Audit");
+        let has_shell = pool.spec.guest.as_ref().is_some_and(|guest| guest.shell.is_some());
+        let waits_for_agent = pool.spec.readiness.until != ReadyWhen::Started;
+        let needed = has_shell || (waits_for_agent && !on_clones("VM.GuestAgent.Audit"));
         let message = format!(
             "the token may not use the guest agent in full; grant VM.GuestAgent.Unrestricted (VM.Monitor on Proxmox VE 8) on {clones}"
         );

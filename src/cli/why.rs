@@ -147,7 +147,7 @@ fn advice(job: &AnalysisJob, stage: Option<&Stage>) -> String {
             "Correct the command, or list its exit code in skipRestOnExitCodes if it means \"nothing more to do\"."
                 .into()
         }
-        (_, "ResultLost") => "The command may have run, so sandpool does not repeat it.".into(),
+        (_, "ResultLost") => "The command may have run, so sandpool does not repeat it. With spec.guest.shell in its pool, a lost reply loses no result.".into(),
         (_, "WorkerFailed") => "A worker or a person ended the stage; see the worker's log.".into(),
         _ => "Correct the spec as the message says.".to_string(),
     };

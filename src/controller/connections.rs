@@ -1,4 +1,4 @@
-//! A Proxmox client for each Secret, and the budget for guest-agent calls on each node.
+//! A Proxmox client for each Secret.
 
 use super::{Controller, lock};
 use crate::kubernetes::call;
@@ -9,7 +9,6 @@ use kube::Api;
 use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Unusable {
@@ -46,21 +45,12 @@ impl Connection {
     }
 }
 
-/// A call to a silent agent holds one of a node's three API workers for 3 s, so one is always left alone.
-/// Only one of the other two may probe booting guests, which are silent as a rule.
-#[derive(Clone)]
-struct AgentBudget {
-    calls: Arc<Semaphore>,
-    probes: Arc<Semaphore>,
-}
-
 pub struct Connections {
     secrets: Api<Secret>,
     namespace: String,
     lifetime: Duration,
     supervisor: Arc<dyn Supervisor>,
     known: Mutex<HashMap<String, (Instant, Arc<Connection>)>>,
-    budgets: Mutex<HashMap<String, AgentBudget>>,
 }
 
 impl Connections {
@@ -71,7 +61,6 @@ impl Connections {
             lifetime: controller.resync * 3,
             supervisor,
             known: Mutex::default(),
-            budgets: Mutex::default(),
         }
     }
 
@@ -112,21 +101,6 @@ impl Connections {
             strangers: Mutex::default(),
             swept: Mutex::default(),
         }))
-    }
-
-    /// To be held during a call to an agent that should answer.
-    pub async fn agent_call(&self, node: &str) -> Option<OwnedSemaphorePermit> {
-        self.budget(node).calls.acquire_owned().await.ok()
-    }
-
-    /// To be held during a call to the agent of a guest that is booting.
-    pub async fn agent_probe(&self, node: &str) -> [Option<OwnedSemaphorePermit>; 2] {
-        [self.budget(node).probes.acquire_owned().await.ok(), self.agent_call(node).await]
-    }
-
-    fn budget(&self, node: &str) -> AgentBudget {
-        let new = || AgentBudget { calls: Arc::new(Semaphore::new(2)), probes: Arc::new(Semaphore::new(1)) };
-        lock(&self.budgets).entry(node.into()).or_insert_with(new).clone()
     }
 }
 

@@ -6,6 +6,8 @@ use super::leadership::Mandate;
 use super::queue::Queue;
 use super::{Controller, lock};
 use crate::api::{job::AnalysisJob, pool::VmPool};
+use crate::fleet::budget::Budget;
+use crate::fleet::health::Health;
 use crate::kubernetes::{call, code};
 use crate::proxmox::Supervisor;
 use crate::store::slots::Discard;
@@ -29,6 +31,8 @@ pub struct Context {
     pub installation: Uuid,
     pub store: Store,
     pub proxmox: Connections,
+    pub budget: Budget,
+    pub health: Health,
     mandate: Arc<Mandate>,
     pub pools: Cache<VmPool>,
     pub jobs: Cache<AnalysisJob>,
@@ -50,6 +54,8 @@ impl Context {
             installation: term.installation,
             store: controller.database.leader_store(term),
             proxmox: Connections::new(&controller, mandate.clone()),
+            budget: Budget::default(),
+            health: Health::new(resync),
             mandate,
             pools: Cache::new(),
             jobs: Cache::new(),
@@ -101,6 +107,9 @@ impl Context {
 
     /// Gives up on the VM with this token, and tells everyone whom that concerns.
     pub async fn discard(&self, pool: &Pool, vmid: i32, token: Option<Uuid>, why: &Discard) -> Result<()> {
+        if why.spends {
+            self.store.back_off(pool.uid, &why.message).await?;
+        }
         self.leases_ended(self.store.discard(vmid, token, why).await?);
         match why.blocks.or(why.adopts.as_ref().map(|_| "LeakedVm")) {
             Some(reason) => self.warn_of_pool(pool, reason, &why.message),

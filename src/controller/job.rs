@@ -1,14 +1,19 @@
 //! The job reconciler: takes a job through its stages, and reports on it.
 
-mod guest;
+mod command;
+mod held;
+mod memory;
 mod plan;
 mod report;
+
+pub use memory::Commands;
 
 use super::cache::{Object, version};
 use super::context::Context;
 use super::queue::Next;
 use crate::api::job::{AnalysisJob, AnalysisJobStatus, Phase};
 use crate::kubernetes::{self, call, code};
+use crate::model::needs;
 use crate::store::stages::{NewStage, Outcome, StageRow, State};
 use crate::store::{self, storable};
 use anyhow::Result;
@@ -42,6 +47,11 @@ pub async fn reconcile(ctx: Arc<Context>, uid: Uuid) -> Next {
             Ok(job) => job,
             Err(invalid) => return refuse_unreadable(ctx, &object, &invalid.error, &rows).await,
         };
+        if let Some(row) = rows.last()
+            && command::save_news(ctx, row).await?
+        {
+            continue;
+        }
         let next = match (plan::plan(job, &rows), rows.last()) {
             (Step::Enqueue, _) => enqueue(ctx, uid, job, rows.len()).await,
             (Step::Wait(delay), _) => {
@@ -60,11 +70,11 @@ pub async fn reconcile(ctx: Arc<Context>, uid: Uuid) -> Next {
             (Step::Heartbeat(value), Some(row)) => again(store.heartbeat(row.id, &value).await),
             // The job may have been deleted or cancelled, and its status could not record the hand-over.
             (Step::HandOver(_), _) if !ctx.api_answers.load(Ordering::Relaxed) => SOON,
-            (Step::HandOver(stage), Some(row)) => guest::hand_over(ctx, job, stage, row).await,
-            (Step::SendCommand(exec), Some(row)) => guest::send_command(ctx, exec, row).await,
-            (Step::Collect { stage, otherwise }, Some(row)) => guest::collect(ctx, stage, row, otherwise).await,
-            (Step::EndIfStillThere(ending), Some(row)) => guest::end_if_still_there(ctx, row, &ending).await,
-            (Step::End(ending), Some(row)) => guest::end(ctx, row, &ending).await,
+            (Step::HandOver(stage), Some(row)) => held::hand_over(ctx, job, stage, row).await,
+            (Step::SendCommand(stage), Some(row)) => command::send(ctx, stage, row).await,
+            (Step::Collect { stage, otherwise }, Some(row)) => command::collect(ctx, stage, row, otherwise).await,
+            (Step::EndIfStillThere(ending), Some(row)) => held::end_if_still_there(ctx, row, &ending).await,
+            (Step::End(ending), Some(row)) => held::end(ctx, row, &ending).await,
             (Step::Close, Some(row)) => {
                 ctx.leases_ended(store.close_job(uid, row, row.outcome != Some(Outcome::Failed)).await?);
                 ctx.wake_pool_named(&row.pool);
@@ -97,6 +107,7 @@ async fn enqueue(ctx: &Context, uid: Uuid, job: &AnalysisJob, position: usize) -
         arrival: version(job),
         needs_agent: stage.exec.is_some(),
         tries_left: spec.backoff_limit,
+        needs: needs::needs(&spec.stages[position..]),
     };
     ctx.store.enqueue(&new, &json!([new.sample_sha256, new.sample_name, stage]).to_string()).await?;
     serve(ctx, uid, &stage.pool).await

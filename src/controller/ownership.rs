@@ -1,7 +1,8 @@
 //! Whose guest is on a vmid. The only proof that it is ours is the marker in its live config.
 
-use crate::proxmox::qemu::{Config, Vm};
-use crate::proxmox::{Client, Error, Result};
+use crate::proxmox::config::Config;
+use crate::proxmox::qemu::Vm;
+use crate::proxmox::{Client, Fate, Result};
 use crate::store::slots::Discard;
 use std::fmt;
 use uuid::Uuid;
@@ -74,7 +75,7 @@ pub async fn inspect(client: &Client, installation: Uuid, vmid: i32, node: &str)
     if !node.is_empty() {
         match read(node).await {
             // Neither "does not exist" nor 403 nor a dead node says where the VM is.
-            Err(Error::Refused { .. }) => {}
+            Err(error) if matches!(error.fate, Fate::Refused(_)) => {}
             found => return found,
         }
     }

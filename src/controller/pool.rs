@@ -45,6 +45,8 @@ struct Memo {
     /// The slots may not match the range.
     misfit: bool,
     counted_at: Option<Instant>,
+    /// What the last count showed, for the pool's jobs to say too.
+    standstill: Option<&'static str>,
     status: Option<VmPoolStatus>,
 }
 
@@ -90,7 +92,7 @@ impl Reconciler {
 
         let claiming = self.claiming.lock().await;
         let (wanted, survey) = self.wanted(uid, object.as_ref(), stored.as_ref()).await?;
-        let Some(pool) = wanted.map(|pool| Pool { deleting, ..pool }) else {
+        let Some(pool) = wanted.map(|pool| Pool { deleting, trouble: memo.standstill.map(Into::into), ..pool }) else {
             drop(claiming);
             if let Some((object, survey)) = object.zip(survey) {
                 self.report(&object, &Pool::default(), &Counts::default(), &survey, memo).await?;
@@ -134,7 +136,10 @@ impl Reconciler {
             self.report(&object, &pool, &counts, &survey, memo).await?;
         }
         memo.counted_at = Some(Instant::now());
-        Ok((memo.misfit || deleting).then_some(REPORT_INTERVAL))
+        if pool.trouble.as_deref() != memo.standstill {
+            return Ok(Some(Duration::ZERO));
+        }
+        Ok((memo.misfit || deleting || pool.trouble.is_some()).then_some(REPORT_INTERVAL))
     }
 
     /// Asks the API server, since the cache may be behind.
@@ -264,7 +269,10 @@ impl Reconciler {
         let previous =
             object.0.as_ref().map_or(memo.status.as_ref(), |pool| pool.status.as_ref()).cloned().unwrap_or_default();
         let generation = object.meta().generation.unwrap_or_default();
-        let status = plan::status(&previous, generation, pool, counts, survey, Timestamp::now());
+        let nodes: Vec<&str> = pool.recipe.sources.iter().map(|source| &*source.node).collect();
+        let trouble = self.ctx.health.trouble(pool.uid, &nodes);
+        memo.standstill = plan::standstill(counts, trouble.as_ref()).map(|fault| fault.reason);
+        let status = plan::status(&previous, generation, pool, counts, survey, trouble.as_ref(), Timestamp::now());
         let holds = |kind: &str| holding(&status.conditions, kind).is_some();
         self.ctx.controller.metrics.pool(&object.name_any(), status.capacity, counts, holds);
         if status == previous {

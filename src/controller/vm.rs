@@ -1,5 +1,6 @@
 //! The VM driver: a task per vmid that clones, starts, checks, stops and destroys. It never reads a VmPool.
 
+mod boot;
 mod cleanup;
 mod plan;
 mod provision;
@@ -8,7 +9,8 @@ use super::context::Context;
 use super::lock;
 use super::ownership::{Found, inspect};
 use super::queue::Next;
-use crate::proxmox::{self, Client};
+use crate::fleet::health::Step;
+use crate::proxmox::{self, Cause, Client};
 use crate::store::pools::Pool;
 use crate::store::slots::{Discard, Slot, VmState};
 use anyhow::Result;
@@ -88,9 +90,6 @@ impl Driver {
     }
 
     async fn discard(&self, slot: &Slot, why: &Discard) -> Next {
-        if why.spends {
-            self.ctx.store.back_off(slot.pool.uid, &why.message).await?;
-        }
         self.ctx.discard(&slot.pool, slot.vmid, slot.vm_token, why).await?;
         // Not at once: if the discard did not apply, another writer has the slot, and a loop would spin.
         Ok(Some(Duration::from_millis(1)))
@@ -98,12 +97,21 @@ impl Driver {
 
     /// A job does not wait for a node that is down, but for a Proxmox that is.
     async fn lost_contact(&self, slot: &Slot, error: proxmox::Error) -> Next {
-        if !error.node_is_down() {
+        if !error.is(Cause::NodeDown) {
             return Err(error.into());
         }
         self.shun(slot.pool.uid, &slot.node);
         let why = Discard { unused_only: true, ..Discard::because(format!("node {} is down", slot.node)) };
         self.discard(slot, &why).await
+    }
+
+    /// A step has failed through no fault of the VM's, which is kept for another try.
+    async fn held_up(&self, slot: &Slot, step: Step, error: proxmox::Error) -> Next {
+        if !error.is(Cause::NodeDown) {
+            self.ctx.health.failed(slot.pool.uid, step, &slot.node, &error);
+            self.ctx.pool_queue.wake(slot.pool.uid);
+        }
+        self.lost_contact(slot, error).await
     }
 
     fn shun(&self, pool_uid: Uuid, node: &str) {

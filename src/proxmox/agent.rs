@@ -1,21 +1,22 @@
 //! The QEMU guest agent. Whatever it says comes from a guest that may run malware.
 
+use super::config::{Card, is_mac};
 use super::qemu::Vm;
-use super::tail::{Tails, text_tail};
-use super::{Call, Client, Error, Result, data, error::brief, flag, number};
+use super::tail::{Tails, narrow};
+use super::{Call, Client, Error, Result, data, flag, number};
 use reqwest::Method;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use std::net::IpAddr;
 
-#[derive(Debug)]
+/// How a program ended. Of long output, only the end is here.
+#[derive(Debug, Default, PartialEq)]
 pub struct Exit {
     pub code: Option<i64>,
     pub signal: Option<i64>,
-    pub stdout: String,
-    pub stderr: String,
-    pub truncated: bool,
+    pub stdout: Vec<u8>,
+    pub stderr: Vec<u8>,
 }
 
 impl Client {
@@ -31,7 +32,7 @@ impl Client {
         let mut tails = Tails::default();
         while let Some(chunk) = response.chunk().await.map_err(Error::in_transit)? {
             if !tails.push(&chunk) {
-                return Err(Error::Unknown("the guest agent's reply is too large".into()));
+                return Err(Error::unknown("the guest agent's reply is too large"));
             }
         }
         data(&tails.into_json())
@@ -41,7 +42,7 @@ impl Client {
     async fn ask_for_result(&self, name: &'static str, method: Method, vm: &Vm) -> Result<Value> {
         let reply: Value = self.ask_agent(name, method, vm, &[]).await?;
         match reply["result"].get("error") {
-            Some(error) => Err(Error::Refused { status: 500, message: brief(&format!("Agent error: {error}")) }),
+            Some(error) => Err(Error::refused(500, &format!("Agent error: {error}"))),
             None => Ok(reply["result"].clone()),
         }
     }
@@ -50,22 +51,24 @@ impl Client {
         self.ask_for_result("ping", Method::POST, vm).await.map(drop)
     }
 
-    /// Up to 16 pairs of IP and MAC address that another machine could use, IPv4 first.
-    pub async fn addresses(&self, vm: &Vm) -> Result<Vec<(String, String)>> {
-        Ok(usable_addresses(&self.ask_for_result("network-get-interfaces", Method::GET, vm).await?))
+    /// Up to 16 pairs of IP and MAC address at which another machine could reach these cards, IPv4 first.
+    pub async fn addresses(&self, vm: &Vm, cards: &[Card]) -> Result<Vec<(String, String)>> {
+        Ok(usable_addresses(&self.ask_for_result("network-get-interfaces", Method::GET, vm).await?, cards))
     }
 
     /// Returns the pid.
-    pub async fn exec(&self, vm: &Vm, command: &[String], stdin: &str) -> Result<i64> {
+    pub async fn exec(&self, vm: &Vm, command: &[String], stdin: &[u8]) -> Result<i64> {
         #[derive(Deserialize)]
         struct Started {
             #[serde(deserialize_with = "number")]
             pid: Option<i64>,
         }
         let mut parameters: Vec<_> = command.iter().map(|word| ("command", word.as_str())).collect();
-        parameters.extend((!stdin.is_empty()).then_some(("input-data", stdin)));
+        // Proxmox makes one byte of each code point.
+        let stdin: String = stdin.iter().copied().map(char::from).collect();
+        parameters.extend((!stdin.is_empty()).then_some(("input-data", &*stdin)));
         let started: Started = self.ask_agent("exec", Method::POST, vm, &parameters).await?;
-        started.pid.ok_or(Error::Unknown("the guest agent gave no pid".into()))
+        started.pid.ok_or(Error::unknown("the guest agent gave no pid"))
     }
 
     /// `None` while the command runs. The agent tells how it ended only once.
@@ -83,49 +86,78 @@ impl Client {
             err_data: String,
         }
         let status: Status = self.ask_agent("exec-status", Method::GET, vm, &[("pid", &pid.to_string())]).await?;
-        let ((stdout, out_cut), (stderr, err_cut)) = (text_tail(&status.out_data), text_tail(&status.err_data));
-        let exit = Exit { code: status.exitcode, signal: status.signal, stdout, stderr, truncated: out_cut || err_cut };
-        Ok(status.exited.then_some(exit))
+        let (stdout, stderr) = (narrow(&status.out_data), narrow(&status.err_data));
+        Ok(status.exited.then_some(Exit { code: status.exitcode, signal: status.signal, stdout, stderr }))
     }
 }
 
-fn usable_addresses(interfaces: &Value) -> Vec<(String, String)> {
+fn usable_addresses(interfaces: &Value, cards: &[Card]) -> Vec<(String, String)> {
+    let interfaces = interfaces.as_array().map_or(&[][..], Vec::as_slice);
+    let mac_of = |interface: &Value| {
+        interface["hardware-address"].as_str().filter(|mac| is_mac(mac)).unwrap_or_default().to_lowercase()
+    };
+    let card_of = |interface: &Value| cards.iter().find(|card| card.mac == mac_of(interface));
+    // A guest may change its cards' addresses, so as not to look like a VM. Then only names are left to go by.
+    let disguised = interfaces.iter().all(|interface| card_of(interface).is_none());
+    let leads_outside = |interface: &&Value| match disguised {
+        false => card_of(interface).is_some_and(|card| card.plugged_in),
+        true => !is_internal(interface["name"].as_str().unwrap_or_default()),
+    };
     let mut found = Vec::new();
-    for interface in interfaces.as_array().into_iter().flatten() {
-        let is_mac = |mac: &&str| mac.len() == 17 && mac.chars().all(|c| c.is_ascii_hexdigit() || c == ':');
-        let mac = interface["hardware-address"].as_str().filter(is_mac).unwrap_or_default();
+    for interface in interfaces.iter().filter(leads_outside) {
         let addresses = interface["ip-addresses"].as_array().into_iter().flatten();
         let ips = addresses.filter_map(|address| address["ip-address"].as_str()?.parse::<IpAddr>().ok());
-        found.extend(ips.map(|ip| (ip.to_canonical(), mac)));
+        found.extend(ips.map(|ip| ip.to_canonical()).filter(is_routable).map(|ip| (ip, mac_of(interface))));
     }
-    found.retain(|(ip, _)| {
-        // Windows gives itself a link-local address while it waits for DHCP.
-        let link_local = match ip {
-            IpAddr::V4(ip) => ip.is_link_local(),
-            IpAddr::V6(ip) => ip.is_unicast_link_local(),
-        };
-        !(link_local || ip.is_loopback() || ip.is_unspecified() || ip.is_multicast())
-    });
     found.sort_by_key(|(ip, _)| ip.is_ipv6());
-    found.into_iter().take(16).map(|(ip, mac)| (ip.to_string(), mac.to_lowercase())).collect()
+    found.into_iter().take(16).map(|(ip, mac)| (ip.to_string(), mac)).collect()
+}
+
+fn is_internal(interface: &str) -> bool {
+    let prefixes = ["docker", "br-", "veth", "virbr", "lxcbr", "lxdbr", "cni", "podman", "vEthernet"];
+    prefixes.iter().any(|prefix| interface.starts_with(prefix))
+}
+
+fn is_routable(ip: &IpAddr) -> bool {
+    // Windows gives itself a link-local address while it waits for DHCP.
+    let link_local = match ip {
+        IpAddr::V4(ip) => ip.is_link_local(),
+        IpAddr::V6(ip) => ip.is_unicast_link_local(),
+    };
+    !(link_local || ip.is_loopback() || ip.is_unspecified() || ip.is_multicast())
 }
 
 #[cfg(test)]
 mod tests {
+    use super::*;
     use serde_json::json;
+
+    fn interface(name: &str, mac: &str, ips: &[&str]) -> Value {
+        let ips: Vec<_> = ips.iter().map(|ip| json!({"ip-address": ip})).collect();
+        json!({"name": name, "hardware-address": mac, "ip-addresses": ips})
+    }
 
     #[test]
     fn only_well_formed_routable_addresses_get_through() {
-        let interface = |mac, ips: &[&str]| {
-            let ips: Vec<_> = ips.iter().map(|ip| json!({"ip-address": ip})).collect();
-            json!({"hardware-address": mac, "ip-addresses": ips})
-        };
         let reported = json!([
-            interface("\u{1b}[2J", &["2001:db8::1", "127.0.0.1", "::ffff:127.0.0.1", "$(reboot)"]),
-            interface("BC:24:11:00:00:01", &["169.254.1.1", "fe80::1%4", "fe80::1", "192.0.2.7"]),
+            interface("eth0", "\u{1b}[2J", &["2001:db8::1", "127.0.0.1", "::ffff:127.0.0.1", "$(reboot)"]),
+            interface("eth1", "BC:24:11:00:00:01", &["169.254.1.1", "fe80::1%4", "fe80::1", "192.0.2.7"]),
             7,
         ]);
         let expected = [("192.0.2.7".to_owned(), "bc:24:11:00:00:01".to_owned()), ("2001:db8::1".into(), "".into())];
-        assert_eq!(super::usable_addresses(&reported), expected);
+        assert_eq!(usable_addresses(&reported, &[]), expected);
+    }
+
+    #[test]
+    fn only_cards_that_are_plugged_in_count() {
+        let reported = json!([
+            interface("docker0", "02:42:00:00:00:01", &["172.17.0.1"]),
+            interface("eth0", "BC:24:11:00:00:01", &["192.0.2.7"]),
+            interface("eth1", "BC:24:11:00:00:02", &["198.51.100.7"]),
+        ]);
+        let card = |last, plugged_in| Card { mac: format!("bc:24:11:00:00:0{last}"), plugged_in };
+        let ips = |cards: &[Card]| Vec::from_iter(usable_addresses(&reported, cards).into_iter().map(|(ip, _)| ip));
+        assert_eq!(ips(&[card(1, false), card(2, true)]), ["198.51.100.7"]);
+        assert_eq!(ips(&[card(9, true)]), ["192.0.2.7", "198.51.100.7"]);
     }
 }

@@ -1,11 +1,10 @@
-//! The cluster as a whole: inventory, free vmids, quorum, rights and tasks.
+//! The cluster as a whole: inventory, free vmids and rights.
 
-use super::{Client, Error, Result, error::brief, flag, number};
+use super::{Cause, Client, Error, Result, flag, number};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Duration, Instant};
 
 /// A node or a guest. `vmid`, `kind`, `node` and `lock` are fresh. The rest is sampled: it can be
 /// ten seconds old, absent, or about the vmid's previous guest.
@@ -22,8 +21,12 @@ pub struct Resource {
     pub status: String,
     #[serde(deserialize_with = "flag")]
     pub template: bool,
+    /// For a guest with a balloon driver, this is its own word.
     #[serde(deserialize_with = "number")]
     pub mem: Option<i64>,
+    /// What the host has given a guest. Proxmox VE 8 does not say.
+    #[serde(deserialize_with = "number")]
+    pub memhost: Option<i64>,
     #[serde(deserialize_with = "number")]
     pub maxmem: Option<i64>,
     #[serde(deserialize_with = "number")]
@@ -61,7 +64,7 @@ impl Client {
     pub async fn seems_free(&self, vmid: i32) -> Result<bool> {
         match self.get::<IgnoredAny>("nextid", &["cluster", "nextid"], &[("vmid", &vmid.to_string())]).await {
             Ok(_) => Ok(true),
-            Err(error) if error.status() == Some(400) && error.says("already exists") => Ok(false),
+            Err(error) if error.is(Cause::VmidTaken) => Ok(false),
             Err(error) => Err(error),
         }
     }
@@ -72,80 +75,15 @@ impl Client {
         if !self.seems_free(vmid).await? {
             return Ok(false);
         }
-        if !self.has_quorum().await? {
-            self.switch_url(switches);
-            return Err(Error::Unknown("the cluster has no quorum".into()));
-        }
+        self.require_quorum().await?;
         if self.switches.load(Relaxed) != switches {
-            return Err(Error::Unknown("another node took over in mid-question".into()));
+            return Err(Error::unknown("another node took over in mid-question"));
         }
         Ok(true)
-    }
-
-    /// Without Sys.Audit on `/`, a majority of nodes online has to stand in for Proxmox's own verdict.
-    pub async fn has_quorum(&self) -> Result<bool> {
-        #[derive(Deserialize)]
-        struct Member {
-            #[serde(rename = "type")]
-            kind: String,
-            #[serde(default, deserialize_with = "flag")]
-            quorate: bool,
-        }
-        if !self.cluster_status_denied.load(Relaxed) {
-            match self.get::<Vec<Member>>("quorum", &["cluster", "status"], &[]).await {
-                // A lone node has no entry for a cluster.
-                Ok(members) => return Ok(members.iter().all(|member| member.kind != "cluster" || member.quorate)),
-                Err(error) if error.status() == Some(403) => {}
-                Err(error) => return Err(error),
-            }
-        }
-        let nodes: Vec<Resource> = self.get("quorum", &["nodes"], &[]).await?;
-        let majority = nodes.iter().filter(|node| node.status != "offline").count() * 2 > nodes.len();
-        self.cluster_status_denied.store(majority, Relaxed);
-        Ok(majority)
     }
 
     /// The token's privileges by path: on one path, or on all that have any set.
     pub async fn privileges(&self, path: Option<&str>) -> Result<BTreeMap<String, BTreeMap<String, IgnoredAny>>> {
         self.get("privileges", &["access", "permissions"], path.map(|path| ("path", path)).as_slice()).await
-    }
-
-    /// Waits for a task to stop. Returns its warnings, if it succeeded with any.
-    pub async fn finish(&self, upid: &str) -> Result<Option<String>> {
-        #[derive(Deserialize)]
-        struct Status {
-            exitstatus: Option<String>,
-        }
-        let node = upid.split(':').nth(1).unwrap_or_default();
-        let started = Instant::now();
-        while started.elapsed() < Duration::from_secs(600) {
-            let status: Status = self.get("task", &["nodes", node, "tasks", upid, "status"], &[]).await?;
-            match status.exitstatus.as_deref() {
-                Some("OK") => return Ok(None),
-                Some(verdict) if verdict.starts_with("WARNINGS") => {
-                    return Ok(Some(self.warnings(node, upid, verdict).await));
-                }
-                Some(verdict) => return Err(Error::TaskFailed(brief(verdict))),
-                // Each poll takes one of the node's three API workers, so slow down as the task drags on.
-                None => {
-                    tokio::time::sleep(
-                        (started.elapsed() / 16).clamp(Duration::from_millis(20), Duration::from_secs(2)),
-                    )
-                    .await
-                }
-            }
-        }
-        Err(Error::Unknown(format!("task {upid} is still running after ten minutes")))
-    }
-
-    async fn warnings(&self, node: &str, upid: &str, verdict: &str) -> String {
-        #[derive(Deserialize)]
-        struct Line {
-            t: String,
-        }
-        // The verdict stands even if the log cannot be read.
-        let log = self.get::<Vec<Line>>("task", &["nodes", node, "tasks", upid, "log"], &[("limit", "500")]).await;
-        let lines = log.unwrap_or_default().into_iter().map(|line| line.t).filter(|line| line.starts_with("WARN"));
-        brief(&[verdict.to_owned()].into_iter().chain(lines).collect::<Vec<_>>().join("; "))
     }
 }

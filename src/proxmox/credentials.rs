@@ -1,7 +1,7 @@
 //! Where Proxmox is and how to log in, as a Secret's keys give it.
 
 use reqwest::header::{AUTHORIZATION, HeaderMap, HeaderValue};
-use reqwest::{Certificate, ClientBuilder, Url};
+use reqwest::{ClientBuilder, Url};
 
 /// Deliberately not `Debug`.
 #[derive(PartialEq)]
@@ -49,9 +49,9 @@ impl Credentials {
         match &self.ca {
             _ if self.insecure => Ok(builder.tls_danger_accept_invalid_certs(true)),
             None => Ok(builder),
-            Some(pem) => match Certificate::from_pem_bundle(pem.as_bytes()) {
-                Ok(roots) if !roots.is_empty() => Ok(builder.tls_certs_only(roots)),
-                _ => Err("`ca.crt` holds no PEM certificate; copy /etc/pve/pve-root-ca.pem into it".into()),
+            Some(pem) => match super::tls::trusting(pem) {
+                Some(tls) => Ok(builder.tls_backend_preconfigured(tls)),
+                None => Err("`ca.crt` holds no PEM certificate; copy /etc/pve/pve-root-ca.pem into it".into()),
             },
         }
     }

@@ -1,35 +1,65 @@
-//! What became of a call, in Proxmox's own words.
+//! What became of a call: how far it got, its cause, and Proxmox's own words.
 
+use super::cause::{Cause, Class};
 use reqwest::Response;
 use serde_json::Value;
 
 pub type Result<T> = std::result::Result<T, Error>;
 
 #[derive(Debug, Clone, PartialEq, thiserror::Error)]
-pub enum Error {
-    #[error("cannot reach Proxmox: {0}")]
-    NotSent(String),
-    /// Not sent either.
-    #[error("Proxmox's certificate is not trusted: {0}")]
-    Untrusted(String),
-    #[error("Proxmox answered {status}: {message}")]
-    Refused { status: u16, message: String },
+#[error("{message}")]
+pub struct Error {
+    pub fate: Fate,
+    pub cause: Cause,
+    message: String,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Fate {
+    NotSent,
+    Refused(u16),
     /// It may have run, or may yet.
-    #[error("no usable answer from Proxmox: {0}")]
-    Unknown(String),
-    #[error("a Proxmox task failed: {0}")]
-    TaskFailed(String),
+    Unknown,
+    /// Its task began, and may have left something behind.
+    TaskFailed,
 }
 
 impl Error {
+    pub fn not_sent(why: impl std::fmt::Display) -> Self {
+        Self { fate: Fate::NotSent, cause: Cause::Unreachable, message: format!("cannot reach Proxmox: {why}") }
+    }
+
+    pub fn unknown(why: impl std::fmt::Display) -> Self {
+        let message = brief(&format!("no usable answer from Proxmox: {why}"));
+        Self { fate: Fate::Unknown, cause: Cause::Unreachable, message }
+    }
+
+    pub(super) fn no_quorum() -> Self {
+        Self { fate: Fate::Refused(500), cause: Cause::NoQuorum, message: "the Proxmox cluster has no quorum".into() }
+    }
+
+    pub(super) fn refused(status: u16, text: &str) -> Self {
+        let message = format!("Proxmox answered {status}: {}", brief(text));
+        Self { fate: Fate::Refused(status), cause: Cause::of_reply(status, text), message }
+    }
+
+    pub(super) fn of_task(verdict: &str) -> Self {
+        let message = format!("a Proxmox task failed: {}", brief(verdict));
+        Self { fate: Fate::TaskFailed, cause: Cause::of_text(verdict), message }
+    }
+
     pub(super) fn in_transit(error: reqwest::Error) -> Self {
         let host = error.url().map(|url| format!("{}: ", url.authority())).unwrap_or_default();
         let not_sent = error.is_connect() || error.is_builder();
-        let cause = format!("{host}{}", chain(&error.without_url()));
+        let why = format!("{host}{}", chain(&error.without_url()));
         match not_sent {
-            true if cause.contains("certificate") => Self::Untrusted(cause),
-            true => Self::NotSent(cause),
-            false => Self::Unknown(cause),
+            true if why.contains("certificate") => Self {
+                fate: Fate::NotSent,
+                cause: Cause::Untrusted,
+                message: format!("Proxmox's certificate is not trusted: {why}"),
+            },
+            true => Self::not_sent(why),
+            false => Self::unknown(why),
         }
     }
 
@@ -51,56 +81,46 @@ impl Error {
         for (field, fault) in json["errors"].as_object().into_iter().flatten() {
             message += &format!(" {field}: {}", fault.as_str().unwrap_or_default().trim());
         }
-        let message = brief(&message);
         match status.as_u16() {
             // The inner hop, or a proxy in front, broke after the call was passed on.
-            status @ (502 | 504 | 596..) => Self::Unknown(format!("{status} {message}")),
-            status => Self::Refused { status, message },
+            status @ (502 | 504 | 596..) => Self::unknown(format!("{status} {message}")),
+            status => Self::refused(status, &message),
         }
     }
 
-    /// Whether Proxmox itself gave this text as the cause.
-    pub fn says(&self, text: &str) -> bool {
-        matches!(self, Self::Refused { message, .. } | Self::TaskFailed(message) if message.contains(text))
+    pub fn is(&self, cause: Cause) -> bool {
+        self.cause == cause
     }
 
-    pub fn status(&self) -> Option<u16> {
-        if let Self::Refused { status, .. } = self { Some(*status) } else { None }
+    pub fn class(&self) -> Class {
+        self.cause.class()
     }
 
-    pub fn node_is_down(&self) -> bool {
-        self.status() == Some(595)
+    /// The message, followed by the cure if there is one.
+    pub fn advice(&self) -> String {
+        self.cause.cure().map_or_else(|| self.to_string(), |cure| format!("{self}; {cure}"))
     }
 
     /// The call certainly never got as far as its VM.
     pub fn was_not_passed_on(&self) -> bool {
-        matches!(self, Self::NotSent(_) | Self::Untrusted(_) | Self::Refused { status: 401 | 595, .. })
+        self.fate == Fate::NotSent || matches!(self.cause, Cause::BadToken | Cause::NodeDown)
     }
 
-    /// Proxmox looked at the request and failed it, for a reason that time alone will not cure.
-    pub fn is_definite(&self) -> bool {
-        let passing = [
-            "no quorum",
-            "got timeout",
-            "lock request timeout",
-            "VM is locked (backup)",
-            "waiting on systemd",
-            "unexpected status",
-        ];
-        // A start that times out has failed in earnest, although it says so in the words of a lock.
-        (self.says("start failed") || !passing.iter().any(|text| self.says(text)))
-            && matches!(self, Self::Refused { status: 400 | 500 | 501, .. } | Self::TaskFailed(_))
+    /// The name of the volume that is in the way of a clone.
+    pub fn volume(&self) -> Option<&str> {
+        let mut words = self.message.split(|c: char| !c.is_ascii_alphanumeric() && !"-_.".contains(c));
+        words.find(|word| word.starts_with("vm-"))
     }
 
     pub(super) fn blames_url(&self) -> bool {
-        matches!(self, Self::NotSent(_) | Self::Untrusted(_) | Self::Unknown(_)) || self.says("no quorum")
+        matches!(self.fate, Fate::NotSent | Fate::Unknown) || self.is(Cause::NoQuorum)
     }
 
     pub(super) fn outcome(&self) -> &'static str {
-        match self {
-            Self::NotSent(_) | Self::Untrusted(_) => "not_sent",
-            Self::Refused { .. } | Self::TaskFailed(_) => "refused",
-            Self::Unknown(_) => "unknown",
+        match self.fate {
+            Fate::NotSent => "not_sent",
+            Fate::Refused(_) | Fate::TaskFailed => "refused",
+            Fate::Unknown => "unknown",
         }
     }
 }
@@ -111,6 +131,6 @@ pub(super) fn chain(error: &dyn std::error::Error) -> String {
 }
 
 /// Text from outside, made fit for a log line or a status message.
-pub(super) fn brief(text: &str) -> String {
+pub fn brief(text: &str) -> String {
     text.chars().take(500).map(|c| if c.is_control() { ' ' } else { c }).collect()
 }

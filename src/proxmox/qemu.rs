@@ -1,5 +1,6 @@
 //! One VM: its config, and the calls of its life. Those that return a `String` start a task with that id.
 
+use super::config::Config;
 use super::{Call, Client, Result, flag};
 use reqwest::Method;
 use serde::Deserialize;
@@ -13,28 +14,14 @@ pub struct Vm {
     pub vmid: i32,
 }
 
-#[derive(Deserialize, Clone, Debug, Default, PartialEq)]
-#[serde(default)]
-pub struct Config {
-    pub digest: String,
-    pub description: String,
-    pub lock: Option<String>,
-    #[serde(deserialize_with = "flag")]
-    pub template: bool,
-    #[serde(deserialize_with = "flag")]
-    pub protection: bool,
-    #[serde(deserialize_with = "flag")]
-    pub onboot: bool,
-    pub memory: Value,
-}
-
-impl Config {
-    /// `memory` is MiB, as a number or as `current=N` among other properties.
-    pub fn memory_bytes(&self) -> i64 {
-        let text = self.memory.as_str().map_or_else(|| self.memory.to_string(), Into::into);
-        let mib = text.split(',').find_map(|property| property.trim_start_matches("current=").parse::<u32>().ok());
-        i64::from(mib.unwrap_or(512)) << 20
-    }
+/// What Proxmox says of linked clones of a VM.
+#[derive(Deserialize)]
+pub struct Linkable {
+    #[serde(rename = "hasFeature", deserialize_with = "flag")]
+    pub possible: bool,
+    /// Those that can use its disks. None, while its storage is disabled.
+    #[serde(default)]
+    pub nodes: Vec<String>,
 }
 
 pub struct CloneOrder<'a> {
@@ -67,6 +54,12 @@ impl Client {
     pub async fn configure(&self, vm: &Vm, seen: &Config, changes: &[(&str, &str)]) -> Result<()> {
         let parameters = [changes, &[("digest", &seen.digest)]].concat();
         self.on_vm::<Option<Value>>("write_config", Method::PUT, vm, &["config"], &parameters).await.map(drop)
+    }
+
+    pub async fn linkable(&self, source: &Vm, snapshot: Option<&str>) -> Result<Linkable> {
+        let mut parameters = vec![("feature", "clone")];
+        parameters.extend(snapshot.map(|name| ("snapname", name)));
+        self.on_vm("feature", Method::GET, source, &["feature"], &parameters).await
     }
 
     pub async fn clone_vm(&self, source: &Vm, order: &CloneOrder<'_>) -> Result<String> {

@@ -51,10 +51,14 @@ fn continues_character(byte: u8) -> bool {
     byte & 0xC0 == 0x80
 }
 
-/// The last 4 KiB of output as UTF-8, and whether there was more. Proxmox sends each byte as one code point.
-pub fn text_tail(data: &str) -> (String, bool) {
-    let bytes = data.chars().map(u8::try_from).collect::<Result<Vec<u8>, _>>().unwrap_or_else(|_| data.into());
-    let text = String::from_utf8_lossy(&bytes);
+/// Proxmox sends each byte of output as one code point.
+pub fn narrow(data: &str) -> Vec<u8> {
+    data.chars().map(u8::try_from).collect::<Result<_, _>>().unwrap_or_else(|_| data.into())
+}
+
+/// The last 4 KiB of output as UTF-8, and whether there was more.
+pub fn text_tail(output: &[u8]) -> (String, bool) {
+    let text = String::from_utf8_lossy(output);
     let start = text.ceil_char_boundary(text.len().saturating_sub(KEPT_BYTES));
     (text[start..].to_owned(), start > 0)
 }
@@ -76,7 +80,7 @@ mod tests {
                 assert!(tails.push(chunk) && tails.json.len() < 2 * BLOCK + 32);
             }
             let (kept, after): (String, i32) = serde_json::from_slice(&tails.into_json()).unwrap();
-            let (tail, truncated) = text_tail(&kept);
+            let (tail, truncated) = text_tail(&narrow(&kept));
             assert!(output.ends_with(&tail) && tail.len() <= 4096 && tail.len() + 3 >= output.len().min(4096));
             assert_eq!((truncated, after), (output.len() > 4096, 7));
         }

@@ -1,6 +1,7 @@
 //! The pool reconciler's transitions: the stored spec, which slots exist, warm VMs, and reaping.
 
 use super::{Ended, Result, Store, storable};
+use crate::model::workplace::Workplace;
 use serde::{Deserialize, Serialize};
 use sqlx::types::Json;
 use uuid::Uuid;
@@ -18,6 +19,8 @@ pub struct Pool {
     pub paused: bool,
     pub deleting: bool,
     pub not_ready: Option<String>,
+    /// Why its VMs keep failing to come. It goes on trying.
+    pub trouble: Option<String>,
     pub revision: String,
     pub recipe: Recipe,
 }
@@ -33,6 +36,7 @@ pub struct Recipe {
     pub wait_for_address: bool,
     pub ready_timeout_seconds: i32,
     pub sources: Vec<Source>,
+    pub workplace: Option<Workplace>,
 }
 
 /// A node that can take a VM, and what to clone for it.
@@ -112,9 +116,9 @@ impl Store {
         let save = "
             INSERT INTO sandpool.pools AS p SELECT * FROM jsonb_populate_record(NULL::sandpool.pools, $1 || '{\"failures\": 0}')
             ON CONFLICT (uid) DO UPDATE SET
-                (vmid_min, vmid_max, stale_seconds, namespaces, paused, deleting, not_ready, revision, recipe) =
+                (vmid_min, vmid_max, stale_seconds, namespaces, paused, deleting, not_ready, trouble, revision, recipe) =
                 (excluded.vmid_min, excluded.vmid_max, excluded.stale_seconds, excluded.namespaces, excluded.paused,
-                 excluded.deleting, excluded.not_ready, excluded.revision, excluded.recipe),
+                 excluded.deleting, excluded.not_ready, excluded.trouble, excluded.revision, excluded.recipe),
                 failures = CASE WHEN p.revision = excluded.revision THEN p.failures ELSE 0 END,
                 retry_at = CASE WHEN p.revision = excluded.revision THEN p.retry_at END";
         let pool = Pool { not_ready: pool.not_ready.as_deref().map(storable), ..pool.clone() };

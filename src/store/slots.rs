@@ -31,6 +31,8 @@ pub struct Ready {
     pub addresses: Vec<(String, String)>,
 }
 
+pub const LEFTOVER_VOLUME: &str = "LeftoverVolume";
+
 #[derive(Deserialize, Clone, Debug, Default)]
 pub struct Slot {
     pub vmid: i32,
@@ -39,6 +41,7 @@ pub struct Slot {
     pub needs_agent: bool,
     pub vm_state: VmState,
     pub vm_token: Option<Uuid>,
+    pub vm_template: Option<i32>,
     pub vm_created_at: Option<Timestamp>,
     pub vm_clone_open: bool,
     pub vm_task: Option<String>,
@@ -72,6 +75,10 @@ pub struct Discard {
 impl Discard {
     pub fn because(message: impl Into<String>) -> Self {
         Self { message: message.into(), ..Self::default() }
+    }
+
+    pub fn spending(message: impl Into<String>) -> Self {
+        Self { spends: true, ..Self::because(message) }
     }
 }
 
@@ -189,6 +196,22 @@ impl Store {
             .await
     }
 
+    /// Records the intent to find out, by a clone, whether the volume that blocks a slot is still there.
+    pub async fn intend_trial(&self, slot: &Slot, token: Uuid) -> Result<bool> {
+        let intend = "
+            UPDATE public.vm_pool_leases SET vm_token = $2, vm_created_at = now(), vm_clone_open = true
+            WHERE vmid = $1 AND vm_state = 'blocked' AND vm_token IS NULL AND NOT draining";
+        self.change(sql!(intend, slot.vmid, token)).await
+    }
+
+    /// The clone left nothing, and the slot stays blocked.
+    pub async fn end_trial(&self, slot: &Slot) -> Result<()> {
+        let end = "
+            UPDATE public.vm_pool_leases SET vm_token = NULL, vm_clone_open = false, vm_memory = NULL, vm_revision = NULL, lease_id = NULL
+            WHERE vmid = $1 AND vm_state = 'blocked' AND vm_token = $2";
+        self.change(sql!(end, slot.vmid, slot.vm_token)).await.map(drop)
+    }
+
     /// The clone runs as this task or, with `None`, Proxmox no longer knows how it went.
     pub async fn track_clone(&self, slot: &Slot, task: Option<&str>) -> Result<()> {
         let track = "UPDATE public.vm_pool_leases SET vm_task = $3 WHERE vmid = $1 AND vm_token = $2";
@@ -198,7 +221,7 @@ impl Store {
     /// The clone call has had all the effect it will have. If it made a VM that is still wanted, that is to be started.
     pub async fn close_clone(&self, slot: &Slot, made: bool) -> Result<()> {
         let close = "
-            UPDATE public.vm_pool_leases SET vm_clone_open = false, vm_task = NULL,
+            UPDATE public.vm_pool_leases SET vm_clone_open = false, vm_task = NULL, vm_cloned_at = now(),
                 vm_state = CASE WHEN $3 AND vm_state = 'cloning' THEN 'starting' ELSE vm_state END
             WHERE vmid = $1 AND vm_token = $2";
         self.change(sql!(close, slot.vmid, slot.vm_token, made)).await.map(drop)
@@ -216,7 +239,9 @@ impl Store {
         let mark = "
             WITH mended AS (UPDATE sandpool.pools SET failures = 0, retry_at = NULL WHERE uid = $6 AND failures > 0)
             UPDATE public.vm_pool_leases SET vm_state = CASE WHEN needs_agent AND NOT $5 THEN 'starting' ELSE 'ready' END,
-                vm_ready = $4 || jsonb_build_object('at', now()), node = $3, vm_started_at = coalesce(vm_started_at, now()),
+                vm_ready = $4 || jsonb_build_object('at', now(), 'provisioning', coalesce(vm_ready -> 'provisioning', jsonb_build_array(
+                    vm_created_at, coalesce(vm_cloned_at, vm_created_at), coalesce(vm_started_at, now()), now()))),
+                node = $3, vm_started_at = coalesce(vm_started_at, now()),
                 problem = NULL, problem_message = NULL
             WHERE vmid = $1 AND vm_token = $2 AND vm_state = 'starting'
             RETURNING json_build_array(vm_state = 'ready', (SELECT job_uid FROM sandpool.stages WHERE id = stage_id))";
@@ -245,6 +270,7 @@ impl Store {
 
     /// Gives up on the VM with this token. A stage that was handed it loses its lease as `VmLost`;
     /// one that was not goes back to its place in the queue, or fails if that was its last try.
+    /// Time spent on making the VM is no time in the queue, and a try that is paid for starts the queue's clock anew.
     pub async fn discard(&self, vmid: i32, token: Option<Uuid>, why: &Discard) -> Result<Option<Ended>> {
         let discard = "
             WITH stage AS (
@@ -260,9 +286,11 @@ impl Store {
                 WHERE vmid = $1 AND vm_token IS NOT DISTINCT FROM $2 AND pool_uid IS NOT NULL
                 AND stage_id IS NOT DISTINCT FROM (SELECT id FROM stage) AND (status <> 'leased' OR stage_id IS NOT NULL)
                 AND NOT ($8 AND EXISTS (SELECT FROM stage WHERE state <> 'granted'))
-                RETURNING pool_uid),
+                RETURNING pool_uid, CASE WHEN vm_token IS NOT NULL THEN now() - greatest(vm_created_at, acquired_at) END AS making),
             requeued AS (
                 UPDATE sandpool.stages s SET lease_id = NULL, vmid = NULL, message = $3, tries_left = tries_left - $4::integer,
+                    waiting_since = CASE WHEN $4 THEN (SELECT greatest(retry_at, now()) FROM sandpool.pools WHERE uid = slot.pool_uid)
+                                         ELSE coalesce(waiting_since, queued_at) + coalesce(making, '0') END,
                     state = CASE WHEN last_try THEN 'ended' ELSE 'waiting' END, outcome = CASE WHEN last_try THEN 'failed' END,
                     reason = CASE WHEN last_try THEN stage.reason END, ended_at = CASE WHEN last_try THEN now() END
                 FROM stage, slot WHERE s.id = stage.id AND stage.state = 'granted')
@@ -294,7 +322,7 @@ impl Store {
                 FROM was WHERE h.lease_id = was.lease_id)
             UPDATE public.vm_pool_leases l SET vm_state = CASE WHEN wanted THEN 'pending' ELSE 'absent' END,
                 lease_id = CASE WHEN wanted THEN l.lease_id END, vm_token = NULL, vm_template = NULL, vm_revision = NULL,
-                vm_memory = NULL, vm_created_at = NULL, vm_clone_open = false, vm_task = NULL, vm_started_at = NULL,
+                vm_memory = NULL, vm_created_at = NULL, vm_cloned_at = NULL, vm_clone_open = false, vm_task = NULL, vm_started_at = NULL,
                 vm_ready = NULL, problem = NULL, problem_message = NULL
             FROM was WHERE l.vmid = was.vmid";
         self.change(sql!(vacate, slot.vmid, slot.vm_token, warning.map(storable))).await.map(drop)

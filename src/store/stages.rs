@@ -3,6 +3,8 @@
 use super::pools::Pool;
 use super::slots::{Ready, VmState};
 use super::{Ended, Result, Store, storable};
+use crate::model::needs::Need;
+use crate::model::workplace::Ticket;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use sqlx::types::Json;
@@ -47,6 +49,9 @@ pub struct StageRow {
     pub command_tries: i32,
     pub command_sent: bool,
     pub command_pid: Option<i64>,
+    pub command_ticket: Option<Ticket>,
+    /// When its VM began to be cloned, started and booted, and was ready.
+    pub provisioning: Option<[Timestamp; 4]>,
     pub outcome: Option<Outcome>,
     pub reason: Option<String>,
     pub message: Option<String>,
@@ -54,6 +59,7 @@ pub struct StageRow {
     pub kept: bool,
     pub replayed: bool,
     pub queued_at: Timestamp,
+    pub waiting_since: Option<Timestamp>,
     pub handed_over_at: Option<Timestamp>,
     pub ended_at: Option<Timestamp>,
     pub closed_at: Option<Timestamp>,
@@ -61,6 +67,8 @@ pub struct StageRow {
     pub now: Timestamp,
     /// What `hold` should be now.
     pub due_hold: Option<String>,
+    /// Why a pool cannot serve this stage or a later one.
+    pub refusal: Option<String>,
     /// The pool of the lease, or else the one that the stage names.
     pub target: Option<Pool>,
     /// The stage's lease, while it is live.
@@ -69,6 +77,13 @@ pub struct StageRow {
     pub lease_end: Option<(String, Option<String>)>,
     /// Another job's hand-over under the same key.
     pub twin: Option<Twin>,
+}
+
+impl StageRow {
+    /// Its pool can finish no VM.
+    pub fn is_held_up(&self) -> bool {
+        self.target.as_ref().is_some_and(|pool| !pool.deleting && (pool.trouble.is_some() || pool.not_ready.is_some()))
+    }
 }
 
 #[derive(Deserialize, Clone, Debug, Default)]
@@ -111,6 +126,8 @@ pub struct NewStage<'a> {
     pub arrival: i64,
     pub needs_agent: bool,
     pub tries_left: i32,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub needs: Vec<Need>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -150,6 +167,7 @@ impl Store {
             SELECT to_json(r) FROM (
                 SELECT s.*, now(), to_json(p) AS target,
                     CASE WHEN s.state = 'waiting' THEN sandpool.hold(s, p) END AS due_hold,
+                    CASE WHEN s.state IN ('waiting', 'granted') THEN sandpool.refusal(s) END AS refusal,
                     CASE WHEN l.vmid IS NOT NULL THEN to_json(l) END AS lease,
                     CASE WHEN l.vmid IS NULL THEN
                         (SELECT json_build_array(reason, message) FROM sandpool.lease_history WHERE lease_id = s.lease_id) END AS lease_end,
@@ -181,11 +199,11 @@ impl Store {
                 WHERE analysis_jobs.id = $3 AND status IN ('completed', 'failed') AND own_row AND analysis.namespace = new.namespace
                 AND NOT EXISTS (SELECT FROM sandpool.stages WHERE analysis_id = $3 AND attempt = new.attempt AND handed_over_at IS NOT NULL))
             INSERT INTO sandpool.stages (job_uid, position, namespace, job, name, pool, analysis_id, attempt, sample_sha256,
-                sample_name, fingerprint, priority, created_at, arrival, needs_agent, tries_left, state, outcome, reason, message, ended_at)
+                sample_name, fingerprint, priority, created_at, arrival, needs_agent, needs, tries_left, state, outcome, reason, message, ended_at)
             SELECT job_uid, position, new.namespace, job, name, pool, analysis_id, attempt, sample_sha256, sample_name,
                 sha256(convert_to($2, 'UTF8')), priority, created_at,
                 coalesce((SELECT arrival FROM sandpool.stages WHERE job_uid = new.job_uid AND position = 0), arrival),
-                needs_agent, tries_left, coalesce(refusal.state, 'waiting'), refusal.outcome, refusal.reason, refusal.message, refusal.at
+                needs_agent, needs, tries_left, coalesce(refusal.state, 'waiting'), refusal.outcome, refusal.reason, refusal.message, refusal.at
             FROM new CROSS JOIN analysis LEFT JOIN (VALUES
                 ('ended', 'failed', 'InvalidSpec', 'this analysisId belongs to another namespace; choose a new one', now())
             ) refusal (state, outcome, reason, message, at) ON analysis.namespace <> new.namespace
@@ -223,7 +241,7 @@ impl Store {
                 WHERE id = $7 AND status <> 'running' AND EXISTS (SELECT FROM lease)
                 AND (SELECT own_row FROM sandpool.analyses WHERE id = $7))
             UPDATE sandpool.stages SET state = 'running', handed_over_at = now(), node = $4, stale_seconds = $5, heartbeat = $6,
-                addresses = vm_ready -> 'addresses', message = NULL
+                addresses = vm_ready -> 'addresses', provisioning = vm_ready -> 'provisioning', message = NULL
             FROM lease WHERE id = $1";
         let heartbeat = heartbeat.map(storable);
         self.change(sql!(hand_over, row.id, row.lease_id, row.vmid, node, window, heartbeat, row.analysis_id)).await
@@ -243,17 +261,19 @@ impl Store {
     }
 
     /// Records that the command is about to be sent. False if that was recorded before, or the lease has ended.
-    pub async fn intend_command(&self, row: &StageRow) -> Result<bool> {
+    pub async fn intend_command(&self, row: &StageRow, ticket: Option<&Ticket>) -> Result<bool> {
         let intend = "
-            UPDATE sandpool.stages s SET command_sent = true, command_tries = command_tries + 1
+            UPDATE sandpool.stages s SET command_sent = true, command_tries = command_tries + 1, command_ticket = $3
             WHERE id = $1 AND state = 'running' AND NOT command_sent AND command_tries = $2
             AND EXISTS (SELECT FROM public.vm_pool_leases WHERE vmid = s.vmid AND stage_id = s.id)";
-        self.change(sql!(intend, row.id, row.command_tries)).await
+        self.change(sql!(intend, row.id, row.command_tries, ticket.map(Json))).await
     }
 
-    /// The command got this pid or, with `None`, certainly never reached the guest.
+    /// The command, or the script that runs it, got this pid. With `None`, it is to be sent again.
     pub async fn settle_command(&self, row: &StageRow, pid: Option<i64>) -> Result<()> {
-        let settle = "UPDATE sandpool.stages SET command_pid = $2, command_sent = $2 IS NOT NULL WHERE id = $1";
+        let settle =
+            "UPDATE sandpool.stages SET command_pid = $2, command_sent = $2 IS NOT NULL OR command_ticket IS NOT NULL
+            WHERE id = $1";
         self.change(sql!(settle, row.id, pid)).await.map(drop)
     }
 
@@ -294,8 +314,8 @@ impl Store {
     pub async fn replay(&self, row: &StageRow, twin: i64) -> Result<()> {
         let replay = "
             UPDATE sandpool.stages s SET state = 'ended', hold = NULL, replayed = true,
-                (vmid, node, addresses, stale_seconds, outcome, reason, message, result, handed_over_at, ended_at) =
-                (t.vmid, t.node, t.addresses, t.stale_seconds, t.outcome, t.reason, t.message, t.result, t.handed_over_at, t.ended_at)
+                (vmid, node, addresses, provisioning, stale_seconds, outcome, reason, message, result, handed_over_at, ended_at) =
+                (t.vmid, t.node, t.addresses, t.provisioning, t.stale_seconds, t.outcome, t.reason, t.message, t.result, t.handed_over_at, t.ended_at)
             FROM sandpool.stages t WHERE s.id = $1 AND s.state = 'waiting' AND t.id = $2 AND t.state = 'ended'";
         self.change(sql!(replay, row.id, twin)).await.map(drop)
     }
@@ -316,10 +336,10 @@ impl Store {
         self.all(sql!(close, job_uid, last.analysis_id, &last.namespace, status)).await
     }
 
-    /// The jobs that wait for a pool, first in line first.
+    /// The jobs that wait for a pool or for its VMs, first in line first.
     pub async fn waiting_jobs(&self, pool: &str) -> Result<Vec<Uuid>> {
         let waiting =
-            "SELECT to_json(job_uid) FROM sandpool.stages WHERE closed_at IS NULL AND pool = $1 AND state = 'waiting'
+            "SELECT to_json(job_uid) FROM sandpool.stages WHERE closed_at IS NULL AND pool = $1 AND state IN ('waiting', 'granted')
             ORDER BY priority DESC, created_at, arrival";
         self.all(sql!(waiting, pool)).await
     }

@@ -46,16 +46,16 @@ async fn definite_failures_spend_the_backoff_limit_and_slow_the_pool_down() {
     stack.proxmox.configure(|settings| settings.reason_phrase_only = true);
     let w = World::on(stack, [pool("p", 9100, 9103)]).await;
     w.proxmox.inject(Call::Start, Fault::TaskError("start failed: QEMU exited with code 1".into()), 1);
-    w.proxmox.inject(Call::Clone, Fault::TaskError("disk image 'vm-9100-cloudinit' already exists".into()), 2);
+    w.proxmox.inject(Call::Clone, Fault::TaskError("clone failed: qemu-img: Could not open backing image".into()), 2);
     w.run_job("lucky", "p").await;
     assert_eq!(w.value("SELECT count(*) FROM sandpool.lease_history WHERE reason = 'ProvisioningFailed'").await, 3);
 
-    w.proxmox.inject(Call::Clone, Fault::Refuse(500, "Linked clone feature is not supported".into()), 1000);
+    w.proxmox.inject(Call::Clone, Fault::Refuse(500, "cannot clone TPM state while VM is running".into()), 1000);
     let before = w.proxmox.calls(Call::Clone);
     w.add(job("unlucky", [timed("run", "p", 0)]).with(json!({"backoffLimit": 4}))).await;
-    w.failed("unlucky", "ProvisioningFailed", "Linked clone feature is not supported").await;
+    w.failed("unlucky", "ProvisioningFailed", "cannot clone TPM state while VM is running").await;
     assert_eq!(w.proxmox.calls(Call::Clone) - before, 5);
-    assert_contains(w.pool_holds("p", "Degraded").await["message"].text(), &["Linked clone feature"]);
+    assert_contains(w.pool_holds("p", "Degraded").await["message"].text(), &["cannot clone TPM state"]);
     w.until_true("SELECT max(ended_at) - min(ended_at) >= '750 ms' FROM sandpool.lease_history WHERE job = 'unlucky'")
         .await;
 

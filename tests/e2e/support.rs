@@ -2,7 +2,7 @@
 
 pub use serde_json::{Value, json};
 pub use stack::manifests::{Manifest, exec, job, pool, range, timed, worker};
-pub use stack::proxmox::{Action, Actor, Call, Fault, Guest};
+pub use stack::proxmox::{Action, Actor, Call, Fault, Guest, Runs};
 pub use stack::{Controller, Stack, until};
 pub use std::time::Duration;
 
@@ -32,6 +32,10 @@ pub fn assert_contains(text: &str, parts: &[&str]) {
 
 pub fn vmid(status: &Value) -> u32 {
     status["vmid"].as_u64().unwrap_or_else(|| panic!("no vmid in {status}")) as u32
+}
+
+pub fn posix() -> Value {
+    json!({"guest": {"shell": "Posix"}})
 }
 
 /// Waits for a status, and shows each different one on the way, for when the test fails.
@@ -65,6 +69,43 @@ impl World {
             world.add_pool(pool).await;
         }
         world
+    }
+
+    /// With a pool `p` of real guests, unless those were left out.
+    pub async fn with_real_guests(spec: Value) -> Option<Self> {
+        let template = Guest::real_template(9002, "pve1")?;
+        let world = Self::new([]).await;
+        world.proxmox.add(template);
+        world.add_pool(pool("p", 9100, 9103).with(json!({"template": {"vmid": 9002}})).with(spec)).await;
+        Some(world)
+    }
+
+    /// With a pool `p` whose guests run this machine's programs, all in `work_dir`.
+    pub async fn with_shell(shell: &str) -> Self {
+        let world = Self::new([]).await;
+        let mut template = Guest::template(9002, "pve1");
+        template.runs = Runs::HostPrograms;
+        world.proxmox.add(template);
+        let spec = json!({"template": {"vmid": 9002}, "guest": {"shell": shell, "workDir": world.work_dir()}});
+        world.add_pool(pool("p", 9100, 9119).with(spec)).await;
+        world
+    }
+
+    pub fn work_dir(&self) -> std::path::PathBuf {
+        self.dir.join("guest's work")
+    }
+
+    /// Waits for as long as emulated guests may take on a busy machine.
+    pub async fn finished_or(&self, name: &str, wanted: impl Fn(&Value) -> bool) -> Value {
+        stack::until_within(Duration::from_secs(400), &format!("the status of {name}"), async || {
+            Some(self.job(name).await["status"].take()).filter(|s| s.holds("Finished").is_some() || wanted(s))
+        })
+        .await
+    }
+
+    pub async fn succeeded_slowly(&self, name: &str) -> Value {
+        self.finished_or(name, |_| false).await;
+        self.succeeded(name).await
     }
 
     pub async fn add(&self, object: Value) -> Value {

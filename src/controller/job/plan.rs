@@ -1,6 +1,6 @@
 //! What a job needs next, given its rows. No I/O.
 
-use crate::api::job::{AnalysisJob, Exec, HEARTBEAT, Stage, finish_annotation};
+use crate::api::job::{AnalysisJob, HEARTBEAT, Stage, finish_annotation};
 use crate::controller::between;
 use crate::store::slots::VmState;
 use crate::store::stages::{Ending, HandOver, Outcome, StageRow, State};
@@ -19,7 +19,8 @@ pub enum Step<'a> {
     /// From now on the worker has to heartbeat.
     StartWindow,
     Heartbeat(String),
-    SendCommand(&'a Exec),
+    /// Or, if a script has it already, join that.
+    SendCommand(&'a Stage),
     /// Ask for the command's result, and if there is none yet, end the stage `otherwise`.
     Collect {
         stage: &'a Stage,
@@ -150,10 +151,14 @@ fn waiting<'a>(job: &AnalysisJob, stage: &'a Stage, row: &StageRow, earlier: &[S
             format!("stage \"{}\" keeps a VM of the guest type that this stage asks for; remove keep", kept.name);
         return Step::End(failure("InvalidSpec", message));
     }
+    if let Some(refusal) = &row.refusal {
+        return Step::End(failure("InvalidSpec", refusal));
+    }
     let vm_state = row.lease.as_ref().map(|lease| lease.vm_state);
-    // Once work on its VM has begun, a stage is no longer in the queue.
-    let limit = job.spec.queue_timeout_seconds.filter(|_| matches!(vm_state, None | Some(VmState::Pending)));
-    let patience = limit.map(|seconds| left(row.queued_at, seconds, row.now));
+    // While work on its VM goes on, a stage is not in the queue.
+    let is_queued = matches!(vm_state, None | Some(VmState::Pending)) || row.is_held_up();
+    let limit = job.spec.queue_timeout_seconds.filter(|_| is_queued);
+    let patience = limit.map(|seconds| left(row.waiting_since.unwrap_or(row.queued_at), seconds, row.now));
     if patience == Some(Duration::ZERO) {
         let message =
             format!("pool \"{}\" had no VM for this stage within {} seconds", row.pool, limit.unwrap_or_default());
@@ -182,7 +187,7 @@ fn running<'a>(job: &AnalysisJob, stage: &'a Stage, row: &StageRow, position: us
     if row.command_pid.is_some() {
         return Step::Collect { stage, otherwise: timed_out };
     }
-    if row.command_sent {
+    if row.command_sent && row.command_ticket.is_none() {
         return Step::End(failure(
             "ResultLost",
             "the command may have been sent, but its pid was lost; it is not sent again",
@@ -194,8 +199,8 @@ fn running<'a>(job: &AnalysisJob, stage: &'a Stage, row: &StageRow, position: us
     // The status is the second record of the hand-over, and the only way for a worker to learn of it.
     let once_reported =
         |step| if shown_hand_over(job, position).is_some() { step } else { Step::Wait(Some(Duration::ZERO)) };
-    if let Some(exec) = &stage.exec {
-        return once_reported(Step::SendCommand(exec));
+    if stage.exec.is_some() {
+        return once_reported(Step::SendCommand(stage));
     }
     if row.lease.as_ref().is_some_and(|lease| lease.stale_seconds != row.stale_seconds) {
         return once_reported(Step::StartWindow);

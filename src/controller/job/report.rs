@@ -1,9 +1,10 @@
 //! A job's status, from its rows. No I/O, and nothing that ticks.
 
 use crate::api::conditions::{Conditions, time};
-use crate::api::job::{Address, AnalysisJob, AnalysisJobStatus, Output, Phase, StageStatus};
+use crate::api::job::{Address, AnalysisJob, AnalysisJobStatus, Output, Phase, Provisioning, StageStatus};
 use crate::store::stages::{Outcome, StageRow, State};
 use jiff::Timestamp;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
 use kube::api::ObjectMeta;
 use serde::{Deserialize, Serialize};
 
@@ -94,6 +95,10 @@ fn progress(row: &StageRow) -> (Phase, (Option<String>, Option<String>)) {
             let (reason, message) = why_waiting(row);
             (Phase::Queued, (Some(reason.into()), Some(message)))
         }
+        (State::Granted, _) if row.is_held_up() => {
+            let (reason, message) = why_waiting(row);
+            (Phase::Queued, (Some(reason.into()), Some(message)))
+        }
         (State::Granted, Some(lease)) => (Phase::Queued, (lease.problem.clone(), lease.problem_message.clone())),
         (State::Granted, None) => {
             (Phase::Provisioning, (None, row.message.as_ref().map(|why| format!("trying another VM: {why}"))))
@@ -114,7 +119,7 @@ fn why_waiting(row: &StageRow) -> (&'static str, String) {
             format!("there is no pool \"{name}\", or it is being deleted; see kubectl get vmpools"),
         );
     };
-    match (row.hold.as_deref(), &pool.not_ready) {
+    match (row.hold.as_deref(), pool.not_ready.as_ref().or(pool.trouble.as_ref())) {
         (Some("AnalysisBusy"), _) => {
             ("AnalysisBusy", "another job of this analysis is at this stage, or holds a VM of this guest type".into())
         }
@@ -144,6 +149,10 @@ fn stage_status(row: &StageRow) -> StageStatus {
         addresses: row.addresses.iter().flatten().cloned().map(|(ip, mac)| Address { ip, mac }).collect(),
         stale_lease_seconds: row.stale_seconds,
         queue_time: Some(time(row.queued_at)),
+        provisioning: row.provisioning.map(|times| {
+            let [clone_time, power_on_time, boot_time, ready_time] = times.map(MicroTime);
+            Provisioning { clone_time, power_on_time, boot_time, ready_time }
+        }),
         start_time: row.handed_over_at.map(time),
         completion_time: row.ended_at.map(time),
         exit_code: result.exit_code,

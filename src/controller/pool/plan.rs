@@ -1,8 +1,10 @@
 //! What to store for a pool and what to report of it. No I/O.
 
-use super::survey::Survey;
+use super::survey::{Fault, Survey};
 use crate::api::conditions::Conditions;
 use crate::api::pool::{BlockedSlot, ReadyWhen, VmPool, VmPoolStatus, VmidRange};
+use crate::fleet::health::Trouble;
+use crate::model::workplace::Workplace;
 use crate::store::pools::{Counts, Pool, Recipe};
 use jiff::Timestamp;
 use kube::ResourceExt;
@@ -21,8 +23,16 @@ pub fn may_claim(pool: &Pool) -> bool {
 
 /// Whether the reason for which a job waits may have changed.
 pub fn concerns_waiting_jobs(old: &Pool, new: &Pool) -> bool {
-    (old.paused, old.deleting, &old.not_ready, &old.namespaces)
-        != (new.paused, new.deleting, &new.not_ready, &new.namespaces)
+    (old.paused, old.deleting, &old.not_ready, &old.trouble, &old.namespaces)
+        != (new.paused, new.deleting, &new.not_ready, &new.trouble, &new.namespaces)
+}
+
+/// Why no job gets a new VM, although the survey found nothing wrong.
+pub fn standstill(counts: &Counts, trouble: Option<&Trouble>) -> Option<Fault> {
+    if counts.slots > 0 && counts.blocked > 0 && counts.free + counts.leased + counts.cleaning == 0 {
+        return Some(Fault::stalled("SlotsBlocked", "every slot is out of service; see status.blockedSlots".into()));
+    }
+    trouble.filter(|trouble| trouble.everywhere).cloned().map(Fault::from)
 }
 
 pub fn record(uid: Uuid, pool: &VmPool, survey: &Survey, namespaces: Option<Vec<String>>) -> Pool {
@@ -40,6 +50,7 @@ pub fn record(uid: Uuid, pool: &VmPool, survey: &Survey, namespaces: Option<Vec<
         paused: spec.paused,
         deleting: false,
         not_ready: survey.fault.as_ref().map(|fault| fault.reason.into()),
+        trouble: None,
         revision: json!([spec.template, nodes, spec.readiness.until]).to_string(),
         recipe: Recipe {
             secret: spec.proxmox.secret_ref.name.clone(),
@@ -50,6 +61,7 @@ pub fn record(uid: Uuid, pool: &VmPool, survey: &Survey, namespaces: Option<Vec<
             wait_for_address: spec.readiness.until == ReadyWhen::Address,
             ready_timeout_seconds: spec.readiness.timeout_seconds,
             sources: survey.sources.clone(),
+            workplace: spec.guest.as_ref().and_then(Workplace::of),
         },
     }
 }
@@ -60,13 +72,15 @@ pub fn status(
     pool: &Pool,
     counts: &Counts,
     survey: &Survey,
+    trouble: Option<&Trouble>,
     now: Timestamp,
 ) -> VmPoolStatus {
     let capacity = if pool.vmid_max == 0 { 0 } else { range(pool).size() };
     let free = if pool.paused || pool.not_ready.is_some() { 0 } else { counts.free };
     let mut conditions = Conditions::after(&previous.conditions, now);
 
-    let (reason, message) = match &survey.fault {
+    let fault = survey.fault.clone().or_else(|| standstill(counts, trouble));
+    let (reason, message) = match &fault {
         Some(fault) => (fault.reason, fault.message.as_str()),
         None if pool.deleting => ("Draining", "the pool goes once its leases have ended and its VMs are destroyed"),
         None if pool.paused => ("Paused", "no leases are granted until spec.paused is cleared"),
@@ -75,15 +89,12 @@ pub fn status(
         None if free == 0 => ("Exhausted", "no slot is free; further jobs wait"),
         None => ("Available", ""),
     };
-    conditions.set("Ready", survey.fault.is_none(), reason, message);
+    conditions.set("Ready", fault.is_none(), reason, message);
     let mut set = |kind, cause: Option<(&str, String)>| match cause {
         Some((reason, message)) => conditions.set(kind, true, reason, &message),
         None => conditions.set(kind, false, "AsExpected", ""),
     };
-    set(
-        "Stalled",
-        survey.fault.as_ref().filter(|fault| fault.stalled).map(|fault| (fault.reason, fault.message.clone())),
-    );
+    set("Stalled", fault.as_ref().filter(|fault| fault.stalled).map(|fault| (fault.reason, fault.message.clone())));
     let saturated = i64::from(counts.leased) * 5 > i64::from(capacity) * 4 && counts.eligible > 0;
     set(
         "Saturated",
@@ -93,7 +104,9 @@ pub fn status(
     let blocked =
         (counts.blocked > 0).then(|| ("SlotsBlocked", "slots are out of service; see status.blockedSlots".into()));
     let down = (!survey.nodes_down.is_empty()).then(|| ("NodeDown", format!("down: {}", survey.nodes_down.join(", "))));
-    set("Degraded", counts.failing.clone().map(|failure| ("ProvisioningFailing", failure)).or(down).or(blocked));
+    let local = trouble.filter(|trouble| !trouble.everywhere).map(|trouble| (trouble.reason, trouble.message.clone()));
+    let failing = counts.failing.clone().map(|failure| ("ProvisioningFailing", failure));
+    set("Degraded", local.or(failing).or(down).or(blocked));
 
     let blocked_slots = counts.blocked_slots.iter();
     VmPoolStatus {
@@ -117,7 +130,6 @@ pub fn status(
 
 #[cfg(test)]
 mod tests {
-    use super::super::survey::Fault;
     use super::*;
 
     #[test]
@@ -140,11 +152,11 @@ mod tests {
             (&pool, counts(0, 0), &stalled, "Stalled=SecretMissing"),
             (&pool, counts(0, 0), &unreachable, ""),
         ] {
-            let first = status(&VmPoolStatus::default(), 1, pool, &counts, survey, Timestamp::UNIX_EPOCH);
+            let first = status(&VmPoolStatus::default(), 1, pool, &counts, survey, None, Timestamp::UNIX_EPOCH);
             let holding =
                 first.conditions.iter().filter(|c| c.status == "True").map(|c| format!("{}={}", c.type_, c.reason));
             assert_eq!(holding.collect::<Vec<_>>().join(" "), expected);
-            assert_eq!(status(&first, 1, pool, &counts, survey, Timestamp::MAX), first, "nothing may tick");
+            assert_eq!(status(&first, 1, pool, &counts, survey, None, Timestamp::MAX), first, "nothing may tick");
         }
     }
 }

@@ -1,9 +1,11 @@
 //! Whether a pool can make VMs, and where: its token, templates and nodes, as Proxmox has them.
 
-use crate::api::pool::{Node, Template, VmPoolSpec};
+use crate::api::pool::{Node, ReadyWhen, Template, VmPoolSpec};
+use crate::fleet::health::{self, Trouble};
 use crate::proxmox::cluster::Inventory;
-use crate::proxmox::qemu::{Config, Vm};
-use crate::proxmox::{Client, Error};
+use crate::proxmox::config::Config;
+use crate::proxmox::qemu::Vm;
+use crate::proxmox::{Cause, Class, Client, Error};
 use crate::store::pools::Source;
 use std::collections::HashMap;
 use std::time::Duration;
@@ -14,6 +16,9 @@ pub struct Inputs {
     pub secret: String,
     template: Template,
     nodes: Vec<Node>,
+    resource_pool: Option<String>,
+    until: ReadyWhen,
+    has_shell: bool,
 }
 
 impl Inputs {
@@ -22,6 +27,9 @@ impl Inputs {
             secret: spec.proxmox.secret_ref.name.clone(),
             template: spec.template.clone(),
             nodes: spec.nodes.clone(),
+            resource_pool: spec.proxmox.resource_pool.clone(),
+            until: spec.readiness.until,
+            has_shell: spec.guest.as_ref().is_some_and(|guest| guest.shell.is_some()),
         }
     }
 }
@@ -56,22 +64,17 @@ impl From<Fault> for Survey {
 
 impl From<Error> for Fault {
     fn from(error: Error) -> Self {
-        let (reason, cure) = match (&error, error.status()) {
-            (Error::Untrusted(_), _) => (
-                "CertificateUntrusted",
-                "put the cluster's CA (/etc/pve/pve-root-ca.pem) in the Secret as ca.crt, and use a name in url that the certificate has",
-            ),
-            (_, Some(401)) => ("TokenRefused", "correct tokenId and tokenSecret in the Secret"),
-            (_, Some(403)) => ("TokenRefused", "grant that privilege to both the token and its user"),
-            _ => {
-                return Self {
-                    reason: "ProxmoxUnreachable",
-                    message: format!("{error}; jobs wait until it answers"),
-                    stalled: false,
-                };
-            }
+        let message = match error.cause {
+            Cause::Unreachable => format!("{error}; jobs wait until it answers. Check url in the Secret"),
+            _ => error.advice(),
         };
-        Self::stalled(reason, format!("{error}; {cure}"))
+        Self { reason: health::reason(error.cause), message, stalled: error.class() == Class::Stalled }
+    }
+}
+
+impl From<Trouble> for Fault {
+    fn from(Trouble { reason, message, stalled, .. }: Trouble) -> Self {
+        Self { reason, message, stalled }
     }
 }
 
@@ -80,14 +83,16 @@ pub async fn survey(client: &Client, inputs: &Inputs) -> (Survey, Option<Invento
     let mut inventory = None;
     let mut attempt = async || {
         let look = async {
-            if !client.has_quorum().await? {
-                // This also moves the client on to its next URL.
-                client.is_free(crate::api::pool::MAX_VMID).await?;
+            let seen = client.inventory().await?;
+            let own_copies = inputs.nodes.iter().filter_map(|node| node.template.as_ref());
+            for template in own_copies.chain([&inputs.template]).flat_map(|template| locate(template.vmid, &seen)) {
+                client.add_witness(template, inputs.resource_pool.clone());
             }
-            sources(client, inputs, inventory.insert(client.inventory().await?)).await
+            client.require_quorum().await?;
+            sources(client, inputs, inventory.insert(seen)).await
         };
         let timely = tokio::time::timeout(Duration::from_secs(40), look).await;
-        timely.unwrap_or_else(|_| Err(Error::Unknown("it took too long".into()).into()))
+        timely.unwrap_or_else(|_| Err(Error::unknown("it took too long").into()))
     };
     let survey = match attempt().await {
         Err(fault) if !fault.stalled => attempt().await,
@@ -121,11 +126,15 @@ async fn sources(client: &Client, inputs: &Inputs, inventory: &Inventory) -> Res
         }
         let key = (template.vmid, &template.snapshot);
         if !configs.contains_key(&key) {
-            configs.extend(read_template(client, &source, template).await?.map(|config| (key, config)));
+            configs.extend(examine(client, inputs, &source, template).await?.map(|examined| (key, examined)));
         }
         match configs.get(&key) {
             None => survey.nodes_down.push(source.node),
-            Some(config) => survey.sources.push(Source {
+            Some((_, sharing)) if node != source.node && !sharing.is_empty() && !sharing.iter().any(|n| n == node) => {
+                let cure = "move it to shared storage, or give that node a copy in spec.nodes";
+                return Err(unusable(&source, &format!("is on storage that node {node} does not share; {cure}")));
+            }
+            Some((config, _)) => survey.sources.push(Source {
                 node: node.into(),
                 template: template.vmid,
                 snapshot: template.snapshot.clone(),
@@ -133,6 +142,14 @@ async fn sources(client: &Client, inputs: &Inputs, inventory: &Inventory) -> Res
                 template_node: source.node.clone(),
             }),
         }
+    }
+    let too_large = |source: &Source| inventory.nodes[&source.node].maxmem.is_some_and(|total| source.memory > total);
+    if let Some(source) =
+        survey.sources.first().filter(|_| survey.nodes_down.is_empty() && survey.sources.iter().all(too_large))
+    {
+        let message =
+            format!("vmid {} has more memory than any of its nodes has; give it less, or add a node", source.template);
+        return Err(Fault::stalled("TemplateUnusable", message));
     }
     survey.nodes_down.sort();
     survey.nodes_down.dedup();
@@ -159,24 +176,52 @@ fn locate(vmid: i32, inventory: &Inventory) -> Result<Vm, Fault> {
     }
 }
 
-/// `None` if its node has just gone down.
-async fn read_template(client: &Client, source: &Vm, template: &Template) -> Result<Option<Config>, Fault> {
-    let unusable = |why: &str| Err(Fault::stalled("TemplateUnusable", format!("vmid {} {why}", source.vmid)));
-    let config = match client.config(source, None).await {
-        Err(error) if error.node_is_down() => return Ok(None),
+fn unusable(source: &Vm, why: &str) -> Fault {
+    Fault::stalled("TemplateUnusable", format!("vmid {} {why}", source.vmid))
+}
+
+/// A template's config and the nodes that share its storage, or `None` if its node has just gone down.
+async fn examine(
+    client: &Client,
+    inputs: &Inputs,
+    source: &Vm,
+    template: &Template,
+) -> Result<Option<(Config, Vec<String>)>, Fault> {
+    let (vmid, snapshot) = (source.vmid, template.snapshot.as_deref());
+    let refuse = |why: &str| Err(unusable(source, why));
+    let current = match client.config(source, None).await {
+        Err(error) if error.is(Cause::NodeDown) => return Ok(None),
         config => config?,
     };
-    match (config.template, template.snapshot.as_deref()) {
-        (true, None) => Ok(Some(config)),
-        (true, Some(_)) => unusable("is a template, and a template has no snapshots; remove spec.template.snapshot"),
+    let config = match (current.template, snapshot) {
+        (true, None) => current,
+        (true, Some(_)) => {
+            return refuse("is a template, and a template has no snapshots; remove spec.template.snapshot");
+        }
         (false, None) => {
-            unusable("is an ordinary VM; convert it to a template, or name a snapshot in spec.template.snapshot")
+            return refuse("is an ordinary VM; convert it to a template, or name a snapshot in spec.template.snapshot");
         }
         (false, Some(name)) => match client.config(source, Some(name)).await {
-            Err(error) if error.says("does not exist") => {
-                unusable(&format!("has no snapshot \"{name}\"; take it, or correct spec.template.snapshot"))
+            Err(error) if error.is(Cause::SnapshotMissing) => {
+                return refuse(&format!("has no snapshot \"{name}\"; take it, or correct spec.template.snapshot"));
             }
-            config => Ok(Some(config?)),
+            config => config?,
         },
+    };
+    if (inputs.until != ReadyWhen::Started || inputs.has_shell) && !config.has_agent() {
+        return refuse(&format!(
+            "has no guest agent, which spec.readiness or spec.guest needs; install one, and run: qm set {vmid} --agent 1"
+        ));
     }
+    if inputs.until == ReadyWhen::Address && !config.cards().iter().any(|card| card.plugged_in) {
+        return refuse("has no network card that is plugged in, so no address; add one, or change spec.readiness");
+    }
+    let linkable = client.linkable(source, snapshot).await?;
+    // A clone copies a TPM's state, whatever this says of it.
+    if !linkable.possible && !config.options.contains_key("tpmstate0") {
+        return refuse(
+            "is on storage that cannot make linked clones of it; convert it to a template, which must not be on plain LVM",
+        );
+    }
+    Ok(Some((config, linkable.nodes)))
 }

@@ -2,11 +2,13 @@
 
 use super::plan::{self, Cleanup};
 use super::{AGAIN, Driver};
+use crate::controller::between;
 use crate::controller::ownership::{Own, stuck_lock};
 use crate::controller::queue::Next;
-use crate::proxmox::{self, Client, Error};
-use crate::store::slots::{Slot, VmState};
+use crate::proxmox::{self, Cause, Client, Fate};
+use crate::store::slots::{LEFTOVER_VOLUME, Slot, VmState};
 use std::time::Duration;
+use uuid::Uuid;
 
 /// Failures in a row after which a slot is named in its pool's status.
 const PATIENCE: u32 = 5;
@@ -43,10 +45,14 @@ impl Driver {
         let client = &connection.client;
         if let Some(task) = &slot.vm_task {
             match client.finish(task).await {
-                Ok(_) | Err(Error::TaskFailed(_)) => self.ctx.store.close_clone(slot, false).await?,
-                Err(error) if error.says("no such task") => self.ctx.store.track_clone(slot, None).await?,
+                Ok(()) => self.ctx.store.close_clone(slot, false).await?,
+                Err(error) if error.fate == Fate::TaskFailed => self.ctx.store.close_clone(slot, false).await?,
+                Err(error) if error.is(Cause::TaskUnknown) => self.ctx.store.track_clone(slot, None).await?,
                 // The task's node may never come back.
-                Err(Error::Refused { .. }) if !plan::settling(slot, self.ctx.controller.clone_settle) => {
+                Err(error)
+                    if matches!(error.fate, Fate::Refused(_))
+                        && !plan::settling(slot, self.ctx.controller.clone_settle) =>
+                {
                     self.ctx.store.track_clone(slot, None).await?;
                 }
                 Err(error) => return Err(error.into()),
@@ -62,6 +68,9 @@ impl Driver {
         };
         let own = match observe().await? {
             Cleanup::Destroy(own) => own,
+            Cleanup::Vacate if slot.problem.as_deref() == Some(LEFTOVER_VOLUME) => {
+                return self.try_volume(client, slot).await;
+            }
             Cleanup::Vacate => return self.vacate(slot, None).await,
             Cleanup::Settle => return Ok(Some(self.ctx.controller.clone_settle / 20)),
             Cleanup::Locked(lock) => return Err(StuckLock(stuck_lock(slot.vmid, &lock)).into()),
@@ -84,7 +93,7 @@ impl Driver {
         if clear_inherited_flags(client, &own).await? {
             return AGAIN;
         }
-        let warnings = client.finish(&client.destroy(&own.vm).await?).await?;
+        let warnings = client.finish_destroy(&client.destroy(&own.vm).await?).await?;
         drop(operation);
         if let Some(warnings) = &warnings {
             let note =
@@ -97,6 +106,33 @@ impl Driver {
         }
         // The node that answers may not have heard yet.
         Ok(Some(Duration::from_millis(200)))
+    }
+
+    /// The token cannot list volumes, so only a clone can tell whether a leftover one has gone. If that works, the VM
+    /// is destroyed like any other, and that frees the slot.
+    async fn try_volume(&self, client: &Client, slot: &Slot) -> Next {
+        if slot.vm_token.is_some() {
+            self.ctx.store.end_trial(slot).await?;
+            return AGAIN;
+        }
+        let interval = self.ctx.controller.resync * 6;
+        let since_last = slot.vm_created_at.map_or(interval, |at| between(at, slot.now));
+        if since_last < interval || slot.pool.not_ready.is_some() || slot.pool.paused {
+            return Ok(Some(self.ctx.controller.resync));
+        }
+        let Some(source) = slot.pool.recipe.sources.iter().find(|source| source.node == slot.node) else {
+            return self.vacate(slot, None).await;
+        };
+        let (token, _operation) = (Uuid::new_v4(), self.operation(&slot.pool).await?);
+        if !self.ctx.store.intend_trial(slot, token).await? {
+            return Ok(Some(interval));
+        }
+        let slot = Slot { vm_token: Some(token), ..slot.clone() };
+        let task = self.ask_for_clone(client, &slot, token, source).await?;
+        self.ctx.store.track_clone(&slot, Some(&task)).await?;
+        // The next pass reads the verdict. This only keeps the turn until then.
+        let _ = client.finish(&task).await;
+        AGAIN
     }
 
     /// The slot goes to the next job at once.

@@ -37,7 +37,7 @@ fn sampled(vm: &Placed, inventory: &Inventory) -> i64 {
     let guest = guest.filter(|guest| {
         vm.age >= SAMPLE_LAG_SECONDS && guest.uptime.is_some_and(|up| up as f64 <= vm.age + SAMPLE_LAG_SECONDS)
     });
-    guest.and_then(|guest| guest.mem).unwrap_or(0)
+    guest.and_then(|guest| guest.memhost.or(guest.mem)).unwrap_or(0)
 }
 
 #[derive(Debug, PartialEq)]
@@ -79,7 +79,7 @@ mod tests {
     use super::*;
     use crate::controller::ownership::Marker;
     use crate::proxmox::cluster::Resource;
-    use crate::proxmox::qemu::Config;
+    use crate::proxmox::config::Config;
     use jiff::Timestamp;
     use uuid::Uuid;
 

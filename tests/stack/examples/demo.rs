@@ -32,7 +32,7 @@ struct Args {
 async fn main() -> Result<()> {
     let args = Args::parse();
     heading("Starting etcd, kube-apiserver, PostgreSQL and the controller");
-    println!("Those are real. Proxmox is simulated: no VM runs on this machine.");
+    println!("Those are real. Proxmox is simulated, and so are its guests unless a step says otherwise.");
     let stack = Stack::start(&args.binary).await;
     stack.proxmox.configure(|settings| settings.clone_time = Duration::from_millis(300));
     // The short timers that tests use would be unsafe with a real Proxmox.
@@ -50,7 +50,8 @@ async fn main() -> Result<()> {
         abandon_lease(&stack).await?;
         run_on_warm_vm(&stack).await?;
         roll_out_template(&stack).await;
-        sum_up(&stack).await
+        let real_jobs = run_in_real_guest(&stack).await?;
+        sum_up(&stack, real_jobs).await
     };
     if let Err(error) = tour.await {
         eprintln!("\nThe controller's log:\n{}", controller.log());
@@ -190,7 +191,44 @@ async fn roll_out_template(stack: &Stack) {
     until("the warm VMs to go", async || stack.proxmox.clones().is_empty().then_some(())).await;
 }
 
-async fn sum_up(stack: &Stack) -> Result<()> {
+/// Returns how many jobs it ran.
+async fn run_in_real_guest(stack: &Stack) -> Result<usize> {
+    let Some(template) = Guest::real_template(9003, "pve1") else { return Ok(0) };
+    heading("A real guest: Linux in QEMU, with the real guest agent");
+    stack.proxmox.add(template);
+    show(
+        stack,
+        &[
+            "patch",
+            "vmpool",
+            "linux",
+            "--type=merge",
+            "-p",
+            r#"{"spec":{"template":{"vmid":9003},"guest":{"shell":"Posix"}}}"#,
+        ],
+    )
+    .await;
+    let in_force = async || {
+        let pool = stack.pool("linux").await;
+        (pool["status"]["observedGeneration"] == pool["metadata"]["generation"]).then_some(())
+    };
+    until("the new template to be in force", in_force).await;
+
+    let script = "uname -sr; echo \"Grüße from $PWD, up for $(cut -d' ' -f1 /proc/uptime) s\"";
+    let stages = json!([{"name": "look", "pool": "linux", "exec": {"command": ["sh", "-c", script]}}]);
+    apply(stack, &job("in-a-real-guest", &stages).to_string()).await?;
+    let status = stack::until_within(Duration::from_secs(300), "the command to end", async || {
+        let job = stack.job("in-a-real-guest").await;
+        is_true(&job, "Finished").then(|| job["status"].clone())
+    })
+    .await;
+    let printed = text(&status["stages"][0]["output"]["stdout"]);
+    print!("guest$ {script}\n{printed}");
+    ensure!(printed.starts_with("Linux "), "the command failed: {}", status["message"]);
+    Ok(1)
+}
+
+async fn sum_up(stack: &Stack, real_jobs: usize) -> Result<()> {
     const LEASES: &str = "
         SELECT count(*), count(DISTINCT vmid), count(destroyed_at),
                (SELECT count(*) FROM vm_pool_leases WHERE status = 'leased')
@@ -209,8 +247,8 @@ async fn sum_up(stack: &Stack) -> Result<()> {
     println!("Kubernetes           {succeeded} jobs succeeded, {failed} failed");
     println!("PostgreSQL           {leases} leases on {vmids} vmids, {destroyed} VMs destroyed");
     println!("Proxmox (simulated)  {left} VMs left");
-    ensure!((succeeded, failed) == (BURST + 1, 1), "only the abandoned job should have failed");
-    ensure!(usize::try_from(leases)? == 2 * BURST + 2, "each stage should have had one lease");
+    ensure!((succeeded, failed) == (BURST + 1 + real_jobs, 1), "only the abandoned job should have failed");
+    ensure!(usize::try_from(leases)? == 2 * BURST + 2 + real_jobs, "each stage should have had one lease");
     ensure!(left == 0, "Proxmox still has VMs that sandpool made");
     Ok(())
 }
@@ -226,7 +264,7 @@ fn explain(stack: &Stack) {
   export DATABASE_URL={database}
   kubectl apply -f examples/jobs.yaml
   sandpool status linux
-  sandpool doctor -n sandpool
+  sandpool doctor -n sandpool --try linux
   kubectl explain analysisjob.spec.stages
   psql "$DATABASE_URL" -c 'TABLE vm_pool_leases'
   tail -f {dir}/controller-1.log

@@ -84,7 +84,7 @@ spec:
                 minimum: -1000.0
                 type: integer
               queueTimeoutSeconds:
-                description: 'How long each stage may wait until work on its VM begins. Default: for ever. Required if a stage has `keep`.'
+                description: 'How long each stage may wait until work on its VM begins; each further try gets as long again. Default: for ever. Required if a stage has `keep`.'
                 format: int32
                 maximum: 2147483647.0
                 minimum: 1.0
@@ -115,7 +115,7 @@ spec:
                       nullable: true
                       properties:
                         command:
-                          description: The program and its arguments. No shell is involved.
+                          description: The program and its arguments, which no shell interprets. Text that is not ASCII needs a pool with `guest.shell`.
                           items:
                             maxLength: 8192
                             type: string
@@ -369,6 +369,32 @@ spec:
                       - null
                       nullable: true
                       type: string
+                    provisioning:
+                      description: How that VM came to be. For a warm one, this was before the stage.
+                      nullable: true
+                      properties:
+                        bootTime:
+                          description: When it had started.
+                          format: date-time
+                          type: string
+                        cloneTime:
+                          description: When the clone began.
+                          format: date-time
+                          type: string
+                        powerOnTime:
+                          description: When the clone had ended, and the VM was to be started.
+                          format: date-time
+                          type: string
+                        readyTime:
+                          description: When it met the pool's `readiness`.
+                          format: date-time
+                          type: string
+                      required:
+                      - bootTime
+                      - cloneTime
+                      - powerOnTime
+                      - readyTime
+                      type: object
                     queueTime:
                       description: When the stage began to wait.
                       format: date-time

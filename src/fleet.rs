@@ -1,0 +1,4 @@
+//! Proxmox as sandpool uses it.
+
+pub mod budget;
+pub mod health;

@@ -1,0 +1,40 @@
+//! How many calls to guest agents each node is given at once.
+//!
+//! A call to a silent agent holds one of a node's three API workers for 3 s, so one is always left alone.
+//! Only one of the other two may probe booting guests, which are silent as a rule.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, PoisonError};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+#[derive(Default)]
+pub struct Budget {
+    nodes: Mutex<HashMap<String, Workers>>,
+}
+
+#[derive(Clone)]
+struct Workers {
+    calls: Arc<Semaphore>,
+    probes: Arc<Semaphore>,
+}
+
+/// To be held for the length of one call.
+pub struct Turn(#[expect(dead_code, reason = "dropping them ends the turn")] [Option<OwnedSemaphorePermit>; 2]);
+
+impl Budget {
+    /// For an agent that should answer.
+    pub async fn call(&self, node: &str) -> Turn {
+        Turn([None, self.workers(node).calls.acquire_owned().await.ok()])
+    }
+
+    /// For the agent of a guest that is booting.
+    pub async fn probe(&self, node: &str) -> Turn {
+        let Workers { calls, probes } = self.workers(node);
+        Turn([probes.acquire_owned().await.ok(), calls.acquire_owned().await.ok()])
+    }
+
+    fn workers(&self, node: &str) -> Workers {
+        let new = || Workers { calls: Arc::new(Semaphore::new(2)), probes: Arc::new(Semaphore::new(1)) };
+        self.nodes.lock().unwrap_or_else(PoisonError::into_inner).entry(node.into()).or_insert_with(new).clone()
+    }
+}

@@ -1,0 +1,118 @@
+//! A stage's command, in a guest that has a shell: any text arrives intact, and no lost reply loses anything.
+//!
+//! First the command is left in the guest, with a ticket. Then a script runs it if it can take the ticket, and
+//! otherwise waits for the copy of itself that did. No ticket is written once one is in use, so the command runs
+//! at most once, whatever becomes of replies, the guest's files or its memory.
+
+use super::script::{Script, complaint, posix_quoted};
+use super::{Guest, Unfit};
+use crate::api::job::Exec;
+use crate::api::pool::Shell;
+use crate::model::workplace::{Ticket, Workplace};
+use crate::proxmox::agent::Exit;
+use crate::proxmox::brief;
+use base64::prelude::{BASE64_STANDARD, Engine};
+use std::time::Duration;
+use uuid::Uuid;
+
+const PREPARE: Script =
+    Script { posix: include_str!("scripts/prepare.sh"), powershell: include_str!("scripts/prepare.ps1") };
+const RUN: Script = Script { posix: include_str!("scripts/run.sh"), powershell: include_str!("scripts/run.ps1") };
+
+/// Even when form-encoded, this fits the 64 KiB to which Proxmox VE 8 limits a request.
+const PART_BYTES: usize = 24 << 10;
+
+/// PowerShell can take this long to start in a guest that has just booted.
+const PATIENCE: Duration = Duration::from_secs(120);
+
+impl Guest<'_> {
+    /// Leaves the command in the guest. It does not run.
+    pub async fn prepare(&self, place: &Workplace, lease: Uuid, exec: &Exec) -> Result<Ticket, Unfit> {
+        let (payload, state) = (payload(place.shell, exec), place.state_folder(lease));
+        let parts: Vec<&[u8]> = payload.as_bytes().chunks(PART_BYTES).collect();
+        let mut number = Uuid::nil();
+        for (index, part) in parts.iter().enumerate() {
+            let name = format!("part.{index:04}");
+            let command = || {
+                // Each try has a ticket of its own, so that one that arrives late cannot renew the one in use.
+                number = Uuid::new_v4();
+                let ticket = if index + 1 == parts.len() { number.to_string() } else { String::new() };
+                PREPARE.command(place.shell, &[("state", &state), ("part", &name), ("ticket", &ticket)])
+            };
+            self.run_script(command, part, PATIENCE).await?;
+        }
+        Ok(Ticket { place: place.clone(), state, number })
+    }
+}
+
+/// The script that runs the prepared command, or waits for it, and then prints a report.
+pub fn runner(ticket: &Ticket) -> Vec<String> {
+    let Ticket { place, state, number } = ticket;
+    RUN.command(place.shell, &[("work", &place.folder), ("state", state), ("ticket", &number.to_string())])
+}
+
+/// How the command ended, from how its runner did; or else why that cannot be known.
+pub fn read_report(runner: &Exit) -> Result<Exit, String> {
+    let report = String::from_utf8_lossy(&runner.stdout);
+    if let Some((_, why)) = report.split_once("sandpool lost ") {
+        return Err(brief(why.trim()));
+    }
+    let exit = || {
+        let (_, fields) = report.split_once("sandpool exit ")?;
+        let mut fields = fields.split('.').map(|field| field.replace(char::is_whitespace, ""));
+        let code = fields.next()?.parse().ok()?;
+        let mut stream = || BASE64_STANDARD.decode(fields.next()?).ok();
+        Some(Exit { code: Some(code), signal: None, stdout: stream()?, stderr: stream()? })
+    };
+    exit().ok_or_else(|| complaint(runner))
+}
+
+/// Lines of Base64. The last is the standard input.
+fn payload(shell: Shell, exec: &Exec) -> String {
+    let lines = match (shell, exec.command.split_first()) {
+        (Shell::PowerShell, Some((program, arguments))) => {
+            vec![program.clone(), Vec::from_iter(arguments.iter().map(|word| windows_quoted(word))).join(" ")]
+        }
+        _ => vec![format!("set -- {}", Vec::from_iter(exec.command.iter().map(|word| posix_quoted(word))).join(" "))],
+    };
+    lines.iter().chain([&exec.stdin]).map(|line| BASE64_STANDARD.encode(line) + "\n").collect()
+}
+
+/// A Windows program gets one line, and splits it itself. Backslashes are special only before a quote.
+fn windows_quoted(word: &str) -> String {
+    // `cmd /c` and its like do not know their own options in quotes.
+    if !word.is_empty() && !word.contains(|c: char| c == '"' || c.is_whitespace()) {
+        return word.into();
+    }
+    let doubled_at_end = |text: &str| format!("{text}{}", &text[text.trim_end_matches('\\').len()..]);
+    format!("\"{}\"", Vec::from_iter(word.split('"').map(doubled_at_end)).join("\\\""))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn words_are_quoted_as_windows_programs_read_them() {
+        for (word, quoted) in [
+            ("/c", "/c"),
+            ("", r#""""#),
+            (r"C:\a\", r"C:\a\"),
+            (r"C:\a b\", r#""C:\a b\\""#),
+            (r#"say "a\"b"#, r#""say \"a\\\"b""#),
+        ] {
+            assert_eq!(windows_quoted(word), quoted);
+        }
+    }
+
+    #[test]
+    fn only_a_whole_report_counts_as_a_result() {
+        let read = |text: &str| read_report(&Exit { code: Some(0), stdout: text.into(), ..Exit::default() });
+        let exit = Exit { code: Some(-3), signal: None, stdout: b"hello".into(), stderr: Vec::new() };
+        assert_eq!(read("\u{feff}sandpool exit -3\r\n.aGVs\nbG8=\n.\n"), Ok(exit));
+        assert_eq!(read("sandpool lost it \u{1b}restarted\n"), Err("it  restarted".into()));
+        for broken in ["", "sandpool exit 0", "sandpool exit x..", "sandpool exit 0.!.", "sandpool exit 0.aGk="] {
+            assert_eq!(read(broken), Err("sandpool's script in the guest exited with code 0".into()), "{broken}");
+        }
+    }
+}

@@ -1,0 +1,54 @@
+//! Waiting for a task, which is where most of Proxmox's work is done and most of its errors arise.
+
+use super::{Client, Error, Result, brief};
+use serde::Deserialize;
+use std::time::{Duration, Instant};
+
+const LONGEST_TASK: Duration = Duration::from_secs(600);
+
+fn node_of(upid: &str) -> &str {
+    upid.split(':').nth(1).unwrap_or_default()
+}
+
+impl Client {
+    /// Waits for a task to succeed, with or without warnings.
+    pub async fn finish(&self, upid: &str) -> Result<()> {
+        self.verdict(upid).await.map(drop)
+    }
+
+    /// Waits for a destroy to succeed. Returns what it says of disks that it may have left.
+    pub async fn finish_destroy(&self, upid: &str) -> Result<Option<String>> {
+        #[derive(Deserialize)]
+        struct Line {
+            t: String,
+        }
+        let verdict = self.verdict(upid).await?;
+        // The verdict stands even if the log cannot be read.
+        let path = ["nodes", node_of(upid), "tasks", upid, "log"];
+        let log = self.get::<Vec<Line>>("task", &path, &[("limit", "500")]).await.unwrap_or_default();
+        // Some failures to free a disk are only logged, and the task ends in OK.
+        let is_warning = |line: &String| line.starts_with("WARN") || line.contains("Could not remove");
+        let lines = [verdict].into_iter().chain(log.into_iter().map(|line| line.t));
+        let warnings: Vec<String> = lines.filter(is_warning).collect();
+        Ok((!warnings.is_empty()).then(|| brief(&warnings.join("; "))))
+    }
+
+    async fn verdict(&self, upid: &str) -> Result<String> {
+        #[derive(Deserialize)]
+        struct Status {
+            exitstatus: Option<String>,
+        }
+        let started = Instant::now();
+        while started.elapsed() < LONGEST_TASK {
+            let status: Status = self.get("task", &["nodes", node_of(upid), "tasks", upid, "status"], &[]).await?;
+            if let Some(verdict) = status.exitstatus {
+                let succeeded = verdict == "OK" || verdict.starts_with("WARNINGS");
+                return if succeeded { Ok(verdict) } else { Err(Error::of_task(&verdict)) };
+            }
+            // Each poll takes one of the node's three API workers, so slow down as the task drags on.
+            let pause = (started.elapsed() / 16).clamp(Duration::from_millis(20), Duration::from_secs(2));
+            tokio::time::sleep(pause).await;
+        }
+        Err(Error::unknown(format!("task {upid} is still running after ten minutes")))
+    }
+}
