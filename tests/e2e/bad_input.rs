@@ -138,7 +138,7 @@ async fn an_object_that_cannot_be_parsed_stops_no_other() {
 
 #[tokio::test]
 async fn a_controller_that_cannot_start_says_why_and_keeps_its_password() {
-    let stack = Stack::start(BINARY).await;
+    let stack = Stack::start_own(BINARY).await;
     for (args, message) in [
         (&["controller"][..], "set --database-url"),
         (&["controller", "--database-url", "mysql://me:hunter2@db/x"], "not a PostgreSQL URL"),

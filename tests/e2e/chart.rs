@@ -123,7 +123,7 @@ async fn start_pod(stack: &Stack) -> Controller {
 
 #[tokio::test]
 async fn install_upgrade_uninstall_and_reinstall() {
-    let stack = Stack::start(BINARY).await;
+    let stack = Stack::start_own(BINARY).await;
     assert_contains(&helm_succeeds(&stack, "install sandpool CHART").await, &["create secret generic proxmox"]);
     stack.install_secret().await;
     let mut w = World { controller: start_pod(&stack).await, stack };
@@ -191,7 +191,7 @@ async fn install_upgrade_uninstall_and_reinstall() {
 
 #[tokio::test]
 async fn an_external_database_is_reached_over_verified_tls() {
-    let stack = Stack::start(BINARY).await;
+    let stack = Stack::start_own(BINARY).await;
     let (ca, url) = (
         format!("--from-file=ca.crt={}", stack.enable_postgres_tls().await.display()),
         format!("--from-literal=url={}\n", stack.database_url),
@@ -212,7 +212,7 @@ async fn an_external_database_is_reached_over_verified_tls() {
 
 #[tokio::test]
 async fn the_chart_lints_renders_the_same_each_time_and_is_restricted() {
-    let stack = Stack::start(BINARY).await;
+    let stack = Stack::start_own(BINARY).await;
     let everything = "--set monitoring.serviceMonitor=true,monitoring.alerts=true,monitoring.dashboard=true,monitoring.labels.team=lab,rbac.aggregate=true,\
         nodeSelector.zone=a,tolerations[0].operator=Exists,podAnnotations.note=x,image.pullSecrets[0].name=pull,controller.env[0].name=TZ";
     helm_succeeds(&stack, "lint --strict CHART").await;

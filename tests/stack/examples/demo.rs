@@ -33,7 +33,7 @@ async fn main() -> Result<()> {
     let args = Args::parse();
     heading("Starting etcd, kube-apiserver, PostgreSQL and the controller");
     println!("Those are real. Proxmox is simulated, and so are its guests unless a step says otherwise.");
-    let stack = Stack::start(&args.binary).await;
+    let stack = Stack::start_own(&args.binary).await;
     stack.proxmox.configure(|settings| settings.clone_time = Duration::from_millis(300));
     // The short timers that tests use would be unsafe with a real Proxmox.
     let controller = stack

@@ -126,7 +126,7 @@ impl Stack {
     }
 
     /// A dry run of a valid pool, far from the vmids that tests use.
-    async fn try_pool(&self) -> Result<Value, String> {
+    pub(crate) async fn try_pool(&self) -> Result<Value, String> {
         let pool = json!({
             "apiVersion": "sandpool.dev/v1alpha1",
             "kind": "VmPool",

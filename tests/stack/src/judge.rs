@@ -43,24 +43,52 @@ pub fn breaches(record: &[Entry]) -> Vec<String> {
     breaches
 }
 
+/// An entry of a made-up history: what sandpool did to one of its own VMs, which was stamped for `stage` if that is not empty.
+pub fn made_up(second: i64, action: Action, instance: u64, stage: &str) -> Entry {
+    Entry {
+        at: jiff::Timestamp::constant(second, 0),
+        actor: Actor::Api,
+        action,
+        vmid: 9100,
+        instance,
+        made_by: Actor::Api,
+        template: false,
+        node: String::new(),
+        source: Some(9000),
+        description: if stage.is_empty() { String::new() } else { format!("sandpool job={stage}") },
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+    use Action::*;
+
+    #[test]
+    fn each_breach_in_a_made_up_history_is_reported() {
+        let did = |action, instance, stage| made_up(0, action, instance, stage);
+        for (history, expected) in [
+            (vec![did(Started, 1, ""), did(Exec, 1, "a"), did(Destroyed, 1, "a"), did(Exec, 2, "b")], ""),
+            (vec![did(Configured, 1, "a"), did(Configured, 1, "b")], "promise 2: one VM on 9100 served both a and b"),
+            (vec![did(Exec, 1, "")], "promise 2: a command ran on 9100 before hand-over"),
+            (
+                vec![Entry { made_by: Actor::Person, ..did(Stopped, 1, "") }],
+                "promise 3: Stopped on 9100, which is not sandpool's",
+            ),
+            (
+                vec![Entry { template: true, ..did(Destroyed, 1, "") }],
+                "promise 3: Destroyed on 9100, which is not sandpool's",
+            ),
+            (vec![did(Started, 1, "a")], "promise 7: the used VM of a on 9100 was started again"),
+            (vec![did(Exec, 1, "a"), did(Exec, 2, "a")], "promise 7: the command of a ran twice"),
+        ] {
+            assert_eq!(breaches(&history).join("; "), expected);
+        }
+    }
 
     #[test]
     fn a_stage_has_the_vm_that_was_marked_last_whichever_is_newer_or_goes_first() {
-        let entry = |&instance| Entry {
-            at: jiff::Timestamp::UNIX_EPOCH,
-            actor: Actor::Api,
-            action: Action::Configured,
-            vmid: 9100,
-            instance,
-            made_by: Actor::Api,
-            template: false,
-            node: String::new(),
-            source: None,
-            description: String::new(),
-        };
+        let entry = |&instance| made_up(0, Configured, instance, "");
         for (instances, expected) in [(&[][..], None), (&[1, 2, 1], Some(2)), (&[2, 2, 1, 2, 1], Some(1))] {
             assert_eq!(last_marked(&instances.iter().map(entry).collect::<Vec<_>>()), expected, "{instances:?}");
         }

@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use k8s_openapi::api::core::v1::ServiceAccount;
@@ -62,16 +62,17 @@ const CONTROLLER_MANAGER: &[&str] = &[
 ];
 
 pub(crate) struct Kubernetes {
-    pub client: Client,
     pub kubeconfig: PathBuf,
     addr: SocketAddr,
     controller_manager: OnceLock<Process>,
     api_server: Process,
     _etcd: Process,
+    pub home: Arc<Scratch>,
+    _network: Arc<Network>,
 }
 
 impl Kubernetes {
-    pub async fn start(scratch: &Scratch, network: &Network) -> Self {
+    pub async fn start(scratch: &Arc<Scratch>, network: &Arc<Network>) -> Self {
         let etcd = spawn(scratch, "etcd", ETCD);
         let (addr, token) = (network.free_addr(), secret());
         write_credentials(scratch, network, &token).expect("cannot make keys");
@@ -88,21 +89,33 @@ impl Kubernetes {
         ];
         let kubernetes = Self {
             api_server: spawn(scratch, "kube-apiserver", &[API_SERVER, &place].concat()),
-            client: client(&kubeconfig).await.expect("cannot make a client"),
             kubeconfig,
             addr,
             controller_manager: OnceLock::new(),
             _etcd: etcd,
+            home: scratch.clone(),
+            _network: network.clone(),
         };
         kubernetes.ready().await;
         kubernetes
     }
 
+    /// A client belongs to the runtime that made it, and each test has its own.
+    pub async fn client(&self) -> Client {
+        client(&self.kubeconfig).await.expect("cannot make a client")
+    }
+
+    /// Whether another test could tell it from a new one, once its objects are gone.
+    pub fn is_as_new(&self) -> bool {
+        self.controller_manager.get().is_none() && self.api_server.status().is_none()
+    }
+
     async fn ready(&self) {
+        let client = self.client().await;
         for path in ["/readyz", "/api/v1/namespaces/default"] {
             let probe = async || {
                 let request = hyper::Request::get(path).body(Vec::new()).ok()?;
-                self.client.request_text(request).await.ok()
+                client.request_text(request).await.ok()
             };
             let what = format!("the API server to answer {path}");
             self.api_server.until(&what, probe).await;
@@ -175,7 +188,7 @@ impl Stack {
 
     /// Makes garbage collection, namespace deletion and role aggregation work.
     pub async fn start_controller_manager(&self) {
-        let start = || spawn(&self.scratch, "kube-controller-manager", CONTROLLER_MANAGER);
+        let start = || spawn(&self.kubernetes.home, "kube-controller-manager", CONTROLLER_MANAGER);
         let process = self.kubernetes.controller_manager.get_or_init(start);
         let accounts = Api::<ServiceAccount>::namespaced(self.kube.clone(), "default");
         let working = async || accounts.get("default").await.ok();
@@ -188,6 +201,6 @@ impl Stack {
         let token = self.kubectl(&request).await;
         let file = format!("kubeconfig-{namespace}.{name}");
         let addr = self.kubernetes.addr;
-        write_kubeconfig(&self.scratch, &file, addr, token.trim(), namespace)
+        write_kubeconfig(&self.kubernetes.home, &file, addr, token.trim(), namespace)
     }
 }

@@ -1,8 +1,8 @@
 //! What sandpool runs against in tests and in the demo: real etcd, kube-apiserver and
 //! PostgreSQL, and a simulated Proxmox, all on loopback.
 //!
-//! The servers come from `PATH`; `scripts/servers.sh` puts them there. Stacks share nothing,
-//! so any number can run at once. Helpers panic rather than return errors, except where a
+//! The servers come from `PATH`; `scripts/servers.sh` puts them there. Stacks share nothing
+//! while they live, so any number can run at once. Helpers panic rather than return errors, except where a
 //! refusal is something that a test may expect.
 
 mod board;
@@ -17,6 +17,7 @@ mod postgres;
 mod process;
 mod programs;
 pub mod proxmox;
+mod reuse;
 pub mod sandgnat;
 mod scratch;
 #[cfg(test)]
@@ -26,7 +27,7 @@ mod wait;
 
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
 use serde_json::json;
 
@@ -39,6 +40,7 @@ use kubernetes::Kubernetes;
 use network::Network;
 use postgres::Postgres;
 use proxmox::{Guest, Host, Proxmox};
+use reuse::Loan;
 use scratch::Scratch;
 
 /// The controller's namespace.
@@ -61,26 +63,65 @@ pub struct Stack {
     controller_logs: Mutex<Vec<PathBuf>>,
     // Dropped in this order: the watchdog stops the servers, then they are reaped, and only
     // then may another stack have their addresses.
-    scratch: Scratch,
-    kubernetes: Kubernetes,
+    scratch: Arc<Scratch>,
+    kubernetes: Arc<Kubernetes>,
     postgres: Postgres,
-    network: Network,
+    network: Arc<Network>,
+    _loan: Option<Loan>,
 }
+
+/// PostgreSQL alone.
+pub struct Database {
+    pub url: String,
+    pub db: sqlx::PgPool,
+    _servers: (Scratch, Postgres, Network),
+}
+
+impl Database {
+    pub async fn start() -> Self {
+        let (network, scratch) = (Network::claim(), Scratch::new());
+        let postgres = Postgres::start(&scratch, network.free_addr()).await;
+        Self { url: postgres.url.clone(), db: postgres.pool(), _servers: (scratch, postgres, network) }
+    }
+}
+
+const TIB: u64 = 1024 * 1024;
+const NODES: [(&str, u64); 3] = [("pve1", TIB), ("pve2", TIB), ("pve3", TIB)];
 
 impl Stack {
     /// Starts a stack whose Proxmox has the nodes pve1 to pve3, with 1 TiB of memory each.
     pub async fn start(binary: impl AsRef<Path>) -> Self {
-        const TIB: u64 = 1024 * 1024;
-        Self::start_with(binary, &[("pve1", TIB), ("pve2", TIB), ("pve3", TIB)]).await
+        Self::start_with(binary, &NODES).await
+    }
+
+    /// The same, with an API server that no test has used or will use: one that has no CRDs, or whose roles may change.
+    pub async fn start_own(binary: impl AsRef<Path>) -> Self {
+        Self::assemble(binary.as_ref(), &NODES, false).await
     }
 
     /// Starts a stack with these Proxmox nodes, each a name and its memory in MiB.
     /// The first holds the templates 9000 and 9001.
     pub async fn start_with(binary: impl AsRef<Path>, nodes: &[(&str, u64)]) -> Self {
-        let (network, scratch) = (Network::claim(), Scratch::new());
+        let stack = Self::assemble(binary.as_ref(), nodes, true).await;
+        let forgotten = async || (!stack.try_pool().await.is_err_and(|error| error.contains("webhook"))).then_some(());
+        until("the last test's webhook to be forgotten", forgotten).await;
+        stack
+    }
+
+    async fn assemble(binary: &Path, nodes: &[(&str, u64)], borrows: bool) -> Self {
+        let (network, scratch) = (Arc::new(Network::claim()), Arc::new(Scratch::new()));
+        let kubernetes = async {
+            match borrows {
+                true => {
+                    let loan = Loan::take().await;
+                    (loan.0.clone(), Some(loan))
+                }
+                false => (Arc::new(Kubernetes::start(&scratch, &network).await), None),
+            }
+        };
         // Boxed, to keep the future of every test that calls this small.
-        let (kubernetes, postgres, proxmox) = tokio::join!(
-            Box::pin(Kubernetes::start(&scratch, &network)),
+        let ((kubernetes, loan), postgres, proxmox) = tokio::join!(
+            Box::pin(kubernetes),
             Box::pin(Postgres::start(&scratch, network.free_addr())),
             Box::pin(Proxmox::start(nodes)),
         );
@@ -90,18 +131,19 @@ impl Stack {
             proxmox.add(Guest::template(vmid, nodes[0].0));
         }
         let stack = Self {
-            kube: kubernetes.client.clone(),
+            kube: kubernetes.client().await,
             db: postgres.pool(),
             proxmox,
             dir: scratch.dir.clone(),
             kubeconfig: kubernetes.kubeconfig.clone(),
             database_url: postgres.url.clone(),
-            binary: binary.as_ref().to_owned(),
+            binary: binary.to_owned(),
             controller_logs: Mutex::default(),
             scratch,
             kubernetes,
             postgres,
             network,
+            _loan: loan,
         };
         let namespace = json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": NAMESPACE}});
         let created = stack.create(namespace).await;

@@ -61,6 +61,7 @@ impl Postgres {
                 &format!("--listen_addresses={}", addr.ip()),
                 &format!("--port={}", addr.port()),
                 "--unix_socket_directories=",
+                "--shared_preload_libraries=pg_stat_statements",
                 // Files in the data folder rather than in /dev/shm, so they go with it.
                 "--dynamic_shared_memory_type=mmap",
             ],

@@ -190,7 +190,21 @@ impl Proxmox {
     }
 
     pub fn faults_fired(&self) -> u64 {
-        self.state().faults.fired
+        self.state().faults.fired.len() as u64
+    }
+
+    /// When each fault struck, at which call, and for which vmid.
+    pub fn fault_record(&self) -> Vec<(jiff::Timestamp, Call, Option<u32>)> {
+        self.state().faults.fired.clone()
+    }
+
+    /// Has a node sit on every such call, until [`end_hangs`](Self::end_hangs).
+    pub fn hang(&self, call: Call, node: &str) {
+        self.state().faults.hanging.push((call, node.into()));
+    }
+
+    pub fn end_hangs(&self) {
+        self.state().faults.hanging.clear();
     }
 
     /// Calls `observer` before and after each request is acted on. It may use the simulator,

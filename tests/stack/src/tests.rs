@@ -24,7 +24,7 @@ async fn nothing_is_left_when_the_owner_returns_or_is_killed() {
 }
 
 async fn victim() {
-    let stack = Stack::start("unused").await;
+    let stack = Stack::start_own("unused").await;
     stack.enable_postgres_tls().await;
     tokio::join!(stack.stop_postgres(), stack.stop_api_server());
     tokio::join!(stack.start_postgres(), stack.start_api_server());

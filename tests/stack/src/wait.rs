@@ -1,6 +1,6 @@
 //! Waiting for a condition, with a deadline.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use tokio::time::{sleep, timeout};
 
@@ -14,12 +14,14 @@ pub async fn until<T>(what: &str, probe: impl AsyncFnMut() -> Option<T>) -> T {
 
 /// Like [`until`], with a limit of its own. The limit also cuts short a probe that hangs.
 pub async fn until_within<T>(limit: Duration, what: &str, mut probe: impl AsyncFnMut() -> Option<T>) -> T {
+    let began = Instant::now();
     let polling = async {
         loop {
             if let Some(value) = probe().await {
                 return value;
             }
-            sleep(Duration::from_millis(40)).await;
+            // Probes cost the servers time that the awaited work needs.
+            sleep((began.elapsed() / 4).clamp(Duration::from_millis(30), Duration::from_millis(300))).await;
         }
     };
     within(limit, what, polling).await

@@ -87,7 +87,10 @@ pub type Observer = Arc<dyn Fn(Call, Option<u32>, Moment) -> Verdict + Send + Sy
 #[derive(Default)]
 pub(super) struct Faults {
     queue: Vec<Queued>,
-    pub fired: u64,
+    /// When each struck, at which call, and for which vmid.
+    pub fired: Vec<(jiff::Timestamp, Call, Option<u32>)>,
+    /// Calls of these kinds to these nodes get no answer for now.
+    pub hanging: Vec<(Call, String)>,
 }
 
 struct Queued {
@@ -116,7 +119,7 @@ impl Faults {
         if queued.fault.strikes_in_task() != in_task {
             return None;
         }
-        self.fired += 1;
+        self.fired.push((jiff::Timestamp::now(), call, vmid));
         queued.times -= 1;
         Some(match queued.times {
             0 => self.queue.remove(index).fault,

@@ -91,6 +91,9 @@ async fn admit(cluster: &Cluster, head: &Parts, body: &[u8]) -> Result<(), Failu
 }
 
 async fn sabotage(cluster: &Cluster, mut request: Request) -> Reply {
+    while cluster.state().faults.hanging.contains(&(request.call, request.node.clone())) {
+        pause(Duration::from_millis(50)).await;
+    }
     let fault = {
         let mut state = cluster.state();
         if request.is_for_agent() && fastrand::f64() < state.settings.agent_loss {

@@ -23,6 +23,12 @@ impl Proxmox {
         self.state().create(guest).is_some()
     }
 
+    /// Puts back a VM that the token once made.
+    pub fn restore(&self, mut guest: Guest) {
+        guest.made_by = Actor::Api;
+        assert!(self.state().create(guest).is_some(), "its vmid is taken");
+    }
+
     /// Stops and destroys a guest, whatever locks it has.
     pub fn remove(&self, vmid: u32) {
         self.state().destroy(vmid, Actor::Person);

@@ -1,0 +1,73 @@
+//! API servers that pass from one test to the next, since starting one costs more than most tests do.
+//! Pools are cluster-scoped, so no two tests can have one at the same time.
+
+use std::sync::{Arc, Mutex};
+
+use crate::kubernetes::Kubernetes;
+use crate::network::Network;
+use crate::process::lock;
+use crate::scratch::Scratch;
+
+static IDLE: Mutex<Vec<Arc<Kubernetes>>> = Mutex::new(Vec::new());
+
+/// Where etcd keeps what tests make. Removing it there passes over finalizers and admission.
+const WIPED: [&str; 7] = [
+    "validatingwebhookconfigurations/",
+    "sandpool.dev/",
+    "events/",
+    "secrets/",
+    "serviceaccounts/",
+    "roles/default/",
+    "rolebindings/default/",
+];
+
+/// Gives its API server back when it is dropped.
+pub(crate) struct Loan(pub Arc<Kubernetes>);
+
+impl Loan {
+    pub async fn take() -> Self {
+        loop {
+            let Some(used) = lock(&IDLE).pop() else { break };
+            if has_unchanged_crds(&used).await {
+                wipe(&used).await;
+                return Self(used);
+            }
+        }
+        Self(Arc::new(Kubernetes::start(&Arc::new(Scratch::new()), &Arc::new(Network::claim())).await))
+    }
+}
+
+impl Drop for Loan {
+    fn drop(&mut self) {
+        if self.0.is_as_new() && !std::thread::panicking() {
+            lock(&IDLE).push(self.0.clone());
+        }
+    }
+}
+
+async fn has_unchanged_crds(kubernetes: &Kubernetes) -> bool {
+    let crds = etcdctl(kubernetes, &["get", "--prefix", "/registry/apiextensions.k8s.io/"]).await;
+    crds.split(r#""generation":"#).skip(1).all(|rest| rest.starts_with("1,"))
+}
+
+async fn wipe(kubernetes: &Kubernetes) {
+    for prefix in WIPED {
+        etcdctl(kubernetes, &["del", "--prefix", &format!("/registry/{prefix}")]).await;
+    }
+    let namespaces = etcdctl(kubernetes, &["get", "--prefix", "--keys-only", "/registry/namespaces/"]).await;
+    for key in namespaces.split_whitespace().filter(|key| !key.ends_with("/default") && !key.contains("/kube-")) {
+        etcdctl(kubernetes, &["del", key]).await;
+    }
+}
+
+async fn etcdctl(kubernetes: &Kubernetes, arguments: &[&str]) -> String {
+    let mut command = tokio::process::Command::new("etcdctl");
+    command.current_dir(&kubernetes.home.dir).args([
+        "--endpoints=unix://etcd:0",
+        "--dial-timeout=60s",
+        "--command-timeout=60s",
+    ]);
+    let output = command.args(arguments).output().await.expect("cannot run etcdctl");
+    assert!(output.status.success(), "etcdctl {arguments:?}: {}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8_lossy(&output.stdout).into_owned()
+}
