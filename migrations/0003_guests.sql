@@ -12,30 +12,3 @@ ALTER TABLE sandpool.stages
 
 ALTER TABLE public.vm_pool_leases
     ADD COLUMN vm_cloned_at timestamptz;
-
--- What to tell a stage of which a need is not met; null if all are. A pool that does not exist yet may come to meet them.
-CREATE FUNCTION sandpool.refusal(stage sandpool.stages) RETURNS text LANGUAGE plpgsql STABLE AS $$
-BEGIN
-    IF stage.needs IS NULL THEN
-        RETURN NULL;
-    END IF;
-    RETURN (SELECT need ->> 'refusal' FROM jsonb_array_elements(stage.needs) need
-            JOIN sandpool.pools ON name = need ->> 'pool' AND NOT deleting
-            WHERE recipe ->> (need ->> 'feature') IS NULL LIMIT 1);
-END $$;
-
-CREATE OR REPLACE FUNCTION sandpool.hold(stage sandpool.stages, pool sandpool.pools) RETURNS text LANGUAGE plpgsql STABLE AS $$
-BEGIN
-    IF stage.namespace <> ALL (pool.namespaces) THEN
-        RETURN 'NamespaceNotAllowed';
-    ELSIF EXISTS (SELECT FROM public.vm_pool_leases
-                  WHERE status = 'leased' AND analysis_id = stage.analysis_id AND guest_type = pool.guest_type)
-       OR EXISTS (SELECT FROM sandpool.stages twin
-                  WHERE (twin.analysis_id, twin.attempt, twin.name) = (stage.analysis_id, stage.attempt, stage.name)
-                    AND (twin.state = 'granted' OR (twin.handed_over_at IS NOT NULL AND NOT twin.replayed))) THEN
-        RETURN 'AnalysisBusy';
-    ELSIF sandpool.refusal(stage) IS NOT NULL THEN
-        RETURN 'InvalidSpec';
-    END IF;
-    RETURN NULL;
-END $$;

@@ -1,19 +1,18 @@
-//! The two resources, their conditions and the rules for vmid ranges. No I/O.
+//! The resources and their conditions. No I/O.
 
 #![expect(clippy::duplicated_attributes, reason = "it takes two printer columns of one type for a mistake")]
 
 pub mod conditions;
 pub mod job;
 pub mod pool;
-pub mod ranges;
 
 use kube::CustomResourceExt;
 use serde_json::{Value, json};
 
-pub const DNS_LABEL: &str = "^[a-z0-9]([-a-z0-9]*[a-z0-9])?$";
-pub const DNS_NAME: &str = r"^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$";
+pub(crate) const DNS_LABEL: &str = "^[a-z0-9]([-a-z0-9]*[a-z0-9])?$";
+pub(crate) const DNS_NAME: &str = r"^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$";
 
-pub fn is_name(text: &str) -> bool {
+pub(crate) fn is_name(text: &str) -> bool {
     regex::Regex::new(DNS_NAME).is_ok_and(|name| name.is_match(text))
 }
 

@@ -5,6 +5,7 @@ mod controller;
 mod crds;
 mod database_password;
 mod doctor;
+mod family;
 mod history;
 mod import;
 mod manifest;
@@ -59,6 +60,8 @@ enum Command {
     },
     #[command(hide = true)]
     DatabasePassword(database_password::Arguments),
+    #[command(hide = true)]
+    Watchdog,
 }
 
 pub async fn main() -> ExitCode {
@@ -79,6 +82,7 @@ pub async fn main() -> ExitCode {
         Command::Import(arguments) => import::run(arguments, cluster),
         Command::Doctor(arguments) => doctor::run(arguments, cluster).await,
         Command::Controller(arguments) => controller::run(arguments, cluster).await,
+        Command::Watchdog => family::watch().await,
         Command::Crds => crds::run(),
         Command::Completion { shell } => {
             let mut script = Vec::new();

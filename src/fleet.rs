@@ -1,4 +1,21 @@
-//! Proxmox as sandpool uses it.
+//! Proxmox as sandpool uses it: the way to it, whose VMs are whose, and how much it can take.
 
 pub mod budget;
+pub mod capacity;
+pub mod connections;
 pub mod health;
+pub mod operations;
+pub mod ownership;
+pub mod survey;
+
+use uuid::Uuid;
+
+/// What a leader knows of Proxmox. None of it needs to outlive its term.
+pub struct Fleet {
+    /// In the marker of every VM of ours.
+    pub installation: Uuid,
+    pub connections: connections::Connections,
+    pub budget: budget::Budget,
+    pub operations: operations::Operations,
+    pub health: health::Health,
+}

@@ -36,6 +36,13 @@ pub fn code(error: &anyhow::Error) -> Option<u16> {
     error.downcast_ref::<Refusal>().map(|refusal| refusal.0.code)
 }
 
+/// Whether the caller lacks a right, as opposed to a policy's or a webhook's refusal, which has the same code.
+pub fn lacks_right(error: &anyhow::Error) -> bool {
+    error
+        .downcast_ref::<Refusal>()
+        .is_some_and(|Refusal(status)| status.code == 403 && status.message.contains("\" cannot "))
+}
+
 pub fn uid(object: &impl Resource) -> Option<Uuid> {
     object.meta().uid.as_deref()?.parse().ok()
 }

@@ -1,4 +1,9 @@
 //! The rules that need nothing but values. No I/O.
 
+pub mod identity;
+pub mod marker;
 pub mod needs;
+pub mod pace;
+pub mod ranges;
+pub mod reasons;
 pub mod workplace;

@@ -12,7 +12,7 @@ mod tail;
 mod tasks;
 mod tls;
 
-pub use cause::{Cause, Class};
+pub use cause::Cause;
 pub use credentials::Credentials;
 pub use error::{Error, Fate, Result, brief};
 pub use tail::text_tail;

@@ -1,24 +1,33 @@
-//! All SQL. Each method is a named transition whose precondition is part of its statement,
-//! so acting on an outdated observation changes nothing.
+//! All SQL. Each method of [`Leader`] is a named transition whose precondition is part of its statement,
+//! so acting on an outdated observation changes nothing. Each announces what it has changed.
+//!
+//! `migrations/` has the tables, and the triggers that bind every writer. `routines/` has the functions that only the
+//! leader calls, which each leader installs as its term begins.
 
 /// A statement and its parameters.
 macro_rules! sql {
     ($statement:expr $(, $parameter:expr)* $(,)?) => { sqlx::query($statement)$(.bind($parameter))* };
 }
 
+pub mod change;
 pub mod history;
 pub mod leader;
 pub mod pools;
+pub mod reaping;
 pub mod reservations;
-pub mod schema;
+pub mod schedule;
+mod schema;
 pub mod slots;
 pub mod stages;
+#[cfg(test)]
+mod tests;
 
-use serde::{Deserialize, de::DeserializeOwned};
+use change::Change;
+use serde::de::DeserializeOwned;
 use sqlx::postgres::{PgArguments, PgConnectOptions, PgPoolOptions};
 use sqlx::{ConnectOptions, PgConnection, PgExecutor, PgPool, Postgres, Row, types::Json};
+use std::sync::Arc;
 use std::time::Duration;
-use uuid::Uuid;
 
 const DEADLINE: Duration = Duration::from_secs(30);
 
@@ -41,16 +50,6 @@ impl From<sqlx::Error> for Error {
 
 pub type Result<T> = std::result::Result<T, Error>;
 type Query<'a> = sqlx::query::Query<'a, Postgres, PgArguments>;
-
-/// A lease that has just ended, and whom that concerns.
-#[derive(Deserialize, Debug)]
-pub struct Ended {
-    pub pool_uid: Uuid,
-    pub pool: String,
-    pub vmid: i32,
-    pub job_uid: Option<Uuid>,
-    pub reason: String,
-}
 
 /// Where the database is. Deliberately not `Debug`: it holds the password.
 #[derive(Clone)]
@@ -78,28 +77,23 @@ impl Database {
         .await
     }
 
-    /// Connections for anyone but the leader.
-    pub fn store(&self) -> Store {
-        self.open(4, None)
-    }
-
     /// Connections for a command, which fails at once and with the cause where a controller would wait.
-    pub async fn reader(&self) -> Result<Store> {
+    pub async fn reader(&self) -> Result<Reader> {
         let migrated = sql!("SELECT to_json(to_regclass('sandpool.lease_history') IS NOT NULL)");
         match fetch::<bool>(&mut self.connect().await?, migrated).await?[..] {
-            [true] => Ok(self.open(1, None)),
+            [true] => Ok(Reader(self.open(1, None))),
             _ => Err(Error::Unusable("no controller has ever run on it; give the URL that the controller has".into())),
         }
     }
 
-    fn open(&self, connections: u32, epoch: Option<i64>) -> Store {
+    fn open(&self, connections: u32, epoch: Option<i64>) -> PgPool {
         let options = PgPoolOptions::new()
             .max_connections(connections)
             .acquire_timeout(Duration::from_secs(8))
             // A leader's connections die together with its term.
             .test_before_acquire(epoch.is_none())
             .after_connect(move |connection, _| Box::pin(configure(connection, epoch)));
-        Store { pool: options.connect_lazy_with(self.0.clone()) }
+        options.connect_lazy_with(self.0.clone())
     }
 }
 
@@ -112,19 +106,46 @@ async fn configure(connection: &mut PgConnection, epoch: Option<i64>) -> sqlx::R
     sql!(settings, epoch.map(|epoch| epoch.to_string()).unwrap_or_default()).execute(connection).await.map(drop)
 }
 
+/// What any replica, or a command, may do.
 #[derive(Clone)]
-pub struct Store {
-    pool: PgPool,
+pub struct Reader(PgPool);
+
+/// What only the leader may do. Its writes are refused once a later term has begun.
+#[derive(Clone)]
+pub struct Leader {
+    reader: Reader,
+    listener: Arc<dyn Fn(Change) + Send + Sync>,
 }
 
-impl Store {
+impl std::ops::Deref for Leader {
+    type Target = Reader;
+
+    fn deref(&self) -> &Reader {
+        &self.reader
+    }
+}
+
+impl Leader {
     /// Whether the statement changed a row.
     async fn change(&self, query: Query<'_>) -> Result<bool> {
-        Ok(within(DEADLINE, query.execute(&self.pool)).await?.rows_affected() > 0)
+        Ok(within(DEADLINE, query.execute(&self.reader.0)).await?.rows_affected() > 0)
     }
 
+    /// Announces `change` if the statement changed a row.
+    async fn change_and_tell(&self, query: Query<'_>, change: Change) -> Result<bool> {
+        let changed = self.change(query).await?;
+        self.tell(changed.then_some(change));
+        Ok(changed)
+    }
+
+    fn tell(&self, changes: impl IntoIterator<Item = Change>) {
+        changes.into_iter().for_each(&*self.listener);
+    }
+}
+
+impl Reader {
     async fn all<T: DeserializeOwned>(&self, query: Query<'_>) -> Result<Vec<T>> {
-        fetch(&self.pool, query).await
+        fetch(&self.0, query).await
     }
 
     async fn first<T: DeserializeOwned>(&self, query: Query<'_>) -> Result<Option<T>> {
@@ -145,9 +166,4 @@ async fn fetch<T: DeserializeOwned>(executor: impl PgExecutor<'_>, query: Query<
 
 async fn within<T>(deadline: Duration, call: impl Future<Output = sqlx::Result<T>>) -> Result<T> {
     Ok(tokio::time::timeout(deadline, call).await.map_err(|_| Error::Timeout)??)
-}
-
-/// Text as PostgreSQL can hold it, which is without NUL.
-pub fn storable(text: &str) -> String {
-    text.replace('\0', "\u{fffd}")
 }

@@ -4,7 +4,7 @@ use jiff::Timestamp;
 pub use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
 
 /// Kubernetes keeps whole seconds; anything finer would make an unchanged status compare unequal.
-pub fn time(at: Timestamp) -> Time {
+pub(crate) fn time(at: Timestamp) -> Time {
     Time(Timestamp::from_second(at.as_second()).unwrap_or(at))
 }
 
@@ -14,7 +14,7 @@ pub fn holding<'a>(conditions: &'a [Condition], kind: &str) -> Option<&'a Condit
 }
 
 /// Builds a list in which a condition keeps its transition time until it flips.
-pub struct Conditions<'a> {
+pub(crate) struct Conditions<'a> {
     previous: &'a [Condition],
     now: Timestamp,
     pub list: Vec<Condition>,

@@ -9,6 +9,8 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 pub const HEARTBEAT: &str = "sandpool.dev/heartbeat";
+/// The controller sets this on a job whose worker has gone silent, to learn whether a heartbeat could be written.
+pub const SILENT: &str = "sandpool.dev/silent";
 const UUID: &str = "^[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}$";
 
 /// The annotation that ends a stage.

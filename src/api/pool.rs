@@ -5,6 +5,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use kube::{CustomResource, KubeSchema};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use std::fmt;
 
 pub const FINALIZER: &str = "sandpool.dev/drain";
 pub const ABANDON: &str = "sandpool.dev/abandon";
@@ -109,6 +110,27 @@ pub struct VmidRange {
     /// The last vmid. A pool has at most 100000.
     #[schemars(range(min = MIN_VMID, max = MAX_VMID))]
     pub max: i32,
+}
+
+impl VmidRange {
+    pub fn size(self) -> i32 {
+        self.max.saturating_sub(self.min).saturating_add(1)
+    }
+
+    pub fn contains(self, vmid: i32) -> bool {
+        (self.min..=self.max).contains(&vmid)
+    }
+
+    pub fn shared_with(self, other: Self) -> Option<Self> {
+        let shared = Self { min: self.min.max(other.min), max: self.max.min(other.max) };
+        (shared.min <= shared.max).then_some(shared)
+    }
+}
+
+impl fmt::Display for VmidRange {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        if self.min == self.max { write!(f, "{}", self.min) } else { write!(f, "{}-{}", self.min, self.max) }
+    }
 }
 
 #[derive(JsonSchema, Serialize, Deserialize, Clone, Debug, PartialEq)]

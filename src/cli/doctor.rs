@@ -7,10 +7,11 @@ use super::terminal::{Output, Tone, counted, plain};
 use crate::api::conditions::holding;
 use crate::api::job::AnalysisJob;
 use crate::api::pool::{MAX_VMID, ReadyWhen, VmPool};
-use crate::controller::connections::{Unusable, credentials};
-use crate::controller::ownership::Marker;
-use crate::controller::pool::survey::{Inputs, survey};
+use crate::fleet::connections::{Unusable, credentials};
+use crate::fleet::survey::{Inputs, survey};
 use crate::kubernetes::{call, code};
+use crate::model::marker::Marker;
+use crate::model::reasons::PoolFault;
 use crate::proxmox::cluster::Inventory;
 use crate::proxmox::qemu::Vm;
 use crate::proxmox::{Client, Supervisor};
@@ -206,7 +207,7 @@ async fn connect(
 async fn check_proxmox(client: &Client, pool: &VmPool, subject: &str, findings: &mut Findings) {
     let (survey, inventory) = survey(client, &Inputs::of(&pool.spec)).await;
     match survey.fault {
-        Some(fault) if fault.reason == "ProxmoxUnreachable" => {
+        Some(fault) if fault.reason == PoolFault::ProxmoxUnreachable => {
             let hint = "If only the cluster can reach Proxmox, run doctor in the controller's pod";
             findings.add("fault", subject, format!("{}. {hint}", fault.message));
         }

@@ -1,10 +1,11 @@
 //! `sandpool release`
 
 use super::options::{self, Cluster};
-use super::status::{Holding, holdings, holdings_table};
+use super::status::holdings_table;
 use super::terminal::{self, Output, counted, note};
 use crate::api::job::{AnalysisJob, finish_annotation};
 use crate::kubernetes::{annotate, code};
+use crate::views::fleet::{Holding, holdings};
 use anyhow::{Result, bail, ensure};
 use kube::{Api, ResourceExt};
 
@@ -72,7 +73,7 @@ pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
         // The annotation names the stage that was shown, so a job that has moved on meanwhile is spared.
         let stage = job.status.as_ref().and_then(|status| status.stage.as_deref()).unwrap_or_default();
         let api = Api::<AnalysisJob>::namespaced(kube.clone(), &job.namespace().unwrap_or_default());
-        match annotate(&api, job, &finish_annotation(stage), "failed").await {
+        match annotate(&api, job, &finish_annotation(stage), "released").await {
             Ok(now)
                 if now.is_finished()
                     || now.status.as_ref().and_then(|status| status.stage.as_deref()) != Some(stage) =>

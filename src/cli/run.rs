@@ -1,26 +1,27 @@
 //! `sandpool run`
 
+use super::family::{Watchdog, stop};
 use super::options::{self, Cluster, duration};
 use super::terminal::note;
 use crate::api::job::{AnalysisJob, AnalysisJobStatus, HEARTBEAT, Phase, finish_annotation};
 use crate::kubernetes::{annotate, call, code};
+use crate::model::pace::Poll;
 use anyhow::{Context, Result, anyhow, bail};
 use kube::{Api, ResourceExt};
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::Signal;
 use serde_json::json;
 use std::ffi::OsString;
 use std::io::IsTerminal;
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitCode;
 use std::time::Duration;
-use tokio::process::{Child, Command};
+use tokio::process::Command;
 use tokio::signal::unix::{self, SignalKind};
-use tokio::time::{Instant, sleep, timeout, timeout_at};
+use tokio::time::{Instant, sleep, timeout_at};
 
 /// As `docker run` and `timeout` do, so that it can be told from the command's own codes.
 pub const OWN_FAILURE: u8 = 125;
 const STAGE: &str = "run";
-const GRACE: Duration = Duration::from_secs(5);
 
 /// Lease a VM for as long as a local command runs
 #[derive(clap::Args)]
@@ -44,7 +45,7 @@ pub struct Arguments {
     /// Stop the command after this long [default: never]
     #[arg(long, value_parser = duration)]
     timeout: Option<Duration>,
-    /// If this program is killed, free the VM after this long
+    /// If this program is killed, the command is stopped at once, and the VM freed after this long
     #[arg(long, value_parser = duration, default_value = "60s")]
     stale_after: Duration,
     /// The program, and its arguments
@@ -121,7 +122,7 @@ impl Lease {
     async fn hand_over(&self) -> Result<AnalysisJobStatus> {
         let (name, began, mut shown) = (self.job.name_any(), Instant::now(), String::new());
         loop {
-            sleep((began.elapsed() / 8).clamp(Duration::from_millis(30), Duration::from_millis(500))).await;
+            sleep(Poll { fraction: 8, millis: 30..=500 }.pause(began.elapsed())).await;
             let progress = match call(self.jobs.get(&name)).await.map(|job| job.status.unwrap_or_default()) {
                 Err(error) if matches!(code(&error), Some(401 | 403 | 404)) => return Err(error),
                 Err(error) => format!("{error}; still trying"),
@@ -155,6 +156,7 @@ impl Lease {
             ("SANDPOOL_IP", ip),
             ("SANDPOOL_ANALYSIS_ID", analysis),
         ];
+        let mut watchdog = Watchdog::start()?;
         let mut child = match Command::new(&command[0]).args(&command[1..]).envs(variables).spawn() {
             Ok(child) => child,
             Err(error) => {
@@ -162,6 +164,7 @@ impl Lease {
                 return Ok(if error.kind() == std::io::ErrorKind::NotFound { 127 } else { 126 });
             }
         };
+        watchdog.guard(&child).await?;
         let lost = self.heartbeat(Duration::from_secs(stage.stale_lease_seconds.unwrap_or(2).unsigned_abs().into()));
         tokio::pin!(lost);
         loop {
@@ -213,31 +216,4 @@ impl Lease {
         }
         Ok(())
     }
-}
-
-/// Signals the command and all that it started, and kills those that are still there after a grace period.
-async fn stop(child: &mut Child, signal: Signal) {
-    let family = child.id().map(|pid| with_descendants(pid as i32)).unwrap_or_default();
-    let send = |signal| {
-        family.iter().filter_map(|pid| Pid::from_raw(*pid)).filter(|pid| kill_process(*pid, signal).is_ok()).count()
-    };
-    send(signal);
-    let ended = async {
-        let _ = child.wait().await;
-        // Continuing a process that runs does nothing but tell that it is there.
-        while send(Signal::CONT) > 0 {
-            sleep(Duration::from_millis(50)).await;
-        }
-    };
-    if timeout(GRACE, ended).await.is_err() {
-        send(Signal::KILL);
-    }
-}
-
-/// Not a process group, since the command must stay in the terminal's foreground one. Only Linux lists children.
-fn with_descendants(pid: i32) -> Vec<i32> {
-    let threads = std::fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
-    let children: String =
-        threads.filter_map(|thread| std::fs::read_to_string(thread.path().join("children")).ok()).collect();
-    [pid].into_iter().chain(children.split_whitespace().flat_map(str::parse).flat_map(with_descendants)).collect()
 }

@@ -2,11 +2,9 @@
 
 use super::options::{self, Cluster};
 use super::terminal::{self, Line, Output, Tone, cell, plain, table};
-use crate::api::conditions::holding;
-use crate::api::job::{AnalysisJob, Phase};
-use crate::api::pool::{VmPool, VmPoolStatus, VmidRange};
+use crate::api::pool::{VmPool, VmPoolStatus};
+use crate::views::fleet::{Holding, Problem, Summary, holdings};
 use anyhow::Result;
-use jiff::Timestamp;
 use kube::ResourceExt;
 use serde::Serialize;
 use std::io::{IsTerminal, Write};
@@ -32,54 +30,6 @@ struct Report {
     leases: Option<Vec<Holding>>,
 }
 
-#[derive(Serialize, PartialEq)]
-#[serde(rename_all = "camelCase")]
-struct Summary {
-    name: String,
-    vmid_range: VmidRange,
-    #[serde(flatten)]
-    status: VmPoolStatus,
-}
-
-/// A lease, as its job's status shows it.
-#[derive(Serialize, PartialEq)]
-pub struct Holding {
-    pub pool: String,
-    /// Unknown until hand-over.
-    pub vmid: Option<i32>,
-    node: Option<String>,
-    namespace: String,
-    job: String,
-    stage: String,
-    state: &'static str,
-    since: Option<Timestamp>,
-    sample: Option<String>,
-}
-
-pub fn holdings(job: &AnalysisJob) -> Vec<Holding> {
-    let shown = job.status.iter().filter(|_| !job.is_finished()).flat_map(|status| &status.stages);
-    let held = job.spec.stages.iter().zip(shown).filter_map(|(stage, shown)| {
-        let state = match shown.phase? {
-            Phase::Provisioning => "provisioning",
-            Phase::Running => "running",
-            Phase::Succeeded if stage.keep && !shown.replayed => "kept",
-            _ => return None,
-        };
-        Some(Holding {
-            pool: stage.pool.clone(),
-            vmid: shown.vmid,
-            node: shown.node.clone(),
-            namespace: job.namespace().unwrap_or_default(),
-            job: job.name_any(),
-            stage: stage.name.clone(),
-            state,
-            since: shown.start_time.as_ref().map(|time| time.0),
-            sample: job.spec.sample.as_ref().and_then(|sample| sample.name.clone().or(sample.sha256.clone())),
-        })
-    });
-    held.collect()
-}
-
 pub fn holdings_table<'a>(leases: impl IntoIterator<Item = &'a Holding>) -> Vec<Line> {
     let row = |l: &Holding| {
         let (job, since) = (format!("{}/{}", l.namespace, l.job), cell(l.since.map(terminal::age)));
@@ -93,9 +43,9 @@ pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
     let observe = async || {
         let pools = options::pools(&kube).await?;
         let Some(name) = &arguments.pool else {
-            return Ok(Report { pools: pools.iter().map(summary).collect(), leases: None });
+            return Ok(Report { pools: pools.iter().map(Summary::of).collect(), leases: None });
         };
-        let pool = summary(options::find_pool(&pools, VmPool::name_any, name)?);
+        let pool = Summary::of(options::find_pool(&pools, VmPool::name_any, name)?);
         let jobs = cluster.jobs_of_pools(&kube).await?;
         let mut leases: Vec<_> = jobs.iter().flat_map(holdings).filter(|lease| lease.pool == pool.name).collect();
         leases.sort_by_key(|lease| lease.vmid.unwrap_or(i32::MAX));
@@ -125,10 +75,6 @@ pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
     }
 }
 
-fn summary(pool: &VmPool) -> Summary {
-    Summary { name: pool.name_any(), vmid_range: pool.spec.vmid_range, status: pool.status.clone().unwrap_or_default() }
-}
-
 fn text(report: &Report) -> Vec<Line> {
     if report.pools.is_empty() {
         return vec![plain("There are no pools. Apply a VmPool, such as those in examples/pools.yaml.")];
@@ -148,7 +94,7 @@ fn text(report: &Report) -> Vec<Line> {
     };
     let mut lines =
         table(["POOL", "VMIDS", "USAGE", "LEASED", "WARM", "QUEUED", "STATE"], report.pools.iter().map(row));
-    let problems: Vec<Line> = report.pools.iter().flat_map(|pool| problems(&pool.name, &pool.status)).collect();
+    let problems: Vec<Line> = report.pools.iter().flat_map(problems).collect();
     if !problems.is_empty() {
         lines.extend([plain("")].into_iter().chain(problems));
     }
@@ -172,18 +118,9 @@ fn bar(status: &VmPoolStatus) -> String {
     format!("[{:.<16.16}]", used.concat())
 }
 
-fn problems(name: &str, status: &VmPoolStatus) -> Vec<Line> {
-    let unready =
-        status.conditions.iter().find(|c| c.type_ == "Ready" && c.status != "True").map(|c| (Tone::Bad, &*c.message));
-    let unseen = status
-        .conditions
-        .is_empty()
-        .then_some((Tone::Warning, "the controller has not seen this pool yet; try sandpool doctor"));
-    let warnings = ["Degraded", "Saturated"].into_iter().filter_map(|kind| holding(&status.conditions, kind));
-    let warnings = warnings
-        .filter(|c| c.reason != "SlotsBlocked")
-        .map(|c| &c.message)
-        .chain(status.blocked_slots.iter().map(|slot| &slot.message));
-    let all = unready.into_iter().chain(unseen).chain(warnings.map(|message| (Tone::Warning, &**message)));
-    all.map(|(tone, message)| (tone, format!("{name}: {message}"))).collect()
+fn problems(pool: &Summary) -> Vec<Line> {
+    let line = |Problem { grave, message }| {
+        (if grave { Tone::Bad } else { Tone::Warning }, format!("{}: {message}", pool.name))
+    };
+    pool.problems().into_iter().map(line).collect()
 }

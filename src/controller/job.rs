@@ -8,186 +8,248 @@ mod report;
 
 pub use memory::Commands;
 
-use super::cache::{Object, version};
-use super::context::Context;
-use super::queue::Next;
+use super::discards::Discards;
+use super::limits::Limits;
 use crate::api::job::{AnalysisJob, AnalysisJobStatus, Phase};
+use crate::fleet::Fleet;
 use crate::kubernetes::{self, call, code};
-use crate::model::needs;
-use crate::store::stages::{NewStage, Outcome, StageRow, State};
-use crate::store::{self, storable};
+use crate::model::reasons::{Failure, Reason};
+use crate::model::{identity, needs};
+use crate::runtime::cache::{Object, Objects, version};
+use crate::runtime::leadership::Reach;
+use crate::runtime::metrics::Metrics;
+use crate::runtime::queue::Next;
+use crate::runtime::reporter::Reporter;
+use crate::runtime::wakeups::Wakeups;
+use crate::store::Leader;
+use crate::store::stages::{Ending, NewStage, Outcome, Rows, StageRow, State};
 use anyhow::Result;
 use jiff::Timestamp;
 use kube::api::{DeleteParams, Preconditions};
 use kube::{Resource, ResourceExt};
 use plan::Step;
-use serde_json::json;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::time::Duration;
 use uuid::Uuid;
 
-/// The stage's row has changed, so plan again.
-const AGAIN: Next = Ok(Some(Duration::ZERO));
-
 /// For a wait whose end nothing announces.
-const SOON: Next = Ok(Some(Duration::from_secs(1)));
+const SOON: Next = Next::After(Duration::from_secs(1));
 
-fn again(changed: store::Result<()>) -> Next {
-    changed?;
-    AGAIN
+pub struct Reconciler {
+    pub store: Leader,
+    pub fleet: Arc<Fleet>,
+    pub objects: Arc<Objects>,
+    pub wakeups: Arc<Wakeups>,
+    pub reporter: Reporter,
+    pub metrics: Arc<Metrics>,
+    pub discards: Discards,
+    pub limits: Arc<Limits>,
+    pub commands: Arc<Commands>,
+    pub reach: Arc<Reach>,
 }
 
-pub async fn reconcile(ctx: Arc<Context>, uid: Uuid) -> Next {
-    let (ctx, store) = (&*ctx, &ctx.store);
-    loop {
-        let (object, rows) = (ctx.jobs.get(uid), store.stages(uid).await?);
-        let Some(object) = object else { return end_vanished(ctx, uid, &rows).await };
-        let job = match &object.0 {
-            Ok(job) => job,
-            Err(invalid) => return refuse_unreadable(ctx, &object, &invalid.error, &rows).await,
-        };
-        if let Some(row) = rows.last()
-            && command::save_news(ctx, row).await?
-        {
-            continue;
+/// What follows a step.
+enum Then {
+    /// Plan again, from these rows.
+    Plan(Rows),
+    Next(Next),
+}
+
+/// One step on a job's last row.
+#[derive(Clone, Copy)]
+struct Turn<'a> {
+    jobs: &'a Reconciler,
+    job: &'a AnalysisJob,
+    row: &'a StageRow,
+    /// A stage follows if this one succeeds.
+    more: bool,
+}
+
+impl Reconciler {
+    pub async fn reconcile(self: Arc<Self>, uid: Uuid) -> Result<Next> {
+        let mut rows = self.observe(uid).await?;
+        if let Some(row) = rows.last() {
+            let job = format_args!("{}/{}", row.namespace, row.job);
+            tracing::Span::current().record("job", job).record("pool", &row.pool).record("vmid", row.vmid);
         }
-        let next = match (plan::plan(job, &rows), rows.last()) {
-            (Step::Enqueue, _) => enqueue(ctx, uid, job, rows.len()).await,
-            (Step::Wait(delay), _) => {
-                if !write_status(ctx, uid, &object, job, &rows).await? {
-                    return SOON;
+        loop {
+            let Some(object) = self.objects.jobs.get(uid) else { return self.end_vanished(&rows).await };
+            let job = match &object.0 {
+                Ok(job) => job,
+                Err(invalid) => return self.refuse_unreadable(&object, &invalid.error, &rows).await,
+            };
+            let step = plan::plan(job, &rows);
+            let is_settled = step == Step::Wait(None);
+            let next = match self.take(uid, job, &rows, step).await {
+                Ok(Then::Plan(newer)) => {
+                    rows = newer;
+                    continue;
                 }
-                return if delay.is_none() { expire(ctx, uid).await } else { Ok(delay) };
+                Ok(Then::Next(Next::Again)) => {
+                    rows = self.store.stages(uid).await?;
+                    continue;
+                }
+                Ok(Then::Next(next)) => Ok(next),
+                Err(error) => Err(error),
+            };
+            match self.report(uid, &object, job, &rows).await? {
+                Reported::Gone => return Ok(SOON),
+                Reported::Later => return next.map(|_| SOON),
+                Reported::Now if is_settled => return self.expire(uid).await,
+                Reported::Now if !matches!(next, Ok(Next::After(Duration::ZERO))) => return next,
+                Reported::Now => {}
             }
-            (_, None) => Ok(None),
-            (Step::Requeue, Some(row)) => {
-                store.requeue(row, job.spec.priority).await?;
-                serve(ctx, uid, &row.pool).await
-            }
-            (Step::Replay(twin), Some(row)) => again(store.replay(row, twin).await),
-            (Step::StartWindow, Some(row)) => again(store.start_window(row).await),
-            (Step::Heartbeat(value), Some(row)) => again(store.heartbeat(row.id, &value).await),
-            // The job may have been deleted or cancelled, and its status could not record the hand-over.
-            (Step::HandOver(_), _) if !ctx.api_answers.load(Ordering::Relaxed) => SOON,
-            (Step::HandOver(stage), Some(row)) => held::hand_over(ctx, job, stage, row).await,
-            (Step::SendCommand(stage), Some(row)) => command::send(ctx, stage, row).await,
-            (Step::Collect { stage, otherwise }, Some(row)) => command::collect(ctx, stage, row, otherwise).await,
-            (Step::EndIfStillThere(ending), Some(row)) => held::end_if_still_there(ctx, row, &ending).await,
-            (Step::End(ending), Some(row)) => held::end(ctx, row, &ending).await,
-            (Step::Close, Some(row)) => {
-                ctx.leases_ended(store.close_job(uid, row, row.outcome != Some(Outcome::Failed)).await?);
-                ctx.wake_pool_named(&row.pool);
-                AGAIN
-            }
-        };
-        if !matches!(next, Ok(Some(Duration::ZERO))) {
-            write_status(ctx, uid, &object, job, &rows).await?;
-            return next;
         }
     }
+
+    /// A job that has no status is most likely new, and queueing it twice does no harm. That spares a read.
+    async fn observe(&self, uid: Uuid) -> Result<Rows> {
+        let object = self.objects.jobs.get(uid);
+        let is_unseen = |job: &&AnalysisJob| job.status.as_ref().is_none_or(|status| status.phase.is_none());
+        match object.as_ref().and_then(|object| object.0.as_ref().ok()).filter(is_unseen) {
+            Some(job) if plan::plan(job, &[]) == Step::Enqueue => self.enqueue(uid, job, 0).await,
+            _ => Ok(self.store.stages(uid).await?),
+        }
+    }
+
+    async fn take(&self, uid: Uuid, job: &AnalysisJob, rows: &[StageRow], step: Step<'_>) -> Result<Then> {
+        let turn = rows.last().map(|row| Turn { jobs: self, job, row, more: plan::has_more(job, rows) });
+        if let Some(turn) = turn
+            && let Some(then) = turn.save_news().await?
+        {
+            return Ok(then);
+        }
+        let store = &self.store;
+        let rows = match (step, turn) {
+            (Step::Enqueue, _) => self.enqueue(uid, job, rows.len()).await?,
+            (Step::Wait(delay), _) => return Ok(Then::Next(Next::after(delay))),
+            (Step::Report, _) | (_, None) => return Ok(Then::Next(Next::After(Duration::ZERO))),
+            (Step::Requeue, Some(turn)) => store.requeue(turn.row, job.spec.priority).await?,
+            (Step::Replay(twin), Some(turn)) => store.replay(turn.row, twin).await?,
+            (Step::StartWindow, Some(turn)) => store.start_window(turn.row).await?,
+            (Step::Close, Some(Turn { row, .. })) => store.close_job(row, row.outcome != Some(Outcome::Failed)).await?,
+            (Step::Heartbeat(value), Some(turn)) => {
+                store.heartbeat(turn.row.id, Some(&value)).await?;
+                return Ok(Then::Next(Next::Again));
+            }
+            // The job may have been deleted or cancelled, and its status could not record the hand-over.
+            (Step::HandOver(_), _) if !self.reach.answers() => return Ok(Then::Next(SOON)),
+            (Step::HandOver(stage), Some(turn)) => return turn.hand_over(stage).await,
+            (Step::SendCommand(stage), Some(turn)) => return turn.send_command(stage).await,
+            (Step::Collect { stage, otherwise }, Some(turn)) => return turn.collect(stage, otherwise).await,
+            (Step::EndIfStillThere(ending), Some(turn)) => return turn.end_if_still_there(&ending).await,
+            (Step::End(ending), Some(turn)) => return turn.end(&ending).await,
+        };
+        Ok(Then::Plan(rows))
+    }
+
+    async fn enqueue(&self, uid: Uuid, job: &AnalysisJob, position: usize) -> Result<Rows> {
+        let (spec, stage) = (&job.spec, &job.spec.stages[position]);
+        let (sample_sha256, sample_name) = identity::sample(spec);
+        let new = NewStage {
+            job_uid: uid,
+            position,
+            namespace: job.meta().namespace.as_deref().unwrap_or_default(),
+            job: job.meta().name.as_deref().unwrap_or_default(),
+            name: &stage.name,
+            pool: &stage.pool,
+            analysis_id: spec.analysis_id.unwrap_or(uid),
+            attempt: spec.attempt,
+            sample_sha256,
+            sample_name,
+            priority: spec.priority,
+            created_at: job.creation_timestamp().map_or_else(Timestamp::now, |time| time.0),
+            arrival: version(job),
+            needs_agent: stage.exec.is_some(),
+            tries_left: spec.backoff_limit,
+            needs: needs::needs(&spec.stages[position..]),
+        };
+        Ok(self.store.enqueue(&new, &identity::of_stage(spec, stage)).await?)
+    }
+
+    async fn report(
+        &self,
+        uid: Uuid,
+        object: &Object<AnalysisJob>,
+        job: &AnalysisJob,
+        rows: &[StageRow],
+    ) -> Result<Reported> {
+        let pool = rows.last().and_then(|row| row.target.as_ref());
+        let limit = pool.and_then(|pool| self.limits.of(pool.uid).for_jobs);
+        let Some(status) = report::status(job, rows, limit) else { return Ok(Reported::Later) };
+        if job.status.as_ref() == Some(&status) {
+            return Ok(Reported::Now);
+        }
+        let Some(has_news) = self.write(object, &status).await? else { return Ok(Reported::Gone) };
+        if has_news {
+            self.wakeups.jobs.wake(uid);
+        }
+        if status.phase == Some(Phase::Failed) && !job.is_finished() {
+            let (reason, message) = (status.reason.unwrap_or_default(), status.message.unwrap_or_default());
+            self.reporter.warn::<AnalysisJob>(job.meta(), &reason, &message);
+        }
+        Ok(Reported::Now)
+    }
+
+    /// Whether the reply shows that the job has changed otherwise too; nothing if the job is gone.
+    async fn write(&self, object: &Object<AnalysisJob>, status: &AnalysisJobStatus) -> Result<Option<bool>> {
+        let api = self.reporter.job_api(&object.namespace().unwrap_or_default());
+        Ok(self.reporter.write_status(api, object, status).await?.map(|written| self.objects.jobs.written(written)))
+    }
+
+    /// Deletes a finished job when its time to live is up.
+    async fn expire(&self, uid: Uuid) -> Result<Next> {
+        let Some(object) = self.objects.jobs.get(uid) else { return Ok(Next::Idle) };
+        match object.0.as_ref().ok().and_then(|job| plan::time_to_live(job, Timestamp::now())) {
+            Some(Duration::ZERO) => {}
+            later => return Ok(Next::after(later)),
+        }
+        // The version too, since the time to live may just have been raised.
+        let preconditions = Preconditions { uid: object.uid(), resource_version: object.resource_version() };
+        let api = self.reporter.job_api(&object.namespace().unwrap_or_default());
+        self.reporter.may_write()?;
+        match call(api.delete(&object.name_any(), &DeleteParams::default().preconditions(preconditions))).await {
+            Err(error) if code(&error) != Some(404) => Err(error),
+            _ => Ok(Next::Idle),
+        }
+    }
+
+    /// Ends the leases of a job that the cache lacks, once the API server confirms that it is gone.
+    async fn end_vanished(&self, rows: &[StageRow]) -> Result<Next> {
+        let Some(row) = rows.last().filter(|row| row.closed_at.is_none()) else { return Ok(Next::Idle) };
+        let live = call(self.reporter.job_api(&row.namespace).get_metadata_opt(&row.job)).await?;
+        if live.is_some_and(|live| kubernetes::uid(&live) == Some(row.job_uid)) {
+            return Ok(SOON);
+        }
+        let rows = match row.state {
+            State::Ended => self.store.close_job(row, row.outcome == Some(Outcome::SkipRest)).await?,
+            _ => self.store.end_stage(row, &plan::deleted(), true).await?,
+        };
+        Ok(if rows.iter().all(|row| row.closed_at.is_some()) { Next::Idle } else { Next::Again })
+    }
+
+    /// A job that has begun keeps what it has, since a newer controller may be able to read it.
+    async fn refuse_unreadable(&self, object: &Object<AnalysisJob>, error: &str, rows: &[StageRow]) -> Result<Next> {
+        let message = format!("cannot read this job ({error}); correct it in a new job");
+        self.reporter.warn::<AnalysisJob>(object.meta(), Failure::InvalidSpec.name(), &message);
+        if rows.is_empty() {
+            self.write(object, &report::unreadable(object.meta(), &message)).await?;
+        }
+        Ok(Next::Idle)
+    }
 }
 
-async fn enqueue(ctx: &Context, uid: Uuid, job: &AnalysisJob, position: usize) -> Next {
-    let (spec, stage) = (&job.spec, &job.spec.stages[position]);
-    let sample = spec.sample.as_ref();
-    let new = NewStage {
-        job_uid: uid,
-        position,
-        namespace: job.meta().namespace.as_deref().unwrap_or_default(),
-        job: job.meta().name.as_deref().unwrap_or_default(),
-        name: &stage.name,
-        pool: &stage.pool,
-        analysis_id: spec.analysis_id.unwrap_or(uid),
-        attempt: spec.attempt,
-        sample_sha256: sample.and_then(|sample| Some(sample.sha256.as_ref()?.to_lowercase())),
-        sample_name: sample.and_then(|sample| sample.name.as_deref().map(storable)),
-        priority: spec.priority,
-        created_at: job.creation_timestamp().map_or_else(Timestamp::now, |time| time.0),
-        arrival: version(job),
-        needs_agent: stage.exec.is_some(),
-        tries_left: spec.backoff_limit,
-        needs: needs::needs(&spec.stages[position..]),
-    };
-    ctx.store.enqueue(&new, &json!([new.sample_sha256, new.sample_name, stage]).to_string()).await?;
-    serve(ctx, uid, &stage.pool).await
+enum Reported {
+    Now,
+    /// There is nothing to say yet.
+    Later,
+    /// The job is gone, which the cache has yet to hear.
+    Gone,
 }
 
-/// Asking at once lets a warm VM be handed over in this same pass.
-async fn serve(ctx: &Context, uid: Uuid, pool: &str) -> Next {
-    ctx.grant(pool, Some(uid)).await?;
-    ctx.wake_pool_named(pool);
-    AGAIN
-}
-
-/// False if the job is gone, which the cache has yet to hear.
-async fn write_status(
-    ctx: &Context,
-    uid: Uuid,
-    object: &Object<AnalysisJob>,
-    job: &AnalysisJob,
-    rows: &[StageRow],
-) -> Result<bool> {
-    let status = report::status(job, rows);
-    if job.status.as_ref() == Some(&status) {
-        return Ok(true);
+impl Turn<'_> {
+    async fn end(self, ending: &Ending) -> Result<Then> {
+        let closes = !self.more || ending.outcome != Outcome::Succeeded;
+        Ok(Then::Plan(self.jobs.store.end_stage(self.row, ending, closes).await?))
     }
-    let Some(news) = write(ctx, object, &status).await? else { return Ok(false) };
-    if news {
-        ctx.job_queue.wake(uid);
-    }
-    if status.phase == Some(Phase::Failed) && !job.is_finished() {
-        let (reason, message) = (status.reason.unwrap_or_default(), status.message.unwrap_or_default());
-        ctx.warn::<AnalysisJob>(job.meta(), &reason, &message);
-    }
-    Ok(true)
-}
-
-/// Whether the reply shows that the job has changed otherwise too; nothing if the job is gone.
-async fn write(ctx: &Context, object: &Object<AnalysisJob>, status: &AnalysisJobStatus) -> Result<Option<bool>> {
-    let written = ctx.write_status(ctx.job_api(&object.namespace().unwrap_or_default()), object, status).await?;
-    Ok(written.map(|written| ctx.jobs.written(written)))
-}
-
-/// Deletes a finished job when its time to live is up.
-async fn expire(ctx: &Context, uid: Uuid) -> Next {
-    let Some(object) = ctx.jobs.get(uid) else { return Ok(None) };
-    match object.0.as_ref().ok().and_then(|job| plan::time_to_live(job, Timestamp::now())) {
-        Some(Duration::ZERO) => {}
-        later => return Ok(later),
-    }
-    // The version too, since the time to live may just have been raised.
-    let preconditions = Preconditions { uid: object.uid(), resource_version: object.resource_version() };
-    let api = ctx.job_api(&object.namespace().unwrap_or_default());
-    ctx.may_write()?;
-    match call(api.delete(&object.name_any(), &DeleteParams::default().preconditions(preconditions))).await {
-        Err(error) if code(&error) != Some(404) => Err(error),
-        _ => Ok(None),
-    }
-}
-
-/// Ends the leases of a job that the cache lacks, once the API server confirms that it is gone.
-async fn end_vanished(ctx: &Context, uid: Uuid, rows: &[StageRow]) -> Next {
-    let Some(row) = rows.last().filter(|row| row.closed_at.is_none()) else { return Ok(None) };
-    let live = call(ctx.job_api(&row.namespace).get_metadata_opt(&row.job)).await?;
-    if live.is_some_and(|live| kubernetes::uid(&live) == Some(uid)) {
-        return SOON;
-    }
-    if row.state != State::Ended {
-        ctx.leases_ended(ctx.store.end_stage(row, &plan::deleted()).await?);
-        ctx.wake_pool_named(&row.pool);
-        return AGAIN;
-    }
-    ctx.leases_ended(ctx.store.close_job(uid, row, row.outcome == Some(Outcome::SkipRest)).await?);
-    Ok(None)
-}
-
-/// A job that has begun keeps what it has, since a newer controller may be able to read it.
-async fn refuse_unreadable(ctx: &Context, object: &Object<AnalysisJob>, error: &str, rows: &[StageRow]) -> Next {
-    let message = format!("cannot read this job ({error}); correct it in a new job");
-    ctx.warn::<AnalysisJob>(object.meta(), "InvalidSpec", &message);
-    if rows.is_empty() {
-        write(ctx, object, &report::unreadable(object.meta(), &message)).await?;
-    }
-    Ok(None)
 }

@@ -1,178 +1,172 @@
-//! The pool reconciler: reaps, then keeps a pool's stored spec, slots, warm VMs and status in line with its VmPool.
+//! The pool reconciler: reaps, then keeps a pool's stored spec, slots and status in line with its VmPool.
 
 mod plan;
 mod reap;
-pub mod survey;
-mod sweep;
+mod report;
+mod surveyor;
 
-use super::cache::Object;
-use super::connections::Unusable;
-use super::context::Context;
-use super::lock;
-use super::queue::Next;
+pub use surveyor::Surveyor;
+
+use super::limits::{Limit, Limits};
 use crate::api::conditions::holding;
-use crate::api::pool::{ABANDON, FINALIZER, VmPool, VmPoolSpec, VmPoolStatus, VmidRange};
+use crate::api::pool::{FINALIZER, VmPool, VmPoolSpec, VmPoolStatus, VmidRange};
+use crate::fleet::Fleet;
+use crate::fleet::survey::Fault;
 use crate::kubernetes::{self, call, code};
-use crate::store::pools::{Counts, Pool};
+use crate::model::reasons::{Notice, PoolFault, Reason};
+use crate::runtime::cache::{Object, Objects};
+use crate::runtime::metrics::Metrics;
+use crate::runtime::queue::{Lane, Next};
+use crate::runtime::reporter::Reporter;
+use crate::runtime::wakeups::Wakeups;
+use crate::store::{Leader, pools::Pool};
+use crate::sync::lock;
 use anyhow::Result;
 use jiff::Timestamp;
 use kube::api::Patch;
 use kube::core::{Selector, SelectorExt};
 use kube::{Resource, ResourceExt};
+use plan::{Spec, Step};
+use report::Facts;
 use serde_json::json;
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
-use survey::{Fault, Inputs, Survey};
 use uuid::Uuid;
 
 const REPORT_INTERVAL: Duration = Duration::from_secs(1);
 
 pub struct Reconciler {
-    ctx: Arc<Context>,
-    surveys: Mutex<HashMap<Uuid, (Inputs, Survey)>>,
-    memos: Mutex<HashMap<Uuid, Memo>>,
+    pub store: Leader,
+    pub fleet: Arc<Fleet>,
+    pub objects: Arc<Objects>,
+    pub wakeups: Arc<Wakeups>,
+    pub reporter: Reporter,
+    pub metrics: Arc<Metrics>,
+    pub limits: Arc<Limits>,
+    pub surveyor: Arc<Surveyor>,
+    pub memos: Mutex<HashMap<Uuid, Memo>>,
     /// Held from looking for rivals until the slots are claimed.
-    claiming: tokio::sync::Mutex<()>,
+    pub claiming: tokio::sync::Mutex<()>,
 }
 
 /// Spares repeated work. Losing it is harmless.
 #[derive(Clone, Default)]
-struct Memo {
+pub struct Memo {
     superseded: i64,
-    /// The pool as its waiting jobs were last told of it.
-    announced: Option<Pool>,
-    /// The slots may not match the range.
-    misfit: bool,
-    counted_at: Option<Instant>,
+    /// The pool and its limit, as its waiting jobs were last told of them.
+    announced: Option<(Pool, Option<Limit>)>,
     /// What the last count showed, for the pool's jobs to say too.
-    standstill: Option<&'static str>,
-    status: Option<VmPoolStatus>,
+    standstill: Option<PoolFault>,
+    written: Option<(Instant, VmPoolStatus)>,
 }
 
 impl Reconciler {
-    pub fn new(ctx: Arc<Context>) -> Self {
-        Self { ctx, surveys: Mutex::default(), memos: Mutex::default(), claiming: Default::default() }
-    }
-
-    pub async fn reconcile(&self, uid: Uuid) -> Next {
+    pub async fn reconcile(self: Arc<Self>, uid: Uuid) -> Result<Next> {
         let mut memo = lock(&self.memos).get(&uid).cloned().unwrap_or_default();
         let next = self.pass(uid, &mut memo).await;
-        if self.ctx.pools.get(uid).is_none() && matches!(next, Ok(None)) {
+        if self.objects.pools.get(uid).is_none() && matches!(next, Ok(Next::Idle)) {
             lock(&self.memos).remove(&uid);
-            lock(&self.surveys).remove(&uid);
+            self.surveyor.forget(uid);
         } else {
             lock(&self.memos).insert(uid, memo);
         }
         next
     }
 
-    async fn pass(&self, uid: Uuid, memo: &mut Memo) -> Next {
-        let Context { store, .. } = &*self.ctx;
-        let stored = store.pool(uid).await?;
+    async fn pass(&self, uid: Uuid, memo: &mut Memo) -> Result<Next> {
+        let stored = self.store.pool(uid).await?;
         if let Some(pool) = &stored {
-            reap::reap(&self.ctx, pool).await?;
+            tracing::Span::current().record("pool", &pool.name);
+            self.reap(pool).await?;
         }
-        let object = self.ctx.pools.get(uid);
+        let object = self.objects.pools.get(uid);
         if object.is_none() && self.exists(stored.as_ref()).await? {
-            return Ok(Some(REPORT_INTERVAL));
+            return Ok(Next::After(REPORT_INTERVAL));
         }
-        let generation = object.as_ref().map_or(i64::MAX, |object| object.meta().generation.unwrap_or_default());
+        let meta = object.as_ref().map(|object| object.meta());
+        let generation = meta.map_or(i64::MAX, |meta| meta.generation.unwrap_or_default());
         if memo.superseded < generation {
-            store.supersede_reservations(uid, generation).await?;
+            self.store.supersede_reservations(uid, generation).await?;
             memo.superseded = generation;
         }
-        let deleting = object.as_ref().is_none_or(|object| object.meta().deletion_timestamp.is_some());
-        if let Some(object) = object.as_ref().filter(|_| !deleting || stored.is_none()) {
-            self.set_finalizer(object, !deleting).await?;
-        }
-        if deleting && stored.is_none() {
-            return Ok(None);
-        }
+        let counts = self.store.count(uid).await?;
 
-        let claiming = self.claiming.lock().await;
-        let (wanted, survey) = self.wanted(uid, object.as_ref(), stored.as_ref()).await?;
-        let Some(pool) = wanted.map(|pool| Pool { deleting, trouble: memo.standstill.map(Into::into), ..pool }) else {
-            drop(claiming);
-            if let Some((object, survey)) = object.zip(survey) {
-                self.report(&object, &Pool::default(), &Counts::default(), &survey, memo).await?;
-            }
-            return Ok(None);
-        };
-        if stored.as_ref() != Some(&pool) {
-            memo.misfit |= stored.is_none_or(|old| {
-                (old.vmid_min, old.vmid_max, old.deleting) != (pool.vmid_min, pool.vmid_max, deleting)
-            });
-            store.save_pool(&pool).await?;
+        let mut claiming = Some(self.claiming.lock().await);
+        let (wanted, survey) = plan::wanted(uid, self.spec(uid, object.as_ref()).await?, stored.as_ref());
+        let deleting = meta.is_none_or(|meta| meta.deletion_timestamp.is_some());
+        let wanted = wanted.map(|pool| Pool { deleting, trouble: memo.standstill, ..pool });
+        let steps = plan::steps(meta, stored.as_ref(), wanted.as_ref(), &counts);
+        let (pool, mut changed) = (wanted.unwrap_or_default(), false);
+        if stored.is_some_and(|old| old.revision != pool.revision) {
+            self.fleet.health.mended(uid);
         }
-        if memo.misfit {
-            store.drain_slots(uid).await?;
-            if plan::may_claim(&pool) && store.claim_slots(&pool).await? {
-                self.ctx.survey_queue.wake(uid);
-            }
+        for step in &steps {
+            claiming.take_if(|_| !step.takes_vmids());
+            changed |= self.take(step, object.as_ref(), &pool).await?;
         }
         drop(claiming);
-
-        if deleting
-            && object
-                .as_ref()
-                .and_then(|o| o.annotations().get(ABANDON))
-                .is_some_and(|v| v.trim().eq_ignore_ascii_case("true"))
-        {
-            self.abandon(&pool).await?;
-        }
-        self.serve(&pool, object.as_ref().and_then(|object| Some(object.0.as_ref().ok()?.spec.warm)), memo).await?;
-        if deleting && store.forget_pool(uid).await? {
-            self.ctx.controller.metrics.forget_pool(&pool.name);
-            return Ok(Some(Duration::ZERO));
+        self.announce(&pool, memo).await?;
+        if changed {
+            return Ok(Next::Again);
         }
 
-        if let Some(pause) = memo.counted_at.and_then(|at| REPORT_INTERVAL.checked_sub(at.elapsed())) {
-            return Ok(Some(pause));
+        let Some((object, survey)) = object.zip(survey) else { return Ok(Next::Idle) };
+        let nodes: Vec<&str> = pool.recipe.sources.iter().map(|source| &*source.node).collect();
+        let (trouble, failing) = (self.fleet.health.trouble(uid, &nodes), self.fleet.health.keeps_failing(uid));
+        let facts = Facts { pool, counts, survey, trouble, failing, shortage: self.limits.of(uid) };
+        memo.standstill = facts.standstill().map(|fault| fault.reason);
+        let postponed = self.report(&object, &facts, memo).await?;
+        // Nothing announces that a row is no longer locked, or that a trouble has been forgotten.
+        let unfinished = !steps.is_empty() || deleting || facts.pool.trouble.is_some();
+        Ok(match facts.pool.trouble == memo.standstill || facts.pool.uid != uid {
+            true => Next::after(postponed.or(unfinished.then_some(REPORT_INTERVAL))),
+            false => Next::Again,
+        })
+    }
+
+    /// Returns whether the step changed anything.
+    async fn take(&self, step: &Step, object: Option<&Object<VmPool>>, pool: &Pool) -> Result<bool> {
+        match (step, object) {
+            (Step::Drain, _) => return Ok(self.store.drain_slots(pool.uid).await?),
+            (Step::Claim, _) => return Ok(self.store.claim_slots(pool).await?),
+            (Step::DropDrained, _) => return Ok(self.store.drop_clean_slots(pool.uid).await?),
+            (Step::RetireSpares { keep }, _) => return Ok(self.store.retire_spares(pool, *keep).await?),
+            (Step::SetFinalizer(wanted), Some(object)) => return self.set_finalizer(object, *wanted).await,
+            (Step::SetFinalizer(_), None) => return Ok(false),
+            (Step::Save, _) => self.store.save_pool(pool).await?,
+            (Step::Abandon, _) => {
+                let left = self.store.abandon(pool).await?;
+                if !left.is_empty() {
+                    self.reporter.warn_of_pool(
+                        pool,
+                        Notice::Abandoned,
+                        &format!("VMs may remain on the vmids {left:?}"),
+                    );
+                }
+            }
+            (Step::Forget, _) => {
+                self.store.forget_pool(pool.uid).await?;
+                self.metrics.forget_pool(&pool.name);
+            }
         }
-        let counts = store.count(uid).await?;
-        memo.misfit = counts.misplaced > 0 || (plan::may_claim(&pool) && counts.slots != plan::range(&pool).size());
-        if let Some((object, survey)) = object.zip(survey) {
-            self.report(&object, &pool, &counts, &survey, memo).await?;
-        }
-        memo.counted_at = Some(Instant::now());
-        if pool.trouble.as_deref() != memo.standstill {
-            return Ok(Some(Duration::ZERO));
-        }
-        Ok((memo.misfit || deleting || pool.trouble.is_some()).then_some(REPORT_INTERVAL))
+        Ok(true)
     }
 
     /// Asks the API server, since the cache may be behind.
     async fn exists(&self, stored: Option<&Pool>) -> Result<bool> {
         let Some(pool) = stored.filter(|pool| !pool.deleting) else { return Ok(false) };
-        let live = call(self.ctx.pool_api().get_metadata_opt(&pool.name)).await?;
+        let live = call(self.reporter.pool_api().get_metadata_opt(&pool.name)).await?;
         Ok(live.is_some_and(|live| kubernetes::uid(&live) == Some(pool.uid)))
     }
 
-    /// What should be stored, and what there is to report. A new template is in force only once it has been surveyed.
-    async fn wanted(
-        &self,
-        uid: Uuid,
-        object: Option<&Object<VmPool>>,
-        stored: Option<&Pool>,
-    ) -> Result<(Option<Pool>, Option<Survey>)> {
+    async fn spec<'a>(&self, uid: Uuid, object: Option<&'a Object<VmPool>>) -> Result<Spec<'a>> {
         let pool = match object.map(|object| &object.0) {
-            None => return Ok((stored.cloned(), None)),
+            None => return Ok(Spec::Gone),
+            Some(Err(invalid)) => return Ok(Spec::Unreadable(&invalid.error)),
             Some(Ok(pool)) => pool,
-            Some(Err(invalid)) => {
-                let survey = Survey::from(Fault::stalled(
-                    "InvalidSpec",
-                    format!("cannot read this pool ({}); correct it", invalid.error),
-                ));
-                let pool = stored.map(|pool| Pool { not_ready: Some("InvalidSpec".into()), ..pool.clone() });
-                return Ok((pool, Some(survey)));
-            }
         };
-        let surveyed = lock(&self.surveys).get(&uid).filter(|(inputs, _)| *inputs == Inputs::of(&pool.spec)).cloned();
-        let Some((_, mut survey)) = surveyed else {
-            self.ctx.survey_queue.wake_if_idle(super::queue::Lane::Urgent, uid);
-            return Ok((stored.cloned(), None));
-        };
+        let Some(mut survey) = self.surveyor.result(uid, &pool.spec) else { return Ok(Spec::Unsurveyed(pool)) };
         let namespaces = self.namespaces(&pool.spec).unwrap_or_else(|fault| {
             survey.fault = Some(fault);
             Some(Vec::new())
@@ -180,16 +174,16 @@ impl Reconciler {
         if pool.meta().deletion_timestamp.is_none() {
             survey.fault = self.overlap(uid, pool.spec.vmid_range).await?.or(survey.fault);
         }
-        Ok((Some(plan::record(uid, pool, &survey, namespaces)), Some(survey)))
+        Ok(Spec::Surveyed { pool, survey, namespaces })
     }
 
     fn namespaces(&self, spec: &VmPoolSpec) -> Result<Option<Vec<String>>, Fault> {
         let selector = Selector::try_from(spec.namespace_selector.clone().unwrap_or_default());
         let selector =
-            selector.map_err(|e| Fault::stalled("InvalidSpec", format!("correct spec.namespaceSelector: {e}")))?;
+            selector.map_err(|e| Fault::new(PoolFault::InvalidSpec, format!("correct spec.namespaceSelector: {e}")))?;
         Ok((!selector.selects_all()).then(|| {
             let selected =
-                self.ctx.namespaces.all().into_iter().filter(|(_, namespace)| selector.matches(namespace.labels()));
+                self.objects.namespaces.all().into_iter().filter(|(_, namespace)| selector.matches(namespace.labels()));
             let mut names: Vec<String> = selected.map(|(_, namespace)| namespace.name_any()).collect();
             names.sort();
             names
@@ -198,124 +192,71 @@ impl Reconciler {
 
     /// An overlap that got past admission. Slots that their pool is about to give up are simply waited for.
     async fn overlap(&self, uid: Uuid, range: VmidRange) -> Result<Option<Fault>> {
-        Ok(self.ctx.store.rivals(uid, range.min, range.max).await?.iter().find_map(|rival| {
-            let object = self.ctx.pools.get(rival.uid).filter(|object| object.meta().deletion_timestamp.is_none())?;
+        Ok(self.store.rivals(uid, range.min, range.max).await?.iter().find_map(|rival| {
+            let object =
+                self.objects.pools.get(rival.uid).filter(|object| object.meta().deletion_timestamp.is_none())?;
             let held = VmidRange { min: rival.min, max: rival.max };
             let shared = object.0.as_ref().map_or(Some(held), |pool| pool.spec.vmid_range.shared_with(held))?;
             let message = format!("vmids {shared} belong to pool \"{}\"; change spec.vmidRange", object.name_any());
-            Some(Fault::stalled(plan::OVERLAP, message))
+            Some(Fault::new(PoolFault::RangeOverlap, message))
         }))
     }
 
-    /// Waiting jobs are served before warm VMs are asked for.
-    async fn serve(&self, pool: &Pool, warm: Option<i32>, memo: &mut Memo) -> Result<()> {
-        let Context { store, vm_queue, job_queue, .. } = &*self.ctx;
-        if store.drop_clean_slots(pool.uid).await? {
-            self.ctx.wake_pools();
+    /// Wakes the waiting jobs whose status may no longer say why they wait.
+    async fn announce(&self, pool: &Pool, memo: &mut Memo) -> Result<()> {
+        let limit = self.limits.of(pool.uid).for_jobs;
+        let pool_differs = memo.announced.as_ref().is_none_or(|(known, _)| plan::concerns_waiting_jobs(known, pool));
+        let limit_differs = limit.is_some() && memo.announced.as_ref().is_some_and(|(_, known)| *known != limit);
+        if pool_differs || limit_differs {
+            let reason_of = |job: Uuid| self.objects.jobs.get(job)?.0.as_ref().ok()?.status.as_ref()?.reason.clone();
+            let knows =
+                |job: Uuid| !pool_differs && reason_of(job).as_deref() == limit.map(|limit| limit.wait().name());
+            for job in self.store.waiting_jobs(&pool.name).await?.into_iter().filter(|job| !knows(*job)) {
+                self.wakeups.jobs.wake_in(Lane::Routine, job);
+            }
         }
-        self.ctx.grant(&pool.name, None).await?;
-        if memo.announced.as_ref().is_none_or(|announced| plan::concerns_waiting_jobs(announced, pool)) {
-            store
-                .waiting_jobs(&pool.name)
-                .await?
-                .into_iter()
-                .for_each(|uid| job_queue.wake_in(super::queue::Lane::Routine, uid));
-            memo.announced = Some(pool.clone());
-        }
-        let warm = warm.filter(|_| !pool.paused && !pool.deleting).unwrap_or(0);
-        store.retire_spares(pool, warm).await?.into_iter().for_each(|vmid| vm_queue.wake(vmid));
-        if warm > 0 && pool.not_ready.is_none() {
-            store.request_spares(pool, warm).await?.into_iter().for_each(|vmid| vm_queue.wake(vmid));
-        }
+        memo.announced = Some((pool.clone(), limit));
         Ok(())
     }
 
-    async fn abandon(&self, pool: &Pool) -> Result<()> {
-        let (ended, left) = self.ctx.store.abandon(pool).await?;
-        self.ctx.leases_ended(ended);
-        if !left.is_empty() {
-            self.ctx.warn_of_pool(pool, "Abandoned", &format!("VMs may remain on the vmids {left:?}"));
-        }
-        self.ctx.wake_pools();
-        Ok(())
-    }
-
-    async fn set_finalizer(&self, object: &Object<VmPool>, wanted: bool) -> Result<()> {
-        let mut finalizers = object.finalizers().to_vec();
-        if finalizers.iter().any(|finalizer| finalizer == FINALIZER) == wanted {
-            return Ok(());
-        }
-        finalizers.retain(|finalizer| finalizer != FINALIZER);
-        finalizers.extend(wanted.then(|| FINALIZER.into()));
+    /// False if the pool is gone, which the cache has yet to hear.
+    async fn set_finalizer(&self, object: &Object<VmPool>, wanted: bool) -> Result<bool> {
+        let others = object.finalizers().iter().map(String::as_str).filter(|finalizer| *finalizer != FINALIZER);
+        let finalizers: Vec<&str> = others.chain(wanted.then_some(FINALIZER)).collect();
         let patch =
             Patch::Merge(json!({"metadata": {"resourceVersion": object.resource_version(), "finalizers": finalizers}}));
-        self.ctx.may_write()?;
-        match call(self.ctx.pool_api().patch(&object.name_any(), &Default::default(), &patch)).await {
-            Err(error) if !wanted && code(&error) == Some(404) => {}
-            written => _ = self.ctx.pools.written(written?),
+        self.reporter.may_write()?;
+        match call(self.reporter.pool_api().patch(&object.name_any(), &Default::default(), &patch)).await {
+            Err(error) if !wanted && code(&error) == Some(404) => Ok(false),
+            written => Ok(self.objects.pools.written(written?) && wanted),
         }
-        self.ctx.wake_pool_named(&object.name_any());
-        Ok(())
     }
 
-    async fn report(
-        &self,
-        object: &Object<VmPool>,
-        pool: &Pool,
-        counts: &Counts,
-        survey: &Survey,
-        memo: &mut Memo,
-    ) -> Result<()> {
-        let previous =
-            object.0.as_ref().map_or(memo.status.as_ref(), |pool| pool.status.as_ref()).cloned().unwrap_or_default();
-        let generation = object.meta().generation.unwrap_or_default();
-        let nodes: Vec<&str> = pool.recipe.sources.iter().map(|source| &*source.node).collect();
-        let trouble = self.ctx.health.trouble(pool.uid, &nodes);
-        memo.standstill = plan::standstill(counts, trouble.as_ref()).map(|fault| fault.reason);
-        let status = plan::status(&previous, generation, pool, counts, survey, trouble.as_ref(), Timestamp::now());
+    /// Writes the status at most once a second. Returns how long a change has to wait for that.
+    async fn report(&self, object: &Object<VmPool>, facts: &Facts, memo: &mut Memo) -> Result<Option<Duration>> {
+        if facts.pool.deleting && facts.counts.slots + facts.counts.draining == 0 {
+            return Ok(None);
+        }
+        let remembered = memo.written.as_ref().map(|(_, status)| status);
+        let previous = object.0.as_ref().map_or(remembered, |pool| pool.status.as_ref()).cloned().unwrap_or_default();
+        let status = facts.status(&previous, object.meta().generation.unwrap_or_default(), Timestamp::now());
         let holds = |kind: &str| holding(&status.conditions, kind).is_some();
-        self.ctx.controller.metrics.pool(&object.name_any(), status.capacity, counts, holds);
+        self.metrics.pool(&object.name_any(), status.capacity, &facts.counts, holds);
         if status == previous {
-            return Ok(());
+            return Ok(None);
         }
-        let written = self.ctx.write_status(self.ctx.pool_api(), object, &status).await?;
-        if written.is_some_and(|written| self.ctx.pools.written(written)) {
-            self.ctx.wake_pool_named(&object.name_any());
+        if let Some(pause) = memo.written.as_ref().and_then(|(at, _)| REPORT_INTERVAL.checked_sub(at.elapsed())) {
+            return Ok(Some(pause));
         }
+        let written = self.reporter.write_status(self.reporter.pool_api(), object, &status).await?;
+        let has_news = written.is_some_and(|written| self.objects.pools.written(written));
         for kind in ["Stalled", "Degraded"] {
             let was = holding(&previous.conditions, kind).map(|condition| &condition.reason);
             if let Some(new) = holding(&status.conditions, kind).filter(|condition| Some(&condition.reason) != was) {
-                self.ctx.warn::<VmPool>(object.meta(), &new.reason, &new.message);
+                self.reporter.warn::<VmPool>(object.meta(), &new.reason, &new.message);
             }
         }
-        memo.status = Some(status);
-        Ok(())
-    }
-
-    /// Asks Proxmox what the pool needs to know. It has its own queue, so that a slow Proxmox delays no reaping.
-    pub async fn survey(self: Arc<Self>, uid: Uuid) -> Next {
-        let Some(object) = self.ctx.pools.get(uid) else { return Ok(None) };
-        let Ok(pool) = &object.0 else { return Ok(None) };
-        let inputs = Inputs::of(&pool.spec);
-        let (survey, seen) = match self.ctx.proxmox.reload(&inputs.secret).await {
-            Err(error @ Unusable::Unread(_)) => return Err(error.into()),
-            Err(error @ Unusable::Missing { .. }) => (Fault::stalled("SecretMissing", error.to_string()).into(), None),
-            Err(error @ Unusable::Invalid { .. }) => (Fault::stalled("SecretInvalid", error.to_string()).into(), None),
-            Ok(connection) => {
-                let (survey, inventory) = survey::survey(&connection.client, &inputs).await;
-                (survey, inventory.map(|inventory| (connection, inventory)))
-            }
-        };
-        let surveyed = (inputs, survey);
-        if lock(&self.surveys).insert(uid, surveyed.clone()).as_ref() != Some(&surveyed) {
-            self.ctx.pool_queue.wake(uid);
-        }
-        if let Some((connection, inventory)) = seen
-            && let Some(stored) = self.ctx.store.pool(uid).await?
-        {
-            sweep::sweep(&self.ctx, &stored, &connection, &inventory).await?;
-        }
-        let inputs_now = self.ctx.pools.get(uid).and_then(|object| Some(Inputs::of(&object.0.as_ref().ok()?.spec)));
-        Ok(inputs_now.filter(|now| *now != surveyed.0).map(|_| Duration::ZERO))
+        memo.written = Some((Instant::now(), status));
+        Ok(has_news.then_some(Duration::ZERO))
     }
 }

@@ -1,132 +1,252 @@
-//! All that runs while this replica leads: the loops, and what wakes them.
+//! One term of leadership: the loops are built, each with what it uses, and run until the term ends.
 
-use super::cache::{Object, version};
-use super::context::Context;
-use super::queue::{Lane, Next};
+use super::discards::Discards;
+use super::schedule::Scheduler;
 use super::{job, pool, vm};
-use crate::api::job::{AnalysisJob, Phase};
-use crate::kubernetes::call;
-use crate::store::leader::Listener;
+use crate::api::job::Phase;
+use crate::fleet::{Fleet, connections::Connections, health::Health};
+use crate::runtime::cache::Objects;
+use crate::runtime::leadership::{Mandate, Reach};
+use crate::runtime::metrics::Metrics;
+use crate::runtime::queue::{Lane, Next};
+use crate::runtime::reporter::Reporter;
+use crate::runtime::wakeups::Wakeups;
+use crate::store::{Database, Leader, leader};
 use anyhow::Result;
-use kube::ResourceExt;
-use kube::api::ListParams;
 use std::collections::HashMap;
-use std::fmt::Display;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::time::Duration;
 use tokio::sync::SetOnce;
 use tokio::time::sleep;
+use tracing::{Instrument, field::Empty};
 use uuid::Uuid;
 
-/// Returns when `stop` is set, or with the error that ends the term.
-pub async fn serve(ctx: Arc<Context>, mut listener: Listener, stop: &SetOnce<()>) -> Result<()> {
-    let (pools, driver) = (Arc::new(pool::Reconciler::new(ctx.clone())), Arc::new(vm::Driver::new(ctx.clone())));
-    let kube = &ctx.controller.kube;
-    let watches = async {
-        tokio::join!(
-            ctx.pools.follow(kube, |changed| changed.into_iter().for_each(|(uid, _)| ctx.pool_queue.wake(uid))),
-            ctx.jobs.follow(kube, |changed| wake_jobs(&ctx, changed)),
-            ctx.namespaces.follow(kube, |_| ctx.wake_pools()),
-        )
-    };
-    let pool_loops = async {
-        tokio::join!(ctx.pools.listed(), ctx.namespaces.listed());
-        let reconcile = ctx.pool_queue.run(|uid, _| {
-            let pools = pools.clone();
-            account(&ctx, "pool", uid, async move {
-                let next = pools.reconcile(uid).await;
-                // Every lease wakes its pool. The pause merges those wake-ups.
-                sleep(Duration::from_millis(100)).await;
-                next
-            })
-        });
-        let survey = ctx.survey_queue.run(|uid, _| account(&ctx, "survey", uid, pools.clone().survey(uid)));
-        tokio::join!(reconcile, survey, keep_time(&ctx))
-    };
-    let vm_loop = ctx.vm_queue.run(|vmid, failures| account(&ctx, "vm", vmid, driver.clone().drive(vmid, failures)));
-    let job_loop = async {
-        ctx.jobs.listed().await;
-        ctx.job_queue.run(|uid, _| account(&ctx, "job", uid, job::reconcile(ctx.clone(), uid))).await;
-    };
-    let other_writers = async {
-        loop {
-            ctx.leases_ended([listener.next().await?]);
-        }
-    };
-    // A command's pid or result that is on its way to the database cannot be had again.
-    let wind_down = async {
-        stop.wait().await;
-        ctx.job_queue.close();
-        sleep(Duration::from_secs(5)).await;
-    };
-    tokio::select! {
-        lost = other_writers => lost,
-        () = job_loop => Ok(()),
-        () = wind_down => Ok(()),
-        _ = async { tokio::join!(watches, pool_loops, vm_loop, resync(&ctx), prune(&ctx)) } => Ok(()),
-    }
+/// What a controller has from start to exit, leader or not.
+pub struct Controller {
+    pub kube: kube::Client,
+    pub database: Database,
+    pub metrics: Arc<Metrics>,
+    pub reach: Arc<Reach>,
+    pub commands: Arc<job::Commands>,
+    /// Where the pools' Secrets are.
+    pub namespace: String,
+    pub resync: Duration,
+    /// How long a clone whose reply was lost may take to appear.
+    pub clone_settle: Duration,
+    pub retention_days: i32,
 }
 
-fn account<K: Display, F: Future<Output = Next>>(
-    ctx: &Context,
-    name: &'static str,
-    key: K,
-    work: F,
-) -> impl Future<Output = Next> + use<K, F> {
-    let metrics = ctx.controller.metrics.clone();
-    async move {
-        let next = work.await;
-        metrics.reconciled(name, next.is_ok());
-        next.inspect_err(|error| tracing::warn!("will retry {name} {key}: {error:#}"))
-    }
+struct Term<'a> {
+    controller: &'a Controller,
+    store: Leader,
+    objects: Arc<Objects>,
+    wakeups: Arc<Wakeups>,
 }
 
-/// After a listing, the jobs that would be served first are looked at first.
-fn wake_jobs(ctx: &Context, mut jobs: Vec<(Uuid, Object<AnalysisJob>)>) {
-    jobs.sort_by_cached_key(|(_, object)| {
-        let job = object.0.as_ref().ok();
-        let (finished, priority) = job.map_or((true, 0), |job| (job.is_finished(), job.spec.priority));
-        (finished, std::cmp::Reverse(priority), object.creation_timestamp(), version(&**object))
-    });
-    for (uid, job) in jobs {
-        let phase = job.0.as_ref().ok().and_then(|job| job.status.as_ref()?.phase);
-        let has_vm = matches!(phase, Some(Phase::Provisioning | Phase::Running));
-        ctx.job_queue.wake_in(if has_vm { Lane::Urgent } else { Lane::Routine }, uid);
-    }
+struct Loops {
+    pools: Arc<pool::Reconciler>,
+    surveyor: Arc<pool::Surveyor>,
+    jobs: Arc<job::Reconciler>,
+    driver: Arc<vm::Driver>,
+    scheduler: Scheduler,
 }
 
-/// Runs the clock by which leases go stale, for as long as heartbeats can be seen in both places.
-async fn keep_time(ctx: &Context) {
-    let mut after_outage = true;
-    loop {
-        let tick = async {
-            let probe = call(ctx.pool_api().list_metadata(&ListParams::default().limit(1))).await;
-            ctx.api_answers.store(probe.is_ok(), Ordering::Relaxed);
-            probe?;
-            // An API server that has restarted answers calls for some time before it serves watches,
-            // and a worker that watches cannot yet know that it has a VM.
-            anyhow::Ok(ctx.store.tick(after_outage || !ctx.jobs.is_watching(), Duration::from_secs(2)).await?)
+impl Controller {
+    /// Returns when `stop` is set, or with the error that ends the term.
+    pub async fn lead(&self, term: leader::Term, mandate: Arc<Mandate>, stop: &SetOnce<()>) -> Result<()> {
+        let mut listener = self.database.listen().await?;
+        let objects = Arc::new(Objects::default());
+        let wakeups = Arc::new(Wakeups::new(self.resync, objects.clone(), self.metrics.clone()));
+        let told = wakeups.clone();
+        let store = self.database.leader(term, move |change| told.changed(change));
+        let this = Term { controller: self, store, objects, wakeups };
+        let Loops { pools, surveyor, jobs, driver, scheduler } = this.loops(term.installation, mandate);
+        let (objects, wakeups) = (&this.objects, &this.wakeups);
+
+        let pool_loops = async {
+            tokio::join!(objects.pools.listed(), objects.namespaces.listed());
+            tokio::join!(
+                wakeups.pools.run(|uid, _| this.account("pool", pools.clone().reconcile(uid))),
+                wakeups.surveys.run(|uid, _| this.account("survey", surveyor.clone().survey(uid))),
+                this.schedule(scheduler),
+            )
         };
-        let due = tick.await;
-        after_outage = due.is_err();
-        due.into_iter().flatten().for_each(|uid| ctx.pool_queue.wake(uid));
-        sleep(Duration::from_secs(1)).await;
+        let vm_loop = wakeups.vms.run(|vmid, failures| this.account("vm", driver.clone().drive(vmid, failures)));
+        let job_loop = async {
+            objects.jobs.listed().await;
+            wakeups.jobs.run(|uid, _| this.account("job", jobs.clone().reconcile(uid))).await;
+        };
+        let other_writers = async {
+            loop {
+                wakeups.ended_through_sql(listener.next().await?);
+            }
+        };
+        // A command's pid or result that is on its way to the database cannot be had again.
+        let wind_down = async {
+            stop.wait().await;
+            wakeups.jobs.close();
+            sleep(Duration::from_secs(5)).await;
+        };
+        tokio::select! {
+            lost = other_writers => lost,
+            () = job_loop => Ok(()),
+            () = wind_down => Ok(()),
+            _ = async { tokio::join!(this.watch(), this.keep_time(), pool_loops, vm_loop, this.resync(), this.prune()) } => Ok(()),
+        }
     }
 }
 
-/// Covers lost wake-ups, and finds the pools and jobs that vanished while nobody watched.
-async fn resync(ctx: &Context) {
-    let pass = async || {
-        ctx.store.unsettled_slots().await?.into_iter().for_each(|vmid| ctx.vm_queue.wake_if_idle(Lane::Urgent, vmid));
-        let cached = ctx.pools.all().into_iter().map(|(uid, _)| uid);
-        for uid in ctx.store.pool_uids().await?.into_iter().chain(cached) {
-            ctx.pool_queue.wake_if_idle(Lane::Urgent, uid);
-            ctx.survey_queue.wake_if_idle(Lane::Urgent, uid);
+impl Term<'_> {
+    fn loops(&self, installation: Uuid, mandate: Arc<Mandate>) -> Loops {
+        let Self { controller, store, objects, wakeups } = self;
+        let Controller { kube, metrics, resync, .. } = controller;
+        let fleet = Arc::new(Fleet {
+            installation,
+            connections: Connections::new(kube.clone(), &controller.namespace, *resync * 3, mandate.clone()),
+            budget: Default::default(),
+            operations: Default::default(),
+            health: Health::new(*resync),
+        });
+        let reporter = Reporter { kube: kube.clone(), mandate };
+        let discards = Discards { store: store.clone(), fleet: fleet.clone(), reporter: reporter.clone() };
+        let (orders, limits): (Arc<_>, Arc<_>) = Default::default();
+        let surveyor = Arc::new(pool::Surveyor {
+            store: store.clone(),
+            fleet: fleet.clone(),
+            objects: objects.clone(),
+            wakeups: wakeups.clone(),
+            reporter: reporter.clone(),
+            results: Default::default(),
+        });
+        Loops {
+            scheduler: Scheduler::new(
+                store.clone(),
+                fleet.clone(),
+                wakeups.clone(),
+                Arc::clone(&orders),
+                Arc::clone(&limits),
+            ),
+            pools: Arc::new(pool::Reconciler {
+                store: store.clone(),
+                fleet: fleet.clone(),
+                objects: objects.clone(),
+                wakeups: wakeups.clone(),
+                reporter: reporter.clone(),
+                metrics: metrics.clone(),
+                limits: limits.clone(),
+                surveyor: surveyor.clone(),
+                memos: Default::default(),
+                claiming: Default::default(),
+            }),
+            jobs: Arc::new(job::Reconciler {
+                store: store.clone(),
+                fleet: fleet.clone(),
+                objects: objects.clone(),
+                wakeups: wakeups.clone(),
+                reporter: reporter.clone(),
+                metrics: metrics.clone(),
+                discards: discards.clone(),
+                limits,
+                commands: controller.commands.clone(),
+                reach: controller.reach.clone(),
+            }),
+            driver: Arc::new(vm::Driver {
+                store: store.clone(),
+                fleet,
+                wakeups: wakeups.clone(),
+                reporter,
+                metrics: metrics.clone(),
+                discards,
+                orders,
+                timers: vm::Timers { resync: *resync, clone_settle: controller.clone_settle },
+            }),
+            surveyor,
         }
-        ctx.jobs.listed().await;
-        let mut open: HashMap<Uuid, bool> = ctx.store.open_jobs().await?.into_iter().collect();
-        for (uid, job) in ctx.jobs.all() {
+    }
+
+    /// Counts a turn of a loop, and gives it a span, in which it records what it is about.
+    fn account<F: Future<Output = Result<Next>>>(
+        &self,
+        name: &'static str,
+        work: F,
+    ) -> impl Future<Output = Result<Next>> + use<F> {
+        let metrics = self.controller.metrics.clone();
+        let turn = async move {
+            let next = work.await;
+            metrics.reconciled(name, next.is_ok());
+            next.inspect_err(|error| tracing::warn!("will retry: {error:#}"))
+        };
+        turn.instrument(tracing::warn_span!("reconcile", "loop" = name, job = Empty, pool = Empty, vmid = Empty))
+    }
+
+    async fn schedule(&self, mut scheduler: Scheduler) {
+        let (resync, mut failures) = (self.controller.resync, 0);
+        loop {
+            let next = self.account("schedule", scheduler.pass()).await;
+            failures = if next.is_ok() { 0 } else { failures + 1 };
+            match next {
+                Ok(Next::Again) => {}
+                Ok(Next::After(delay)) => scheduler.wait(delay.min(resync)).await,
+                Ok(Next::Idle) => scheduler.wait(resync).await,
+                Err(_) => sleep(crate::model::pace::backoff(failures, resync)).await,
+            }
+        }
+    }
+
+    async fn watch(&self) {
+        let (Objects { pools, jobs, namespaces }, kube, wakeups) =
+            (&*self.objects, &self.controller.kube, &self.wakeups);
+        tokio::join!(
+            pools.follow(kube, |changed| changed.into_iter().for_each(|(uid, _)| wakeups.pools.wake(uid))),
+            jobs.follow(kube, |changed| wakeups.jobs_changed(changed)),
+            namespaces.follow(kube, |_| wakeups.all_pools()),
+        );
+    }
+
+    /// Runs the clock by which leases go stale, for as long as heartbeats can be seen in both places.
+    async fn keep_time(&self) {
+        let mut after_outage = true;
+        loop {
+            let tick = async {
+                self.controller.reach.probe().await?;
+                // An API server that has restarted answers calls for some time before it serves watches,
+                // and a worker that watches cannot yet know that it has a VM.
+                let was_deaf = after_outage || !self.objects.jobs.is_watching();
+                anyhow::Ok(self.store.tick(was_deaf, Duration::from_secs(2)).await?)
+            };
+            let due = tick.await;
+            after_outage = due.is_err();
+            due.into_iter().flatten().for_each(|uid| self.wakeups.pools.wake(uid));
+            sleep(Duration::from_secs(1)).await;
+        }
+    }
+
+    /// Covers lost wake-ups, and finds the pools and jobs that vanished while nobody watched.
+    async fn resync(&self) {
+        loop {
+            if let Err(error) = async { self.resync_pools().await.and(self.resync_jobs().await) }.await {
+                tracing::warn!("cannot resync: {error:#}");
+            }
+            sleep(self.controller.resync).await;
+        }
+    }
+
+    async fn resync_pools(&self) -> Result<()> {
+        for vmid in self.store.unsettled_slots().await? {
+            self.wakeups.vms.wake_if_idle(Lane::Urgent, vmid);
+        }
+        let cached = self.objects.pools.all().into_iter().map(|(uid, _)| uid);
+        for uid in self.store.pool_uids().await?.into_iter().chain(cached) {
+            self.wakeups.pools.wake_if_idle(Lane::Urgent, uid);
+            self.wakeups.surveys.wake_if_idle(Lane::Urgent, uid);
+        }
+        Ok(())
+    }
+
+    async fn resync_jobs(&self) -> Result<()> {
+        self.objects.jobs.listed().await;
+        let mut open: HashMap<Uuid, bool> = self.store.open_jobs().await?.into_iter().collect();
+        for (uid, job) in self.objects.jobs.all() {
             let settled = match (open.remove(&uid), &job.0) {
                 (Some(only_waits), Ok(job)) => {
                     only_waits && job.status.as_ref().is_some_and(|s| s.phase == Some(Phase::Queued))
@@ -135,24 +255,18 @@ async fn resync(ctx: &Context) {
                 (_, Err(_)) => true,
             };
             if !settled {
-                ctx.job_queue.wake_if_idle(Lane::Routine, uid);
+                self.wakeups.jobs.wake_if_idle(Lane::Routine, uid);
             }
         }
-        open.into_keys().for_each(|vanished| ctx.job_queue.wake_if_idle(Lane::Routine, vanished));
-        anyhow::Ok(())
-    };
-    loop {
-        if let Err(error) = pass().await {
-            tracing::warn!("cannot resync: {error:#}");
-        }
-        sleep(ctx.controller.resync).await;
+        open.into_keys().for_each(|vanished| self.wakeups.jobs.wake_if_idle(Lane::Routine, vanished));
+        Ok(())
     }
-}
 
-async fn prune(ctx: &Context) {
-    loop {
-        let more = ctx.store.prune(ctx.controller.retention_days).await;
-        let more = more.inspect_err(|error| tracing::warn!("cannot prune the history: {error}")).unwrap_or(false);
-        sleep(if more { Duration::from_secs(1) } else { ctx.controller.resync * 60 }).await;
+    async fn prune(&self) {
+        loop {
+            let more = self.store.prune(self.controller.retention_days).await;
+            let more = more.inspect_err(|error| tracing::warn!("cannot prune the history: {error}")).unwrap_or(false);
+            sleep(if more { Duration::from_secs(1) } else { self.controller.resync * 60 }).await;
+        }
     }
 }

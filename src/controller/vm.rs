@@ -5,134 +5,131 @@ mod cleanup;
 mod plan;
 mod provision;
 
-use super::context::Context;
-use super::lock;
-use super::ownership::{Found, inspect};
-use super::queue::Next;
-use crate::fleet::health::Step;
-use crate::proxmox::{self, Cause, Client};
-use crate::store::pools::Pool;
-use crate::store::slots::{Discard, Slot, VmState};
-use anyhow::Result;
-use std::collections::HashMap;
-use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
-use uuid::Uuid;
+pub use plan::Timers;
 
-/// The slot has changed, so look at it again.
-const AGAIN: Next = Ok(Some(Duration::ZERO));
+use super::discards::Discards;
+use super::orders::Orders;
+use crate::fleet::Fleet;
+use crate::fleet::connections::Connection;
+use crate::fleet::health::Step;
+use crate::fleet::ownership::{Found, Own, inspect};
+use crate::proxmox::{self, Cause, Client};
+use crate::runtime::metrics::Metrics;
+use crate::runtime::queue::Next;
+use crate::runtime::reporter::Reporter;
+use crate::runtime::wakeups::Wakeups;
+use crate::store::Leader;
+use crate::store::slots::{Discard, Slot};
+use anyhow::Result;
+use plan::{Check, Work};
+use std::sync::Arc;
 
 pub struct Driver {
-    ctx: Arc<Context>,
-    /// Each pool's limit on clones and destroys. First come, first served, so neither starves the other.
-    operations: Mutex<HashMap<Uuid, (i32, Arc<Semaphore>)>>,
-    /// Held from counting the nodes' memory until the choice is recorded.
-    placing: tokio::sync::Mutex<()>,
-    /// When each node last failed to answer. The inventory takes a while to notice.
-    silent_nodes: Mutex<HashMap<String, Instant>>,
+    pub store: Leader,
+    pub fleet: Arc<Fleet>,
+    pub wakeups: Arc<Wakeups>,
+    pub reporter: Reporter,
+    pub metrics: Arc<Metrics>,
+    pub discards: Discards,
+    pub orders: Arc<Orders>,
+    pub timers: Timers,
 }
 
 impl Driver {
-    pub fn new(ctx: Arc<Context>) -> Self {
-        Self { ctx, operations: Mutex::default(), placing: Default::default(), silent_nodes: Mutex::default() }
-    }
-
-    pub async fn drive(self: Arc<Self>, vmid: i32, failures: u32) -> Next {
-        let suspect = self.ctx.take_suspicion(vmid);
+    pub async fn drive(self: Arc<Self>, vmid: i32, failures: u32) -> Result<Next> {
+        let (suspect, mut known) = (self.wakeups.take_suspicion(vmid), self.orders.slot(vmid));
+        let mut named = false;
         loop {
-            let Some(slot) = self.ctx.store.slot(vmid).await? else { return Ok(None) };
-            let next = match slot.vm_state {
-                VmState::Pending => self.clone_vm(&slot).await,
-                VmState::Cloning => self.resume_clone(&slot).await,
-                VmState::Starting => self.boot(&slot).await,
-                VmState::Dirty | VmState::Blocked => self.clean(&slot, failures).await,
-                // Another writer's lease comes with a VM that is none of our business.
-                VmState::Absent if suspect && !slot.leased => self.verify(&slot).await,
-                VmState::Ready if suspect => self.verify(&slot).await,
-                VmState::Absent | VmState::Ready => Ok(None),
+            let slot = match known.take() {
+                None => self.store.slot(vmid).await?,
+                known => known,
             };
-            if !matches!(next, Ok(Some(Duration::ZERO))) {
-                return next;
+            let Some(slot) = slot else { return Ok(Next::Idle) };
+            if !std::mem::replace(&mut named, true) {
+                tracing::Span::current().record("pool", &slot.pool.name).record("vmid", vmid);
+            }
+            let next = match plan::work(&slot, suspect, self.orders.take(&slot)) {
+                Work::Clone(order) => self.clone_vm(&slot, order).await?,
+                Work::AwaitClone(task) => self.resume_clone(&slot, task).await?,
+                Work::Discard(why) => self.discard(&slot, &why).await?,
+                Work::Boot => self.boot(&slot).await?,
+                Work::Clean => self.clean(&slot, failures).await?,
+                Work::Verify => self.verify(&slot).await?,
+                Work::Rest => Next::Idle,
+            };
+            if next != Next::Again {
+                return Ok(next);
             }
         }
     }
 
     /// Checks that a settled slot holds what the database says.
-    async fn verify(&self, slot: &Slot) -> Next {
-        let connection = self.ctx.proxmox.get(&slot.pool.recipe.secret).await?;
-        let own = match self.inspect(&connection.client, slot).await {
-            Err(error) if slot.vm_state == VmState::Ready && !slot.handed_over => {
-                return self.lost_contact(slot, error).await;
-            }
-            Ok(Found::Nothing) if slot.vm_state == VmState::Absent => return Ok(None),
-            Ok(Found::Hidden) if slot.handed_over => return Ok(None),
-            found => match found?.expect(slot.vmid, slot.vm_token) {
-                Ok(own) => own,
-                Err(why) => return self.discard(slot, &why).await,
-            },
+    async fn verify(&self, slot: &Slot) -> Result<Next> {
+        let connection = self.connection(slot).await?;
+        let found = match self.inspect(&connection.client, slot).await {
+            Err(error) if slot.vm_token.is_some() && !slot.handed_over => return self.lost_contact(slot, error).await,
+            found => found?,
+        };
+        let own = match plan::check(slot, found) {
+            Check::Sound => return Ok(Next::Idle),
+            Check::Discard(why) => return self.discard(slot, &why).await,
+            Check::Ours(own) => own,
         };
         if own.vm.node != slot.node {
-            self.ctx.store.relocate(slot, &own.vm.node).await?;
-            slot.job_uid.into_iter().for_each(|uid| self.ctx.job_queue.wake(uid));
+            self.store.relocate(slot, &own.vm.node).await?;
         }
         let unfit = !slot.leased && (own.marker.job.is_some() || !connection.client.is_running(&own.vm).await?);
         // Conditional, since a job may have been handed the VM meanwhile.
-        if unfit && self.ctx.store.retire_spare(slot).await? {
-            self.ctx.pool_queue.wake(slot.pool.uid);
-            return AGAIN;
-        }
-        Ok(None)
+        Ok(if unfit && self.store.retire_spare(slot).await? { Next::Again } else { Next::Idle })
+    }
+
+    async fn connection(&self, slot: &Slot) -> Result<Arc<Connection>> {
+        Ok(self.fleet.connections.get(&slot.pool.recipe.secret).await?)
     }
 
     async fn inspect(&self, client: &Client, slot: &Slot) -> proxmox::Result<Found> {
-        inspect(client, self.ctx.installation, slot.vmid, if slot.vm_token.is_some() { &slot.node } else { "" }).await
+        inspect(client, self.fleet.installation, slot.vmid, if slot.vm_token.is_some() { &slot.node } else { "" }).await
     }
 
-    async fn discard(&self, slot: &Slot, why: &Discard) -> Next {
-        self.ctx.discard(&slot.pool, slot.vmid, slot.vm_token, why).await?;
-        // Not at once: if the discard did not apply, another writer has the slot, and a loop would spin.
-        Ok(Some(Duration::from_millis(1)))
+    async fn discard(&self, slot: &Slot, why: &Discard) -> Result<Next> {
+        self.discards.discard(&slot.pool, slot.vmid, slot.vm_token, why).await
     }
 
     /// A job does not wait for a node that is down, but for a Proxmox that is.
-    async fn lost_contact(&self, slot: &Slot, error: proxmox::Error) -> Next {
+    async fn lost_contact(&self, slot: &Slot, error: proxmox::Error) -> Result<Next> {
         if !error.is(Cause::NodeDown) {
             return Err(error.into());
         }
-        self.shun(slot.pool.uid, &slot.node);
+        self.shun(slot);
         let why = Discard { unused_only: true, ..Discard::because(format!("node {} is down", slot.node)) };
         self.discard(slot, &why).await
     }
 
     /// A step has failed through no fault of the VM's, which is kept for another try.
-    async fn held_up(&self, slot: &Slot, step: Step, error: proxmox::Error) -> Next {
+    async fn held_up(&self, slot: &Slot, step: Step, error: proxmox::Error) -> Result<Next> {
         if !error.is(Cause::NodeDown) {
-            self.ctx.health.failed(slot.pool.uid, step, &slot.node, &error);
-            self.ctx.pool_queue.wake(slot.pool.uid);
+            self.note_failure(slot, step, &error);
         }
         self.lost_contact(slot, error).await
     }
 
-    fn shun(&self, pool_uid: Uuid, node: &str) {
-        lock(&self.silent_nodes).insert(node.into(), Instant::now());
-        self.ctx.survey_queue.wake(pool_uid);
+    fn note_failure(&self, slot: &Slot, step: Step, error: &proxmox::Error) {
+        self.fleet.health.failed(slot.pool.uid, step, &slot.node, error);
+        self.wakeups.recount(slot.pool.uid);
     }
 
-    fn operations(&self, pool: &Pool) -> Arc<Semaphore> {
-        let limit = pool.recipe.max_operations;
-        let mut operations = lock(&self.operations);
-        operations
-            .retain(|uid, (size, semaphore)| Arc::strong_count(semaphore) > 1 && (*uid != pool.uid || *size == limit));
-        operations.entry(pool.uid).or_insert_with(|| (limit, Arc::new(Semaphore::new(limit.max(1) as usize)))).1.clone()
+    fn shun(&self, slot: &Slot) {
+        self.fleet.health.shun(&slot.node);
+        self.wakeups.surveys.wake(slot.pool.uid);
     }
+}
 
-    async fn operation(&self, pool: &Pool) -> Result<OwnedSemaphorePermit> {
-        Ok(self.operations(pool).acquire_owned().await?)
+/// `protection` would forbid the destroy, and `onboot` would run the sample again when its node restarts.
+/// Returns whether there was anything to clear.
+async fn clear_inherited_flags(client: &Client, own: &Own) -> proxmox::Result<bool> {
+    let inherited = own.config.protection || own.config.onboot;
+    if inherited {
+        client.configure(&own.vm, &own.config, &[("protection", "0"), ("onboot", "0")]).await?;
     }
-
-    async fn offer_room(&self) -> Result<()> {
-        self.ctx.store.first_without_room().await?.into_iter().for_each(|vmid| self.ctx.vm_queue.wake(vmid));
-        Ok(())
-    }
+    Ok(inherited)
 }

@@ -3,8 +3,9 @@
 //! A call to a silent agent holds one of a node's three API workers for 3 s, so one is always left alone.
 //! Only one of the other two may probe booting guests, which are silent as a rule.
 
+use crate::sync::lock;
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 #[derive(Default)]
@@ -35,6 +36,6 @@ impl Budget {
 
     fn workers(&self, node: &str) -> Workers {
         let new = || Workers { calls: Arc::new(Semaphore::new(2)), probes: Arc::new(Semaphore::new(1)) };
-        self.nodes.lock().unwrap_or_else(PoisonError::into_inner).entry(node.into()).or_insert_with(new).clone()
+        lock(&self.nodes).entry(node.into()).or_insert_with(new).clone()
     }
 }

@@ -1,10 +1,17 @@
 //! What keeps failing when a pool makes VMs. Only the leader's memory holds it: the next try shows it again.
 
-use crate::proxmox::{Cause, Class, Error};
-use std::collections::BTreeMap;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use crate::model::pace::backoff;
+use crate::model::reasons::{Class, PoolFault, Reason};
+use crate::proxmox::{Cause, Error};
+use crate::sync::lock;
+use std::collections::{BTreeMap, HashMap};
+use std::sync::{Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 use uuid::Uuid;
+
+const LONGEST_REST: Duration = Duration::from_secs(30);
+/// Failures in a row that a pool's status tells of, and for how long after the last.
+const WORTH_TELLING: (u32, Duration) = (3, Duration::from_secs(150));
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Step {
@@ -17,10 +24,8 @@ pub enum Step {
 /// A step that fails, through no fault of a job's.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Trouble {
-    pub reason: &'static str,
+    pub reason: PoolFault,
     pub message: String,
-    /// A person must act.
-    pub stalled: bool,
     /// No node of the pool is free of it.
     pub everywhere: bool,
 }
@@ -32,21 +37,65 @@ struct Failures {
     last_at: Instant,
 }
 
+/// VMs of one pool that failed one after another, for whatever cause.
+struct Streak {
+    length: u32,
+    latest: String,
+    last_at: Instant,
+}
+
 type ByPoolStepAndNode = BTreeMap<(Uuid, Step, String), Failures>;
 
 pub struct Health {
     resync: Duration,
     failing: Mutex<ByPoolStepAndNode>,
+    streaks: Mutex<HashMap<Uuid, Streak>>,
+    /// When each node last failed to answer. The inventory takes a while to notice.
+    silent_nodes: Mutex<HashMap<String, Instant>>,
 }
 
 impl Health {
     pub fn new(resync: Duration) -> Self {
-        Self { resync, failing: Mutex::default() }
+        Self { resync, failing: Mutex::default(), streaks: Mutex::default(), silent_nodes: Mutex::default() }
+    }
+
+    /// Slows a pool down while its VMs keep failing.
+    pub fn back_off(&self, pool: Uuid, failure: &str) {
+        let mut streaks = lock(&self.streaks);
+        let length = streaks.get(&pool).map_or(1, |streak| streak.length.saturating_add(1));
+        streaks.insert(pool, Streak { length, latest: failure.into(), last_at: Instant::now() });
+    }
+
+    /// A VM has become ready, or the pool has changed. Returns whether that ends a streak.
+    pub fn mended(&self, pool: Uuid) -> bool {
+        lock(&self.streaks).remove(&pool).is_some()
+    }
+
+    /// How long until the pool may try another clone.
+    pub fn pool_rest(&self, pool: Uuid) -> Duration {
+        let left = |streak: &Streak| backoff(streak.length - 1, LONGEST_REST).saturating_sub(streak.last_at.elapsed());
+        lock(&self.streaks).get(&pool).map(left).unwrap_or_default()
+    }
+
+    /// The latest failure of a pool whose VMs keep failing.
+    pub fn keeps_failing(&self, pool: Uuid) -> Option<String> {
+        let (length, age) = WORTH_TELLING;
+        let streaks = lock(&self.streaks);
+        let streak = streaks.get(&pool).filter(|streak| streak.length >= length && streak.last_at.elapsed() < age)?;
+        Some(streak.latest.clone())
+    }
+
+    pub fn shun(&self, node: &str) {
+        lock(&self.silent_nodes).insert(node.into(), Instant::now());
+    }
+
+    pub fn is_shunned(&self, node: &str) -> bool {
+        lock(&self.silent_nodes).get(node).is_some_and(|at| at.elapsed() < self.resync * 3)
     }
 
     /// Failures that nobody has met for a while are forgotten, since nothing may be trying.
     fn current(&self) -> MutexGuard<'_, ByPoolStepAndNode> {
-        let mut failing = self.failing.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut failing = lock(&self.failing);
         failing.retain(|_, failures| failures.last_at.elapsed() < self.resync * 12);
         failing
     }
@@ -67,11 +116,11 @@ impl Health {
     }
 
     /// How long to leave a node alone because its storage fails this pool.
-    pub fn rest(&self, pool: Uuid, node: &str) -> Duration {
+    pub fn node_rest(&self, pool: Uuid, node: &str) -> Duration {
         let failing = self.current();
         let here = failing.iter().filter(|((uid, _, at), f)| *uid == pool && at == node && f.latest.cause.is_storage());
         let left = |failures: &Failures| {
-            let pause = (Duration::from_millis(250) * 2u32.pow(failures.count.min(16))).min(self.resync * 3);
+            let pause = backoff(failures.count.saturating_add(2), self.resync * 3);
             pause.saturating_sub(failures.last_at.elapsed())
         };
         here.map(|(_, failures)| left(failures)).max().unwrap_or_default()
@@ -88,10 +137,9 @@ impl Health {
         let troubles = worth_telling.iter().map(|((_, step, node), Failures { latest, .. })| Trouble {
             reason: reason(latest.cause),
             message: format!("cannot {} on {node}: {}", step.in_words(), latest.advice()),
-            stalled: latest.class() == Class::Stalled,
             everywhere: every_node_fails || concerns_every_node(latest.cause),
         });
-        troubles.max_by_key(|trouble| (trouble.everywhere, trouble.stalled))
+        troubles.max_by_key(|trouble| (trouble.everywhere, trouble.reason.class() == Class::Stalled))
     }
 }
 
@@ -111,15 +159,15 @@ fn concerns_every_node(cause: Cause) -> bool {
 }
 
 /// The reason under which a pool's status shows a cause.
-pub fn reason(cause: Cause) -> &'static str {
+pub fn reason(cause: Cause) -> PoolFault {
     match cause {
-        Cause::Untrusted => "CertificateUntrusted",
-        Cause::BadToken | Cause::Forbidden => "TokenRefused",
-        Cause::Locked => "VmLocked",
-        Cause::NotLinkable => "TemplateUnusable",
-        Cause::StorageOffline => "StorageOffline",
-        Cause::StorageDisabled => "StorageDisabled",
-        Cause::StorageFull => "StorageFull",
-        _ => "ProxmoxUnreachable",
+        Cause::Untrusted => PoolFault::CertificateUntrusted,
+        Cause::BadToken | Cause::Forbidden => PoolFault::TokenRefused,
+        Cause::Locked => PoolFault::VmLocked,
+        Cause::NotLinkable => PoolFault::TemplateUnusable,
+        Cause::StorageOffline => PoolFault::StorageOffline,
+        Cause::StorageDisabled => PoolFault::StorageDisabled,
+        Cause::StorageFull => PoolFault::StorageFull,
+        _ => PoolFault::ProxmoxUnreachable,
     }
 }

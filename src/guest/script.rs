@@ -2,6 +2,7 @@
 
 use super::Guest;
 use crate::api::pool::Shell;
+use crate::model::pace::Poll;
 use crate::proxmox::agent::Exit;
 use crate::proxmox::{self, Cause, Fate, brief, text_tail};
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -9,6 +10,7 @@ use std::time::{Duration, Instant};
 
 /// How often a script is sent before its lost replies count as an error.
 const TRIES: usize = 8;
+const POLL: Poll = Poll { fraction: 4, millis: 10..=2000 };
 
 /// One script, in the language of each shell.
 pub struct Script {
@@ -88,7 +90,7 @@ impl Guest<'_> {
             self.client.exec(self.vm, command, stdin).await?
         };
         while began.elapsed() < patience {
-            tokio::time::sleep((began.elapsed() / 4).clamp(Duration::from_millis(10), Duration::from_secs(2))).await;
+            tokio::time::sleep(POLL.pause(began.elapsed())).await;
             let _turn = self.budget.call(&self.vm.node).await;
             if let Some(exit) = self.client.exec_status(self.vm, pid).await? {
                 return Ok(exit);

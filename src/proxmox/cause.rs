@@ -1,5 +1,7 @@
 //! Why a call failed. Proxmox gives causes only as text, and this is the one place that reads it.
 
+use crate::model::reasons::Class;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Cause {
     /// No answer, or none from Proxmox.
@@ -39,19 +41,6 @@ pub enum Cause {
     /// The agent's own error. The guest chooses its text.
     Guest,
     Other,
-}
-
-/// What it takes to get past a cause.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Class {
-    /// Another try.
-    Transient,
-    /// Time, as a rule. Jobs wait and are told why.
-    Waiting,
-    /// A person. Jobs wait and are told why.
-    Stalled,
-    /// Another VM, at the cost of one of the job's tries.
-    Definite,
 }
 
 /// A cause applies if the text has all the parts of one of its rows. The first row that fits counts.

@@ -34,7 +34,7 @@ pub struct Resource {
 }
 
 /// Guests that the token may not audit are left out.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Inventory {
     pub nodes: BTreeMap<String, Resource>,
     pub guests: BTreeMap<i32, Resource>,

@@ -1,6 +1,7 @@
 //! What became of a call: how far it got, its cause, and Proxmox's own words.
 
-use super::cause::{Cause, Class};
+use super::cause::Cause;
+use crate::model::reasons::Class;
 use reqwest::Response;
 use serde_json::Value;
 
@@ -32,6 +33,11 @@ impl Error {
     pub fn unknown(why: impl std::fmt::Display) -> Self {
         let message = brief(&format!("no usable answer from Proxmox: {why}"));
         Self { fate: Fate::Unknown, cause: Cause::Unreachable, message }
+    }
+
+    #[cfg(test)]
+    pub fn of(fate: Fate, cause: Cause) -> Self {
+        Self { fate, cause, message: format!("{cause:?}") }
     }
 
     pub(super) fn no_quorum() -> Self {
@@ -86,6 +92,11 @@ impl Error {
             status @ (502 | 504 | 596..) => Self::unknown(format!("{status} {message}")),
             status => Self::refused(status, &message),
         }
+    }
+
+    /// This call only led up to another, which has therefore not been sent.
+    pub fn before_the_call(self) -> Self {
+        Self { fate: Fate::NotSent, ..self }
     }
 
     pub fn is(&self, cause: Cause) -> bool {

@@ -3,12 +3,13 @@
 use super::cluster::Resource;
 use super::qemu::Vm;
 use super::{Call, Cause, Client, Error, Result, flag};
+use crate::sync::lock;
 use reqwest::Method;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use std::collections::BTreeMap;
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Mutex, PoisonError};
 
 /// The name of these calls. None of them can change anything.
 pub(super) const CALL: &str = "quorum";
@@ -29,7 +30,7 @@ struct Witness {
 impl Client {
     /// Names a template through which to ask, should the token not be allowed to ask outright.
     pub fn add_witness(&self, template: Vm, resource_pool: Option<String>) {
-        let mut witnesses = self.quorum.witnesses.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut witnesses = lock(&self.quorum.witnesses);
         witnesses.insert(template.vmid, Witness { template, resource_pool });
     }
 
@@ -70,7 +71,7 @@ impl Client {
     /// quorum before anything else, so one that cannot succeed tells by its error: of a snapshot that does not exist,
     /// onto the template's own vmid. A node that is listed as online shares the quorum of the one that lists it.
     async fn witness_has_quorum(&self, online: &[&str]) -> bool {
-        let witnesses = self.quorum.witnesses.lock().unwrap_or_else(PoisonError::into_inner).clone();
+        let witnesses = lock(&self.quorum.witnesses).clone();
         for Witness { template, resource_pool } in witnesses.values().filter(|w| online.contains(&&*w.template.node)) {
             let vmid = template.vmid.to_string();
             let mut parameters = vec![("newid", &*vmid), ("snapname", "sandpool-quorum-check")];

@@ -1,10 +1,13 @@
 //! Waiting for a task, which is where most of Proxmox's work is done and most of its errors arise.
 
 use super::{Client, Error, Result, brief};
+use crate::model::pace::Poll;
 use serde::Deserialize;
 use std::time::{Duration, Instant};
 
 const LONGEST_TASK: Duration = Duration::from_secs(600);
+/// Each poll takes one of the node's three API workers.
+const POLL: Poll = Poll { fraction: 16, millis: 20..=2000 };
 
 fn node_of(upid: &str) -> &str {
     upid.split(':').nth(1).unwrap_or_default()
@@ -45,9 +48,7 @@ impl Client {
                 let succeeded = verdict == "OK" || verdict.starts_with("WARNINGS");
                 return if succeeded { Ok(verdict) } else { Err(Error::of_task(&verdict)) };
             }
-            // Each poll takes one of the node's three API workers, so slow down as the task drags on.
-            let pause = (started.elapsed() / 16).clamp(Duration::from_millis(20), Duration::from_secs(2));
-            tokio::time::sleep(pause).await;
+            tokio::time::sleep(POLL.pause(started.elapsed())).await;
         }
         Err(Error::unknown(format!("task {upid} is still running after ten minutes")))
     }

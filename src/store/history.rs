@@ -1,7 +1,7 @@
 //! What happened: reading it, and forgetting it in time.
 
 use super::pools::Pool;
-use super::{Result, Store};
+use super::{Leader, Reader, Result};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use sqlx::types::Json;
@@ -46,7 +46,7 @@ pub struct Filter {
     pub until: Option<Timestamp>,
 }
 
-impl Store {
+impl Reader {
     /// The latest `limit` matches, latest first.
     pub async fn history(&self, filter: &Filter, limit: i64) -> Result<Vec<Record>> {
         let history = "
@@ -81,7 +81,9 @@ impl Store {
     pub async fn pools_in_service(&self) -> Result<Vec<Pool>> {
         self.all(sql!("SELECT to_json(p) FROM sandpool.pools p WHERE NOT deleting ORDER BY name")).await
     }
+}
 
+impl Leader {
     /// Forgets a batch of what ended more than `days` ago, and says whether there may be more.
     /// An analysis is forgotten whole, so that a replay is never partial.
     pub async fn prune(&self, days: i32) -> Result<bool> {

@@ -1,10 +1,17 @@
-//! Leadership, which is an advisory lock and an epoch, and the clock by which leases go stale.
+//! Leadership, which is an advisory lock and an epoch.
+//!
+//! The advisory locks of the class 1935765092 are: 1 the lead, 2 the fence, 3 admission, 4 migration, and 5, which each
+//! stand-by shares while it is fit to lead.
 
-use super::{DEADLINE, Database, Ended, Error, Result, Store, fetch, within};
+use super::change::{Change, Ended};
+use super::{DEADLINE, Database, Error, Leader, Reader, Result, fetch, within};
 use serde::Deserialize;
 use sqlx::{PgConnection, postgres::PgListener};
+use std::sync::Arc;
 use std::time::Duration;
 use uuid::Uuid;
+
+const ROUTINES: &str = concat!(include_str!("routines/jobs.sql"), include_str!("routines/schedule.sql"));
 
 /// PostgreSQL frees the lock of a leader that has been silent for this long.
 pub const LOCK_EXPIRY: Duration = Duration::from_secs(10);
@@ -29,16 +36,15 @@ impl Database {
         Ok(Candidate(connection))
     }
 
-    /// Connections whose writes are refused once a later term has begun.
-    pub fn leader_store(&self, term: Term) -> Store {
-        self.open(8, Some(term.epoch))
+    pub fn leader(&self, term: Term, listener: impl Fn(Change) + Send + Sync + 'static) -> Leader {
+        Leader { reader: Reader(self.open(8, Some(term.epoch))), listener: Arc::new(listener) }
     }
 
     /// Hears of the leases that other writers end.
     pub async fn listen(&self) -> Result<Listener> {
         let own = Self(self.0.clone().application_name("sandpool-listener")).open(1, None);
         within(DEADLINE, async {
-            let mut listener = PgListener::connect_with(&own.pool).await?;
+            let mut listener = PgListener::connect_with(&own).await?;
             listener.listen("sandpool").await?;
             Ok(Listener(listener))
         })
@@ -57,17 +63,45 @@ impl Listener {
 }
 
 impl Candidate {
+    async fn ask(&mut self, query: super::Query<'_>) -> Result<bool> {
+        Ok(fetch::<bool>(&mut self.0, query).await? == [true])
+    }
+
     pub async fn try_lock(&mut self) -> Result<bool> {
-        Ok(fetch::<bool>(&mut self.0, sql!("SELECT to_json(pg_try_advisory_lock(1935765092, 1))")).await? == [true])
+        self.ask(sql!("SELECT to_json(pg_try_advisory_lock(1935765092, 1))")).await
+    }
+
+    /// Lets the others know whether this replica could do a leader's work. Call it only when that changes.
+    pub async fn declare_fit(&mut self, fit: bool) -> Result<()> {
+        let declare = "SELECT to_json(CASE WHEN $1 THEN pg_try_advisory_lock_shared(1935765092, 5)
+            ELSE pg_advisory_unlock_shared(1935765092, 5) END)";
+        self.ask(sql!(declare, fit)).await.map(drop)
+    }
+
+    pub async fn another_is_fit(&mut self) -> Result<bool> {
+        let another = "
+            SELECT to_json(EXISTS (SELECT FROM pg_locks WHERE locktype = 'advisory' AND (classid, objid, objsubid) = (1935765092, 5, 2)
+                AND database = (SELECT oid FROM pg_database WHERE datname = current_database()) AND pid <> pg_backend_pid()))";
+        self.ask(sql!(another)).await
+    }
+
+    /// Whether the last leader was another process, and may have lost its lock to a restart of PostgreSQL.
+    pub async fn follows_a_restart(&mut self, process: Uuid) -> Result<bool> {
+        let follows = "
+            SELECT to_json(leader <> $1 AND NOT EXISTS (SELECT FROM sandpool.server_run WHERE started_at = pg_postmaster_start_time()))
+            FROM sandpool.installation";
+        self.ask(sql!(follows, process)).await
     }
 
     /// Shuts out every earlier leader. The epoch follows the clock, so that a restored database repeats none.
-    pub async fn begin_term(&mut self) -> Result<Term> {
+    pub async fn begin_term(&mut self, process: Uuid) -> Result<Term> {
+        within(DEADLINE, sqlx::raw_sql(ROUTINES).execute(&mut self.0)).await?;
         let raise = "
-            UPDATE sandpool.installation SET epoch = greatest(epoch + 1, (extract(epoch FROM now()) * 1e6)::bigint)
+            WITH earlier AS (DELETE FROM sandpool.server_run), run AS (INSERT INTO sandpool.server_run SELECT pg_postmaster_start_time())
+            UPDATE sandpool.installation SET epoch = greatest(epoch + 1, (extract(epoch FROM now()) * 1e6)::bigint), leader = $1
             FROM pg_advisory_xact_lock(1935765092, 2)
             RETURNING json_build_object('installation', id, 'epoch', epoch)";
-        let term = fetch(&mut self.0, sql!(raise)).await?.pop();
+        let term = fetch(&mut self.0, sql!(raise, process)).await?.pop();
         // A frozen listener would let the notification queue fill up.
         let end_listeners = "SELECT pg_terminate_backend(pid) FROM pg_stat_activity
             WHERE application_name = 'sandpool-listener' AND datname = current_database() AND usename = current_user";
@@ -81,22 +115,5 @@ impl Candidate {
     pub async fn renew(&mut self, term: Term) -> Result<bool> {
         let current = sql!("SELECT json_build_object('installation', id, 'epoch', epoch) FROM sandpool.installation");
         Ok(fetch::<Term>(&mut self.0, current).await? == [term])
-    }
-}
-
-impl Store {
-    /// Advances the clock by which leases go stale, and returns the pools that have a lease to reap or to heartbeat.
-    /// The time since the last tick counts as an outage if the caller says so, or if it is longer than `longest_gap`.
-    pub async fn tick(&self, after_outage: bool, longest_gap: Duration) -> Result<Vec<Uuid>> {
-        let tick = "
-            WITH outage AS (
-                INSERT INTO sandpool.outages SELECT seen_at, now() FROM sandpool.installation
-                WHERE epoch = sandpool.writer_epoch() AND seen_at < now() AND ($1 OR now() - seen_at > $2 * interval '1 second')
-                ON CONFLICT DO NOTHING),
-            clock AS (UPDATE sandpool.installation SET seen_at = now() WHERE epoch = sandpool.writer_epoch())
-            SELECT to_json(uid) FROM sandpool.pools p WHERE EXISTS (
-                SELECT FROM public.vm_pool_leases l WHERE pool_uid = p.uid AND status = 'leased'
-                AND heartbeat_at < now() - coalesce(l.stale_seconds, p.stale_seconds / 3) * interval '1 second')";
-        self.all(sql!(tick, after_outage, longest_gap.as_secs_f64())).await
     }
 }

@@ -1,6 +1,9 @@
-//! The pool reconciler's transitions: the stored spec, which slots exist, warm VMs, and reaping.
+//! The pool reconciler's transitions: the stored spec, which slots exist, and which warm VMs are to go.
 
-use super::{Ended, Result, Store, storable};
+use super::change::Change;
+use super::{Leader, Result};
+use crate::api::pool::VmidRange;
+use crate::model::reasons::{Obstacle, PoolFault};
 use crate::model::workplace::Workplace;
 use serde::{Deserialize, Serialize};
 use sqlx::types::Json;
@@ -18,14 +21,20 @@ pub struct Pool {
     pub namespaces: Option<Vec<String>>,
     pub paused: bool,
     pub deleting: bool,
-    pub not_ready: Option<String>,
+    pub not_ready: Option<PoolFault>,
     /// Why its VMs keep failing to come. It goes on trying.
-    pub trouble: Option<String>,
+    pub trouble: Option<PoolFault>,
     pub revision: String,
     pub recipe: Recipe,
 }
 
-/// How to make a VM.
+impl Pool {
+    pub fn range(&self) -> VmidRange {
+        VmidRange { min: self.vmid_min, max: self.vmid_max }
+    }
+}
+
+/// How to make a VM. A field that is added needs a default, since recipes outlive releases.
 #[derive(Serialize, Deserialize, Clone, Debug, Default, PartialEq)]
 pub struct Recipe {
     pub secret: String,
@@ -37,6 +46,9 @@ pub struct Recipe {
     pub ready_timeout_seconds: i32,
     pub sources: Vec<Source>,
     pub workplace: Option<Workplace>,
+    /// How many to make before any job asks.
+    #[serde(default)]
+    pub warm: usize,
 }
 
 /// A node that can take a VM, and what to clone for it.
@@ -49,7 +61,7 @@ pub struct Source {
     pub memory: i64,
 }
 
-#[derive(Deserialize, Debug, Default)]
+#[derive(Deserialize, Clone, Debug, Default)]
 pub struct Counts {
     /// Slots that are not draining.
     pub slots: i32,
@@ -66,14 +78,18 @@ pub struct Counts {
     pub outdated: i32,
     pub blocked: i32,
     pub blocked_slots: Vec<Blocked>,
-    /// Set while provisioning keeps failing.
-    pub failing: Option<String>,
+    /// VMs that no job has, and that one could be given.
+    pub spares: usize,
+    /// VMs that no job has, and that none will be given.
+    pub useless_spares: i32,
+    /// Draining slots that have no lease and no VM of ours.
+    pub drained: i32,
 }
 
-#[derive(Deserialize, Debug)]
+#[derive(Deserialize, Clone, Debug)]
 pub struct Blocked {
     pub vmid: i32,
-    pub reason: String,
+    pub reason: Obstacle,
     pub message: String,
 }
 
@@ -85,25 +101,7 @@ pub struct Rival {
     pub max: i32,
 }
 
-#[derive(Deserialize)]
-pub struct Overdue {
-    pub vmid: i32,
-    pub lease_id: Uuid,
-    /// None for the lease of another writer.
-    pub holder: Option<Holder>,
-}
-
-#[derive(Deserialize)]
-pub struct Holder {
-    pub id: i64,
-    pub job_uid: Uuid,
-    pub namespace: String,
-    pub job: String,
-    pub name: String,
-    pub heartbeat: Option<String>,
-}
-
-impl Store {
+impl Leader {
     pub async fn pool(&self, uid: Uuid) -> Result<Option<Pool>> {
         self.first(sql!("SELECT to_json(p) FROM sandpool.pools p WHERE uid = $1", uid)).await
     }
@@ -114,15 +112,12 @@ impl Store {
 
     pub async fn save_pool(&self, pool: &Pool) -> Result<()> {
         let save = "
-            INSERT INTO sandpool.pools AS p SELECT * FROM jsonb_populate_record(NULL::sandpool.pools, $1 || '{\"failures\": 0}')
+            INSERT INTO sandpool.pools AS p SELECT * FROM jsonb_populate_record(NULL::sandpool.pools, $1)
             ON CONFLICT (uid) DO UPDATE SET
                 (vmid_min, vmid_max, stale_seconds, namespaces, paused, deleting, not_ready, trouble, revision, recipe) =
                 (excluded.vmid_min, excluded.vmid_max, excluded.stale_seconds, excluded.namespaces, excluded.paused,
-                 excluded.deleting, excluded.not_ready, excluded.trouble, excluded.revision, excluded.recipe),
-                failures = CASE WHEN p.revision = excluded.revision THEN p.failures ELSE 0 END,
-                retry_at = CASE WHEN p.revision = excluded.revision THEN p.retry_at END";
-        let pool = Pool { not_ready: pool.not_ready.as_deref().map(storable), ..pool.clone() };
-        self.change(sql!(save, Json(pool))).await.map(drop)
+                 excluded.deleting, excluded.not_ready, excluded.trouble, excluded.revision, excluded.recipe)";
+        self.change_and_tell(sql!(save, Json(pool)), Change::PoolSaved).await.map(drop)
     }
 
     /// Forgets a pool that has no slots left. False if it has.
@@ -141,13 +136,13 @@ impl Store {
     }
 
     /// Marks the slots that have left the stored range.
-    pub async fn drain_slots(&self, uid: Uuid) -> Result<()> {
+    pub async fn drain_slots(&self, uid: Uuid) -> Result<bool> {
         let drain = "
             UPDATE public.vm_pool_leases SET draining = true WHERE vmid IN (
                 SELECT vmid FROM public.vm_pool_leases l JOIN sandpool.pools p ON p.uid = pool_uid
                 WHERE uid = $1 AND NOT draining AND (deleting OR vmid NOT BETWEEN vmid_min AND vmid_max)
                 FOR UPDATE OF l SKIP LOCKED)";
-        self.change(sql!(drain, uid)).await.map(drop)
+        self.change(sql!(drain, uid)).await
     }
 
     /// Takes every vmid in range that no other pool has. A row of SandGNAT's keeps its lease.
@@ -167,7 +162,10 @@ impl Store {
                 WHERE id NOT IN (SELECT vmid FROM public.vm_pool_leases WHERE vmid BETWEEN $2 AND $3)
                 ON CONFLICT DO NOTHING RETURNING vmid)
             SELECT to_json(EXISTS (SELECT FROM existing) OR EXISTS (SELECT FROM new))";
-        self.one(sql!(claim, pool.uid, pool.vmid_min, pool.vmid_max, &pool.guest_type, pool.stale_seconds)).await
+        let claimed: bool =
+            self.one(sql!(claim, pool.uid, pool.vmid_min, pool.vmid_max, &pool.guest_type, pool.stale_seconds)).await?;
+        self.tell(claimed.then_some(Change::SlotsClaimed(pool.uid)));
+        Ok(claimed)
     }
 
     /// Gives up the draining slots that have no lease and no VM of ours.
@@ -176,17 +174,18 @@ impl Store {
             DELETE FROM public.vm_pool_leases WHERE vmid IN (
                 SELECT vmid FROM public.vm_pool_leases
                 WHERE pool_uid = $1 AND draining AND status <> 'leased' AND vm_token IS NULL FOR UPDATE SKIP LOCKED)";
-        self.change(sql!(drop, uid)).await
+        self.change_and_tell(sql!(drop, uid), Change::SlotsGivenUp).await
     }
 
     /// Ends the controller's leases and gives up every slot, clean or not. Returns the vmids whose VMs may remain,
     /// which history records. Another writer's lease goes on, on a row outside any pool.
-    pub async fn abandon(&self, pool: &Pool) -> Result<(Vec<Ended>, Vec<i32>)> {
+    pub async fn abandon(&self, pool: &Pool) -> Result<Vec<i32>> {
         let release = "
             UPDATE public.vm_pool_leases l SET status = 'released', end_reason = 'LeaseReleased', end_message = 'its pool was abandoned'
             FROM sandpool.stages s WHERE pool_uid = $1 AND s.id = stage_id
             RETURNING json_build_object('pool_uid', $1, 'pool', $2, 'vmid', l.vmid, 'job_uid', job_uid, 'reason', 'LeaseReleased')";
         let ended = self.all(sql!(release, pool.uid, &pool.name)).await?;
+        self.tell(ended.into_iter().map(Change::LeaseEnded));
         let leave = "
             WITH disowned AS (
                 UPDATE public.vm_pool_leases SET pool_uid = NULL, draining = false, lease_id = NULL, stale_seconds = NULL
@@ -195,70 +194,31 @@ impl Store {
             INSERT INTO sandpool.lease_history (lease_id, vmid, node, pool, guest_type, template_vmid, reason, message, granted_at)
             SELECT gen_random_uuid(), vmid, node, $2, guest_type, vm_template, 'Abandoned', problem_message, now()
             FROM dropped WHERE vm_token IS NOT NULL ORDER BY vmid RETURNING to_json(vmid)";
-        Ok((ended, self.all(sql!(leave, pool.uid, &pool.name)).await?))
+        let left = self.all(sql!(leave, pool.uid, &pool.name)).await?;
+        self.tell([Change::SlotsGivenUp]);
+        Ok(left)
     }
 
-    /// Heartbeats the leases that are the controller's to heartbeat, and returns those that have outstayed their window.
-    pub async fn overdue_leases(&self, pool: &Pool) -> Result<Vec<Overdue>> {
-        let overdue = "
-            WITH heartbeat AS (
-                UPDATE public.vm_pool_leases SET heartbeat_at = now() WHERE vmid IN (
-                    SELECT vmid FROM public.vm_pool_leases WHERE pool_uid = $1 AND status = 'leased' AND stale_seconds IS NULL
-                    AND heartbeat_at < now() - greatest($2 / 3, 1) * interval '1 second' FOR UPDATE SKIP LOCKED))
-            SELECT json_build_object('vmid', vmid, 'lease_id', lease_id,
-                'holder', (SELECT to_json(s) FROM sandpool.stages s WHERE id = stage_id))
-            FROM public.vm_pool_leases WHERE pool_uid = $1 AND status = 'leased' AND CASE
-                WHEN heartbeat_at < now() - stale_seconds * interval '1 second'
-                THEN sandpool.silence(heartbeat_at) > stale_seconds * interval '1 second' END";
-        self.all(sql!(overdue, pool.uid, pool.stale_seconds)).await
-    }
-
-    /// Orphans the lease, unless a heartbeat has come since.
-    pub async fn orphan(&self, pool: &Pool, lease: &Overdue) -> Result<Option<Ended>> {
-        let orphan = "
-            UPDATE public.vm_pool_leases SET status = 'orphaned', end_reason = 'LeaseExpired',
-                end_message = format('no heartbeat came for %s seconds', stale_seconds)
-            WHERE vmid = $1 AND lease_id = $2 AND status = 'leased' AND sandpool.silence(heartbeat_at) > stale_seconds * interval '1 second'
-            RETURNING json_build_object('pool_uid', pool_uid, 'pool', $3::text, 'vmid', vmid, 'job_uid', $4::uuid, 'reason', 'LeaseExpired')";
-        self.first(sql!(orphan, lease.vmid, lease.lease_id, &pool.name, lease.holder.as_ref().map(|h| h.job_uid))).await
-    }
-
-    /// Retires the unleased VMs that are outdated or draining, and the least ready of the others beyond `keep`.
-    pub async fn retire_spares(&self, pool: &Pool, keep: i32) -> Result<Vec<i32>> {
+    /// Retires the spare VMs that are outdated or draining, and the least ready of the others beyond `keep`.
+    pub async fn retire_spares(&self, pool: &Pool, keep: usize) -> Result<bool> {
         let retire = "
-            WITH spare AS (
-                SELECT vmid, vm_state FROM public.vm_pool_leases WHERE pool_uid = $1 AND status <> 'leased' AND vm_state <> 'absent'
-                AND vm_state IN ('pending', 'cloning', 'starting', 'ready') AND NOT draining AND coalesce(vm_revision, $2) = $2
-                ORDER BY array_position('{ready,starting,cloning,pending}', vm_state), vmid LIMIT $3)
-            UPDATE public.vm_pool_leases SET vm_state = CASE vm_state WHEN 'pending' THEN 'absent' ELSE 'dirty' END,
-                problem = NULL, problem_message = NULL
-            WHERE vmid IN (
-                SELECT vmid FROM public.vm_pool_leases WHERE pool_uid = $1 AND status <> 'leased' AND vm_state <> 'absent'
-                AND vm_state IN ('pending', 'cloning', 'starting', 'ready') AND vmid NOT IN (SELECT vmid FROM spare)
-                FOR UPDATE SKIP LOCKED)
+            WITH kept AS (
+                SELECT vmid FROM public.vm_pool_leases WHERE pool_uid = $1 AND status <> 'leased'
+                AND vm_state IN ('cloning', 'starting', 'ready') AND NOT draining AND vm_revision = $2
+                ORDER BY array_position('{ready,starting,cloning}', vm_state), vmid LIMIT $3)
+            UPDATE public.vm_pool_leases SET vm_state = 'dirty' WHERE vmid IN (
+                SELECT vmid FROM public.vm_pool_leases WHERE pool_uid = $1 AND status <> 'leased'
+                AND vm_state IN ('cloning', 'starting', 'ready') AND vmid NOT IN (SELECT vmid FROM kept) FOR UPDATE SKIP LOCKED)
             RETURNING to_json(vmid)";
-        self.all(sql!(retire, pool.uid, &pool.revision, keep)).await
-    }
-
-    /// Asks for more warm VMs, up to `warm`, with only the operations that leases and clean-up leave unused.
-    pub async fn request_spares(&self, pool: &Pool, warm: i32) -> Result<Vec<i32>> {
-        let request = "
-            WITH room AS (
-                SELECT least($2 - count(*) FILTER (WHERE status <> 'leased' AND vm_state NOT IN ('dirty', 'blocked')),
-                             $3 - count(*) FILTER (WHERE vm_state IN ('pending', 'cloning') OR (vm_state = 'dirty' AND problem IS NULL))) AS n
-                FROM public.vm_pool_leases WHERE pool_uid = $1 AND vm_state <> 'absent')
-            UPDATE public.vm_pool_leases SET vm_state = 'pending' WHERE vmid IN (
-                SELECT vmid FROM public.vm_pool_leases WHERE pool_uid = $1 AND status <> 'leased' AND NOT draining AND vm_state = 'absent'
-                ORDER BY released_at NULLS FIRST, vmid LIMIT (SELECT greatest(n, 0) FROM room) FOR UPDATE SKIP LOCKED)
-            RETURNING to_json(vmid)";
-        self.all(sql!(request, pool.uid, warm, pool.recipe.max_operations)).await
+        let retired: Vec<i32> = self.all(sql!(retire, pool.uid, &pool.revision, keep as i64)).await?;
+        self.tell(retired.iter().map(|&vmid| Change::VmDiscarded { pool: pool.uid, vmid }));
+        Ok(!retired.is_empty())
     }
 
     pub async fn count(&self, uid: Uuid) -> Result<Counts> {
         let count = "
             SELECT to_json(counts) FROM (
                 SELECT slots.*, queue.*,
-                    CASE WHEN failures >= 3 AND retry_at > now() - interval '2 minutes' THEN last_failure END AS failing,
                     array(SELECT json_build_object('vmid', vmid, 'reason', problem, 'message', problem_message)
                           FROM public.vm_pool_leases WHERE pool_uid = p.uid AND vm_state <> 'absent'
                           AND vm_state IN ('dirty', 'blocked') AND problem IS NOT NULL ORDER BY vmid LIMIT 20) AS blocked_slots
@@ -269,21 +229,25 @@ impl Store {
                         count(*) FILTER (WHERE status = 'leased') AS leased,
                         count(*) FILTER (WHERE grantable) AS free,
                         count(*) FILTER (WHERE grantable AND vm_state = 'ready') AS warm,
+                        count(*) FILTER (WHERE spare AND grantable) AS spares,
+                        count(*) FILTER (WHERE spare AND NOT grantable) AS useless_spares,
                         count(*) FILTER (WHERE vm_state = 'dirty' AND problem IS NULL) AS cleaning,
                         count(*) FILTER (WHERE draining) AS draining,
+                        count(*) FILTER (WHERE draining AND status <> 'leased' AND vm_token IS NULL) AS drained,
                         count(*) FILTER (WHERE vm_revision <> revision) AS outdated,
                         count(*) FILTER (WHERE vm_state IN ('dirty', 'blocked') AND problem IS NOT NULL) AS blocked
-                    FROM public.vm_pool_leases, LATERAL (SELECT status <> 'leased' AND NOT draining
-                        AND vm_state NOT IN ('dirty', 'blocked') AND coalesce(vm_revision, revision) = revision AS grantable) slot
+                    FROM public.vm_pool_leases, LATERAL (SELECT
+                        status <> 'leased' AND vm_state IN ('cloning', 'starting', 'ready') AS spare,
+                        status <> 'leased' AND NOT draining AND vm_state NOT IN ('dirty', 'blocked')
+                            AND coalesce(vm_revision, revision) = revision AS grantable) slot
                     WHERE pool_uid = p.uid) slots,
                 LATERAL (
                     SELECT count(*) AS queued, count(*) FILTER (WHERE hold IS NULL) AS eligible,
                         coalesce(extract(epoch FROM now() - min(queued_at) FILTER (WHERE hold IS NULL)), 0) AS oldest_wait
                     FROM (SELECT hold, queued_at FROM sandpool.stages WHERE pool = p.name AND state = 'waiting' AND hold IS NULL
-                          UNION ALL SELECT hold, queued_at FROM sandpool.stages WHERE pool = p.name AND state = 'waiting' AND hold IS NOT NULL
-                          UNION ALL SELECT NULL, queued_at FROM public.vm_pool_leases JOIN sandpool.stages ON id = stage_id
-                                    WHERE pool_uid = p.uid AND vm_state = 'pending' AND problem = 'NodesFull') waiting) queue
+                          UNION ALL
+                          SELECT hold, queued_at FROM sandpool.stages WHERE pool = p.name AND state = 'waiting' AND hold IS NOT NULL) waiting) queue
                 WHERE uid = $1) counts";
-        self.one(sql!(count, uid)).await
+        Ok(self.first(sql!(count, uid)).await?.unwrap_or_default())
     }
 }

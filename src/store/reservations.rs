@@ -1,8 +1,8 @@
 //! Ranges that admission has promised, until the API server has stored them.
 
-use super::{DEADLINE, Result, Store, fetch, within};
+use super::{DEADLINE, Database, Leader, Result, fetch, within};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
-use sqlx::{Postgres, Transaction, types::Json};
+use sqlx::{PgPool, Postgres, Transaction, types::Json};
 use uuid::Uuid;
 
 #[derive(Deserialize)]
@@ -15,10 +15,20 @@ pub struct Reservation<C> {
 /// The one admission that is under way, across all replicas. Dropping it reserves nothing.
 pub struct Admission(Transaction<'static, Postgres>);
 
-impl Store {
-    pub async fn begin_admission(&self) -> Result<Admission> {
+/// What the webhook of any replica may write.
+#[derive(Clone)]
+pub struct Admissions(PgPool);
+
+impl Database {
+    pub fn admissions(&self) -> Admissions {
+        Admissions(self.open(4, None))
+    }
+}
+
+impl Admissions {
+    pub async fn begin(&self) -> Result<Admission> {
         within(DEADLINE, async {
-            let mut transaction = self.pool.begin().await?;
+            let mut transaction = self.0.begin().await?;
             // Long enough to outlast a replica that froze while it held the lock.
             sql!("SET LOCAL lock_timeout = '7s'").execute(&mut *transaction).await?;
             sql!("SELECT pg_advisory_xact_lock(1935765092, 3)").execute(&mut *transaction).await?;
@@ -26,7 +36,9 @@ impl Store {
         })
         .await
     }
+}
 
+impl Leader {
     /// The pool has been seen stored at this generation, so it speaks for itself from now on.
     pub async fn supersede_reservations(&self, pool_uid: Uuid, generation: i64) -> Result<()> {
         let delete = "DELETE FROM sandpool.reservations WHERE pool_uid = $1 AND generation <= $2";

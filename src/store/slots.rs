@@ -1,10 +1,14 @@
 //! The VM driver's transitions. Each names the VM that it expects, by its token.
 
-use super::pools::{Pool, Source};
-use super::{Ended, Result, Store, storable};
+use super::change::{Change, Ended};
+use super::pools::Pool;
+use super::{Leader, Result};
+use crate::model::identity::storable;
+use crate::model::reasons::{Obstacle, Reason};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use sqlx::types::Json;
+use std::time::{Duration, Instant};
 use uuid::Uuid;
 
 #[derive(Deserialize, Clone, Copy, Debug, Default, PartialEq)]
@@ -12,8 +16,6 @@ use uuid::Uuid;
 pub enum VmState {
     #[default]
     Absent,
-    /// A VM is wanted, and Proxmox has not been asked yet.
-    Pending,
     Cloning,
     Starting,
     Ready,
@@ -31,8 +33,6 @@ pub struct Ready {
     pub addresses: Vec<(String, String)>,
 }
 
-pub const LEFTOVER_VOLUME: &str = "LeftoverVolume";
-
 #[derive(Deserialize, Clone, Debug, Default)]
 pub struct Slot {
     pub vmid: i32,
@@ -47,15 +47,26 @@ pub struct Slot {
     pub vm_task: Option<String>,
     pub vm_started_at: Option<Timestamp>,
     pub vm_ready: Option<Ready>,
-    pub problem: Option<String>,
+    pub problem: Option<Obstacle>,
     pub problem_message: Option<String>,
     /// The holder, if the lease is the controller's.
     pub job_uid: Option<Uuid>,
     pub handed_over: bool,
     pub pool: Pool,
-    /// No clone is tried before this, because the pool's last ones failed.
-    pub retry_at: Option<Timestamp>,
     pub now: Timestamp,
+    /// When this process saw the clone end, if the database does not know yet.
+    #[serde(skip)]
+    pub cloned: Option<Instant>,
+}
+
+impl Slot {
+    fn cloned_seconds_ago(&self) -> f64 {
+        self.cloned.map_or(0.0, |at| at.elapsed().as_secs_f64())
+    }
+
+    fn changed(&self) -> Change {
+        Change::VmChanged { pool: self.pool.uid, holder: self.job_uid }
+    }
 }
 
 /// Why a VM is of no use, and what follows from that.
@@ -65,11 +76,13 @@ pub struct Discard {
     /// Counts against the job's `backoffLimit`.
     pub spends: bool,
     /// Takes the slot out of service, for this reason.
-    pub blocks: Option<&'static str>,
+    pub blocks: Option<Obstacle>,
     /// The token and node of a VM of ours that was found here and is to be destroyed.
     pub adopts: Option<(Uuid, String)>,
     /// Does not apply if the VM has been handed over meanwhile.
     pub unused_only: bool,
+    /// Proxmox has certainly not begun the clone, so there is nothing to clean up.
+    pub never_made: bool,
 }
 
 impl Discard {
@@ -82,22 +95,13 @@ impl Discard {
     }
 }
 
-/// A VM of ours that takes, or is about to take, a node's memory.
-#[derive(Deserialize, Debug)]
-pub struct Placed {
-    pub vmid: i32,
-    pub node: String,
-    pub memory: i64,
-    pub age: f64,
-}
-
-/// What the slots look like to someone who is about to place a VM.
-#[derive(Deserialize)]
-pub struct Competition {
-    pub placed: Vec<Placed>,
-    /// A slot that waits for room has a better claim.
-    pub outranked: bool,
-    pub pool_has_spare: bool,
+#[derive(Deserialize, Default)]
+pub struct Readied {
+    /// False if a job took the slot meanwhile that needs more than was checked.
+    pub settled: bool,
+    /// Since the clone call.
+    pub seconds: f64,
+    holder: Option<Uuid>,
 }
 
 /// A slot that is not simply free.
@@ -107,18 +111,12 @@ pub struct InUse {
     pub node: String,
     pub leased: bool,
     pub vm_state: VmState,
-    pub problem: Option<String>,
+    pub problem: Option<Obstacle>,
 }
 
-impl Store {
+impl Leader {
     pub async fn slot(&self, vmid: i32) -> Result<Option<Slot>> {
-        let observe = "
-            SELECT to_json(r) FROM (
-                SELECT l.*, status = 'leased' AS leased, job_uid, handed_over_at IS NOT NULL AS handed_over,
-                    to_json(p) AS pool, retry_at, now()
-                FROM public.vm_pool_leases l JOIN sandpool.pools p ON p.uid = pool_uid LEFT JOIN sandpool.stages ON id = stage_id
-                WHERE l.vmid = $1) r";
-        self.first(sql!(observe, vmid)).await
+        self.first(sql!("SELECT sandpool.slot($1)", vmid)).await
     }
 
     /// The slots on which the driver has work to do.
@@ -146,54 +144,17 @@ impl Store {
         let adopt = "
             INSERT INTO public.vm_pool_leases (vmid, node, status, guest_type, pool_uid, draining, vm_state, vm_token)
             SELECT $2, $3, 'released', guest_type, uid, true, 'dirty', $4 FROM sandpool.pools WHERE uid = $1 ON CONFLICT DO NOTHING";
-        self.change(sql!(adopt, pool_uid, vmid, node, token)).await
+        self.change_and_tell(sql!(adopt, pool_uid, vmid, node, token), Change::VmDiscarded { pool: pool_uid, vmid })
+            .await
     }
 
-    /// Leases come before refills, and within a pool they keep the order of the queue.
-    pub async fn competition(&self, slot: &Slot) -> Result<Competition> {
-        let competition = "
-            SELECT json_build_object(
-                'placed', array(SELECT json_build_object('vmid', vmid, 'node', node, 'memory', vm_memory,
-                                    'age', extract(epoch FROM now() - coalesce(vm_started_at, now())))
-                                FROM public.vm_pool_leases WHERE vm_state <> 'absent' AND vm_memory IS NOT NULL),
-                'pool_has_spare', EXISTS (SELECT FROM public.vm_pool_leases WHERE pool_uid = $2 AND vm_state = 'ready' AND status <> 'leased'),
-                'outranked', EXISTS (
-                    SELECT FROM public.vm_pool_leases l JOIN sandpool.stages s ON id = stage_id
-                    WHERE vm_state = 'pending' AND problem = 'NodesFull' AND l.vmid <> $1 AND CASE
-                        WHEN $3 THEN pool_uid = $2 AND (-priority, created_at, arrival) < (
-                            SELECT -priority, created_at, arrival FROM sandpool.stages
-                            WHERE id = (SELECT stage_id FROM public.vm_pool_leases WHERE vmid = $1))
-                        ELSE EXISTS (SELECT FROM sandpool.pools p, jsonb_array_elements(recipe -> 'sources') source
-                                     WHERE p.uid = pool_uid AND source ->> 'node' = ANY ($4)) END))";
-        let nodes: Vec<&str> = slot.pool.recipe.sources.iter().map(|source| source.node.as_str()).collect();
-        self.one(sql!(competition, slot.vmid, slot.pool.uid, slot.leased, nodes)).await
-    }
-
-    /// Of each pool, the slot that is first in line for room on a node.
-    pub async fn first_without_room(&self) -> Result<Vec<i32>> {
-        let first = "
-            SELECT DISTINCT ON (pool_uid) to_json(l.vmid) FROM public.vm_pool_leases l LEFT JOIN sandpool.stages ON id = stage_id
-            WHERE vm_state = 'pending' AND problem = 'NodesFull' ORDER BY pool_uid, priority DESC NULLS LAST, created_at, arrival";
-        self.all(sql!(first)).await
-    }
-
-    /// Says why the slot is not getting on, without changing its state.
-    pub async fn note_problem(&self, slot: &Slot, problem: &str, message: &str) -> Result<()> {
+    /// Says why a slot is not coming clean.
+    pub async fn note_obstacle(&self, slot: &Slot, obstacle: Obstacle, message: &str) -> Result<()> {
         let note = "
             UPDATE public.vm_pool_leases SET problem = $3, problem_message = $4
-            WHERE vmid = $1 AND vm_token IS NOT DISTINCT FROM $2 AND vm_state = $5 AND vm_state <> 'absent'";
-        let state = format!("{:?}", slot.vm_state).to_lowercase();
-        self.change(sql!(note, slot.vmid, slot.vm_token, problem, storable(message), state)).await.map(drop)
-    }
-
-    /// Records the intent to clone. False if the VM is no longer wanted, or not from this source.
-    pub async fn intend_clone(&self, slot: &Slot, token: Uuid, source: &Source) -> Result<bool> {
-        let intend = "
-            UPDATE public.vm_pool_leases SET vm_state = 'cloning', vm_token = $2, node = $3, vm_template = $4, vm_memory = $5,
-                vm_revision = $6, vm_created_at = now(), vm_clone_open = true, problem = NULL, problem_message = NULL
-            WHERE vmid = $1 AND vm_state = 'pending' AND $6 = (SELECT revision FROM sandpool.pools WHERE uid = pool_uid)";
-        self.change(sql!(intend, slot.vmid, token, &source.node, source.template, source.memory, &slot.pool.revision))
-            .await
+            WHERE vmid = $1 AND vm_token = $2 AND vm_state IN ('dirty', 'blocked')";
+        let note = sql!(note, slot.vmid, slot.vm_token, obstacle.name(), storable(message));
+        self.change_and_tell(note, slot.changed()).await.map(drop)
     }
 
     /// Records the intent to find out, by a clone, whether the volume that blocks a slot is still there.
@@ -221,110 +182,106 @@ impl Store {
     /// The clone call has had all the effect it will have. If it made a VM that is still wanted, that is to be started.
     pub async fn close_clone(&self, slot: &Slot, made: bool) -> Result<()> {
         let close = "
-            UPDATE public.vm_pool_leases SET vm_clone_open = false, vm_task = NULL, vm_cloned_at = now(),
+            UPDATE public.vm_pool_leases SET vm_clone_open = false, vm_task = NULL, vm_cloned_at = now() - $4 * interval '1 second',
                 vm_state = CASE WHEN $3 AND vm_state = 'cloning' THEN 'starting' ELSE vm_state END
-            WHERE vmid = $1 AND vm_token = $2";
-        self.change(sql!(close, slot.vmid, slot.vm_token, made)).await.map(drop)
+            WHERE vmid = $1 AND vm_token = $2 AND vm_clone_open";
+        self.change(sql!(close, slot.vmid, slot.vm_token, made, slot.cloned_seconds_ago())).await.map(drop)
     }
 
+    /// Also closes the clone, if that is still to do.
     pub async fn mark_started(&self, slot: &Slot, node: &str) -> Result<()> {
-        let mark =
-            "UPDATE public.vm_pool_leases SET vm_started_at = now(), node = $3 WHERE vmid = $1 AND vm_token = $2";
-        self.change(sql!(mark, slot.vmid, slot.vm_token, node)).await.map(drop)
+        let mark = "
+            UPDATE public.vm_pool_leases SET vm_state = 'starting', vm_started_at = now(), node = $3,
+                vm_clone_open = false, vm_task = NULL, vm_cloned_at = coalesce(vm_cloned_at, now() - $4 * interval '1 second')
+            WHERE vmid = $1 AND vm_token = $2 AND vm_state IN ('cloning', 'starting')";
+        self.change(sql!(mark, slot.vmid, slot.vm_token, node, slot.cloned_seconds_ago())).await.map(drop)
     }
 
-    /// Returns whether the VM now counts as ready, and the job that holds its slot.
-    /// A job that took the slot meanwhile may need more than was checked.
-    pub async fn mark_ready(&self, slot: &Slot, node: &str, ready: &Ready) -> Result<(bool, Option<Uuid>)> {
+    /// Also closes the clone and marks the VM as started, if that is still to do.
+    pub async fn mark_ready(&self, slot: &Slot, node: &str, ready: &Ready) -> Result<Readied> {
         let mark = "
-            WITH mended AS (UPDATE sandpool.pools SET failures = 0, retry_at = NULL WHERE uid = $6 AND failures > 0)
             UPDATE public.vm_pool_leases SET vm_state = CASE WHEN needs_agent AND NOT $5 THEN 'starting' ELSE 'ready' END,
                 vm_ready = $4 || jsonb_build_object('at', now(), 'provisioning', coalesce(vm_ready -> 'provisioning', jsonb_build_array(
-                    vm_created_at, coalesce(vm_cloned_at, vm_created_at), coalesce(vm_started_at, now()), now()))),
-                node = $3, vm_started_at = coalesce(vm_started_at, now()),
-                problem = NULL, problem_message = NULL
-            WHERE vmid = $1 AND vm_token = $2 AND vm_state = 'starting'
-            RETURNING json_build_array(vm_state = 'ready', (SELECT job_uid FROM sandpool.stages WHERE id = stage_id))";
-        let marked = self.first(sql!(mark, slot.vmid, slot.vm_token, node, Json(ready), ready.agent, slot.pool.uid));
-        Ok(marked.await?.unwrap_or_default())
+                    vm_created_at, coalesce(vm_cloned_at, now() - $6 * interval '1 second'), coalesce(vm_started_at, now()), now()))),
+                node = $3, vm_started_at = coalesce(vm_started_at, now()), vm_clone_open = false, vm_task = NULL
+            WHERE vmid = $1 AND vm_token = $2 AND vm_state IN ('cloning', 'starting')
+            RETURNING json_build_object('settled', vm_state = 'ready', 'seconds', extract(epoch FROM now() - vm_created_at),
+                'holder', (SELECT job_uid FROM sandpool.stages WHERE id = stage_id))";
+        let mark = sql!(mark, slot.vmid, slot.vm_token, node, Json(ready), ready.agent, slot.cloned_seconds_ago());
+        let readied: Readied = self.first(mark).await?.unwrap_or_default();
+        self.tell(readied.settled.then_some(Change::VmChanged { pool: slot.pool.uid, holder: readied.holder }));
+        Ok(readied)
     }
 
     pub async fn relocate(&self, slot: &Slot, node: &str) -> Result<()> {
         let relocate = "UPDATE public.vm_pool_leases SET node = $3 WHERE vmid = $1 AND vm_token = $2";
-        self.change(sql!(relocate, slot.vmid, slot.vm_token, node)).await.map(drop)
+        self.change_and_tell(sql!(relocate, slot.vmid, slot.vm_token, node), slot.changed()).await.map(drop)
     }
 
     /// Gives up on a warm VM, unless a job has it by now.
     pub async fn retire_spare(&self, slot: &Slot) -> Result<bool> {
         let retire = "UPDATE public.vm_pool_leases SET vm_state = 'dirty' WHERE vmid = $1 AND vm_token = $2 AND status <> 'leased'";
-        self.change(sql!(retire, slot.vmid, slot.vm_token)).await
+        let discarded = Change::VmDiscarded { pool: slot.pool.uid, vmid: slot.vmid };
+        self.change_and_tell(sql!(retire, slot.vmid, slot.vm_token), discarded).await
     }
 
-    /// Slows a pool down while its clones or starts keep failing.
-    pub async fn back_off(&self, pool_uid: Uuid, failure: &str) -> Result<()> {
-        let back_off = "
-            UPDATE sandpool.pools SET failures = failures + 1, last_failure = $2,
-                retry_at = now() + least(0.05 * 2 ^ least(failures, 20), 30) * interval '1 second' WHERE uid = $1";
-        self.change(sql!(back_off, pool_uid, storable(failure))).await.map(drop)
-    }
-
-    /// Gives up on the VM with this token. A stage that was handed it loses its lease as `VmLost`;
-    /// one that was not goes back to its place in the queue, or fails if that was its last try.
-    /// Time spent on making the VM is no time in the queue, and a try that is paid for starts the queue's clock anew.
-    pub async fn discard(&self, vmid: i32, token: Option<Uuid>, why: &Discard) -> Result<Option<Ended>> {
+    /// Gives up on the VM with this token, and returns whether the slot still had it. A stage that was handed it loses
+    /// its lease as `VmLost`; one that was not goes back to its place in the queue, or fails if that was its last try.
+    /// Time spent on making the VM is no time in the queue, and a try that is paid for starts the queue's clock anew,
+    /// once the pool has had its `rest`.
+    pub async fn discard(&self, vmid: i32, token: Option<Uuid>, why: &Discard, rest: Duration) -> Result<bool> {
         let discard = "
             WITH stage AS (
                 SELECT id, job_uid, state, pool, $4 AND tries_left = 0 AS last_try,
                     CASE WHEN state <> 'granted' THEN 'VmLost' WHEN $4 THEN 'ProvisioningFailed' ELSE 'Requeued' END AS reason
                 FROM sandpool.stages WHERE id = (SELECT stage_id FROM public.vm_pool_leases WHERE vmid = $1) FOR UPDATE),
+            remains AS (SELECT coalesce($6, CASE WHEN NOT $9 THEN $2::uuid END) AS token),
             slot AS (
                 UPDATE public.vm_pool_leases SET status = CASE status WHEN 'leased' THEN 'released' ELSE status END,
                     end_reason = (SELECT reason FROM stage), end_message = (SELECT $3 FROM stage),
-                    vm_token = coalesce($6, vm_token), node = coalesce($7, node),
-                    vm_state = CASE WHEN $5::text IS NOT NULL THEN 'blocked' WHEN coalesce($6, vm_token) IS NULL THEN 'absent' ELSE 'dirty' END,
+                    vm_token = token, node = coalesce($7, node), vm_clone_open = vm_clone_open AND NOT $9,
+                    lease_id = CASE WHEN token IS NOT NULL THEN lease_id END,
+                    vm_memory = CASE WHEN NOT $9 THEN vm_memory END, vm_revision = CASE WHEN NOT $9 THEN vm_revision END,
+                    vm_template = CASE WHEN NOT $9 THEN vm_template END,
+                    vm_state = CASE WHEN $5::text IS NOT NULL THEN 'blocked' WHEN token IS NULL THEN 'absent' ELSE 'dirty' END,
                     problem = $5, problem_message = CASE WHEN $5 IS NOT NULL THEN $3 END
-                WHERE vmid = $1 AND vm_token IS NOT DISTINCT FROM $2 AND pool_uid IS NOT NULL
+                FROM remains WHERE vmid = $1 AND vm_token IS NOT DISTINCT FROM $2 AND pool_uid IS NOT NULL
                 AND stage_id IS NOT DISTINCT FROM (SELECT id FROM stage) AND (status <> 'leased' OR stage_id IS NOT NULL)
                 AND NOT ($8 AND EXISTS (SELECT FROM stage WHERE state <> 'granted'))
                 RETURNING pool_uid, CASE WHEN vm_token IS NOT NULL THEN now() - greatest(vm_created_at, acquired_at) END AS making),
             requeued AS (
                 UPDATE sandpool.stages s SET lease_id = NULL, vmid = NULL, message = $3, tries_left = tries_left - $4::integer,
-                    waiting_since = CASE WHEN $4 THEN (SELECT greatest(retry_at, now()) FROM sandpool.pools WHERE uid = slot.pool_uid)
+                    waiting_since = CASE WHEN $4 THEN now() + $10 * interval '1 second'
                                          ELSE coalesce(waiting_since, queued_at) + coalesce(making, '0') END,
                     state = CASE WHEN last_try THEN 'ended' ELSE 'waiting' END, outcome = CASE WHEN last_try THEN 'failed' END,
                     reason = CASE WHEN last_try THEN stage.reason END, ended_at = CASE WHEN last_try THEN now() END
                 FROM stage, slot WHERE s.id = stage.id AND stage.state = 'granted')
-            SELECT json_build_object('pool_uid', pool_uid, 'pool', pool, 'vmid', $1, 'job_uid', job_uid, 'reason', reason) FROM stage, slot";
-        let (adopted, node) = why.adopts.clone().unzip();
-        self.first(sql!(
-            discard,
-            vmid,
-            token,
-            storable(&why.message),
-            why.spends,
-            why.blocks,
-            adopted,
-            node,
-            why.unused_only
-        ))
-        .await
+            SELECT json_build_array(pool_uid, (
+                SELECT json_build_object('pool_uid', pool_uid, 'pool', pool, 'vmid', $1, 'job_uid', job_uid, 'reason', reason) FROM stage))
+            FROM slot";
+        let Discard { message, spends, blocks, adopts, unused_only, never_made } = why;
+        let (message, blocks, rest) = (storable(message), blocks.map(Reason::name), rest.as_secs_f64());
+        let (adopted, node) = adopts.clone().unzip();
+        let discard = sql!(discard, vmid, token, message, spends, blocks, adopted, node, unused_only, never_made, rest);
+        let Some((pool, ended)) = self.first::<(Uuid, Option<Ended>)>(discard).await? else { return Ok(false) };
+        self.tell(ended.map(Change::LeaseEnded).into_iter().chain([Change::VmDiscarded { pool, vmid }]));
+        Ok(true)
     }
 
-    /// Proxmox has confirmed that nothing is on the vmid, or that it refused to clone. A slot whose clone
-    /// was refused still wants its VM; any other is free again.
+    /// Proxmox has confirmed that nothing is on the vmid.
     pub async fn vacate(&self, slot: &Slot, warning: Option<&str>) -> Result<()> {
         let vacate = "
             WITH was AS (
-                SELECT vmid, lease_id, vm_state = 'cloning' AS wanted FROM public.vm_pool_leases
-                WHERE vmid = $1 AND vm_token IS NOT DISTINCT FROM $2 AND vm_state IN ('cloning', 'dirty', 'blocked') FOR UPDATE),
+                SELECT vmid, lease_id FROM public.vm_pool_leases
+                WHERE vmid = $1 AND vm_token IS NOT DISTINCT FROM $2 AND vm_state IN ('dirty', 'blocked') FOR UPDATE),
             history AS (
                 UPDATE sandpool.lease_history h SET destroyed_at = now(), message = nullif(concat_ws('; ', message, $3::text), '')
                 FROM was WHERE h.lease_id = was.lease_id)
-            UPDATE public.vm_pool_leases l SET vm_state = CASE WHEN wanted THEN 'pending' ELSE 'absent' END,
-                lease_id = CASE WHEN wanted THEN l.lease_id END, vm_token = NULL, vm_template = NULL, vm_revision = NULL,
-                vm_memory = NULL, vm_created_at = NULL, vm_cloned_at = NULL, vm_clone_open = false, vm_task = NULL, vm_started_at = NULL,
-                vm_ready = NULL, problem = NULL, problem_message = NULL
+            UPDATE public.vm_pool_leases l SET vm_state = 'absent', lease_id = NULL, vm_token = NULL, vm_template = NULL,
+                vm_revision = NULL, vm_memory = NULL, vm_created_at = NULL, vm_cloned_at = NULL, vm_clone_open = false, vm_task = NULL,
+                vm_started_at = NULL, vm_ready = NULL, problem = NULL, problem_message = NULL
             FROM was WHERE l.vmid = was.vmid";
-        self.change(sql!(vacate, slot.vmid, slot.vm_token, warning.map(storable))).await.map(drop)
+        let vacate = sql!(vacate, slot.vmid, slot.vm_token, warning.map(storable));
+        self.change_and_tell(vacate, Change::SlotEmptied(slot.pool.uid)).await.map(drop)
     }
 }

@@ -1,14 +1,37 @@
-//! The job reconciler's transitions: queue, grant, hand-over, heartbeat, commands, and the end of stages and jobs.
+//! The job reconciler's transitions: queue, hand-over, commands, and the end of stages and jobs.
+//! Each returns the job's rows as they have become, whether or not it applied.
 
+use super::change::{Change, Ended};
 use super::pools::Pool;
 use super::slots::{Ready, VmState};
-use super::{Ended, Result, Store, storable};
+use super::{Leader, Result};
+use crate::model::identity::storable;
 use crate::model::needs::Need;
+use crate::model::reasons::{Failure, Wait};
 use crate::model::workplace::Ticket;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use sqlx::types::Json;
 use uuid::Uuid;
+
+/// A statement that makes a change to the job `$1`, and then reads its rows.
+macro_rules! then_observe {
+    ($change:literal) => {
+        then_observe!("", $change)
+    };
+    ($earlier:literal, $change:literal) => {
+        concat!(
+            "WITH ",
+            $earlier,
+            " changed AS (",
+            $change,
+            " RETURNING 1) SELECT sandpool.job($1) FROM (SELECT count(*) FROM changed) c"
+        )
+    };
+}
+
+/// One for each stage that a job has reached, in order.
+pub type Rows = Vec<StageRow>;
 
 #[derive(Deserialize, Clone, Copy, Debug, Default, PartialEq)]
 #[serde(rename_all = "lowercase")]
@@ -32,6 +55,7 @@ pub enum Outcome {
 #[derive(Deserialize, Clone, Debug, Default)]
 pub struct StageRow {
     pub id: i64,
+    pub job_uid: Uuid,
     pub namespace: String,
     pub job: String,
     pub name: String,
@@ -39,7 +63,7 @@ pub struct StageRow {
     pub analysis_id: Uuid,
     pub priority: i32,
     pub state: State,
-    pub hold: Option<String>,
+    pub hold: Option<Wait>,
     pub lease_id: Option<Uuid>,
     pub vmid: Option<i32>,
     pub node: Option<String>,
@@ -53,7 +77,7 @@ pub struct StageRow {
     /// When its VM began to be cloned, started and booted, and was ready.
     pub provisioning: Option<[Timestamp; 4]>,
     pub outcome: Option<Outcome>,
-    pub reason: Option<String>,
+    pub reason: Option<Failure>,
     pub message: Option<String>,
     pub result: Option<String>,
     pub kept: bool,
@@ -66,7 +90,7 @@ pub struct StageRow {
     /// The database's clock.
     pub now: Timestamp,
     /// What `hold` should be now.
-    pub due_hold: Option<String>,
+    pub due_hold: Option<Wait>,
     /// Why a pool cannot serve this stage or a later one.
     pub refusal: Option<String>,
     /// The pool of the lease, or else the one that the stage names.
@@ -97,8 +121,6 @@ pub struct Lease {
     pub vm_token: Option<Uuid>,
     pub vm_revision: Option<String>,
     pub vm_ready: Option<Ready>,
-    pub problem: Option<String>,
-    pub problem_message: Option<String>,
 }
 
 #[derive(Deserialize, Clone, Debug)]
@@ -109,7 +131,7 @@ pub struct Twin {
     pub ended: bool,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, Default)]
 pub struct NewStage<'a> {
     pub job_uid: Uuid,
     pub position: usize,
@@ -130,10 +152,10 @@ pub struct NewStage<'a> {
     pub needs: Vec<Need>,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Serialize, Clone, Debug, PartialEq)]
 pub struct Ending {
     pub outcome: Outcome,
-    pub reason: Option<String>,
+    pub reason: Option<Failure>,
     pub message: Option<String>,
     /// A command's result, as JSON.
     pub result: Option<String>,
@@ -141,6 +163,13 @@ pub struct Ending {
     pub keep: bool,
     /// Record a hand-over that the database had forgotten, so that the stage is not run again.
     pub forgotten_hand_over: Option<HandOver>,
+}
+
+impl Ending {
+    pub fn failure(reason: Failure, message: impl AsRef<str>) -> Self {
+        let (reason, message) = (Some(reason), Some(storable(message.as_ref())));
+        Self { outcome: Outcome::Failed, reason, message, result: None, keep: false, forgotten_hand_over: None }
+    }
 }
 
 /// A hand-over as a job's status shows it.
@@ -152,74 +181,27 @@ pub struct HandOver {
     pub addresses: Vec<(String, String)>,
 }
 
-/// The head of a queue has been dealt with: given `vmid`, or else put on hold.
-#[derive(Deserialize)]
-pub struct Grant {
-    pub job_uid: Uuid,
-    pub vmid: Option<i32>,
-    #[serde(default)]
-    pub warm: bool,
-}
-
-impl Store {
-    pub async fn stages(&self, job_uid: Uuid) -> Result<Vec<StageRow>> {
-        let observe = "
-            SELECT to_json(r) FROM (
-                SELECT s.*, now(), to_json(p) AS target,
-                    CASE WHEN s.state = 'waiting' THEN sandpool.hold(s, p) END AS due_hold,
-                    CASE WHEN s.state IN ('waiting', 'granted') THEN sandpool.refusal(s) END AS refusal,
-                    CASE WHEN l.vmid IS NOT NULL THEN to_json(l) END AS lease,
-                    CASE WHEN l.vmid IS NULL THEN
-                        (SELECT json_build_array(reason, message) FROM sandpool.lease_history WHERE lease_id = s.lease_id) END AS lease_end,
-                    CASE WHEN s.state = 'waiting' THEN
-                        (SELECT json_build_object('id', id, 'job', job, 'alike', fingerprint = s.fingerprint, 'ended', state = 'ended')
-                         FROM sandpool.stages WHERE (analysis_id, attempt, name) = (s.analysis_id, s.attempt, s.name)
-                         AND handed_over_at IS NOT NULL AND NOT replayed) END AS twin
-                FROM sandpool.stages s
-                LEFT JOIN public.vm_pool_leases l ON l.vmid = s.vmid AND l.lease_id = s.lease_id AND l.status = 'leased'
-                LEFT JOIN LATERAL (SELECT * FROM sandpool.pools WHERE s.state <> 'ended'
-                    AND coalesce(uid = l.pool_uid, name = s.pool) ORDER BY deleting LIMIT 1) p ON true
-                WHERE job_uid = $1 ORDER BY position) r";
-        self.all(sql!(observe, job_uid)).await
+impl Leader {
+    pub async fn stages(&self, job_uid: Uuid) -> Result<Rows> {
+        self.one(sql!("SELECT sandpool.job($1)", job_uid)).await
     }
 
     /// Queues a stage, once. `identity` is what a later job must repeat to replay it.
-    pub async fn enqueue(&self, stage: &NewStage<'_>, identity: &str) -> Result<()> {
-        let enqueue = "
-            WITH new AS (SELECT * FROM jsonb_populate_record(NULL::sandpool.stages, $1)),
-            inserted AS (
-                INSERT INTO public.analysis_jobs (id, sample_hash_sha256, sample_name, status)
-                SELECT analysis_id, coalesce(sample_sha256, ''), sample_name, 'queued' FROM new ON CONFLICT DO NOTHING RETURNING id),
-            analysis AS (
-                INSERT INTO sandpool.analyses AS a (id, namespace, own_row)
-                SELECT analysis_id, namespace, EXISTS (SELECT FROM inserted) FROM new
-                ON CONFLICT (id) DO UPDATE SET own_row = a.own_row OR excluded.own_row RETURNING namespace, own_row),
-            again AS (
-                UPDATE public.analysis_jobs SET status = 'queued', completed_at = NULL FROM new, analysis
-                WHERE analysis_jobs.id = $3 AND status IN ('completed', 'failed') AND own_row AND analysis.namespace = new.namespace
-                AND NOT EXISTS (SELECT FROM sandpool.stages WHERE analysis_id = $3 AND attempt = new.attempt AND handed_over_at IS NOT NULL))
-            INSERT INTO sandpool.stages (job_uid, position, namespace, job, name, pool, analysis_id, attempt, sample_sha256,
-                sample_name, fingerprint, priority, created_at, arrival, needs_agent, needs, tries_left, state, outcome, reason, message, ended_at)
-            SELECT job_uid, position, new.namespace, job, name, pool, analysis_id, attempt, sample_sha256, sample_name,
-                sha256(convert_to($2, 'UTF8')), priority, created_at,
-                coalesce((SELECT arrival FROM sandpool.stages WHERE job_uid = new.job_uid AND position = 0), arrival),
-                needs_agent, needs, tries_left, coalesce(refusal.state, 'waiting'), refusal.outcome, refusal.reason, refusal.message, refusal.at
-            FROM new CROSS JOIN analysis LEFT JOIN (VALUES
-                ('ended', 'failed', 'InvalidSpec', 'this analysisId belongs to another namespace; choose a new one', now())
-            ) refusal (state, outcome, reason, message, at) ON analysis.namespace <> new.namespace
-            ON CONFLICT (job_uid, position) DO NOTHING";
-        self.change(sql!(enqueue, Json(stage), identity, stage.analysis_id)).await.map(drop)
+    pub async fn enqueue(&self, stage: &NewStage<'_>, identity: &str) -> Result<Rows> {
+        let enqueue = "SELECT json_build_array(queued, sandpool.job($1)) FROM sandpool.enqueue($2, $3) queued";
+        let (queued, rows): (bool, _) = self.one(sql!(enqueue, stage.job_uid, Json(stage), identity)).await?;
+        self.tell(queued.then(|| Change::Queued(stage.pool.into())));
+        Ok(rows)
     }
 
     /// Brings a stage's place in the queue up to date.
-    pub async fn requeue(&self, row: &StageRow, priority: i32) -> Result<()> {
-        let requeue =
-            "UPDATE sandpool.stages SET priority = $2, hold = CASE state WHEN 'waiting' THEN $3 END WHERE id = $1";
-        self.change(sql!(requeue, row.id, priority, &row.due_hold)).await.map(drop)
-    }
-
-    pub async fn grant(&self, pool: &str) -> Result<Option<Grant>> {
-        self.first(sql!("SELECT sandpool.grant_next($1)", pool)).await
+    pub async fn requeue(&self, row: &StageRow, priority: i32) -> Result<Rows> {
+        let requeue = then_observe!(
+            "UPDATE sandpool.stages SET priority = $3, hold = CASE state WHEN 'waiting' THEN $4 #>> '{}' END WHERE id = $2"
+        );
+        let rows = self.one(sql!(requeue, row.job_uid, row.id, priority, Json(row.due_hold))).await?;
+        self.tell([Change::Queued(row.pool.clone())]);
+        Ok(rows)
     }
 
     /// From here on the stage never runs again. `window` is set if a worker is to heartbeat.
@@ -229,35 +211,31 @@ impl Store {
         node: &str,
         window: Option<i32>,
         heartbeat: Option<&str>,
-    ) -> Result<bool> {
-        let hand_over = "
-            WITH stage AS (SELECT id FROM sandpool.stages WHERE id = $1 AND lease_id = $2 AND state = 'granted' FOR UPDATE),
+    ) -> Result<Rows> {
+        let hand_over = then_observe!(
+            "stage AS (SELECT id FROM sandpool.stages WHERE id = $2 AND lease_id = $3 AND state = 'granted' FOR UPDATE),
             lease AS (
-                UPDATE public.vm_pool_leases SET heartbeat_at = now(), node = $4
-                WHERE vmid = $3 AND stage_id = (SELECT id FROM stage) AND vm_state = 'ready'
+                UPDATE public.vm_pool_leases SET heartbeat_at = now(), node = $5
+                WHERE vmid = $4 AND stage_id = (SELECT id FROM stage) AND vm_state = 'ready'
                 AND vm_revision = (SELECT revision FROM sandpool.pools WHERE uid = pool_uid) RETURNING vm_ready),
             analysis AS (
                 UPDATE public.analysis_jobs SET status = 'running', started_at = coalesce(started_at, now()), completed_at = NULL
-                WHERE id = $7 AND status <> 'running' AND EXISTS (SELECT FROM lease)
-                AND (SELECT own_row FROM sandpool.analyses WHERE id = $7))
-            UPDATE sandpool.stages SET state = 'running', handed_over_at = now(), node = $4, stale_seconds = $5, heartbeat = $6,
+                WHERE id = $8 AND status <> 'running' AND EXISTS (SELECT FROM lease)
+                AND (SELECT own_row FROM sandpool.analyses WHERE id = $8)),",
+            "UPDATE sandpool.stages SET state = 'running', handed_over_at = now(), node = $5, stale_seconds = $6, heartbeat = $7,
                 addresses = vm_ready -> 'addresses', provisioning = vm_ready -> 'provisioning', message = NULL
-            FROM lease WHERE id = $1";
-        let heartbeat = heartbeat.map(storable);
-        self.change(sql!(hand_over, row.id, row.lease_id, row.vmid, node, window, heartbeat, row.analysis_id)).await
+            FROM lease WHERE id = $2"
+        );
+        let StageRow { job_uid, id, lease_id, vmid, analysis_id, .. } = row;
+        self.one(sql!(hand_over, job_uid, id, lease_id, vmid, node, window, heartbeat.map(storable), analysis_id)).await
     }
 
     /// Until this, the controller heartbeats the lease and nobody reaps it.
-    pub async fn start_window(&self, row: &StageRow) -> Result<()> {
-        let start = "UPDATE public.vm_pool_leases SET heartbeat_at = now(), stale_seconds = $3 WHERE vmid = $1 AND stage_id = $2";
-        self.change(sql!(start, row.vmid, row.id, row.stale_seconds)).await.map(drop)
-    }
-
-    pub async fn heartbeat(&self, stage_id: i64, value: &str) -> Result<()> {
-        let heartbeat = "
-            WITH stage AS (UPDATE sandpool.stages SET heartbeat = $2 WHERE id = $1 RETURNING id, vmid)
-            UPDATE public.vm_pool_leases l SET heartbeat_at = now() FROM stage WHERE l.vmid = stage.vmid AND stage_id = stage.id";
-        self.change(sql!(heartbeat, stage_id, storable(value))).await.map(drop)
+    pub async fn start_window(&self, row: &StageRow) -> Result<Rows> {
+        let start = then_observe!(
+            "UPDATE public.vm_pool_leases SET heartbeat_at = now(), stale_seconds = $4 WHERE vmid = $2 AND stage_id = $3"
+        );
+        self.one(sql!(start, row.job_uid, row.vmid, row.id, row.stale_seconds)).await
     }
 
     /// Records that the command is about to be sent. False if that was recorded before, or the lease has ended.
@@ -270,70 +248,48 @@ impl Store {
     }
 
     /// The command, or the script that runs it, got this pid. With `None`, it is to be sent again.
-    pub async fn settle_command(&self, row: &StageRow, pid: Option<i64>) -> Result<()> {
-        let settle =
-            "UPDATE sandpool.stages SET command_pid = $2, command_sent = $2 IS NOT NULL OR command_ticket IS NOT NULL
-            WHERE id = $1";
-        self.change(sql!(settle, row.id, pid)).await.map(drop)
+    pub async fn settle_command(&self, row: &StageRow, pid: Option<i64>) -> Result<Rows> {
+        let settle = then_observe!(
+            "UPDATE sandpool.stages SET command_pid = $3, command_sent = $3 IS NOT NULL OR command_ticket IS NOT NULL WHERE id = $2"
+        );
+        self.one(sql!(settle, row.job_uid, row.id, pid)).await
     }
 
-    /// Ends a stage as it was observed, and its lease with it unless that is kept.
-    pub async fn end_stage(&self, row: &StageRow, ending: &Ending) -> Result<Option<Ended>> {
+    /// Ends a stage as it was observed, and its lease with it unless that is kept. It `closes` the job if it is the last.
+    pub async fn end_stage(&self, row: &StageRow, ending: &Ending, closes: bool) -> Result<Rows> {
         let end = "
-            WITH stage AS (
-                UPDATE sandpool.stages s SET state = 'ended', hold = NULL, outcome = $3 #>> '{}', reason = $4, message = $5, result = $6,
-                    kept = $7, ended_at = now(), handed_over_at = coalesce(handed_over_at, ($8 ->> 'at')::timestamptz),
-                    vmid = coalesce(($8 ->> 'vmid')::integer, vmid), node = coalesce($8 ->> 'node', $9, node),
-                    addresses = coalesce($8 -> 'addresses', addresses)
-                WHERE id = $1 AND state <> 'ended' AND lease_id IS NOT DISTINCT FROM $2 RETURNING *),
-            lease AS (
-                UPDATE public.vm_pool_leases l SET stale_seconds = NULL, status = CASE WHEN kept THEN 'leased' ELSE 'released' END,
-                    end_reason = CASE WHEN NOT kept THEN coalesce($4, 'Succeeded') END, end_message = CASE WHEN NOT kept THEN $5 END
-                FROM stage WHERE l.vmid = $10 AND stage_id = stage.id RETURNING pool_uid, pool, l.vmid, kept)
-            SELECT json_build_object('pool_uid', pool_uid, 'pool', pool, 'vmid', vmid, 'reason', coalesce($4, 'Succeeded'))
-            FROM lease WHERE NOT kept";
-        let Ending { outcome, reason, message, result, keep, forgotten_hand_over } = ending;
-        let (message, node) = (message.as_deref().map(storable), row.lease.as_ref().map(|lease| &lease.node));
-        self.first(sql!(
-            end,
-            row.id,
-            row.lease_id,
-            Json(outcome),
-            reason,
-            message,
-            result,
-            keep,
-            Json(forgotten_hand_over),
-            node,
-            row.vmid
-        ))
-        .await
-    }
-
-    /// Ends a waiting stage with a copy of its twin's record.
-    pub async fn replay(&self, row: &StageRow, twin: i64) -> Result<()> {
-        let replay = "
-            UPDATE sandpool.stages s SET state = 'ended', hold = NULL, replayed = true,
-                (vmid, node, addresses, provisioning, stale_seconds, outcome, reason, message, result, handed_over_at, ended_at) =
-                (t.vmid, t.node, t.addresses, t.provisioning, t.stale_seconds, t.outcome, t.reason, t.message, t.result, t.handed_over_at, t.ended_at)
-            FROM sandpool.stages t WHERE s.id = $1 AND s.state = 'waiting' AND t.id = $2 AND t.state = 'ended'";
-        self.change(sql!(replay, row.id, twin)).await.map(drop)
+            SELECT json_build_array(ended, sandpool.job($1))
+            FROM (SELECT coalesce(json_agg(lease), '[]') AS ended FROM sandpool.end_stage($2, $3, $4, $5) lease) leases";
+        self.ending(row, sql!(end, row.job_uid, row.id, row.lease_id, Json(ending), closes)).await
     }
 
     /// Closes a job whose stages have all ended: frees the VMs that it kept and settles its analysis.
-    pub async fn close_job(&self, job_uid: Uuid, last: &StageRow, succeeded: bool) -> Result<Vec<Ended>> {
+    pub async fn close_job(&self, last: &StageRow, succeeded: bool) -> Result<Rows> {
         let close = "
-            WITH analysis AS (
-                UPDATE public.analysis_jobs SET status = $4, completed_at = now()
-                WHERE id = $2 AND status IN ('queued', 'running')
-                AND (SELECT own_row AND namespace = $3 FROM sandpool.analyses WHERE id = $2)
-                AND NOT EXISTS (SELECT FROM sandpool.stages WHERE analysis_id = $2 AND state <> 'ended')),
-            stage AS (UPDATE sandpool.stages SET closed_at = now() WHERE job_uid = $1 AND state = 'ended' RETURNING id, vmid, pool)
-            UPDATE public.vm_pool_leases l SET status = 'released', end_reason = 'Succeeded'
-            FROM stage WHERE l.vmid = stage.vmid AND stage_id = stage.id
-            RETURNING json_build_object('pool_uid', pool_uid, 'pool', pool, 'vmid', l.vmid, 'reason', 'Succeeded')";
-        let status = if succeeded { "completed" } else { "failed" };
-        self.all(sql!(close, job_uid, last.analysis_id, &last.namespace, status)).await
+            SELECT json_build_array(ended, sandpool.job($1)) FROM (
+                SELECT coalesce(json_agg(lease), '[]') AS ended
+                FROM sandpool.close_job((SELECT s FROM sandpool.stages s WHERE id = $2), $3) lease) leases";
+        self.ending(last, sql!(close, last.job_uid, last.id, succeeded)).await
+    }
+
+    async fn ending(&self, row: &StageRow, query: super::Query<'_>) -> Result<Rows> {
+        let (ended, rows): (Vec<Ended>, _) = self.one(query).await?;
+        self.tell(ended.into_iter().map(Change::LeaseEnded));
+        self.tell((row.state == State::Waiting).then(|| Change::LeftQueue(row.pool.clone())));
+        Ok(rows)
+    }
+
+    /// Ends a waiting stage with a copy of its twin's record.
+    pub async fn replay(&self, row: &StageRow, twin: i64) -> Result<Rows> {
+        let replay = then_observe!(
+            "UPDATE sandpool.stages s SET state = 'ended', hold = NULL, replayed = true,
+                (vmid, node, addresses, provisioning, stale_seconds, outcome, reason, message, result, handed_over_at, ended_at) =
+                (t.vmid, t.node, t.addresses, t.provisioning, t.stale_seconds, t.outcome, t.reason, t.message, t.result, t.handed_over_at, t.ended_at)
+            FROM sandpool.stages t WHERE s.id = $2 AND s.state = 'waiting' AND t.id = $3 AND t.state = 'ended'"
+        );
+        let rows = self.one(sql!(replay, row.job_uid, row.id, twin)).await?;
+        self.tell([Change::LeftQueue(row.pool.clone())]);
+        Ok(rows)
     }
 
     /// The jobs that wait for a pool or for its VMs, first in line first.

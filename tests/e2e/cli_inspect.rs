@@ -84,9 +84,9 @@ async fn release_shows_what_would_end_and_asks_first() {
     assert!(w.all_jobs().await.iter().all(|job| job["metadata"]["annotations"].is_null()));
 
     assert_eq!(w.run(BINARY, &["release", "a"], "Y\r\n").await.code, 0);
-    w.failed("a", "WorkerFailed", "").await;
+    w.failed("a", "LeaseReleased", "released by hand").await;
     prints(&w, &format!("release --vmid {} --yes", vmids[1]), 0, &["b: released"]).await;
-    w.failed("b", "WorkerFailed", "").await;
+    w.failed("b", "LeaseReleased", "released by hand").await;
     prints(&w, "release --pool p -y", 0, &["c: released", "d: released"]).await;
     w.release("bystander").await;
     w.ends_clean().await;
@@ -157,7 +157,7 @@ async fn size_replays_the_history() {
 
 #[tokio::test]
 async fn doctor_finds_each_fault_and_names_its_cure() {
-    let stack = Stack::start(BINARY).await;
+    let stack = Stack::start_own(BINARY).await;
     prints(&stack, "doctor", 1, &["FAULT    CRDs", "install sandpool's chart"]).await;
     let w = World::on(stack, [pool("p", 9100, 9103)]).await;
     w.lease("ours", "p").await;

@@ -75,7 +75,9 @@ async fn the_slot_comes_free_however_run_ends() {
 
     let (killed, sleeper) = start_sleeper(&w, &["--stale-after", "2s"]).await;
     signal(&killed, Signal::KILL);
-    kill_process(sleeper, Signal::KILL).unwrap();
+    let command_line = format!("/proc/{}/cmdline", sleeper.as_raw_nonzero());
+    until("the command to go too", async || std::fs::read(&command_line).unwrap_or_default().is_empty().then_some(()))
+        .await;
     w.ends_clean().await;
 
     let (cut_off, _) = start_sleeper(&w, &["--stale-after", "3s"]).await;

@@ -51,6 +51,15 @@ async fn the_stand_by_takes_over_from_a_frozen_a_killed_and_a_stopped_leader() {
 
 #[tokio::test]
 async fn a_leader_that_thaws_in_mid_clean_up_changes_nothing() {
+    thaws_and_changes_nothing(false).await;
+}
+
+#[tokio::test]
+async fn nor_does_one_whose_lock_went_with_a_restart_of_postgres() {
+    thaws_and_changes_nothing(true).await;
+}
+
+async fn thaws_and_changes_nothing(postgres_restarts: bool) {
     let w = World::new([pool("p", 9100, 9100)]).await;
     let other = w.stack.controller(&[]);
     w.lease("first", "p").await;
@@ -70,6 +79,16 @@ async fn a_leader_that_thaws_in_mid_clean_up_changes_nothing() {
         stack::proxmox::Verdict::Proceed
     })));
     w.finish("first", "work", "succeeded").await;
+    if postgres_restarts {
+        let state = format!("/proc/{}/status", w.controller.pid());
+        until("the freeze", async || std::fs::read_to_string(&state).unwrap().contains("(stopped)").then_some(()))
+            .await;
+        let frozen_at = Instant::now();
+        w.start_postgres().await;
+        leads(&other).await;
+        // It renews every second, for 8 s. A slow machine can only lengthen this.
+        assert!(frozen_at.elapsed() > Duration::from_secs(7), "two replicas had the right to write");
+    }
     leads(&other).await;
     w.proxmox.set_observer(None);
     w.lease("second", "p").await;
@@ -99,4 +118,22 @@ async fn the_database_refuses_the_writes_of_an_earlier_term() {
         let refusal = sqlx::raw_sql(sqlx::AssertSqlSafe(write)).execute(&w.db).await.unwrap_err();
         assert_contains(&refusal.to_string(), &["another controller has taken over"]);
     }
+}
+
+#[tokio::test]
+async fn a_leader_that_cannot_reach_the_api_server_gives_way_to_one_that_can() {
+    let stack = Stack::start(BINARY).await;
+    stack.kubectl(&["create", "serviceaccount", "cut-off"]).await;
+    let bind = "create clusterrolebinding cut-off --clusterrole=cluster-admin --serviceaccount=default:cut-off";
+    stack.kubectl(&bind.split(' ').collect::<Vec<_>>()).await;
+    let kubeconfig = stack.service_account_kubeconfig("default", "cut-off").await;
+    let w = World { controller: stack.install_with(|command| _ = command.env("KUBECONFIG", kubeconfig)).await, stack };
+    w.add_pool(pool("p", 9100, 9101)).await;
+    w.lease("throughout", "p").await;
+    let other = w.stack.controller(&[]);
+    w.kubectl(&["delete", "clusterrolebinding", "cut-off"]).await;
+    leads(&other).await;
+    w.run_job("after", "p").await;
+    w.release("throughout").await;
+    assert_contains(&w.controller.log(), &["another replica can reach Kubernetes"]);
 }

@@ -133,7 +133,7 @@ async fn allow(stack: &Stack, on_jobs: &[&str], on_status: &str) {
 
 /// A world in which `allow` binds the controller.
 async fn restricted() -> World {
-    let stack = Stack::start(BINARY).await;
+    let stack = Stack::start_own(BINARY).await;
     stack.kubectl(&["create", "serviceaccount", "controller"]).await;
     let bind = "create clusterrolebinding controller --clusterrole=controller --serviceaccount=default:controller";
     stack.kubectl(&bind.split(' ').collect::<Vec<_>>()).await;
@@ -169,4 +169,23 @@ async fn time_in_which_jobs_cannot_be_watched_does_not_count_against_a_lease() {
     allow(&w, &["*"], "patch").await;
     w.failed("silent", "LeaseExpired", "4 seconds").await;
     assert_eq!(w.value("SELECT ended_at - handed_over_at > '12 s' FROM sandpool.lease_history").await, true);
+}
+
+#[tokio::test]
+async fn the_api_server_serves_reads_but_refuses_writes() {
+    survives(async |w| {
+        let webhook = json!({
+            "name": "down.example.org", "admissionReviewVersions": ["v1"], "sideEffects": "None", "failurePolicy": "Fail",
+            "clientConfig": {"url": format!("https://{}/", w.free_addr())},
+            "rules": [{"apiGroups": ["sandpool.dev"], "apiVersions": ["*"], "operations": ["*"], "resources": ["analysisjobs"]}],
+        });
+        let kind = "ValidatingWebhookConfiguration";
+        let version = "admissionregistration.k8s.io/v1";
+        w.add(json!({"apiVersion": version, "kind": kind, "metadata": {"name": "down"}, "webhooks": [webhook]})).await;
+        until("writes to fail", async || w.heartbeat("worker").await.err()).await;
+        two_windows().await;
+        w.kubectl(&["delete", kind, "down"]).await;
+        assert_eq!(w.job("worker").await["status"]["phase"], "Running");
+    })
+    .await;
 }

@@ -6,9 +6,9 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata: {{- include "sandpool.metadata" (list . "-controller") | nindent 2 }}
 rules:
-  # Patch is for the finalizer, and delete for ttlSecondsAfterFinished.
+  # Patch is for the finalizer and for trying whether a silent worker could write; delete is for ttlSecondsAfterFinished.
   - {apiGroups: [sandpool.dev], resources: [vmpools], verbs: [get, list, watch, patch]}
-  - {apiGroups: [sandpool.dev], resources: [analysisjobs], verbs: [get, list, watch, delete]}
+  - {apiGroups: [sandpool.dev], resources: [analysisjobs], verbs: [get, list, watch, patch, delete]}
   - {apiGroups: [sandpool.dev], resources: [vmpools/status, analysisjobs/status], verbs: [patch]}
   - {apiGroups: [""], resources: [namespaces], verbs: [list, watch]}
   - {apiGroups: [events.k8s.io], resources: [events], verbs: [create]}

@@ -4,8 +4,9 @@ use super::Findings;
 use crate::api::job::{AnalysisJob, AnalysisJobStatus, Phase, StageStatus};
 use crate::api::pool::{ReadyWhen, VmPool};
 use crate::cli::terminal::{note, span};
-use crate::controller::ownership::Marker;
 use crate::kubernetes::call;
+use crate::model::marker::Marker;
+use crate::model::reasons::{Class, Reason, Wait};
 use crate::proxmox::Client;
 use crate::proxmox::qemu::Vm;
 use anyhow::{Result, bail};
@@ -127,13 +128,13 @@ async fn until(
         if job.is_finished() || wanted(&status) {
             return Ok(status);
         }
-        match status.reason.as_deref() {
+        match status.reason.as_deref().and_then(Wait::named) {
             None if status.phase.is_none() && began.elapsed() > PATIENCE / 4 => {
                 bail!("the controller has not seen the job; see whether a replica leads, in the pods' logs")
             }
-            None | Some("PoolExhausted" | "NodesFull") => sleep(POLL).await,
-            Some("NamespaceNotAllowed") => bail!("{}; name another with --job-namespace", verdict(&status)),
-            Some(_) => bail!("got no VM: {}", verdict(&status)),
+            Some(Wait::NamespaceNotAllowed) => bail!("{}; name another with --job-namespace", verdict(&status)),
+            Some(wait) if wait.class() == Class::Stalled => bail!("got no VM: {}", verdict(&status)),
+            _ => sleep(POLL).await,
         }
     }
 }

@@ -1,49 +1,88 @@
 //! The VM that a stage holds: finding it, handing it over, and letting it go.
 
-use super::AGAIN;
-use crate::api::job::{AnalysisJob, HEARTBEAT, Stage};
-use crate::controller::between;
-use crate::controller::connections::Connection;
-use crate::controller::context::Context;
-use crate::controller::ownership::{Found, Marker, Own, inspect};
-use crate::controller::queue::Next;
+use super::plan::fitness;
+use super::{Then, Turn};
+use crate::api::job::{HEARTBEAT, Stage};
+use crate::fleet::connections::Connection;
 use crate::fleet::health::Step;
+use crate::fleet::ownership::{Found, Own, inspect};
+use crate::model::marker::Marker;
+use crate::model::pace::between;
 use crate::proxmox::qemu::Vm;
 use crate::proxmox::{self, Cause, Error, Fate};
 use crate::store::pools::Pool;
 use crate::store::slots::Discard;
-use crate::store::stages::{Ending, Lease, StageRow};
-use anyhow::{Context as _, Result};
+use crate::store::stages::{Ending, Lease, State};
+use anyhow::{Context, Result};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 /// A stage's live lease, and the way to its VM.
-pub struct Held<'a> {
-    pub ctx: &'a Context,
+pub(super) struct Held<'a> {
+    pub turn: Turn<'a>,
     pub lease: &'a Lease,
     pub pool: &'a Pool,
     pub connection: Arc<Connection>,
-    handed_over: bool,
 }
 
-impl<'a> Held<'a> {
-    pub async fn by(ctx: &'a Context, row: &'a StageRow) -> Result<Self> {
-        let (lease, pool) = row.lease.as_ref().zip(row.target.as_ref()).context("the stage has no lease")?;
-        let connection = ctx.proxmox.get(&pool.recipe.secret).await?;
-        Ok(Self { ctx, lease, pool, connection, handed_over: row.handed_over_at.is_some() })
+impl<'a> Turn<'a> {
+    /// Whatever is done with the VM waits for Proxmox, and must hold up no other job.
+    pub(super) async fn held(self) -> Result<Held<'a>> {
+        self.jobs.wakeups.jobs.step_aside(self.row.job_uid);
+        let (lease, pool) = self.row.lease.as_ref().zip(self.row.target.as_ref()).context("the stage has no lease")?;
+        Ok(Held { turn: self, lease, pool, connection: self.jobs.fleet.connections.get(&pool.recipe.secret).await? })
     }
 
-    pub async fn find(&self) -> proxmox::Result<Result<Own, Discard>> {
-        let found = inspect(&self.connection.client, self.ctx.installation, self.lease.vmid, &self.lease.node).await?;
-        if found == Found::Hidden && self.handed_over {
-            return Err(Error::not_sent(format!("the token cannot see VM {}", self.lease.vmid)));
+    pub(super) async fn hand_over(self, stage: &Stage) -> Result<Then> {
+        let (Self { jobs, job, row, .. }, began) = (self, Instant::now());
+        let held = self.held().await?;
+        let (pool, node) = (held.pool, &held.lease.node);
+        let vm = match held.claim().await {
+            Ok(Ok(vm)) => vm,
+            Ok(Err(why)) => return held.discard(&why).await,
+            Err(error) if error.is(Cause::NodeDown) => {
+                return held.discard(&Discard::because(format!("node {node} is down"))).await;
+            }
+            Err(error) => {
+                jobs.fleet.health.failed(pool.uid, Step::HandOver, node, &error);
+                jobs.wakeups.recount(pool.uid);
+                return Err(error.into());
+            }
+        };
+        jobs.fleet.health.worked(pool.uid, Step::HandOver, node);
+        let window =
+            stage.worker.as_ref().map(|_| stage.stale_lease_seconds.unwrap_or(i32::MAX).min(pool.stale_seconds));
+        let rows = jobs.store.hand_over(row, &vm.node, window, job.annotation(HEARTBEAT)).await?;
+        if rows.last().is_some_and(|row| row.state == State::Running) {
+            tracing::debug!(stage = row.name, vmid = vm.vmid, "handed over");
+            jobs.metrics.waited(&row.pool, between(row.queued_at, row.now) + began.elapsed());
         }
-        Ok(found.expect(self.lease.vmid, self.lease.vm_token))
+        Ok(Then::Plan(rows))
     }
 
-    pub async fn discard(&self, why: &Discard) -> Next {
-        self.ctx.discard(self.pool, self.lease.vmid, self.lease.vm_token, why).await?;
-        AGAIN
+    /// A stage does not succeed on a VM that is known to be gone. It does not wait for a Proxmox that cannot say.
+    pub(super) async fn end_if_still_there(self, ending: &Ending) -> Result<Then> {
+        if let Ok(held) = self.held().await
+            && let Ok(Err(why)) = held.find().await
+        {
+            return held.discard(&why).await;
+        }
+        self.end(ending).await
+    }
+}
+
+impl Held<'_> {
+    pub async fn find(&self) -> proxmox::Result<Result<Own, Discard>> {
+        let Lease { vmid, node, vm_token, .. } = self.lease;
+        let found = inspect(&self.connection.client, self.turn.jobs.fleet.installation, *vmid, node).await?;
+        if found == Found::Hidden && self.turn.row.handed_over_at.is_some() {
+            return Err(Error::not_sent(format!("the token cannot see VM {vmid}")));
+        }
+        Ok(found.expect(*vmid, *vm_token))
+    }
+
+    pub async fn discard(&self, why: &Discard) -> Result<Then> {
+        self.turn.jobs.discards.discard(self.pool, self.lease.vmid, self.lease.vm_token, why).await.map(Then::Next)
     }
 
     pub async fn stamp(&self, own: &Own, marker: Marker) -> proxmox::Result<()> {
@@ -51,34 +90,27 @@ impl<'a> Held<'a> {
     }
 
     /// Checks the VM live, and marks it as used.
-    async fn claim(&self, row: &StageRow) -> proxmox::Result<Result<Vm, Discard>> {
-        let (client, vmid) = (&self.connection.client, self.lease.vmid);
-        let ready = self.lease.vm_ready.clone().unwrap_or_default();
-        let replace = |why: &str| Ok(Err(Discard::because(format!("VM {vmid} {why}"))));
-        // A warm VM has had time to come to harm. One that is spoilt from the start costs a try, or it could go on for ever.
-        let spends = ready.at >= row.queued_at;
-        let unfit = |why: &str| Ok(Err(Discard { spends, ..Discard::because(format!("VM {vmid} {why}")) }));
-        if self.lease.vm_revision.as_ref() != Some(&self.pool.revision) {
-            return replace("was made from an earlier template");
+    async fn claim(&self) -> proxmox::Result<Result<Vm, Discard>> {
+        let (client, row) = (&self.connection.client, self.turn.row);
+        let candidate = fitness::Candidate { row, lease: self.lease, pool: self.pool };
+        if let Some(why) = candidate.outdated() {
+            return Ok(Err(why));
         }
-        let recorded = Vm { node: self.lease.node.clone(), vmid };
+        let recorded = Vm { node: self.lease.node.clone(), vmid: self.lease.vmid };
         let (found, running) = tokio::join!(self.find(), client.is_running(&recorded));
-        let own = match found? {
-            Ok(own) if own.marker.job.is_some() => return replace("may have been used"),
-            Ok(own) if own.config.digest != ready.digest => return unfit("was changed after it became ready"),
+        let own = match candidate.judge(found?) {
             Ok(own) => own,
-            Err(why) => {
-                return Ok(Err(Discard { spends: spends && why.blocks.is_none() && why.adopts.is_none(), ..why }));
-            }
+            Err(why) => return Ok(Err(why)),
         };
         if !(if own.vm == recorded { running? } else { client.is_running(&own.vm).await? }) {
-            return unfit("is not running");
+            return Ok(Err(candidate.unfit("is not running")));
         }
-        // An agent that became ready for this very lease has only just answered.
-        if ready.agent && (ready.at < self.lease.acquired_at || between(ready.at, row.now) > Duration::from_secs(5)) {
-            let _turn = self.ctx.budget.call(&own.vm.node).await;
+        if candidate.needs_ping() {
+            let _turn = self.turn.jobs.fleet.budget.call(&own.vm.node).await;
             match client.ping(&own.vm).await {
-                Err(error) if error.fate == Fate::Refused(500) => return unfit("has an agent that no longer answers"),
+                Err(error) if error.fate == Fate::Refused(500) => {
+                    return Ok(Err(candidate.unfit("has an agent that no longer answers")));
+                }
                 answer => answer?,
             }
         }
@@ -86,44 +118,4 @@ impl<'a> Held<'a> {
         self.stamp(&own, Marker { job, ..own.marker.clone() }).await?;
         Ok(Ok(own.vm))
     }
-}
-
-pub async fn hand_over(ctx: &Context, job: &AnalysisJob, stage: &Stage, row: &StageRow) -> Next {
-    let began = Instant::now();
-    let held = Held::by(ctx, row).await?;
-    let vm = match held.claim(row).await {
-        Ok(Ok(vm)) => vm,
-        Ok(Err(why)) => return held.discard(&why).await,
-        Err(error) if error.is(Cause::NodeDown) => {
-            return held.discard(&Discard::because(format!("node {} is down", held.lease.node))).await;
-        }
-        Err(error) => {
-            ctx.health.failed(held.pool.uid, Step::HandOver, &held.lease.node, &error);
-            ctx.pool_queue.wake(held.pool.uid);
-            return Err(error.into());
-        }
-    };
-    ctx.health.worked(held.pool.uid, Step::HandOver, &held.lease.node);
-    let window =
-        stage.worker.as_ref().map(|_| stage.stale_lease_seconds.unwrap_or(i32::MAX).min(held.pool.stale_seconds));
-    if ctx.store.hand_over(row, &vm.node, window, job.annotation(HEARTBEAT)).await? {
-        tracing::debug!(namespace = row.namespace, job = row.job, stage = row.name, vmid = vm.vmid, "handed over");
-        ctx.controller.metrics.waited(&row.pool, between(row.queued_at, row.now) + began.elapsed());
-    }
-    AGAIN
-}
-
-pub async fn end(ctx: &Context, row: &StageRow, ending: &Ending) -> Next {
-    ctx.leases_ended(ctx.store.end_stage(row, ending).await?);
-    AGAIN
-}
-
-/// A stage does not succeed on a VM that is known to be gone. It does not wait for a Proxmox that cannot say.
-pub async fn end_if_still_there(ctx: &Context, row: &StageRow, ending: &Ending) -> Next {
-    if let Ok(held) = Held::by(ctx, row).await
-        && let Ok(Err(why)) = held.find().await
-    {
-        return held.discard(&why).await;
-    }
-    end(ctx, row, ending).await
 }

@@ -1,8 +1,8 @@
 //! What this process knows of running commands and the database does not, by lease.
 //! It outlives a term, since a database error often ends one.
 
-use crate::controller::lock;
-use crate::store::stages::Ending;
+use super::plan::replies::News;
+use crate::sync::lock;
 use std::collections::HashMap;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
@@ -10,15 +10,6 @@ use uuid::Uuid;
 
 /// After this long, another leader has dealt with the stage.
 const KEPT_FOR: Duration = Duration::from_secs(86_400);
-
-/// What Proxmox says only once.
-#[derive(Clone, Debug)]
-pub enum News {
-    Pid(i64),
-    /// No pid is of any use, and the command can safely be sent again.
-    Resend,
-    Ended(Ending),
-}
 
 #[derive(Default)]
 pub struct Commands {

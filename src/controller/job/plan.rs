@@ -1,11 +1,16 @@
 //! What a job needs next, given its rows. No I/O.
 
-use crate::api::job::{AnalysisJob, HEARTBEAT, Stage, finish_annotation};
-use crate::controller::between;
+pub mod fitness;
+pub mod replies;
+
+use crate::api::job::{AnalysisJob, HEARTBEAT, Output, Stage, finish_annotation};
+use crate::model::identity::storable;
+use crate::model::pace::left;
+use crate::model::reasons::{Failure, Reason, Wait};
 use crate::store::slots::VmState;
 use crate::store::stages::{Ending, HandOver, Outcome, StageRow, State};
-use crate::store::storable;
 use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
 use std::time::Duration;
 
 /// All but `Enqueue` and `Wait` concern the last row.
@@ -29,13 +34,18 @@ pub enum Step<'a> {
     EndIfStillThere(Ending),
     End(Ending),
     Close,
+    /// Report, then plan again.
+    Report,
     /// Report, then sleep until woken or for this long.
     Wait(Option<Duration>),
 }
 
-pub fn failure(reason: &str, message: impl Into<String>) -> Ending {
-    let (reason, message) = (Some(reason.into()), Some(message.into()));
-    Ending { outcome: Outcome::Failed, reason, message, result: None, keep: false, forgotten_hand_over: None }
+/// How a command ended, as its stage's row holds it.
+#[derive(Serialize, Deserialize, Default)]
+pub struct CommandResult {
+    pub exit_code: Option<i64>,
+    pub signal: Option<i64>,
+    pub output: Option<Output>,
 }
 
 pub fn success(stage: &Stage, outcome: Outcome) -> Ending {
@@ -44,12 +54,16 @@ pub fn success(stage: &Stage, outcome: Outcome) -> Ending {
 }
 
 pub fn deleted() -> Ending {
-    failure("LeaseReleased", "the job was deleted")
+    Ending::failure(Failure::LeaseReleased, "the job was deleted")
+}
+
+pub fn has_more(job: &AnalysisJob, rows: &[StageRow]) -> bool {
+    rows.len() < job.spec.stages.len() && !job.is_finished()
 }
 
 pub fn plan<'a>(job: &'a AnalysisJob, rows: &[StageRow]) -> Step<'a> {
     let stages = &job.spec.stages;
-    let more = rows.len() < stages.len() && !job.is_finished();
+    let more = has_more(job, rows);
     let Some((row, earlier)) = rows.split_last() else { return if more { Step::Enqueue } else { Step::Wait(None) } };
     if row.state == State::Ended {
         return match row.closed_at {
@@ -59,7 +73,7 @@ pub fn plan<'a>(job: &'a AnalysisJob, rows: &[StageRow]) -> Step<'a> {
         };
     }
     let Some(stage) = stages.get(earlier.len()) else {
-        return Step::End(failure("InvalidSpec", "the job's stages have changed"));
+        return Step::End(Ending::failure(Failure::InvalidSpec, "the job's stages have changed"));
     };
     match &row.twin {
         Some(twin) if !twin.alike => {
@@ -67,7 +81,7 @@ pub fn plan<'a>(job: &'a AnalysisJob, rows: &[StageRow]) -> Step<'a> {
                 "job \"{}\" ran this analysisId and attempt with another sample or stage; raise attempt",
                 twin.job
             );
-            return Step::End(failure("InvalidSpec", message));
+            return Step::End(Ending::failure(Failure::InvalidSpec, message));
         }
         Some(twin) if twin.ended => return Step::Replay(twin.id),
         _ => {}
@@ -96,8 +110,8 @@ fn shown_hand_over(job: &AnalysisJob, position: usize) -> Option<HandOver> {
 fn interruption(job: &AnalysisJob, stage: &Stage, row: &StageRow, earlier: &[StageRow]) -> Option<Ending> {
     let unrecorded = earlier.len() + usize::from(row.state == State::Running)..job.spec.stages.len();
     if job.is_finished() || unrecorded.into_iter().any(|position| shown_hand_over(job, position).is_some()) {
-        let lost = failure(
-            "VmLost",
+        let lost = Ending::failure(
+            Failure::VmLost,
             "the database has no record of all that this job did; it may have been restored from a backup",
         );
         let forgotten = row.twin.is_none() && row.handed_over_at.is_none();
@@ -111,17 +125,19 @@ fn interruption(job: &AnalysisJob, stage: &Stage, row: &StageRow, earlier: &[Sta
     }
     let leased = earlier.iter().filter(|row| row.kept).chain((row.state != State::Waiting).then_some(row));
     let lost = leased.into_iter().find(|row| row.lease.is_none())?;
-    let (reason, message) = lost.lease_end.clone().unwrap_or(("VmLost".into(), None));
+    let (reason, message) = lost.lease_end.clone().unwrap_or_default();
+    let reason = Failure::named(&reason).unwrap_or(Failure::VmLost);
     let message = message.unwrap_or("the database has no record of why".into());
-    Some(failure(&reason, format!("stage \"{}\" lost its lease: {message}", lost.name)))
+    Some(Ending::failure(reason, format!("stage \"{}\" lost its lease: {message}", lost.name)))
 }
 
 fn finish(stage: &Stage, row: &StageRow, value: &str) -> Ending {
     let annotation = finish_annotation(&stage.name);
-    let refuse = |why: &str| failure("WorkerFailed", format!("{annotation} {why}"));
+    let refuse = |why: &str| Ending::failure(Failure::WorkerFailed, format!("{annotation} {why}"));
     let outcome = match &*value.trim().to_lowercase() {
         "succeeded" => Outcome::Succeeded,
         "skip-rest" => Outcome::SkipRest,
+        "released" => return Ending::failure(Failure::LeaseReleased, "the lease was released by hand"),
         "failed" => return refuse("was set to failed"),
         _ => {
             return refuse(&format!(
@@ -131,15 +147,10 @@ fn finish(stage: &Stage, row: &StageRow, value: &str) -> Ending {
         }
     };
     match row.state {
-        _ if stage.worker.is_none() => refuse("can only be set to failed, since this is no worker stage"),
+        _ if stage.worker.is_none() => refuse("can only be set to failed or released, since this is no worker stage"),
         State::Running => success(stage, outcome),
         _ => refuse("claimed success before a VM was handed over; wait for the condition VmReady"),
     }
-}
-
-/// How much of `seconds`, counted from `since`, is left.
-fn left(since: Timestamp, seconds: i32, now: Timestamp) -> Duration {
-    Duration::from_secs(seconds.unsigned_abs().into()).saturating_sub(between(since, now))
 }
 
 fn waiting<'a>(job: &AnalysisJob, stage: &'a Stage, row: &StageRow, earlier: &[StageRow]) -> Step<'a> {
@@ -149,20 +160,20 @@ fn waiting<'a>(job: &AnalysisJob, stage: &'a Stage, row: &StageRow, earlier: &[S
     {
         let message =
             format!("stage \"{}\" keeps a VM of the guest type that this stage asks for; remove keep", kept.name);
-        return Step::End(failure("InvalidSpec", message));
+        return Step::End(Ending::failure(Failure::InvalidSpec, message));
     }
     if let Some(refusal) = &row.refusal {
-        return Step::End(failure("InvalidSpec", refusal));
+        return Step::End(Ending::failure(Failure::InvalidSpec, refusal));
     }
     let vm_state = row.lease.as_ref().map(|lease| lease.vm_state);
     // While work on its VM goes on, a stage is not in the queue.
-    let is_queued = matches!(vm_state, None | Some(VmState::Pending)) || row.is_held_up();
+    let is_queued = vm_state.is_none() || row.is_held_up();
     let limit = job.spec.queue_timeout_seconds.filter(|_| is_queued);
     let patience = limit.map(|seconds| left(row.waiting_since.unwrap_or(row.queued_at), seconds, row.now));
     if patience == Some(Duration::ZERO) {
         let message =
             format!("pool \"{}\" had no VM for this stage within {} seconds", row.pool, limit.unwrap_or_default());
-        return Step::End(failure("QueueTimeout", message));
+        return Step::End(Ending::failure(Failure::QueueTimeout, message));
     }
     if row.priority != job.spec.priority || (row.state == State::Waiting && row.hold != row.due_hold) {
         return Step::Requeue;
@@ -171,7 +182,7 @@ fn waiting<'a>(job: &AnalysisJob, stage: &'a Stage, row: &StageRow, earlier: &[S
         return Step::HandOver(stage);
     }
     // Nothing announces the end of another job's lease.
-    let poll = (row.hold.as_deref() == Some("AnalysisBusy")).then_some(Duration::from_secs(1));
+    let poll = (row.hold == Some(Wait::AnalysisBusy)).then_some(Duration::from_secs(1));
     Step::Wait(patience.into_iter().chain(poll).min())
 }
 
@@ -179,8 +190,9 @@ fn running<'a>(job: &AnalysisJob, stage: &'a Stage, row: &StageRow, position: us
     let left = |seconds| left(row.handed_over_at.unwrap_or(row.now), seconds, row.now);
     let (timeout, timed) = (stage.timeout(), stage.timed.as_ref().map(|timed| timed.seconds));
     let timed_out = timeout.filter(|seconds| left(*seconds).is_zero());
-    let timed_out =
-        timed_out.map(|seconds| failure("StageTimeout", format!("the stage did not end within {seconds} seconds")));
+    let timed_out = timed_out.map(|seconds| {
+        Ending::failure(Failure::StageTimeout, format!("the stage did not end within {seconds} seconds"))
+    });
     if timed.is_some_and(|seconds| left(seconds).is_zero() && timeout.is_none_or(|limit| seconds <= limit)) {
         return Step::EndIfStillThere(success(stage, Outcome::Succeeded));
     }
@@ -188,8 +200,8 @@ fn running<'a>(job: &AnalysisJob, stage: &'a Stage, row: &StageRow, position: us
         return Step::Collect { stage, otherwise: timed_out };
     }
     if row.command_sent && row.command_ticket.is_none() {
-        return Step::End(failure(
-            "ResultLost",
+        return Step::End(Ending::failure(
+            Failure::ResultLost,
             "the command may have been sent, but its pid was lost; it is not sent again",
         ));
     }
@@ -197,8 +209,7 @@ fn running<'a>(job: &AnalysisJob, stage: &'a Stage, row: &StageRow, position: us
         return Step::End(ending);
     }
     // The status is the second record of the hand-over, and the only way for a worker to learn of it.
-    let once_reported =
-        |step| if shown_hand_over(job, position).is_some() { step } else { Step::Wait(Some(Duration::ZERO)) };
+    let once_reported = |step| if shown_hand_over(job, position).is_some() { step } else { Step::Report };
     if stage.exec.is_some() {
         return once_reported(Step::SendCommand(stage));
     }

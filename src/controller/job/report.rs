@@ -1,35 +1,42 @@
 //! A job's status, from its rows. No I/O, and nothing that ticks.
 
+use super::plan::CommandResult;
 use crate::api::conditions::{Conditions, time};
-use crate::api::job::{Address, AnalysisJob, AnalysisJobStatus, Output, Phase, Provisioning, StageStatus};
+use crate::api::job::{Address, AnalysisJob, AnalysisJobStatus, Phase, Provisioning, StageStatus};
+use crate::controller::limits::Limit;
+use crate::model::pace::between;
+use crate::model::reasons::{Failure, Reason, Wait};
 use crate::store::stages::{Outcome, StageRow, State};
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
 use kube::api::ObjectMeta;
-use serde::{Deserialize, Serialize};
+use std::time::Duration;
 
-/// How a command ended, as its stage's row holds it.
-#[derive(Serialize, Deserialize, Default)]
-pub struct CommandResult {
-    pub exit_code: Option<i64>,
-    pub signal: Option<i64>,
-    pub output: Option<Output>,
-}
+/// How long a stage that has just been queued may go without a status, since it is likely to be granted at once.
+const GRACE: Duration = Duration::from_secs(1);
 
-pub fn status(job: &AnalysisJob, rows: &[StageRow]) -> AnalysisJobStatus {
+/// `limit` is what the scheduler has found to hold up the last row's pool. `None` if there is nothing to say yet.
+pub fn status(job: &AnalysisJob, rows: &[StageRow], limit: Option<Limit>) -> Option<AnalysisJobStatus> {
     let previous = job.status.clone().unwrap_or_default();
     let observed_generation = job.metadata.generation.unwrap_or_default();
     // A verdict is final, even if its rows have been pruned or restored. So only a closed job gets one.
     let between_stages = |row: &StageRow| row.state == State::Ended && row.closed_at.is_none();
     let Some(row) = rows.last().filter(|row| !job.is_finished() && !between_stages(row)) else {
-        return AnalysisJobStatus { observed_generation, ..previous };
+        return Some(AnalysisJobStatus { observed_generation, ..previous });
     };
-    let (phase, cause) = progress(row);
+    let is_fresh = row.state == State::Waiting && between(row.queued_at, row.now) < GRACE;
+    if limit.is_none() && is_fresh && obstruction(row).is_none() {
+        return None;
+    }
+    let shown = previous.reason.as_deref().and_then(Wait::named);
+    let shown = shown.filter(|wait| matches!(wait, Wait::PoolExhausted | Wait::NodesFull));
+    let shortage = limit.map(Limit::wait).or(shown).unwrap_or(Wait::PoolBusy);
+    let (phase, reason, message) = progress(row, shortage);
     let finished = row.closed_at.is_some();
     let stages = job.spec.stages.iter().enumerate().map(|(position, stage)| {
         let known = previous.stages.get(position).filter(|shown| shown.start_time.is_some());
         match rows.get(position).filter(|row| row.handed_over_at.is_some() || known.is_none()) {
-            Some(row) => stage_status(row),
+            Some(row) => stage_status(row, shortage),
             // What the status has shown of a hand-over stays, should the database forget it.
             None => known.cloned().unwrap_or(StageStatus {
                 name: stage.name.clone(),
@@ -39,7 +46,6 @@ pub fn status(job: &AnalysisJob, rows: &[StageRow]) -> AnalysisJobStatus {
         }
     });
     let lease = row.lease.as_ref().filter(|_| row.state == State::Running);
-    let (reason, message) = cause;
     let status = AnalysisJobStatus {
         observed_generation,
         phase: Some(phase),
@@ -54,7 +60,7 @@ pub fn status(job: &AnalysisJob, rows: &[StageRow]) -> AnalysisJobStatus {
         stages: stages.collect(),
         conditions: previous.conditions.clone(),
     };
-    with_conditions(status, row.now)
+    Some(with_conditions(status, row.now))
 }
 
 /// Its times are fixed, so that writing it again changes nothing.
@@ -62,7 +68,7 @@ pub fn unreadable(meta: &ObjectMeta, message: &str) -> AnalysisJobStatus {
     let status = AnalysisJobStatus {
         observed_generation: meta.generation.unwrap_or_default(),
         phase: Some(Phase::Failed),
-        reason: Some("InvalidSpec".into()),
+        reason: Some(Failure::InvalidSpec.name().into()),
         message: Some(message.into()),
         completion_time: meta.creation_timestamp.clone(),
         ..AnalysisJobStatus::default()
@@ -88,55 +94,54 @@ fn with_conditions(status: AnalysisJobStatus, now: Timestamp) -> AnalysisJobStat
 }
 
 /// A stage's phase, with the reason and the message.
-fn progress(row: &StageRow) -> (Phase, (Option<String>, Option<String>)) {
-    let problem = row.lease.as_ref().filter(|lease| lease.problem.is_some());
-    match (row.state, problem) {
-        (State::Waiting, _) => {
-            let (reason, message) = why_waiting(row);
-            (Phase::Queued, (Some(reason.into()), Some(message)))
-        }
-        (State::Granted, _) if row.is_held_up() => {
-            let (reason, message) = why_waiting(row);
-            (Phase::Queued, (Some(reason.into()), Some(message)))
-        }
-        (State::Granted, Some(lease)) => (Phase::Queued, (lease.problem.clone(), lease.problem_message.clone())),
-        (State::Granted, None) => {
-            (Phase::Provisioning, (None, row.message.as_ref().map(|why| format!("trying another VM: {why}"))))
-        }
-        (State::Running, _) => (Phase::Running, (None, None)),
-        (State::Ended, _) if row.outcome == Some(Outcome::Failed) => {
-            (Phase::Failed, (row.reason.clone(), row.message.clone()))
-        }
-        (State::Ended, _) => (Phase::Succeeded, (None, None)),
-    }
-}
-
-fn why_waiting(row: &StageRow) -> (&'static str, String) {
-    let name = &row.pool;
-    let Some(pool) = row.target.as_ref().filter(|pool| !pool.deleting) else {
-        return (
-            "PoolNotFound",
-            format!("there is no pool \"{name}\", or it is being deleted; see kubectl get vmpools"),
-        );
+fn progress(row: &StageRow, shortage: Wait) -> (Phase, Option<String>, Option<String>) {
+    let queued = || {
+        let wait = obstruction(row).unwrap_or(shortage);
+        (Phase::Queued, Some(wait.name().into()), Some(in_words(row, wait)))
     };
-    match (row.hold.as_deref(), pool.not_ready.as_ref().or(pool.trouble.as_ref())) {
-        (Some("AnalysisBusy"), _) => {
-            ("AnalysisBusy", "another job of this analysis is at this stage, or holds a VM of this guest type".into())
+    match row.state {
+        State::Waiting => queued(),
+        State::Granted if row.is_held_up() => queued(),
+        State::Granted => {
+            (Phase::Provisioning, None, row.message.as_ref().map(|why| format!("trying another VM: {why}")))
         }
-        (Some(_), _) => (
-            "NamespaceNotAllowed",
-            format!("the namespaceSelector of pool \"{name}\" leaves out namespace \"{}\"", row.namespace),
-        ),
-        (None, Some(reason)) => {
-            ("PoolNotReady", format!("pool \"{name}\" is not ready ({reason}); see kubectl describe vmpool {name}"))
+        State::Running => (Phase::Running, None, None),
+        State::Ended if row.outcome == Some(Outcome::Failed) => {
+            (Phase::Failed, row.reason.map(|reason| reason.name().into()), row.message.clone())
         }
-        (None, None) if pool.paused => ("PoolPaused", format!("pool \"{name}\" is paused")),
-        (None, None) => ("PoolExhausted", format!("pool \"{name}\" has no free slot")),
+        State::Ended => (Phase::Succeeded, None, None),
     }
 }
 
-fn stage_status(row: &StageRow) -> StageStatus {
-    let (phase, (reason, _)) = progress(row);
+/// What would keep a stage waiting even if its pool had a VM to spare.
+fn obstruction(row: &StageRow) -> Option<Wait> {
+    let Some(pool) = row.target.as_ref().filter(|pool| !pool.deleting) else { return Some(Wait::PoolNotFound) };
+    let not_ready = pool.not_ready.or(pool.trouble).map(|_| Wait::PoolNotReady);
+    row.hold.or(not_ready).or(pool.paused.then_some(Wait::PoolPaused))
+}
+
+fn in_words(row: &StageRow, wait: Wait) -> String {
+    let StageRow { pool, namespace, .. } = row;
+    match wait {
+        Wait::PoolNotFound => format!("there is no pool \"{pool}\", or it is being deleted; see kubectl get vmpools"),
+        Wait::AnalysisBusy => "another job of this analysis is at this stage, or holds a VM of this guest type".into(),
+        Wait::NamespaceNotAllowed => {
+            format!("the namespaceSelector of pool \"{pool}\" leaves out namespace \"{namespace}\"")
+        }
+        Wait::PoolNotReady => {
+            let fault = row.target.as_ref().and_then(|pool| pool.not_ready.or(pool.trouble)).map_or("", Reason::name);
+            format!("pool \"{pool}\" is not ready ({fault}); see kubectl describe vmpool {pool}")
+        }
+        Wait::PoolPaused => format!("pool \"{pool}\" is paused"),
+        Wait::PoolExhausted => format!("pool \"{pool}\" has no free slot"),
+        Wait::PoolBusy => format!("pool \"{pool}\" has a free slot, but cannot begin another clone just now"),
+        Wait::NodesFull => "no node that is up has enough free memory for another VM".into(),
+        Wait::InvalidSpec => row.refusal.clone().unwrap_or_default(),
+    }
+}
+
+fn stage_status(row: &StageRow, shortage: Wait) -> StageStatus {
+    let (phase, reason, _) = progress(row, shortage);
     let result: CommandResult =
         row.result.as_deref().and_then(|json| serde_json::from_str(json).ok()).unwrap_or_default();
     let node = row.lease.as_ref().map(|lease| &lease.node).or(row.node.as_ref());

@@ -1,44 +1,47 @@
-//! What to store for a pool and what to report of it. No I/O.
+//! What to store for a pool, and what its slots need. No I/O.
 
-use super::survey::{Fault, Survey};
-use crate::api::conditions::Conditions;
-use crate::api::pool::{BlockedSlot, ReadyWhen, VmPool, VmPoolStatus, VmidRange};
-use crate::fleet::health::Trouble;
+use crate::api::pool::{ABANDON, FINALIZER, ReadyWhen, VmPool};
+use crate::fleet::survey::{Fault, Survey};
+use crate::model::identity;
+use crate::model::reasons::PoolFault;
 use crate::model::workplace::Workplace;
 use crate::store::pools::{Counts, Pool, Recipe};
-use jiff::Timestamp;
 use kube::ResourceExt;
-use serde_json::json;
+use kube::api::ObjectMeta;
 use uuid::Uuid;
 
-pub const OVERLAP: &str = "RangeOverlap";
-
-pub fn range(pool: &Pool) -> VmidRange {
-    VmidRange { min: pool.vmid_min, max: pool.vmid_max }
+/// What Kubernetes has of a pool.
+pub enum Spec<'a> {
+    Gone,
+    Unreadable(&'a str),
+    /// A new template is in force only once it has been surveyed.
+    Unsurveyed(&'a VmPool),
+    Surveyed {
+        pool: &'a VmPool,
+        survey: Survey,
+        namespaces: Option<Vec<String>>,
+    },
 }
 
-pub fn may_claim(pool: &Pool) -> bool {
-    !pool.deleting && pool.not_ready.as_deref() != Some(OVERLAP)
+/// What should be stored, and what there is to report.
+pub fn wanted(uid: Uuid, spec: Spec, stored: Option<&Pool>) -> (Option<Pool>, Option<Survey>) {
+    let (warm, mut wanted, survey) = match spec {
+        Spec::Gone => (0, stored.cloned(), None),
+        Spec::Unreadable(error) => {
+            let fault = Fault::new(PoolFault::InvalidSpec, format!("cannot read this pool ({error}); correct it"));
+            (0, stored.map(|pool| Pool { not_ready: Some(fault.reason), ..pool.clone() }), Some(fault.into()))
+        }
+        Spec::Unsurveyed(pool) => (pool.spec.warm, stored.cloned(), None),
+        Spec::Surveyed { pool, survey, namespaces } => {
+            (pool.spec.warm, Some(record(uid, pool, &survey, namespaces)), Some(survey))
+        }
+    };
+    wanted.iter_mut().for_each(|pool| pool.recipe.warm = warm.try_into().unwrap_or_default());
+    (wanted, survey)
 }
 
-/// Whether the reason for which a job waits may have changed.
-pub fn concerns_waiting_jobs(old: &Pool, new: &Pool) -> bool {
-    (old.paused, old.deleting, &old.not_ready, &old.trouble, &old.namespaces)
-        != (new.paused, new.deleting, &new.not_ready, &new.trouble, &new.namespaces)
-}
-
-/// Why no job gets a new VM, although the survey found nothing wrong.
-pub fn standstill(counts: &Counts, trouble: Option<&Trouble>) -> Option<Fault> {
-    if counts.slots > 0 && counts.blocked > 0 && counts.free + counts.leased + counts.cleaning == 0 {
-        return Some(Fault::stalled("SlotsBlocked", "every slot is out of service; see status.blockedSlots".into()));
-    }
-    trouble.filter(|trouble| trouble.everywhere).cloned().map(Fault::from)
-}
-
-pub fn record(uid: Uuid, pool: &VmPool, survey: &Survey, namespaces: Option<Vec<String>>) -> Pool {
+fn record(uid: Uuid, pool: &VmPool, survey: &Survey, namespaces: Option<Vec<String>>) -> Pool {
     let spec = &pool.spec;
-    let mut nodes = spec.nodes.clone();
-    nodes.sort_by(|a, b| a.name.cmp(&b.name));
     Pool {
         uid,
         name: pool.name_any(),
@@ -49,9 +52,9 @@ pub fn record(uid: Uuid, pool: &VmPool, survey: &Survey, namespaces: Option<Vec<
         namespaces,
         paused: spec.paused,
         deleting: false,
-        not_ready: survey.fault.as_ref().map(|fault| fault.reason.into()),
+        not_ready: survey.fault.as_ref().map(|fault| fault.reason),
         trouble: None,
-        revision: json!([spec.template, nodes, spec.readiness.until]).to_string(),
+        revision: identity::revision(spec),
         recipe: Recipe {
             secret: spec.proxmox.secret_ref.name.clone(),
             name_prefix: spec.proxmox.name_prefix.clone(),
@@ -62,101 +65,160 @@ pub fn record(uid: Uuid, pool: &VmPool, survey: &Survey, namespaces: Option<Vec<
             ready_timeout_seconds: spec.readiness.timeout_seconds,
             sources: survey.sources.clone(),
             workplace: spec.guest.as_ref().and_then(Workplace::of),
+            warm: 0,
         },
     }
 }
 
-pub fn status(
-    previous: &VmPoolStatus,
-    generation: i64,
-    pool: &Pool,
-    counts: &Counts,
-    survey: &Survey,
-    trouble: Option<&Trouble>,
-    now: Timestamp,
-) -> VmPoolStatus {
-    let capacity = if pool.vmid_max == 0 { 0 } else { range(pool).size() };
-    let free = if pool.paused || pool.not_ready.is_some() { 0 } else { counts.free };
-    let mut conditions = Conditions::after(&previous.conditions, now);
+#[derive(Debug, PartialEq)]
+pub enum Step {
+    SetFinalizer(bool),
+    Save,
+    /// Mark the slots that have left the range.
+    Drain,
+    Claim,
+    Abandon,
+    DropDrained,
+    RetireSpares {
+        keep: usize,
+    },
+    Forget,
+}
 
-    let fault = survey.fault.clone().or_else(|| standstill(counts, trouble));
-    let (reason, message) = match &fault {
-        Some(fault) => (fault.reason, fault.message.as_str()),
-        None if pool.deleting => ("Draining", "the pool goes once its leases have ended and its VMs are destroyed"),
-        None if pool.paused => ("Paused", "no leases are granted until spec.paused is cleared"),
-        None if counts.draining > 0 => ("Draining", "vmids that left the range are given up as they become clean"),
-        None if counts.slots < capacity => ("Draining", "part of the range is still draining from another pool"),
-        None if free == 0 => ("Exhausted", "no slot is free; further jobs wait"),
-        None => ("Available", ""),
-    };
-    conditions.set("Ready", fault.is_none(), reason, message);
-    let mut set = |kind, cause: Option<(&str, String)>| match cause {
-        Some((reason, message)) => conditions.set(kind, true, reason, &message),
-        None => conditions.set(kind, false, "AsExpected", ""),
-    };
-    set("Stalled", fault.as_ref().filter(|fault| fault.stalled).map(|fault| (fault.reason, fault.message.clone())));
-    let saturated = i64::from(counts.leased) * 5 > i64::from(capacity) * 4 && counts.eligible > 0;
-    set(
-        "Saturated",
-        saturated
-            .then(|| ("JobsWaiting", "over 80% of the slots are leased and jobs wait; widen spec.vmidRange".into())),
-    );
-    let blocked =
-        (counts.blocked > 0).then(|| ("SlotsBlocked", "slots are out of service; see status.blockedSlots".into()));
-    let down = (!survey.nodes_down.is_empty()).then(|| ("NodeDown", format!("down: {}", survey.nodes_down.join(", "))));
-    let local = trouble.filter(|trouble| !trouble.everywhere).map(|trouble| (trouble.reason, trouble.message.clone()));
-    let failing = counts.failing.clone().map(|failure| ("ProvisioningFailing", failure));
-    set("Degraded", local.or(failing).or(down).or(blocked));
-
-    let blocked_slots = counts.blocked_slots.iter();
-    VmPoolStatus {
-        observed_generation: generation,
-        capacity,
-        leased: counts.leased,
-        free,
-        warm: counts.warm,
-        queued: counts.queued,
-        cleaning: counts.cleaning,
-        draining: counts.draining,
-        outdated: counts.outdated,
-        blocked: counts.blocked,
-        blocked_slots: blocked_slots
-            .map(|b| BlockedSlot { vmid: b.vmid, reason: b.reason.clone(), message: b.message.clone() })
-            .collect(),
-        stale_lease_seconds: pool.stale_seconds,
-        conditions: conditions.list,
+impl Step {
+    /// Whether it relies on no other pool having taken vmids since it was planned.
+    pub fn takes_vmids(&self) -> bool {
+        matches!(self, Self::Save | Self::Drain | Self::Claim)
     }
+}
+
+/// The steps to take, in order. `counts` are those of `stored`.
+pub fn steps(object: Option<&ObjectMeta>, stored: Option<&Pool>, wanted: Option<&Pool>, counts: &Counts) -> Vec<Step> {
+    if let Some(meta) = object {
+        let has_finalizer = meta.finalizers.iter().flatten().any(|finalizer| finalizer == FINALIZER);
+        let needs_finalizer = meta.deletion_timestamp.is_none() || (has_finalizer && stored.is_some());
+        if has_finalizer != needs_finalizer {
+            return vec![Step::SetFinalizer(needs_finalizer)];
+        }
+    }
+    let Some(pool) = wanted.filter(|pool| !pool.deleting || stored.is_some()) else { return Vec::new() };
+    let has_moved = stored.is_none_or(|old| (old.range(), old.deleting) != (pool.range(), pool.deleting));
+    let misfit = has_moved || counts.misplaced > 0;
+    let may_claim = !pool.deleting && pool.not_ready != Some(PoolFault::RangeOverlap);
+    let annotation = object.and_then(|meta| meta.annotations.as_ref()?.get(ABANDON));
+    let abandoned = pool.deleting && annotation.is_some_and(|value| value.trim().eq_ignore_ascii_case("true"));
+    let keep = if pool.paused || pool.deleting { 0 } else { pool.recipe.warm };
+    let has_slots = counts.slots + counts.draining > 0;
+    [
+        (stored != Some(pool), Step::Save),
+        (misfit, Step::Drain),
+        (may_claim && (misfit || counts.slots != pool.range().size()), Step::Claim),
+        (abandoned && has_slots, Step::Abandon),
+        (counts.drained > 0, Step::DropDrained),
+        (counts.spares > keep || counts.useless_spares > 0, Step::RetireSpares { keep }),
+        (pool.deleting && !has_slots, Step::Forget),
+    ]
+    .into_iter()
+    .filter_map(|(needed, step)| needed.then_some(step))
+    .collect()
+}
+
+/// Whether the reason for which a job waits may have changed.
+pub fn concerns_waiting_jobs(old: &Pool, new: &Pool) -> bool {
+    (old.paused, old.deleting, old.not_ready, old.trouble, &old.namespaces, &old.recipe.workplace)
+        != (new.paused, new.deleting, new.not_ready, new.trouble, &new.namespaces, &new.recipe.workplace)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use serde_json::json;
+    use std::collections::BTreeMap;
+
+    fn meta(deleting: bool, finalizer: bool, abandon: bool) -> ObjectMeta {
+        let meta = json!({
+            "deletionTimestamp": deleting.then_some("2000-01-01T00:00:00Z"),
+            "finalizers": finalizer.then_some([FINALIZER]),
+            "annotations": {ABANDON: abandon.to_string()},
+        });
+        serde_json::from_value(meta).unwrap()
+    }
+
+    fn pool(vmid_min: i32, vmid_max: i32, deleting: bool) -> Pool {
+        Pool { vmid_min, vmid_max, deleting, ..Pool::default() }
+    }
 
     #[test]
-    fn conditions_follow_the_counts() {
-        let pool = Pool { vmid_min: 100, vmid_max: 109, ..Pool::default() };
-        let counts = |leased, eligible| Counts { slots: 10, leased, free: 10 - leased, eligible, ..Counts::default() };
-        let sound = Survey::default();
-        let stalled = Survey::from(Fault::stalled("SecretMissing", String::new()));
-        let unreachable = Survey::from(Fault { reason: "ProxmoxUnreachable", message: String::new(), stalled: false });
-        let node_down = Survey { nodes_down: vec!["pve2".into()], ..Survey::default() };
-        for (pool, counts, survey, expected) in [
-            (&pool, counts(0, 0), &sound, "Ready=Available"),
-            (&pool, counts(10, 0), &sound, "Ready=Exhausted"),
-            (&pool, counts(8, 3), &sound, "Ready=Available"),
-            (&pool, counts(9, 3), &sound, "Ready=Available Saturated=JobsWaiting"),
-            (&Pool { paused: true, ..pool.clone() }, counts(0, 3), &sound, "Ready=Paused"),
-            (&pool, Counts { draining: 1, ..counts(1, 0) }, &sound, "Ready=Draining"),
-            (&pool, Counts { blocked: 1, ..counts(1, 0) }, &sound, "Ready=Available Degraded=SlotsBlocked"),
-            (&pool, counts(0, 0), &node_down, "Ready=Available Degraded=NodeDown"),
-            (&pool, counts(0, 0), &stalled, "Stalled=SecretMissing"),
-            (&pool, counts(0, 0), &unreachable, ""),
+    fn a_pool_takes_only_the_steps_that_it_needs() {
+        let (live, doomed) = (pool(1, 4, false), pool(1, 4, true));
+        let overlapping = Pool { not_ready: Some(PoolFault::RangeOverlap), ..live.clone() };
+        let full = Counts { slots: 4, ..Counts::default() };
+        let draining = Counts { draining: 1, ..Counts::default() };
+        for (meta, stored, wanted, counts, expected) in [
+            (meta(false, false, false), None, &live, &full, "[SetFinalizer(true)]"),
+            (meta(false, true, false), None, &live, &Counts::default(), "[Save, Drain, Claim]"),
+            (meta(false, true, true), Some(&live), &live, &full, "[]"),
+            (meta(false, true, false), Some(&overlapping), &overlapping, &Counts::default(), "[]"),
+            (
+                meta(false, true, false),
+                Some(&live),
+                &live,
+                &Counts { spares: 1, ..full.clone() },
+                "[RetireSpares { keep: 0 }]",
+            ),
+            (meta(true, true, false), Some(&doomed), &doomed, &draining, "[]"),
+            (meta(true, true, true), Some(&doomed), &doomed, &draining, "[Abandon]"),
+            (meta(true, true, false), Some(&doomed), &doomed, &Counts::default(), "[Forget]"),
+            (meta(true, true, false), None, &doomed, &Counts::default(), "[SetFinalizer(false)]"),
         ] {
-            let first = status(&VmPoolStatus::default(), 1, pool, &counts, survey, None, Timestamp::UNIX_EPOCH);
-            let holding =
-                first.conditions.iter().filter(|c| c.status == "True").map(|c| format!("{}={}", c.type_, c.reason));
-            assert_eq!(holding.collect::<Vec<_>>().join(" "), expected);
-            assert_eq!(status(&first, 1, pool, &counts, survey, None, Timestamp::MAX), first, "nothing may tick");
+            assert_eq!(format!("{:?}", steps(Some(&meta), stored, Some(wanted), counts)), expected);
+        }
+    }
+
+    #[test]
+    fn planning_again_after_acting_changes_nothing_and_no_lease_is_dropped() {
+        for seed in 0..500 {
+            let mut random = fastrand::Rng::with_seed(seed);
+            let [old, mut wanted] = [(); 2].map(|()| pool(random.i32(1..9), random.i32(9..16), false));
+            wanted.deleting = random.bool();
+            // Each slot, with whether it is leased and whether it drains.
+            let mut slots =
+                BTreeMap::from_iter((old.vmid_min..=old.vmid_max).map(|vmid| (vmid, (random.u8(..9) == 0, false))));
+            let leases = slots.values().filter(|(leased, _)| *leased).count();
+            let (mut stored, mut has_finalizer) = (Some(old), true);
+            let settles = (0..6).any(|_| {
+                let is_out =
+                    |vmid: i32| stored.as_ref().is_some_and(|pool| pool.deleting || !pool.range().contains(vmid));
+                let count = |wanted: &dyn Fn(i32, bool, bool) -> bool| {
+                    slots.iter().filter(|(vmid, (leased, drains))| wanted(**vmid, *leased, *drains)).count() as i32
+                };
+                let counts = Counts {
+                    slots: count(&|_, _, drains| !drains),
+                    draining: count(&|_, _, drains| drains),
+                    drained: count(&|_, leased, drains| drains && !leased),
+                    misplaced: count(&|vmid, _, drains| drains != is_out(vmid)),
+                    ..Counts::default()
+                };
+                let steps =
+                    steps(Some(&meta(wanted.deleting, has_finalizer, false)), stored.as_ref(), Some(&wanted), &counts);
+                for step in &steps {
+                    match step {
+                        Step::SetFinalizer(set) => has_finalizer = *set,
+                        Step::Save => stored = Some(wanted.clone()),
+                        Step::Drain => slots
+                            .iter_mut()
+                            .for_each(|(vmid, slot)| slot.1 |= wanted.deleting || !wanted.range().contains(*vmid)),
+                        Step::Claim => (wanted.vmid_min..=wanted.vmid_max)
+                            .for_each(|vmid| slots.entry(vmid).or_default().1 = false),
+                        Step::DropDrained => slots.retain(|_, (leased, drains)| *leased || !*drains),
+                        Step::Forget => stored = None,
+                        other => panic!("seed {seed}: {other:?}"),
+                    }
+                }
+                steps.is_empty()
+            });
+            assert!(settles && has_finalizer == (!wanted.deleting || leases > 0), "seed {seed}");
+            assert_eq!(slots.values().filter(|(leased, _)| *leased).count(), leases, "seed {seed}");
         }
     }
 }

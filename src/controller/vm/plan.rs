@@ -1,195 +1,222 @@
-//! Where a VM goes, and what a used slot needs next. No I/O.
+//! What a slot needs next, and what to make of each answer from Proxmox. No I/O.
 
-use crate::controller::between;
-use crate::controller::ownership::{Found, Own};
-use crate::proxmox::cluster::Inventory;
+use crate::fleet::ownership::{Found, Own};
+use crate::model::pace::{Poll, between, seconds};
+use crate::model::reasons::{Class, Obstacle};
+use crate::proxmox::{self, Cause, Error, Fate};
 use crate::store::pools::Source;
-use crate::store::slots::{Discard, Placed, Slot};
+use crate::store::slots::{Discard, Slot, VmState};
 use std::time::Duration;
 
-/// Proxmox samples every 10 s and caches for 2 more, so until then a sample may be of the vmid's previous guest.
-const SAMPLE_LAG_SECONDS: f64 = 15.0;
+const BOOT_POLL: Poll = Poll { fraction: 8, millis: 100..=2000 };
 
-/// The source whose node is up and has the most memory left, or the fewest of our VMs where memory cannot be read.
-/// A node that has lately been `silent` comes last.
-pub fn place<'a>(
-    sources: &'a [Source],
-    inventory: &Inventory,
-    placed: &[Placed],
-    silent: impl Fn(&str) -> bool,
-) -> Option<&'a Source> {
-    let candidates = sources.iter().filter(|source| !inventory.is_down(&source.node)).filter_map(|source| {
-        let ours = || placed.iter().filter(|vm| vm.node == source.node);
-        let node = inventory.nodes.get(&source.node)?;
-        let unseen =
-            ours().map(|vm| vm.memory.saturating_sub(sampled(vm, inventory)).max(0)).fold(0, i64::saturating_add);
-        let free = node.maxmem.zip(node.mem).map(|(total, used)| total.saturating_sub(used).saturating_sub(unseen));
-        let rank = (!silent(&source.node), free, std::cmp::Reverse(ours().count()));
-        free.is_none_or(|free| free >= source.memory).then_some((rank, source))
-    });
-    // Among equals, the first listed.
-    candidates.rev().max_by_key(|(rank, _)| *rank).map(|(_, source)| source)
-}
-
-/// How much of a VM's memory its node's figure includes. A guest may touch the rest at any time.
-fn sampled(vm: &Placed, inventory: &Inventory) -> i64 {
-    let guest = inventory.guests.get(&vm.vmid).filter(|guest| guest.node == vm.node && guest.status == "running");
-    let guest = guest.filter(|guest| {
-        vm.age >= SAMPLE_LAG_SECONDS && guest.uptime.is_some_and(|up| up as f64 <= vm.age + SAMPLE_LAG_SECONDS)
-    });
-    guest.and_then(|guest| guest.memhost.or(guest.mem)).unwrap_or(0)
+#[derive(Clone, Copy)]
+pub struct Timers {
+    pub resync: Duration,
+    /// How long a clone whose reply was lost may take to appear.
+    pub clone_settle: Duration,
 }
 
 #[derive(Debug, PartialEq)]
-pub enum Cleanup {
-    /// Our clone may be under way, or may yet begin.
-    Settle,
+pub enum Work<'a, Order> {
+    Clone(Order),
+    AwaitClone(&'a str),
+    Discard(Discard),
+    Boot,
+    Clean,
+    Verify,
+    Rest,
+}
+
+pub fn work<Order>(slot: &Slot, suspect: bool, order: Option<Order>) -> Work<'_, Order> {
+    match (slot.vm_state, order, &slot.vm_task) {
+        (VmState::Cloning, Some(order), _) => Work::Clone(order),
+        (_, Some(_), _) => Work::Discard(Discard { never_made: true, ..Discard::because("it is no longer wanted") }),
+        (VmState::Cloning, None, Some(task)) => Work::AwaitClone(task),
+        (VmState::Cloning, None, None) => Work::Discard(Discard::because("the clone's outcome is unknown")),
+        (VmState::Starting, ..) => Work::Boot,
+        (VmState::Dirty | VmState::Blocked, ..) => Work::Clean,
+        // Another writer's lease comes with a VM that is none of our business.
+        (VmState::Absent, ..) if suspect && !slot.leased => Work::Verify,
+        (VmState::Ready, ..) if suspect => Work::Verify,
+        (VmState::Absent | VmState::Ready, ..) => Work::Rest,
+    }
+}
+
+pub enum Check {
+    Sound,
+    Ours(Own),
+    Discard(Discard),
+}
+
+/// Compares a settled slot with what is on its vmid.
+pub fn check(slot: &Slot, found: Found) -> Check {
+    match found {
+        Found::Nothing if slot.vm_state == VmState::Absent => Check::Sound,
+        Found::Hidden if slot.handed_over => Check::Sound,
+        found => found.expect(slot.vmid, slot.vm_token).map_or_else(Check::Discard, Check::Ours),
+    }
+}
+
+/// Why there can be no clone onto a vmid that holds this.
+pub fn occupied(slot: &Slot, occupant: Found) -> Option<Discard> {
+    let why = Some(occupant).filter(|occupant| *occupant != Found::Nothing)?.expect(slot.vmid, None).err()?;
+    Some(Discard { never_made: true, ..why })
+}
+
+/// What is to be avoided after a failed clone.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Blame {
+    Vm,
+    Node,
+    Storage,
+    Proxmox,
+}
+
+pub fn clone_failed(slot: &Slot, error: &Error) -> (Discard, Blame) {
+    // A task may leave something behind. A refused call does not, nor a task that could not have the vmid.
+    let never_made = matches!(error.fate, Fate::NotSent | Fate::Refused(_)) || error.is(Cause::VmidTaken);
+    let plain = Discard { never_made, ..Discard::because(format!("cannot clone: {}", error.advice())) };
+    match (error.fate, error.cause) {
+        (Fate::Unknown, _) => (Discard::because(format!("the clone's outcome is unknown: {error}")), Blame::Proxmox),
+        (_, Cause::NodeDown) => (plain, Blame::Node),
+        (_, Cause::VolumeExists) => (
+            Discard { blocks: Some(Obstacle::LeftoverVolume), message: leftover_volume(slot, error), ..plain },
+            Blame::Vm,
+        ),
+        (_, cause) if cause.is_storage() => (plain, Blame::Storage),
+        (fate, _) if fate != Fate::NotSent && error.class() == Class::Definite => {
+            (Discard { spends: true, ..plain }, Blame::Vm)
+        }
+        _ => (plain, Blame::Proxmox),
+    }
+}
+
+fn leftover_volume(Slot { vmid, node, .. }: &Slot, error: &Error) -> String {
+    let volume = error.volume().unwrap_or_default();
+    format!(
+        "no VM can be cloned onto vmid {vmid} while the volume {volume} is left over; if nothing uses it, \
+         run as root on {node}: pvesm free STORAGE:{volume}"
+    )
+}
+
+pub fn needs_agent(slot: &Slot) -> bool {
+    slot.needs_agent || slot.pool.recipe.wait_for_agent
+}
+
+/// The VM, if it is fit to be started and made ready.
+pub fn unused(slot: &Slot, found: Found) -> Result<Own, Discard> {
+    let unfit = |why: &str| Err(Discard::because(format!("VM {} {why}", slot.vmid)));
+    // Whatever removes each new VM would otherwise be given new ones for ever.
+    let spends = found == Found::Nothing && slot.vm_ready.is_none();
+    let own = found.expect(slot.vmid, slot.vm_token).map_err(|why| Discard { spends, ..why })?;
+    if own.marker.job.is_some() {
+        return unfit("has been used");
+    }
+    // A warm VM comes here again if its job needs the agent.
+    if slot.vm_ready.as_ref().is_some_and(|ready| ready.digest != own.config.digest) {
+        return unfit("was changed after it became ready");
+    }
+    if needs_agent(slot) && !own.config.has_agent() {
+        let template = slot.vm_template.unwrap_or_default();
+        let why = format!("template {template} has no guest agent; install one, and run: qm set {template} --agent 1");
+        return Err(Discard::spending(why));
+    }
+    Ok(own)
+}
+
+/// `None` if the same VM is worth another try.
+pub fn start_failed(slot: &Slot, error: &Error) -> Option<Discard> {
+    let spends = error.class() == Class::Definite;
+    let why = Discard { spends, ..Discard::because(format!("cannot start VM {}: {}", slot.vmid, error.advice())) };
+    // Another node's storage may do.
+    (spends || error.cause.is_storage()).then_some(why)
+}
+
+#[derive(Debug)]
+pub enum Probe {
+    Ready(Vec<(String, String)>),
+    NotYet(Duration),
+    Discard(Discard),
+    HeldUp(Error),
+}
+
+pub fn probed(slot: &Slot, answer: proxmox::Result<Vec<(String, String)>>) -> Probe {
+    let (vmid, recipe) = (slot.vmid, &slot.pool.recipe);
+    let (hopeless, cause) = match answer {
+        Ok(addresses) if addresses.is_empty() && recipe.wait_for_address => {
+            (false, "the guest has no IP address".into())
+        }
+        Ok(addresses) => return Probe::Ready(addresses),
+        Err(error) if slot.vm_ready.is_some() && error.is(Cause::NotRunning) => {
+            return Probe::Discard(Discard::because(format!("VM {vmid} is not running")));
+        }
+        Err(error) if error.fate == Fate::Refused(500) => (error.is(Cause::NotRunning), error.to_string()),
+        Err(error) => return Probe::HeldUp(error),
+    };
+    let waited = slot.vm_started_at.map(|at| between(at, slot.now)).unwrap_or_default();
+    if hopeless || waited >= seconds(recipe.ready_timeout_seconds) {
+        return Probe::Discard(Discard::spending(format!(
+            "VM {vmid} was not ready after {} s: {cause}",
+            waited.as_secs()
+        )));
+    }
+    Probe::NotYet(BOOT_POLL.pause(waited))
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Cleanup<'a> {
+    Wait(Duration),
     Vacate,
+    /// Our clone has had its effect.
+    CloseClone,
     Destroy(Own),
     /// Ours, or what is left of it, under this lock.
     Locked(String),
     Discard(Discard),
+    /// To see whether a leftover volume is still there.
+    TryClone(&'a Source),
+    EndTrial,
 }
 
 /// Whether a clone of unknown outcome may still take effect.
-pub fn settling(slot: &Slot, settle: Duration) -> bool {
-    slot.vm_clone_open && slot.vm_created_at.is_some_and(|at| between(at, slot.now) < settle)
+pub fn settling(slot: &Slot, timers: Timers) -> bool {
+    slot.vm_clone_open && slot.vm_created_at.is_some_and(|at| between(at, slot.now) < timers.clone_settle)
 }
 
-pub fn cleanup(slot: &Slot, found: Found, settle: Duration) -> Cleanup {
-    let settling = settling(slot, settle);
+pub fn cleanup(slot: &Slot, found: Found, timers: Timers) -> Cleanup<'_> {
+    let (settling, settle) = (settling(slot, timers), Cleanup::Wait(timers.clone_settle / 20));
     let found = match found {
-        Found::Nothing | Found::Stub(_) | Found::Hidden if settling => return Cleanup::Settle,
+        Found::Nothing | Found::Stub(_) | Found::Hidden if settling => return settle,
+        Found::Nothing if slot.problem == Some(Obstacle::LeftoverVolume) => return trial(slot, timers),
         Found::Nothing => return Cleanup::Vacate,
         Found::Stub(lock) if slot.vm_token.is_some() => return Cleanup::Locked(lock),
         found => found,
     };
+    let is_known =
+        |why: &Discard| slot.vm_state == VmState::Blocked && slot.problem_message.as_ref() == Some(&why.message);
     match found.expect(slot.vmid, slot.vm_token) {
+        // The sweep wakes the slot sooner if the guest goes.
+        Err(why) if is_known(&why) => Cleanup::Wait(timers.resync * 6),
         Err(why) => Cleanup::Discard(why),
         Ok(own) => match own.config.lock.clone() {
-            Some(lock) if lock == "clone" && settling => Cleanup::Settle,
+            Some(lock) if lock == "clone" && settling => settle,
             Some(lock) if lock != "suspended" => Cleanup::Locked(lock),
+            _ if slot.vm_clone_open => Cleanup::CloseClone,
             _ => Cleanup::Destroy(own),
         },
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::controller::ownership::Marker;
-    use crate::proxmox::cluster::Resource;
-    use crate::proxmox::config::Config;
-    use jiff::Timestamp;
-    use uuid::Uuid;
-
-    #[test]
-    fn only_a_vm_with_the_recorded_token_is_destroyed() {
-        let (token, other) = (Uuid::from_u128(1), Uuid::from_u128(2));
-        let slot = |open, age| Slot {
-            vm_token: Some(token),
-            vm_clone_open: open,
-            vm_created_at: Some(Timestamp::UNIX_EPOCH),
-            now: Timestamp::constant(age, 0),
-            ..Slot::default()
-        };
-        let ours = |token, lock: Option<&str>| {
-            let config = Config { lock: lock.map(Into::into), ..Config::default() };
-            Found::Ours(Own { config, marker: Marker { token, ..Marker::default() }, ..Own::default() })
-        };
-        let stub = || Found::Stub("clone".into());
-        for (slot, found, expected) in [
-            (slot(false, 0), ours(token, None), "destroy"),
-            (slot(true, 0), ours(token, None), "destroy"),
-            (slot(false, 0), ours(token, Some("suspended")), "destroy"),
-            (slot(false, 0), ours(token, Some("backup")), "locked"),
-            (slot(true, 59), ours(token, Some("clone")), "settle"),
-            (slot(true, 60), ours(token, Some("clone")), "locked"),
-            (slot(false, 0), ours(other, None), "adopt"),
-            (slot(false, 0), Found::Nothing, "vacate"),
-            (slot(true, 59), Found::Nothing, "settle"),
-            (slot(true, 60), Found::Nothing, "vacate"),
-            (slot(true, 59), stub(), "settle"),
-            (slot(true, 60), stub(), "locked"),
-            (Slot::default(), stub(), "StuckLock"),
-            (slot(true, 59), Found::Hidden, "settle"),
-            (slot(true, 60), Found::Hidden, "ForeignGuest"),
-            (slot(true, 0), Found::Foreign("a template".into()), "ForeignGuest"),
-        ] {
-            let planned = match cleanup(&slot, found.clone(), Duration::from_secs(60)) {
-                Cleanup::Settle => "settle",
-                Cleanup::Vacate => "vacate",
-                Cleanup::Destroy(_) => "destroy",
-                Cleanup::Locked(_) => "locked",
-                Cleanup::Discard(why) => why.blocks.or(why.adopts.map(|_| "adopt")).unwrap_or("discard"),
-            };
-            assert_eq!(planned, expected, "{found:?}");
-        }
-    }
-
-    fn cluster(nodes: &[(Option<i64>, bool)]) -> (Vec<Source>, Inventory) {
-        let mut inventory = Inventory::default();
-        let sources = nodes.iter().enumerate().map(|(index, &(maxmem, up))| {
-            let status = if up { "online" } else { "offline" }.into();
-            inventory
-                .nodes
-                .insert(index.to_string(), Resource { maxmem, mem: maxmem.map(|_| 1), status, ..Resource::default() });
-            Source { node: index.to_string(), memory: 4, ..Source::default() }
-        });
-        (sources.collect(), inventory)
-    }
-
-    fn fill(sources: &[Source], inventory: &Inventory, limit: i32) -> Vec<Placed> {
-        let mut placed = Vec::new();
-        for vmid in 0..limit {
-            let source = place(sources, inventory, &placed, |_| false);
-            placed.extend(source.map(|source| Placed {
-                vmid,
-                node: source.node.clone(),
-                memory: source.memory,
-                age: 0.0,
-            }));
-        }
-        placed
-    }
-
-    #[test]
-    fn a_burst_fills_the_nodes_that_are_up_and_overcommits_none() {
-        for seed in 0..200 {
-            let mut random = fastrand::Rng::with_seed(seed);
-            let nodes: Vec<_> =
-                (0..random.usize(1..5)).map(|_| (Some(random.i64(1..60)), random.u8(..4) > 0)).collect();
-            let (sources, inventory) = cluster(&nodes);
-            let placed = fill(&sources, &inventory, 100);
-            for (index, (memory, up)) in nodes.into_iter().enumerate() {
-                let count = placed.iter().filter(|vm| vm.node == index.to_string()).count() as i64;
-                assert_eq!(count, if up { (memory.unwrap() - 1) / 4 } else { 0 }, "seed {seed}");
-            }
-        }
-    }
-
-    #[test]
-    fn without_memory_figures_vms_are_spread_by_count() {
-        let (sources, inventory) = cluster(&[(None, true); 3]);
-        let nodes: String = fill(&sources, &inventory, 7).into_iter().map(|vm| vm.node).collect();
-        assert_eq!(nodes, "0120120");
-    }
-
-    #[test]
-    fn a_vm_that_the_figures_show_is_not_counted_twice() {
-        let (sources, mut inventory) = cluster(&[(Some(9), true)]);
-        inventory.nodes.get_mut("0").unwrap().mem = Some(5);
-        for (age, uptime, fits) in [(60.0, 55, true), (5.0, 3, false), (60.0, 900, false)] {
-            let guest = Resource {
-                node: "0".into(),
-                status: "running".into(),
-                mem: Some(4),
-                uptime: Some(uptime),
-                ..Resource::default()
-            };
-            inventory.guests.insert(7, guest);
-            let placed = [Placed { vmid: 7, node: "0".into(), memory: 4, age }];
-            assert_eq!(place(&sources, &inventory, &placed, |_| false).is_some(), fits, "{age} {uptime}");
-        }
+fn trial(slot: &Slot, timers: Timers) -> Cleanup<'_> {
+    let is_due = slot.vm_created_at.is_none_or(|at| between(at, slot.now) >= timers.resync * 6);
+    match slot.pool.recipe.sources.iter().find(|source| source.node == slot.node) {
+        _ if slot.vm_token.is_some() => Cleanup::EndTrial,
+        _ if !is_due || slot.pool.not_ready.is_some() || slot.pool.paused => Cleanup::Wait(timers.resync),
+        Some(source) => Cleanup::TryClone(source),
+        None => Cleanup::Vacate,
     }
 }
+
+#[cfg(test)]
+mod tests;

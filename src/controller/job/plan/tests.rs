@@ -36,10 +36,10 @@ fn check(job: &AnalysisJob, cases: &[(&[StageRow], &str)]) {
     for (index, (rows, expected)) in cases.iter().enumerate() {
         let planned = match plan(job, rows) {
             Step::End(ending) | Step::EndIfStillThere(ending) => {
-                ending.reason.unwrap_or(format!("{:?}", ending.outcome))
+                ending.reason.map_or(format!("{:?}", ending.outcome), |reason| reason.name().into())
             }
             Step::Collect { otherwise, .. } => {
-                format!("Collect {}", otherwise.and_then(|ending| ending.reason).unwrap_or_default())
+                format!("Collect {}", otherwise.and_then(|ending| ending.reason).map_or("", Reason::name))
             }
             Step::HandOver(_) => "HandOver".into(),
             Step::SendCommand(_) => "SendCommand".into(),
@@ -54,6 +54,7 @@ fn a_job_moves_through_its_stages() {
     let twin = |alike, ended| StageRow { twin: Some(Twin { id: 7, job: "old".into(), alike, ended }), ..waiting(0) };
     let kept = |lease| StageRow { kept: true, lease, ..ended(Outcome::Succeeded) };
     let same_type = StageRow { target: Some(Pool::default()), ..waiting(0) };
+    let troubled = Pool { trouble: Some(crate::model::reasons::PoolFault::VmLocked), ..Pool::default() };
     let expired = StageRow { lease: None, lease_end: Some(("LeaseExpired".into(), None)), ..running(0) };
     check(
         &job(json!({"timed": {"seconds": 10}}), json!({}), Value::Null),
@@ -61,11 +62,14 @@ fn a_job_moves_through_its_stages() {
             (&[], "Enqueue"),
             (&[waiting(40)], "Wait(Some(60s))"),
             (&[waiting(100)], "QueueTimeout"),
-            (&[row(State::Granted, Some(VmState::Pending), 100)], "QueueTimeout"),
+            (
+                &[StageRow { target: Some(troubled), ..row(State::Granted, Some(VmState::Cloning), 100) }],
+                "QueueTimeout",
+            ),
             (&[row(State::Granted, Some(VmState::Cloning), 100)], "Wait(None)"),
             (&[row(State::Granted, Some(VmState::Ready), 100)], "HandOver"),
             (&[StageRow { priority: 5, ..waiting(0) }], "Requeue"),
-            (&[StageRow { hold: Some("AnalysisBusy".into()), ..waiting(0) }], "Requeue"),
+            (&[StageRow { hold: Some(Wait::AnalysisBusy), ..waiting(0) }], "Requeue"),
             (&[running(4)], "Wait(Some(6s))"),
             (&[running(10)], "Succeeded"),
             (&[expired], "LeaseExpired"),
@@ -88,6 +92,7 @@ fn a_finish_annotation_counts_as_success_only_from_a_worker_that_has_its_vm() {
         (&worker, " Succeeded\n", "WorkerFailed", "Succeeded"),
         (&worker, "SKIP-REST", "WorkerFailed", "SkipRest"),
         (&worker, "done", "WorkerFailed", "WorkerFailed"),
+        (&timed, "released", "LeaseReleased", "LeaseReleased"),
         (&timed, "failed", "WorkerFailed", "WorkerFailed"),
         (&timed, "succeeded", "WorkerFailed", "WorkerFailed"),
     ] {
@@ -99,7 +104,7 @@ fn a_finish_annotation_counts_as_success_only_from_a_worker_that_has_its_vm() {
 #[test]
 fn a_command_is_sent_once_and_only_after_the_status_shows_the_hand_over() {
     let exec = json!({"exec": {"command": ["true"]}});
-    check(&job(exec.clone(), json!({}), Value::Null), &[(&[running(0)], "Wait(Some(0ns))")]);
+    check(&job(exec.clone(), json!({}), Value::Null), &[(&[running(0)], "Report")]);
     let sent = |command_pid, seconds| StageRow { command_sent: true, command_pid, ..running(seconds) };
     check(
         &job(exec, json!({}), json!({"stages": [{"name": "a", "startTime": "2000-01-01T00:00:00Z"}]})),
@@ -127,10 +132,59 @@ fn a_heartbeat_is_recorded_once() {
 fn a_workers_window_starts_once_the_status_shows_the_hand_over() {
     let lease = |stale_seconds| Some(Lease { stale_seconds, ..Lease::default() });
     let row = |window| [StageRow { stale_seconds: Some(5), lease: lease(window), ..running(0) }];
-    check(&job(json!({"worker": {}}), json!({}), Value::Null), &[(&row(None), "Wait(Some(0ns))")]);
+    check(&job(json!({"worker": {}}), json!({}), Value::Null), &[(&row(None), "Report")]);
     let status = json!({"stages": [{"name": "a", "startTime": "2000-01-01T00:00:00Z"}]});
     check(
         &job(json!({"worker": {}}), json!({}), status),
         &[(&row(None), "StartWindow"), (&row(Some(5)), "Wait(None)")],
     );
+}
+
+#[test]
+fn planning_again_after_acting_only_waits_and_no_stage_is_handed_over_twice() {
+    let kinds = [json!({"timed": {"seconds": 10}}), json!({"worker": {}}), json!({"exec": {"command": ["true"]}})];
+    for seed in 0..500 {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let annotations = [json!({}), json!({HEARTBEAT: "1"}), json!({"finish.sandpool.dev/a": "failed"})];
+        let mut job = job(kinds[random.usize(..3)].clone(), annotations[random.usize(..3)].clone(), Value::Null);
+        let mut rows: Vec<StageRow> = Vec::new();
+        for seconds in (0..200).step_by(random.usize(5..60)) {
+            if let Some(row) = rows.last_mut() {
+                row.now = Timestamp::constant(seconds, 0);
+                if row.state == State::Waiting && random.bool() {
+                    (row.state, row.lease) = (State::Granted, running(0).lease);
+                }
+            }
+            job.spec.priority = random.i32(0..2);
+            let rests = (0..12).any(|_| !act(&mut job, &mut rows, seed));
+            assert!(rests && !act(&mut job, &mut rows, seed), "seed {seed}: {rows:?}");
+        }
+    }
+}
+
+/// Does to the rows what the next step would. False if that is nothing.
+fn act(job: &mut AnalysisJob, rows: &mut Vec<StageRow>, seed: u64) -> bool {
+    let observed = job.clone();
+    match (plan(&observed, rows), rows.last_mut()) {
+        (Step::Wait(_) | Step::Collect { otherwise: None, .. }, _) => return false,
+        (Step::Enqueue, _) => rows.push(waiting(0)),
+        (Step::Report, _) => {
+            let shown = Value::from_iter(rows.iter().map(|row| json!({"name": "", "startTime": row.handed_over_at})));
+            job.status = serde_json::from_value(json!({"stages": shown})).unwrap();
+        }
+        (Step::Requeue, Some(row)) => row.priority = job.spec.priority,
+        (Step::HandOver(stage), Some(row)) => {
+            assert!(row.handed_over_at.replace(row.now).is_none(), "seed {seed}");
+            (row.state, row.stale_seconds) = (State::Running, stage.worker.as_ref().map(|_| 5));
+        }
+        (Step::StartWindow, Some(row)) => row.lease.as_mut().unwrap().stale_seconds = row.stale_seconds,
+        (Step::Heartbeat(value), Some(row)) => row.heartbeat = Some(value),
+        (Step::SendCommand(_), Some(row)) => assert!(row.command_pid.replace(1).is_none(), "seed {seed}"),
+        (Step::End(ending) | Step::EndIfStillThere(ending), Some(row)) => {
+            (row.state, row.outcome, row.lease) = (State::Ended, Some(ending.outcome), None);
+        }
+        (Step::Close, Some(row)) => row.closed_at = Some(row.now),
+        (other, _) => panic!("seed {seed}: {other:?}"),
+    }
+    true
 }

@@ -1,7 +1,7 @@
 //! The grant alone, commit included, on databases that the controller has migrated and then left.
 
 use anyhow::{Context, Result, ensure};
-use serde_json::Value;
+use serde_json::{Value, json};
 use sqlx::postgres::{PgConnectOptions, PgPoolOptions};
 use sqlx::{AssertSqlSafe, PgPool};
 use stack::Stack;
@@ -101,13 +101,20 @@ async fn fill(stack: &Stack, slots: i32, eligible: i32, ineligible: i32) -> Resu
 /// Times one grant, then frees its slot and sends its stage to the back of the queue.
 async fn grant(db: &PgPool) -> Result<f64> {
     let mut connection = db.acquire().await?;
-    let next = sqlx::query_scalar::<_, Value>("SELECT sandpool.grant_next($1)").bind("bench");
-    let (millis, granted) = timed(next.fetch_one(&mut *connection)).await;
+    let look_and_grant = async {
+        let queues: Value = sqlx::query_scalar("SELECT sandpool.queues(16)").fetch_one(&mut *connection).await?;
+        let (line, source) = (&queues["lines"][0], json!({"node": "pve1", "template": 9000, "memory": 1}));
+        let clone = json!({"token": uuid::Uuid::new_v4(), "source": source});
+        let decision =
+            json!({"pool": line["pool"]["uid"], "revision": "1", "stage": line["heads"][0]["id"], "clone": clone});
+        sqlx::query_scalar::<_, Value>("SELECT sandpool.carry_out($1)").bind(decision).fetch_one(&mut *connection).await
+    };
+    let (millis, granted) = timed(look_and_grant).await;
     let undo = "
         WITH stage AS (UPDATE sandpool.stages SET state = 'waiting', lease_id = NULL, vmid = NULL, created_at = now()
                        WHERE id = (SELECT stage_id FROM vm_pool_leases WHERE vmid = $1))
-        UPDATE vm_pool_leases SET status = 'released', end_reason = 'Requeued' WHERE vmid = $1";
-    let undone = sqlx::query(undo).bind(granted?["vmid"].as_i64()).execute(&mut *connection).await?;
+        UPDATE vm_pool_leases SET status = 'released', end_reason = 'Requeued', vm_state = 'absent', vm_token = NULL WHERE vmid = $1";
+    let undone = sqlx::query(undo).bind(granted?["slot"]["vmid"].as_i64()).execute(&mut *connection).await?;
     ensure!(undone.rows_affected() == 1, "no slot was granted");
     Ok(millis)
 }

@@ -43,9 +43,10 @@ async fn each(prefix: &str, count: usize, work: impl AsyncFn(&str) -> Result<()>
 pub async fn throughput(args: &Args, report: &mut Report) -> Result<()> {
     let rig = start(args, 64).await;
     let (bare, batch, rounds) = (rig.bare().await?, args.size(1000, 10), args.size(3, 1));
-    let (mut ours, mut floor, mut writes) = (0.0, 0.0, 0.0);
+    let [mut ours, mut floor, mut writes, mut statements, mut commits] = [0.0; 5];
     for round in 0..rounds {
         let (prefix, before) = (format!("job-{round}"), rig.controller_writes().await?);
+        let earlier = rig.statements_and_commits().await?;
         let (millis, statuses) = recording(
             &rig,
             batch,
@@ -57,6 +58,8 @@ pub async fn throughput(args: &Args, report: &mut Report) -> Result<()> {
         .await?;
         ours += millis;
         rig.until_settled("bench").await;
+        let later = rig.statements_and_commits().await?;
+        (statements, commits) = (statements + later.0 - earlier.0, commits + later.1 - earlier.1);
         writes += rig.controller_writes().await? - before;
         floor += each(&prefix, batch, async |name| bare.run(instant_job(name), &statuses[name]).await).await?;
     }
@@ -64,6 +67,8 @@ pub async fn throughput(args: &Args, report: &mut Report) -> Result<()> {
     let rate = |millis: f64| jobs / millis * 1000.0;
     report.add("One-stage jobs a second", "", rate(ours), rate(floor), Target::AtLeastTimes(0.5));
     report.add("Kubernetes writes per one-stage job", "", writes / jobs, None, Target::AtMost(4.0));
+    report.add("SQL statements per one-stage job", "", statements / jobs, None, Target::AtMost(12.0));
+    report.add("Commits per one-stage job", "", commits / jobs, None, Target::AtMost(7.0));
     Ok(())
 }
 

@@ -25,7 +25,7 @@ pub struct Bare {
 impl Rig {
     /// Proxmox's tasks take no time.
     pub async fn start(args: &Args) -> Self {
-        let stack = Stack::start(&args.binary).await;
+        let stack = Stack::start_own(&args.binary).await;
         stack.proxmox.configure(|s| [s.clone_time, s.start_time, s.stop_time, s.destroy_time] = [Duration::ZERO; 4]);
         let controller = stack.install_with(|command| {
             if !args.tiny {
@@ -71,6 +71,14 @@ impl Rig {
 
     pub async fn get(&self, path: &str) -> Result<String> {
         Ok(self.stack.kube.request_text(hyper::Request::get(path).body(Vec::new())?).await?)
+    }
+
+    /// As PostgreSQL counts them: the statements that it has been sent, and the transactions that have written.
+    pub async fn statements_and_commits(&self) -> Result<(f64, f64)> {
+        sqlx::raw_sql("CREATE EXTENSION IF NOT EXISTS pg_stat_statements").execute(&self.stack.db).await?;
+        let count =
+            "SELECT sum(calls)::float8, pg_snapshot_xmax(pg_current_snapshot())::text::float8 FROM pg_stat_statements";
+        Ok(sqlx::query_as(count).fetch_one(&self.stack.db).await?)
     }
 
     /// As the API server counts them: every write of a kind that the controller makes and the benchmark does not.

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 
+use jiff::Timestamp;
 use serde_json::Value;
 use stack::judge::{last_marked, stamp};
 use stack::manifests::Manifest;
@@ -12,12 +13,21 @@ use crate::clients::{Hold, Job, Kind};
 /// The entries of the VMs that were marked for each `namespace/job/stage`.
 type Marked<'a> = HashMap<&'a str, Vec<&'a Entry>>;
 
-pub fn breaches(record: &[Entry], jobs: &[Job], holds: &[Hold]) -> Vec<String> {
+/// A time in which a reply could be lost: for every VM, or for those on one vmid.
+pub struct Upset {
+    pub vmid: Option<u32>,
+    pub from: Timestamp,
+    pub until: Timestamp,
+}
+
+/// `record` runs until the pools have been deleted.
+pub fn breaches(record: &[Entry], jobs: &[Job], holds: &[Hold], upsets: &[Upset]) -> Vec<String> {
     let mut marked = Marked::new();
     for entry in record.iter().filter(|entry| entry.made_by == Actor::Api) {
         stamp(&entry.description).into_iter().for_each(|stamp| marked.entry(stamp).or_default().push(entry));
     }
     let mut breaches = stack::judge::breaches(record);
+    breaches.extend(leaks(record));
     for (index, hold @ Hold { holder, vmid, .. }) in holds.iter().enumerate() {
         let overlaps = |other: &&Hold| other.vmid == *vmid && other.from < hold.until && hold.from < other.until;
         let rivals = holds[..index].iter().filter(overlaps);
@@ -31,10 +41,27 @@ pub fn breaches(record: &[Entry], jobs: &[Job], holds: &[Hold]) -> Vec<String> {
     for job in jobs.iter().filter(|job| job.kind != Kind::Deleted) {
         let stages = job.spec["stages"].as_array().into_iter().flatten().zip(0..);
         let verdicts = stages.map(|(spec, index)| judge_stage(job, spec, &job.status["stages"][index], &marked));
-        let verdicts = verdicts.chain([judge_outcome(job, &marked)]).flatten();
+        let verdicts = verdicts.chain([judge_outcome(job, &marked, upsets)]).flatten();
         breaches.extend(verdicts.map(|verdict| format!("{verdict}: {} ({:?}) {}", job.name, job.kind, job.status)));
     }
     breaches
+}
+
+fn leaks(record: &[Entry]) -> impl Iterator<Item = String> {
+    let latest: HashMap<u64, &Entry> = record.iter().map(|entry| (entry.instance, entry)).collect();
+    let left = latest.into_values().filter(|entry| entry.made_by == Actor::Api && entry.action != Action::Destroyed);
+    left.map(|entry| format!("promise 4: VM {} is left: {entry:?}", entry.vmid))
+}
+
+/// Whether something struck between the stamp of a stage's VM and its stop.
+fn was_upset(entries: &[&Entry], upsets: &[Upset]) -> bool {
+    let instance = last_marked(entries.iter().copied());
+    let mut own = entries.iter().filter(|entry| Some(entry.instance) == instance);
+    let Some(first) = own.next() else { return false };
+    let end = own.find(|entry| entry.action == Action::Stopped).map_or(Timestamp::MAX, |stop| stop.at);
+    upsets
+        .iter()
+        .any(|upset| upset.vmid.is_none_or(|vmid| vmid == first.vmid) && upset.from <= end && first.at <= upset.until)
 }
 
 fn entries<'a>(marked: &'a Marked, job: &Job, stage: &str) -> &'a [&'a Entry] {
@@ -65,7 +92,8 @@ fn judge_stage(job: &Job, spec: &Value, status: &Value, marked: &Marked) -> Opti
 }
 
 /// A job fails only by its own plan, or because its VM or its command's answer was really lost.
-fn judge_outcome(job: &Job, marked: &Marked) -> Option<&'static str> {
+fn judge_outcome(job: &Job, marked: &Marked, upsets: &[Upset]) -> Option<&'static str> {
+    let upset = was_upset(entries(marked, job, "one"), upsets);
     let mut entries = ["one", "two"].into_iter().flat_map(|stage| entries(marked, job, stage));
     let disturbed = entries.any(|entry| entry.actor == Actor::Person && entry.action != Action::Migrated);
     let has_command = job.spec["stages"][0]["exec"].is_object();
@@ -77,8 +105,92 @@ fn judge_outcome(job: &Job, marked: &Marked) -> Option<&'static str> {
         }
         ("Succeeded" | "Replayed", _) => None,
         ("VmLost", _) if disturbed => None,
-        ("ResultLost", _) if has_command => None,
+        ("ResultLost", _) if has_command && upset => None,
+        ("ResultLost", _) => Some("promise 6: a result was lost though no fault explains it"),
         ("LeaseExpired" | "LeaseReleased" | "VmLost", _) => Some("promise 5: a live lease was ended"),
         _ => Some("promise 6: the job should have waited, not failed"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use serde_json::json;
+    use stack::judge::made_up;
+    use stack::manifests::{exec, timed};
+
+    const STAGE: &str = "default/j/one";
+
+    fn life(ran: Action, stopped_at: i64) -> Vec<Entry> {
+        let steps = [(10, Action::Configured), (11, ran), (stopped_at, Action::Stopped), (30, Action::Destroyed)];
+        steps.map(|(second, action)| made_up(second, action, 1, STAGE)).into()
+    }
+
+    fn job(kind: Kind, stage: Value, reason: Option<&str>) -> Job {
+        let phase = if reason.is_some() { "Failed" } else { "Succeeded" };
+        let status = json!({"phase": phase, "reason": reason, "stages": [{"vmid": 9100, "phase": phase}]});
+        Job { name: "j".into(), kind, spec: json!({"stages": [stage]}), status }
+    }
+
+    fn hold(from: i64, until: i64) -> Hold {
+        Hold {
+            holder: from.to_string(),
+            vmid: 9100,
+            from: Timestamp::constant(from, 0),
+            until: Timestamp::constant(until, 0),
+        }
+    }
+
+    #[track_caller]
+    fn assert_verdict(breaches: Vec<String>, expected: &str) {
+        assert!(
+            breaches.len() == usize::from(!expected.is_empty()) && breaches.concat().starts_with(expected),
+            "{breaches:?}"
+        );
+    }
+
+    #[test]
+    fn a_job_is_judged_by_what_became_of_its_vm() {
+        let (command, sound) = (|| exec("one", "windows", "true"), || life(Action::Exec, 20));
+        for (record, job, expected) in [
+            (sound(), job(Kind::Chain, command(), None), ""),
+            (
+                sound(),
+                job(Kind::Chain, exec("one", "linux", "true"), None),
+                "promise 1: the VM came from another pool's",
+            ),
+            (life(Action::Configured, 20), job(Kind::Chain, command(), None), "promise 2: a command that never ran"),
+            (Vec::new(), job(Kind::Chain, command(), None), "promise 2: the status shows another VM"),
+            (sound()[..3].to_vec(), job(Kind::Chain, command(), None), "promise 4: VM 9100 is left"),
+            (
+                life(Action::Configured, 12),
+                job(Kind::Timed, timed("one", "windows", 5), None),
+                "promise 5: a timed stage was cut",
+            ),
+            (sound(), job(Kind::Worker, command(), Some("LeaseExpired")), "promise 5: a live lease was ended"),
+            (sound(), job(Kind::Chain, command(), Some("ProvisioningFailed")), "promise 6: the job should have waited"),
+            (sound(), job(Kind::Replay, command(), None), "promise 7: a repeated job took a VM"),
+        ] {
+            assert_verdict(breaches(&record, &[job], &[], &[]), expected);
+        }
+    }
+
+    #[test]
+    fn holders_are_judged_by_when_they_held() {
+        assert_verdict(breaches(&[], &[], &[hold(0, 5), hold(5, 9)], &[]), "");
+        assert_verdict(breaches(&[], &[], &[hold(0, 6), hold(5, 9)], &[]), "promise 1: 5 and 0 both held 9100");
+        assert_verdict(breaches(&life(Action::Exec, 20), &[], &[hold(15, 25)], &[]), "promise 5: Stopped on 9100");
+    }
+
+    #[test]
+    fn only_a_fault_at_its_time_and_place_excuses_a_lost_result() {
+        for (vmid, second, excused) in
+            [(None, 15, true), (Some(9100), 15, true), (Some(9101), 15, false), (None, 25, false)]
+        {
+            let at = Timestamp::constant(second, 0);
+            let lost = job(Kind::Chain, exec("one", "windows", "true"), Some("ResultLost"));
+            let verdict = breaches(&life(Action::Exec, 20), &[lost], &[], &[Upset { vmid, from: at, until: at }]);
+            assert_verdict(verdict, if excused { "" } else { "promise 6: a result was lost" });
+        }
     }
 }

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use fastrand::Rng;
+use jiff::Timestamp;
 use serde_json::json;
 use stack::Controller;
 use stack::judge::stamp;
@@ -41,7 +42,8 @@ pub async fn on_servers(run: &Run, replicas: &mut [Controller; 2], mut random: R
             random.shuffle(&mut deck);
         }
         let leader = &mut replicas[usize::from(replicas[1].is_leader().await)];
-        run.count(match deck.swap_remove(0) {
+        let began = Timestamp::now();
+        let fault = match deck.swap_remove(0) {
             Kill => {
                 leader.restart();
                 "controller killed"
@@ -67,7 +69,8 @@ pub async fn on_servers(run: &Run, replicas: &mut [Controller; 2], mut random: R
                 stack.start_api_server().await;
                 "API server killed"
             }
-        });
+        };
+        run.upset(fault, began);
     }
 }
 
@@ -76,13 +79,14 @@ pub async fn on_proxmox(run: &Run, mut random: Rng, calm: &SetOnce<()>) {
     while !calm.initialized() {
         pause(&mut random, 100..700).await;
         proxmox.configure(|settings| settings.reason_phrase_only = random.u8(..4) == 0);
+        let began = Timestamp::now();
         match random.u8(..40) {
             0 => {
                 let node = NODES[random.usize(..NODES.len())];
                 proxmox.set_node_up(node, false);
                 pause(&mut random, 500..2500).await;
                 proxmox.set_node_up(node, true);
-                run.count("node down");
+                run.upset("node down", began);
             }
             1 => {
                 proxmox.configure(|settings| settings.quorum = false);
@@ -94,7 +98,7 @@ pub async fn on_proxmox(run: &Run, mut random: Rng, calm: &SetOnce<()>) {
                 proxmox.configure(|settings| settings.unreachable = true);
                 pause(&mut random, 300..1500).await;
                 proxmox.configure(|settings| settings.unreachable = false);
-                run.count("Proxmox unreachable");
+                run.upset("Proxmox unreachable", began);
             }
             3..5 => intrude(run, &mut random, |vmid| proxmox.try_add(Guest::vm(vmid, "pve3"))).await,
             5..10 => change_pool(run, &mut random).await,

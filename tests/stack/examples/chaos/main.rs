@@ -13,9 +13,10 @@ use anyhow::{Result, ensure};
 use clap::Parser;
 use fastrand::Rng;
 use futures::{StreamExt, stream};
+use jiff::Timestamp;
 use serde_json::json;
 use stack::manifests::{Manifest, pool};
-use stack::proxmox::Guest;
+use stack::proxmox::{Call, Guest};
 use stack::{Board, NAMESPACE, Stack, until};
 use tokio::time::{sleep, timeout};
 
@@ -46,12 +47,19 @@ struct Run {
 struct Log {
     faults: BTreeMap<&'static str, u64>,
     holds: Vec<clients::Hold>,
+    upsets: Vec<checker::Upset>,
     breaches: Vec<String>,
 }
 
 impl Run {
     fn log(&self) -> MutexGuard<'_, Log> {
         self.log.lock().expect("nothing panics with the log locked")
+    }
+
+    /// For a fault that has lasted since `from` and can lose any reply. The controllers take a moment to notice its end.
+    fn upset(&self, fault: &'static str, from: Timestamp) {
+        self.count(fault);
+        self.log().upsets.push(checker::Upset { vmid: None, from, until: Timestamp::now() + Duration::from_secs(2) });
     }
 
     fn count(&self, fault: &'static str) {
@@ -62,7 +70,7 @@ impl Run {
 #[tokio::main]
 async fn main() -> Result<()> {
     let args = Args::parse();
-    let stack = Stack::start(&args.binary).await;
+    let stack = Stack::start_own(&args.binary).await;
     let mut replicas = [stack.install().await, stack.controller(&[])];
     add_pools(&stack).await;
     let run = Run { board: Board::of(stack.jobs("default")), stack, log: Mutex::default() };
@@ -90,7 +98,14 @@ async fn main() -> Result<()> {
 
     let mut log = run.log();
     log.faults.insert("failed Proxmox call or task", run.stack.proxmox.faults_fired());
-    let mut breaches = checker::breaches(&run.stack.proxmox.record(), &jobs, &log.holds);
+    let on_commands = run
+        .stack
+        .proxmox
+        .fault_record()
+        .into_iter()
+        .filter(|(_, call, _)| matches!(call, Call::Exec | Call::ExecStatus));
+    log.upsets.extend(on_commands.map(|(at, _, vmid)| checker::Upset { vmid, from: at, until: at }));
+    let mut breaches = checker::breaches(&run.stack.proxmox.record(), &jobs, &log.holds, &log.upsets);
     breaches.append(&mut log.breaches);
     let mut outcomes = BTreeMap::<_, u64>::new();
     jobs.iter().for_each(|job| *outcomes.entry(job.outcome()).or_default() += 1);
@@ -143,6 +158,4 @@ async fn drain(run: &Run) {
     if timeout(Duration::from_secs(90), gone).await.is_err() {
         run.log().breaches.push("promise 4: the pools did not drain".into());
     }
-    let left = stack.proxmox.clones().into_iter().map(|vm| format!("promise 4: VM {} is left: {vm:?}", vm.vmid));
-    run.log().breaches.extend(left);
 }

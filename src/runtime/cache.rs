@@ -1,8 +1,10 @@
 //! The objects of one kind, by uid. One that cannot be parsed is kept as its error, and stops no other.
 
-use super::lock;
+use crate::api::{job::AnalysisJob, pool::VmPool};
 use crate::kubernetes::{WATCH_SECONDS, uid};
+use crate::sync::lock;
 use futures::StreamExt;
+use k8s_openapi::api::core::v1::Namespace;
 use kube::core::DeserializeGuard;
 use kube::{Api, Resource, ResourceExt};
 use kube_runtime::watcher::{self, Event};
@@ -21,6 +23,19 @@ pub type Object<K> = Arc<DeserializeGuard<K>>;
 pub trait Kind: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + Sync + 'static {}
 impl<K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + Sync + 'static> Kind for K {}
 
+/// All that a leader watches.
+pub struct Objects {
+    pub pools: Cache<VmPool>,
+    pub jobs: Cache<AnalysisJob>,
+    pub namespaces: Cache<Namespace>,
+}
+
+impl Default for Objects {
+    fn default() -> Self {
+        Self { pools: Cache::new(), jobs: Cache::new(), namespaces: Cache::new() }
+    }
+}
+
 pub struct Cache<K> {
     objects: Mutex<HashMap<Uuid, Object<K>>>,
     listed: SetOnce<()>,
@@ -29,7 +44,7 @@ pub struct Cache<K> {
 }
 
 impl<K: Kind> Cache<K> {
-    pub fn new() -> Self {
+    fn new() -> Self {
         Self { objects: Mutex::default(), listed: SetOnce::new(), broken_at: Mutex::default() }
     }
 

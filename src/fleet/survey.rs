@@ -1,11 +1,12 @@
 //! Whether a pool can make VMs, and where: its token, templates and nodes, as Proxmox has them.
 
+use super::health;
 use crate::api::pool::{Node, ReadyWhen, Template, VmPoolSpec};
-use crate::fleet::health::{self, Trouble};
+use crate::model::reasons::{Class, PoolFault, Reason};
 use crate::proxmox::cluster::Inventory;
 use crate::proxmox::config::Config;
 use crate::proxmox::qemu::Vm;
-use crate::proxmox::{Cause, Class, Client, Error};
+use crate::proxmox::{Cause, Client, Error};
 use crate::store::pools::Source;
 use std::collections::HashMap;
 use std::time::Duration;
@@ -34,7 +35,7 @@ impl Inputs {
     }
 }
 
-#[derive(Clone, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Survey {
     pub sources: Vec<Source>,
     pub nodes_down: Vec<String>,
@@ -42,17 +43,19 @@ pub struct Survey {
 }
 
 /// Why a pool is not ready.
-#[derive(Clone, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Fault {
-    pub reason: &'static str,
+    pub reason: PoolFault,
     pub message: String,
-    /// A person must act.
-    pub stalled: bool,
 }
 
 impl Fault {
-    pub fn stalled(reason: &'static str, message: String) -> Self {
-        Self { reason, message, stalled: true }
+    pub fn new(reason: PoolFault, message: impl Into<String>) -> Self {
+        Self { reason, message: message.into() }
+    }
+
+    pub fn is_stalled(&self) -> bool {
+        self.reason.class() == Class::Stalled
     }
 }
 
@@ -68,13 +71,7 @@ impl From<Error> for Fault {
             Cause::Unreachable => format!("{error}; jobs wait until it answers. Check url in the Secret"),
             _ => error.advice(),
         };
-        Self { reason: health::reason(error.cause), message, stalled: error.class() == Class::Stalled }
-    }
-}
-
-impl From<Trouble> for Fault {
-    fn from(Trouble { reason, message, stalled, .. }: Trouble) -> Self {
-        Self { reason, message, stalled }
+        Self { reason: health::reason(error.cause), message }
     }
 }
 
@@ -95,7 +92,7 @@ pub async fn survey(client: &Client, inputs: &Inputs) -> (Survey, Option<Invento
         timely.unwrap_or_else(|_| Err(Error::unknown("it took too long").into()))
     };
     let survey = match attempt().await {
-        Err(fault) if !fault.stalled => attempt().await,
+        Err(fault) if !fault.is_stalled() => attempt().await,
         survey => survey,
     };
     (survey.unwrap_or_else(Survey::from), inventory)
@@ -115,8 +112,8 @@ async fn sources(client: &Client, inputs: &Inputs, inventory: &Inventory) -> Res
         let node = node.unwrap_or(&source.node);
         if !inventory.nodes.contains_key(node) {
             let known = inventory.nodes.keys().cloned().collect::<Vec<_>>().join(", ");
-            return Err(Fault::stalled(
-                "NodeUnknown",
+            return Err(Fault::new(
+                PoolFault::NodeUnknown,
                 format!("the cluster has no node \"{node}\", only {known}; correct spec.nodes"),
             ));
         }
@@ -149,13 +146,13 @@ async fn sources(client: &Client, inputs: &Inputs, inventory: &Inventory) -> Res
     {
         let message =
             format!("vmid {} has more memory than any of its nodes has; give it less, or add a node", source.template);
-        return Err(Fault::stalled("TemplateUnusable", message));
+        return Err(Fault::new(PoolFault::TemplateUnusable, message));
     }
     survey.nodes_down.sort();
     survey.nodes_down.dedup();
     if survey.sources.is_empty() {
         let message = format!("no VM can be made while {} is down; jobs wait", survey.nodes_down.join(" or "));
-        survey.fault = Some(Fault { reason: "NodeDown", message, stalled: false });
+        survey.fault = Some(Fault::new(PoolFault::NodeDown, message));
     }
     Ok(survey)
 }
@@ -163,12 +160,12 @@ async fn sources(client: &Client, inputs: &Inputs, inventory: &Inventory) -> Res
 fn locate(vmid: i32, inventory: &Inventory) -> Result<Vm, Fault> {
     match inventory.guests.get(&vmid) {
         Some(guest) if guest.kind == "qemu" => Ok(Vm { node: guest.node.clone(), vmid }),
-        Some(_) => Err(Fault::stalled(
-            "TemplateUnusable",
+        Some(_) => Err(Fault::new(
+            PoolFault::TemplateUnusable,
             format!("vmid {vmid} is a container; name a VM template in spec.template"),
         )),
-        None => Err(Fault::stalled(
-            "TemplateMissing",
+        None => Err(Fault::new(
+            PoolFault::TemplateMissing,
             format!(
                 "Proxmox has no template {vmid}, or the token lacks VM.Audit on /vms/{vmid}; create it, or correct spec.template"
             ),
@@ -177,7 +174,7 @@ fn locate(vmid: i32, inventory: &Inventory) -> Result<Vm, Fault> {
 }
 
 fn unusable(source: &Vm, why: &str) -> Fault {
-    Fault::stalled("TemplateUnusable", format!("vmid {} {why}", source.vmid))
+    Fault::new(PoolFault::TemplateUnusable, format!("vmid {} {why}", source.vmid))
 }
 
 /// A template's config and the nodes that share its storage, or `None` if its node has just gone down.

@@ -3,7 +3,6 @@
 //! Each certificate has a CA of its own, whose key is thrown away. The bundle holds the new CA and the one
 //! in use, and a replica changes over only after it has seen the bundle in place, so no request fails.
 
-use super::Webhook;
 use crate::kubernetes::call;
 use anyhow::{Context, Result};
 use axum_server::tls_rustls::RustlsConfig;
@@ -36,12 +35,12 @@ pub struct Keeper {
 }
 
 impl Keeper {
-    pub fn new(webhook: &Webhook) -> Self {
+    pub fn new(kube: &kube::Client, namespace: &str, name: &str, interval: Duration) -> Self {
         Self {
-            configurations: Api::all(webhook.kube.clone()),
-            secrets: Api::namespaced(webhook.kube.clone(), &webhook.namespace),
-            name: webhook.configuration.clone(),
-            interval: webhook.interval,
+            configurations: Api::all(kube.clone()),
+            secrets: Api::namespaced(kube.clone(), namespace),
+            name: name.into(),
+            interval,
             served: None,
         }
     }

@@ -1,17 +1,14 @@
 //! The webhook that decides what one object alone cannot: that pools keep out of each other's way.
 
-mod certificate;
-
+use super::certificate::Keeper;
 use crate::api::pool::VmPoolSpec;
-use crate::api::ranges::Claim;
 use crate::kubernetes::{call, uid};
-use crate::store::Store;
-use crate::store::reservations::Reservation;
+use crate::model::ranges::Claim;
+use crate::store::reservations::{Admissions, Reservation};
 use anyhow::{Context, Result};
 use axum::extract::State;
 use axum::{Json, Router, routing::post};
 use axum_server::Handle;
-use certificate::Keeper;
 use kube::api::{ApiResource, DynamicObject};
 use kube::core::admission::{AdmissionRequest, AdmissionResponse, AdmissionReview};
 use kube::{Api, ResourceExt};
@@ -23,7 +20,7 @@ use tokio::sync::SetOnce;
 #[derive(Clone)]
 pub struct Webhook {
     pub kube: kube::Client,
-    pub store: Store,
+    pub admissions: Admissions,
     /// Where the certificate's Secret is.
     pub namespace: String,
     /// The name of the ValidatingWebhookConfiguration.
@@ -35,7 +32,7 @@ pub struct Webhook {
 impl Webhook {
     /// Sets `serving` once it has a certificate. After `stop`, it finishes the requests that it has.
     pub async fn serve(self, listener: TcpListener, serving: &SetOnce<()>, stop: &SetOnce<()>) -> Result<()> {
-        let mut keeper = Keeper::new(&self);
+        let mut keeper = Keeper::new(&self.kube, &self.namespace, &self.configuration, self.interval);
         let tls = tokio::select! {
             tls = keeper.first_certificate() => tls,
             _ = stop.wait() => return Ok(()),
@@ -67,7 +64,7 @@ impl Webhook {
         }
 
         // Reservations are read first: one that is dropped later belongs to a pool that the list then has.
-        let mut admission = self.store.begin_admission().await?;
+        let mut admission = self.admissions.begin().await?;
         let pending = admission.pending::<Claim>().await?;
         let pools =
             Api::<DynamicObject>::all_with(self.kube.clone(), &ApiResource::erase::<crate::api::pool::VmPool>(&()));

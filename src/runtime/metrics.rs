@@ -1,5 +1,6 @@
 //! Prometheus metrics. A label's value is a pool's name or one of a fixed set of words.
 
+use crate::model::reasons::{Failure, Reason};
 use crate::store::pools::Counts;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
@@ -12,20 +13,10 @@ type Labels<const N: usize> = [(&'static str, String); N];
 
 const STATES: [&str; 7] = ["leased", "free", "warm", "cleaning", "draining", "outdated", "blocked"];
 const CONDITIONS: [&str; 4] = ["Ready", "Stalled", "Saturated", "Degraded"];
-const LEASE_ENDS: [&str; 12] = [
-    "Succeeded",
-    "Requeued",
-    "LeaseExpired",
-    "LeaseReleased",
-    "VmLost",
-    "ProvisioningFailed",
-    "QueueTimeout",
-    "StageTimeout",
-    "CommandFailed",
-    "ResultLost",
-    "WorkerFailed",
-    "InvalidSpec",
-];
+
+fn lease_ends() -> impl Iterator<Item = &'static str> {
+    ["Succeeded", "Requeued"].into_iter().chain(Failure::ALL.iter().map(|failure| failure.name()))
+}
 
 pub struct Metrics {
     registry: Registry,
@@ -122,7 +113,7 @@ impl Metrics {
         }
         // `increase()` misses the first event of a counter that was not there at 0.
         self.destroy_warnings.get_or_create(&of(pool)).inc_by(0);
-        for reason in LEASE_ENDS {
+        for reason in lease_ends() {
             self.lease_ends.get_or_create(&of_and(pool, "reason", reason)).inc_by(0);
         }
     }
@@ -136,7 +127,7 @@ impl Metrics {
         self.destroy_warnings.remove(&of(pool));
         STATES.iter().for_each(|state| _ = self.slots.remove(&of_and(pool, "state", state)));
         CONDITIONS.iter().for_each(|kind| _ = self.conditions.remove(&of_and(pool, "condition", kind)));
-        LEASE_ENDS.iter().for_each(|reason| _ = self.lease_ends.remove(&of_and(pool, "reason", reason)));
+        lease_ends().for_each(|reason| _ = self.lease_ends.remove(&of_and(pool, "reason", reason)));
     }
 
     /// Only the leader reports on pools, so that sums over replicas are right.
@@ -157,7 +148,7 @@ impl Metrics {
 
     pub fn lease_ended(&self, pool: &str, reason: &str) {
         // Anyone who can reach the database can send a notification.
-        if LEASE_ENDS.contains(&reason) {
+        if lease_ends().any(|known| known == reason) {
             self.lease_ends.get_or_create(&of_and(pool, "reason", reason)).inc();
         }
     }

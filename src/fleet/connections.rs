@@ -1,9 +1,9 @@
 //! A Proxmox client for each Secret.
 
-use super::{Controller, lock};
 use crate::kubernetes::call;
 use crate::proxmox::cluster::Inventory;
-use crate::proxmox::{self, Client, Credentials, Supervisor};
+use crate::proxmox::{Client, Credentials, Supervisor};
+use crate::sync::lock;
 use k8s_openapi::api::core::v1::Secret;
 use kube::Api;
 use std::collections::{HashMap, HashSet};
@@ -26,7 +26,7 @@ pub enum Unusable {
 pub struct Connection {
     pub client: Client,
     credentials: Credentials,
-    inventory: tokio::sync::Mutex<Option<(Instant, Arc<Inventory>)>>,
+    inventory: Mutex<Option<(Instant, Arc<Inventory>)>>,
     /// Guests outside every pool that the sweep has found not to be ours.
     pub strangers: Mutex<HashSet<i32>>,
     /// The pools that have been swept at least once.
@@ -34,14 +34,8 @@ pub struct Connection {
 }
 
 impl Connection {
-    /// The inventory of at most a second ago.
-    pub async fn recent_inventory(&self) -> proxmox::Result<Arc<Inventory>> {
-        let mut cached = self.inventory.lock().await;
-        if let Some((_, inventory)) = cached.as_ref().filter(|(at, _)| at.elapsed() < Duration::from_secs(1)) {
-            return Ok(inventory.clone());
-        }
-        let inventory = Arc::new(self.client.inventory().await?);
-        Ok(cached.insert((Instant::now(), inventory)).1.clone())
+    pub fn saw(&self, inventory: Arc<Inventory>) {
+        *lock(&self.inventory) = Some((Instant::now(), inventory));
     }
 }
 
@@ -54,14 +48,16 @@ pub struct Connections {
 }
 
 impl Connections {
-    pub fn new(controller: &Controller, supervisor: Arc<dyn Supervisor>) -> Self {
-        Self {
-            secrets: Api::namespaced(controller.kube.clone(), &controller.namespace),
-            namespace: controller.namespace.clone(),
-            lifetime: controller.resync * 3,
-            supervisor,
-            known: Mutex::default(),
-        }
+    /// What a Secret in `namespace` says is believed for `lifetime`.
+    pub fn new(kube: kube::Client, namespace: &str, lifetime: Duration, supervisor: Arc<dyn Supervisor>) -> Self {
+        let secrets = Api::namespaced(kube, namespace);
+        Self { secrets, namespace: namespace.into(), lifetime, supervisor, known: Mutex::default() }
+    }
+
+    /// The latest inventory that has been seen with this Secret, and its age. It asks nobody.
+    pub fn inventory(&self, secret: &str) -> Option<(Arc<Inventory>, Duration)> {
+        let (_, connection) = lock(&self.known).get(secret)?.clone();
+        lock(&connection.inventory).clone().map(|(at, inventory)| (inventory, at.elapsed()))
     }
 
     pub async fn get(&self, secret: &str) -> Result<Arc<Connection>, Unusable> {

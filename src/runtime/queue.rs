@@ -1,8 +1,8 @@
 //! A work queue: one task per key at a time, wake-ups merged, failures retried with backoff.
 
-use super::lock;
+use crate::model::pace::backoff;
+use crate::sync::lock;
 use std::collections::{BTreeSet, HashMap, VecDeque};
-use std::fmt::Display;
 use std::hash::Hash;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -19,7 +19,18 @@ pub enum Lane {
 const WIDTH: [usize; 2] = [8, 2048];
 
 /// When a key wants its next turn, if nothing wakes it sooner.
-pub type Next = anyhow::Result<Option<Duration>>;
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Next {
+    Again,
+    After(Duration),
+    Idle,
+}
+
+impl Next {
+    pub fn after(delay: Option<Duration>) -> Self {
+        delay.map_or(Self::Idle, Self::After)
+    }
+}
 
 pub struct Queue<K> {
     state: Mutex<State<K>>,
@@ -38,10 +49,14 @@ struct State<K> {
 #[derive(Default)]
 struct Entry {
     wanted: Option<Lane>,
-    /// Set while its task runs, and notified if it is woken meanwhile.
-    running: Option<Arc<Notify>>,
+    running: Option<Running>,
     due: Option<Instant>,
     failures: u32,
+}
+
+struct Running {
+    lane: Lane,
+    woken: Arc<Notify>,
 }
 
 impl<K: Copy + Ord + Hash> State<K> {
@@ -55,13 +70,25 @@ impl<K: Copy + Ord + Hash> State<K> {
             self.timers.remove(&(due, key));
         }
         match &entry.running {
-            Some(woken) => woken.notify_one(),
+            Some(running) => running.woken.notify_one(),
             None => self.lanes[lane as usize].push_back(key),
         }
     }
 
-    /// Takes the next key that can start, with its lane and the number of its failures in a row.
-    fn start(&mut self) -> Option<(K, Lane, u32)> {
+    /// Sets the key's timer, unless it will have a turn before then.
+    fn want_by(&mut self, key: K, due: Instant) {
+        let entry = self.entries.entry(key).or_default();
+        if entry.wanted.is_some() || entry.due.is_some_and(|sooner| sooner <= due) {
+            return;
+        }
+        if let Some(later) = entry.due.replace(due) {
+            self.timers.remove(&(later, key));
+        }
+        self.timers.insert((due, key));
+    }
+
+    /// Takes the next key that can start, with the number of its failures in a row.
+    fn start(&mut self) -> Option<(K, u32)> {
         while let Some(&(_, key)) = self.timers.first().filter(|(due, _)| *due <= Instant::now()) {
             self.want(key, Lane::Urgent);
         }
@@ -74,30 +101,32 @@ impl<K: Copy + Ord + Hash> State<K> {
                 if let Some(entry) =
                     self.entries.get_mut(&key).filter(|e| e.wanted == Some(lane) && e.running.is_none())
                 {
-                    (entry.wanted, entry.running) = (None, Some(Arc::default()));
+                    (entry.wanted, entry.running) = (None, Some(Running { lane, woken: Arc::default() }));
                     self.running[lane as usize] += 1;
-                    return Some((key, lane, entry.failures));
+                    return Some((key, entry.failures));
                 }
             }
         }
         None
     }
 
-    fn finish(&mut self, key: K, lane: Lane, failures: u32, next: Option<Duration>) {
-        self.running[lane as usize] -= 1;
-        let wanted = self.entries.remove(&key).and_then(|entry| entry.wanted);
-        let due = next.and_then(|delay| Instant::now().checked_add(delay));
-        if wanted.is_some() || due.is_some() {
-            self.entries.insert(key, Entry { failures, due, ..Entry::default() });
-            self.timers.extend(due.map(|due| (due, key)));
+    fn finish(&mut self, key: K, failures: u32, next: Next) {
+        let Some(entry) = self.entries.get_mut(&key) else { return };
+        if let Some(Running { lane, .. }) = entry.running.take() {
+            self.running[lane as usize] -= 1;
         }
-        if let Some(lane) = wanted {
-            self.want(key, lane);
+        entry.failures = failures;
+        match (entry.wanted.take(), next) {
+            (_, Next::Again) => self.want(key, Lane::Urgent),
+            (Some(lane), _) => self.want(key, lane),
+            (None, Next::After(delay)) => self.want_by(key, Instant::now() + delay),
+            (None, Next::Idle) if entry.due.is_none() => _ = self.entries.remove(&key),
+            (None, Next::Idle) => {}
         }
     }
 }
 
-impl<K: Copy + Ord + Hash + Display + Send + 'static> Queue<K> {
+impl<K: Copy + Ord + Hash + Send + 'static> Queue<K> {
     pub fn new(longest_backoff: Duration) -> Self {
         let (entries, lanes, timers) = Default::default();
         let state = State { entries, lanes, running: [0; 2], timers, closed: false };
@@ -113,6 +142,22 @@ impl<K: Copy + Ord + Hash + Display + Send + 'static> Queue<K> {
         self.changed.notify_one();
     }
 
+    /// For news that can wait, and that may be overtaken meanwhile.
+    pub fn wake_within(&self, delay: Duration, key: K) {
+        lock(&self.state).want_by(key, Instant::now() + delay);
+        self.changed.notify_one();
+    }
+
+    /// The task of `key` is about to wait for something slow, so it makes room in the narrow lane.
+    pub fn step_aside(&self, key: K) {
+        let State { entries, running, .. } = &mut *lock(&self.state);
+        if let Some(Running { lane, .. }) = entries.get_mut(&key).and_then(|entry| entry.running.as_mut()) {
+            running[std::mem::replace(lane, Lane::Urgent) as usize] -= 1;
+            running[Lane::Urgent as usize] += 1;
+            self.changed.notify_one();
+        }
+    }
+
     /// Wakes a key only if nothing else will, which spares its backoff.
     pub fn wake_if_idle(&self, lane: Lane, key: K) {
         if !lock(&self.state).entries.contains_key(&key) {
@@ -122,8 +167,8 @@ impl<K: Copy + Ord + Hash + Display + Send + 'static> Queue<K> {
 
     /// Lets the task of `key` leave a long wait when there is news for it.
     pub async fn woken(&self, key: K) {
-        let running = lock(&self.state).entries.get(&key).and_then(|entry| entry.running.clone());
-        running.unwrap_or_default().notified().await;
+        let woken = lock(&self.state).entries.get(&key).and_then(|entry| Some(entry.running.as_ref()?.woken.clone()));
+        woken.unwrap_or_default().notified().await;
     }
 
     /// Starts no more tasks, and makes `run` return once the others have ended.
@@ -133,14 +178,14 @@ impl<K: Copy + Ord + Hash + Display + Send + 'static> Queue<K> {
     }
 
     /// `work` is given a key and the number of its failures in a row. Dropping this future drops every task.
-    pub async fn run<F: Future<Output = Next> + Send + 'static>(&self, work: impl Fn(K, u32) -> F) {
+    pub async fn run<F: Future<Output = anyhow::Result<Next>> + Send + 'static>(&self, work: impl Fn(K, u32) -> F) {
         let mut tasks = JoinSet::new();
         let mut started = HashMap::new();
         loop {
             let timer = {
                 let mut state = lock(&self.state);
-                while let Some((key, lane, failures)) = state.start() {
-                    started.insert(tasks.spawn(work(key, failures)).id(), (key, lane, failures));
+                while let Some((key, failures)) = state.start() {
+                    started.insert(tasks.spawn(work(key, failures)).id(), (key, failures));
                 }
                 if state.closed && tasks.is_empty() {
                     return;
@@ -152,12 +197,12 @@ impl<K: Copy + Ord + Hash + Display + Send + 'static> Queue<K> {
                 () = sleep_until(timer.unwrap_or_else(Instant::now)), if timer.is_some() => continue,
                 () = self.changed.notified() => continue,
             };
-            let Some((key, lane, failures)) = started.remove(&id) else { continue };
-            let backoff = (Duration::from_millis(50) * 2u32.pow(failures.min(16))).min(self.longest_backoff);
-            match result {
-                Ok(next) => lock(&self.state).finish(key, lane, 0, next),
-                Err(_) => lock(&self.state).finish(key, lane, failures.saturating_add(1), Some(backoff)),
-            }
+            let Some((key, failures)) = started.remove(&id) else { continue };
+            let (failures, next) = match result {
+                Ok(next) => (0, next),
+                Err(_) => (failures.saturating_add(1), Next::After(backoff(failures, self.longest_backoff))),
+            };
+            lock(&self.state).finish(key, failures, next);
         }
     }
 }
@@ -171,23 +216,26 @@ mod tests {
         for seed in 0..200 {
             let mut random = fastrand::Rng::with_seed(seed);
             let queue = Queue::new(Duration::ZERO);
-            let (mut owed, mut running) = (BTreeSet::new(), Vec::<(u8, Lane)>::new());
+            let (mut owed, mut running) = (BTreeSet::new(), Vec::<u8>::new());
             for step in 0..1000 {
                 let mut state = lock(&queue.state);
                 match random.u8(..3) {
                     0 if step < 300 => {
                         let key = random.u8(..20);
-                        state.want(key, if random.bool() { Lane::Urgent } else { Lane::Routine });
+                        match random.u8(..3) {
+                            0 => state.want_by(key, Instant::now()),
+                            lane => state.want(key, if lane == 1 { Lane::Urgent } else { Lane::Routine }),
+                        }
                         owed.insert(key);
                     }
                     1 if !running.is_empty() => {
-                        let (key, lane) = running.swap_remove(random.usize(..running.len()));
-                        state.finish(key, lane, 0, None);
+                        let key = running.swap_remove(random.usize(..running.len()));
+                        state.finish(key, 0, Next::Idle);
                     }
                     _ => {
-                        let Some((key, lane, _)) = state.start() else { continue };
-                        assert!(owed.remove(&key) && running.iter().all(|(other, _)| *other != key), "seed {seed}");
-                        running.push((key, lane));
+                        let Some((key, _)) = state.start() else { continue };
+                        assert!(owed.remove(&key) && !running.contains(&key), "seed {seed}");
+                        running.push(key);
                     }
                 }
             }

@@ -1,29 +1,7 @@
 //! The rules that hold between pools: ranges are disjoint, and no template lies in a range.
 
-use super::pool::{MAX_VMID, MIN_VMID, VmPoolSpec, VmidRange};
+use crate::api::pool::{MAX_VMID, MIN_VMID, VmPoolSpec, VmidRange};
 use serde::{Deserialize, Serialize};
-use std::fmt;
-
-impl VmidRange {
-    pub fn size(self) -> i32 {
-        self.max.saturating_sub(self.min).saturating_add(1)
-    }
-
-    pub fn contains(self, vmid: i32) -> bool {
-        (self.min..=self.max).contains(&vmid)
-    }
-
-    pub fn shared_with(self, other: Self) -> Option<Self> {
-        let shared = Self { min: self.min.max(other.min), max: self.max.min(other.max) };
-        (shared.min <= shared.max).then_some(shared)
-    }
-}
-
-impl fmt::Display for VmidRange {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        if self.min == self.max { write!(f, "{}", self.min) } else { write!(f, "{}-{}", self.min, self.max) }
-    }
-}
 
 /// The vmids that one pool needs for itself.
 #[derive(Serialize, Deserialize, Clone, Debug, PartialEq)]

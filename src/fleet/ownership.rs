@@ -1,49 +1,12 @@
 //! Whose guest is on a vmid. The only proof that it is ours is the marker in its live config.
 
+use crate::model::marker::Marker;
+use crate::model::reasons::Obstacle;
 use crate::proxmox::config::Config;
 use crate::proxmox::qemu::Vm;
 use crate::proxmox::{Client, Fate, Result};
 use crate::store::slots::Discard;
-use std::fmt;
 use uuid::Uuid;
-
-/// One line of a VM's description.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Marker {
-    pub installation: Uuid,
-    pub vmid: i32,
-    /// New for each clone call.
-    pub token: Uuid,
-    /// Added before hand-over, so that a restored database cannot take the VM for unused.
-    pub job: Option<String>,
-    /// Raised before each try to send the command, for the same reason.
-    pub command: i32,
-}
-
-impl fmt::Display for Marker {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "sandpool installation={} vmid={} token={}", self.installation, self.vmid, self.token)?;
-        self.job.iter().try_for_each(|job| write!(f, " job={job}"))?;
-        if self.command > 0 { write!(f, " command={}", self.command) } else { Ok(()) }
-    }
-}
-
-impl Marker {
-    /// A person may have added notes on other lines.
-    pub fn find(description: &str) -> Option<Self> {
-        description.lines().find_map(|line| {
-            let fields = line.trim().strip_prefix("sandpool ")?;
-            let field = |key| fields.split(' ').find_map(|field| field.strip_prefix(key)?.strip_prefix('='));
-            Some(Self {
-                installation: field("installation")?.parse().ok()?,
-                vmid: field("vmid")?.parse().ok()?,
-                token: field("token")?.parse().ok()?,
-                job: field("job").map(Into::into),
-                command: field("command").and_then(|tries| tries.parse().ok()).unwrap_or(0),
-            })
-        })
-    }
-}
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Own {
@@ -109,7 +72,7 @@ impl Found {
         let cure = if token.is_some() { "remove it" } else { "remove it, or move the pool's range" };
         let in_the_way = |what: &str| Discard {
             message: format!("vmid {vmid} holds {what}, which sandpool will not touch; {cure}"),
-            blocks: Some("ForeignGuest"),
+            blocks: Some(Obstacle::ForeignGuest),
             ..Discard::default()
         };
         Err(match self {
@@ -119,7 +82,9 @@ impl Found {
                 ..Discard::because(format!("VM {vmid} has our marker but is not in the database; destroying it"))
             },
             Self::Nothing => Discard::because(format!("VM {vmid} was deleted in Proxmox")),
-            Self::Stub(lock) => Discard { blocks: Some("StuckLock"), ..Discard::because(stuck_lock(vmid, &lock)) },
+            Self::Stub(lock) => {
+                Discard { blocks: Some(Obstacle::StuckLock), ..Discard::because(stuck_lock(vmid, &lock)) }
+            }
             Self::Hidden => Discard { unused_only: true, ..in_the_way("a guest that the token cannot see") },
             Self::Foreign(what) => in_the_way(&what),
         })

@@ -1,0 +1,127 @@
+//! What to make of each reply about a stage's command.
+
+use super::{CommandResult, success};
+use crate::api::job::{Output, Stage};
+use crate::guest::command::read_report;
+use crate::model::reasons::Failure::{CommandFailed, ResultLost, VmLost};
+use crate::proxmox::agent::Exit;
+use crate::proxmox::{self, Cause, Error, Fate, text_tail};
+use crate::store::stages::{Ending, Outcome};
+use std::fmt::Display;
+
+/// What Proxmox says only once.
+#[derive(Clone, Debug)]
+pub enum News {
+    Pid(i64),
+    /// No pid is of any use, and the command can safely be sent again.
+    Resend,
+    Ended(Ending),
+}
+
+#[derive(Debug)]
+pub enum Reaction {
+    Learn(News),
+    StillRunning,
+    /// Try again, unless the agent has been silent for too long. Then the stage ends in this way.
+    Retry(Error, fn(String) -> Ending),
+}
+
+fn end(ending: Ending) -> Reaction {
+    Reaction::Learn(News::Ended(ending))
+}
+
+pub fn not_started(why: impl Display) -> Ending {
+    Ending::failure(CommandFailed, format!("the command could not be started: {why}"))
+}
+
+fn gone(why: impl Display) -> Ending {
+    Ending::failure(ResultLost, format!("the command was started, but the guest no longer has its result: {why}"))
+}
+
+fn refusal(error: &Error) -> Option<Ending> {
+    match (error.cause, error.fate) {
+        (Cause::NotRunning, _) => Some(Ending::failure(VmLost, "the VM stopped before the command could be started")),
+        (Cause::Guest | Cause::Forbidden, _) | (_, Fate::Refused(400 | 501)) => Some(not_started(error.advice())),
+        _ => None,
+    }
+}
+
+/// The command has certainly not run. It is tried again unless that is hopeless.
+pub fn not_sent(error: Error) -> Reaction {
+    refusal(&error).map_or(Reaction::Retry(error, not_started), end)
+}
+
+/// Whether a command that was sent with no script certainly did not reach the guest.
+pub fn never_arrived(error: &Error) -> bool {
+    error.was_not_passed_on() || error.is(Cause::AgentSilent)
+}
+
+pub fn bare_sent(sent: proxmox::Result<i64>) -> Reaction {
+    match sent {
+        Ok(pid) => Reaction::Learn(News::Pid(pid)),
+        Err(error) if never_arrived(&error) => not_sent(error),
+        Err(error) => end(refusal(&error).unwrap_or_else(|| {
+            Ending::failure(ResultLost, format!("the command may have been sent, and is not sent again: {error}"))
+        })),
+    }
+}
+
+pub fn runner_sent(sent: proxmox::Result<i64>) -> Reaction {
+    match sent {
+        Ok(pid) => Reaction::Learn(News::Pid(pid)),
+        Err(error) if matches!(error.cause, Cause::Forbidden | Cause::NotRunning | Cause::Guest) => {
+            end(gone(error.advice()))
+        }
+        Err(error) => Reaction::Retry(error, gone),
+    }
+}
+
+pub fn polled(stage: &Stage, scripted: bool, answer: proxmox::Result<Option<Exit>>) -> Reaction {
+    match answer {
+        Ok(Some(exit)) if scripted => end(read_report(&exit).map_or_else(gone, |exit| verdict(stage, exit))),
+        Ok(Some(exit)) => end(verdict(stage, exit)),
+        Ok(None) => Reaction::StillRunning,
+        Err(error) if error.is(Cause::PidUnknown) && scripted => Reaction::Learn(News::Resend),
+        Err(error) if matches!(error.cause, Cause::PidUnknown | Cause::NotRunning) => end(gone(error)),
+        Err(error) => Reaction::Retry(error, gone),
+    }
+}
+
+fn verdict(stage: &Stage, Exit { code, signal, stdout, stderr }: Exit) -> Ending {
+    let skips = |code| stage.exec.as_ref().is_some_and(|exec| exec.skip_rest_on_exit_codes.contains(&code));
+    let ending = match (code, signal) {
+        (_, Some(signal)) => Ending::failure(CommandFailed, format!("the command was ended by signal {signal}")),
+        (Some(code), _) if skips(code) => success(stage, Outcome::SkipRest),
+        (Some(0), _) => success(stage, Outcome::Succeeded),
+        (Some(code), _) => Ending::failure(CommandFailed, format!("the command exited with code {code}")),
+        (None, None) => Ending::failure(ResultLost, "the guest agent did not say how the command ended"),
+    };
+    let ((stdout, out_cut), (stderr, err_cut)) = (text_tail(&stdout), text_tail(&stderr));
+    let output = Some(Output { stdout, stderr, truncated: out_cut || err_cut });
+    Ending { result: Some(serde_json::json!(CommandResult { exit_code: code, signal, output }).to_string()), ..ending }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_command_is_tried_again_only_if_it_cannot_run_twice() {
+        let outline = |reaction| match reaction {
+            Reaction::Learn(News::Ended(ending)) => format!("{:?}", ending.reason.unwrap()),
+            Reaction::Retry(..) => "retry".into(),
+            other => format!("{other:?}"),
+        };
+        for (fate, cause, bare, scripted) in [
+            (Fate::NotSent, Cause::Unreachable, "retry", "retry"),
+            (Fate::Refused(500), Cause::AgentSilent, "retry", "retry"),
+            (Fate::Refused(500), Cause::AgentTimeout, "ResultLost", "retry"),
+            (Fate::Unknown, Cause::Unreachable, "ResultLost", "retry"),
+            (Fate::Refused(500), Cause::Guest, "CommandFailed", "ResultLost"),
+            (Fate::Refused(500), Cause::NotRunning, "VmLost", "ResultLost"),
+        ] {
+            let sent = || Err(Error::of(fate, cause));
+            assert_eq!([outline(bare_sent(sent())), outline(runner_sent(sent()))], [bare, scripted], "{cause:?}");
+        }
+    }
+}

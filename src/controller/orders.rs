@@ -1,0 +1,48 @@
+//! The clones that the scheduler has decided on and the VM driver has yet to ask for.
+//!
+//! An order is the only proof that Proxmox has not been asked, so it is taken once. A slot that is `cloning` with
+//! neither an order nor a task has a clone of unknown outcome.
+
+use crate::fleet::operations::Permit;
+use crate::store::pools::Source;
+use crate::store::slots::Slot;
+use crate::sync::lock;
+use std::collections::HashMap;
+use std::sync::Mutex;
+use uuid::Uuid;
+
+pub struct Order {
+    pub source: Source,
+    pub permit: Permit,
+}
+
+/// By the token of the VM to be. Each has its slot too, once the scheduler knows it.
+#[derive(Default)]
+pub struct Orders(Mutex<HashMap<Uuid, (Order, Option<Slot>)>>);
+
+impl Orders {
+    /// Before the intent is committed, since the driver may come upon the slot at any time after that.
+    pub fn place(&self, token: Uuid, order: Order) {
+        lock(&self.0).insert(token, (order, None));
+    }
+
+    pub fn confirm(&self, slot: Slot) {
+        let mut orders = lock(&self.0);
+        if let Some((_, known)) = slot.vm_token.and_then(|token| orders.get_mut(&token)) {
+            *known = Some(slot);
+        }
+    }
+
+    pub fn withdraw_unconfirmed(&self) {
+        lock(&self.0).retain(|_, (_, slot)| slot.is_some());
+    }
+
+    /// The slot as it was when its order was confirmed, which spares reading it.
+    pub fn slot(&self, vmid: i32) -> Option<Slot> {
+        lock(&self.0).values().filter_map(|(_, slot)| slot.as_ref()).find(|slot| slot.vmid == vmid).cloned()
+    }
+
+    pub fn take(&self, slot: &Slot) -> Option<Order> {
+        lock(&self.0).remove(&slot.vm_token?).map(|(order, _)| order)
+    }
+}

@@ -1,0 +1,169 @@
+//! Asks Proxmox what each pool needs to know, and compares its inventory with the slots.
+//! It has a queue of its own, so that a slow Proxmox delays no reaping.
+
+use crate::api::pool::{VmPoolSpec, VmidRange};
+use crate::fleet::Fleet;
+use crate::fleet::connections::{Connection, Unusable};
+use crate::fleet::ownership::{Found, inspect};
+use crate::fleet::survey::{self, Fault, Inputs, Survey};
+use crate::model::reasons::{Notice, Obstacle, PoolFault};
+use crate::proxmox::cluster::Inventory;
+use crate::runtime::cache::Objects;
+use crate::runtime::queue::{Lane, Next};
+use crate::runtime::reporter::Reporter;
+use crate::runtime::wakeups::Wakeups;
+use crate::store::slots::{InUse, VmState};
+use crate::store::{Leader, pools::Pool};
+use crate::sync::lock;
+use anyhow::Result;
+use kube::ResourceExt;
+use std::collections::{HashMap, HashSet};
+use std::sync::{Arc, Mutex};
+use uuid::Uuid;
+
+pub struct Surveyor {
+    pub store: Leader,
+    pub fleet: Arc<Fleet>,
+    pub objects: Arc<Objects>,
+    pub wakeups: Arc<Wakeups>,
+    pub reporter: Reporter,
+    pub results: Mutex<HashMap<Uuid, (Inputs, Survey)>>,
+}
+
+impl Surveyor {
+    /// The latest survey of this very spec. If there is none, one is made, and the pool is woken.
+    pub(super) fn result(&self, uid: Uuid, spec: &VmPoolSpec) -> Option<Survey> {
+        let known = lock(&self.results).get(&uid).filter(|(inputs, _)| *inputs == Inputs::of(spec)).cloned();
+        if known.is_none() {
+            self.wakeups.surveys.wake_if_idle(Lane::Urgent, uid);
+        }
+        known.map(|(_, survey)| survey)
+    }
+
+    pub(super) fn forget(&self, uid: Uuid) {
+        lock(&self.results).remove(&uid);
+    }
+
+    pub async fn survey(self: Arc<Self>, uid: Uuid) -> Result<Next> {
+        let Some(object) = self.objects.pools.get(uid) else { return Ok(Next::Idle) };
+        let Ok(pool) = &object.0 else { return Ok(Next::Idle) };
+        tracing::Span::current().record("pool", pool.name_any());
+        let inputs = Inputs::of(&pool.spec);
+        let (survey, seen) = match self.fleet.connections.reload(&inputs.secret).await {
+            Err(error @ Unusable::Unread(_)) => return Err(error.into()),
+            Err(error @ Unusable::Missing { .. }) => {
+                (Fault::new(PoolFault::SecretMissing, error.to_string()).into(), None)
+            }
+            Err(error @ Unusable::Invalid { .. }) => {
+                (Fault::new(PoolFault::SecretInvalid, error.to_string()).into(), None)
+            }
+            Ok(connection) => {
+                let (survey, inventory) = survey::survey(&connection.client, &inputs).await;
+                (survey, inventory.map(|inventory| (connection, Arc::new(inventory))))
+            }
+        };
+        let surveyed = (inputs, survey);
+        if lock(&self.results).insert(uid, surveyed.clone()).as_ref() != Some(&surveyed) {
+            self.wakeups.pools.wake(uid);
+        }
+        if let Some((connection, inventory)) = seen {
+            connection.saw(inventory.clone());
+            if let Some(stored) = self.store.pool(uid).await? {
+                self.sweep(&stored, &connection, &inventory).await?;
+            }
+        }
+        let inputs_now = self.objects.pools.get(uid).and_then(|object| Some(Inputs::of(&object.0.as_ref().ok()?.spec)));
+        Ok(if inputs_now.is_some_and(|now| now != surveyed.0) { Next::Again } else { Next::Idle })
+    }
+
+    async fn sweep(&self, pool: &Pool, connection: &Connection, inventory: &Inventory) -> Result<()> {
+        let in_use = self.store.slots_in_use(pool.uid).await?;
+        let first = lock(&connection.swept).insert(pool.uid);
+        suspects(pool.range(), &in_use, inventory, first).into_iter().for_each(|vmid| self.wakeups.suspect(vmid));
+        self.adopt_strays(pool, connection, inventory).await
+    }
+
+    /// Finds our VMs on vmids that are no longer slots. Each was named `<prefix>-<vmid>`, whatever the prefix was then.
+    async fn adopt_strays(&self, pool: &Pool, connection: &Connection, inventory: &Inventory) -> Result<()> {
+        let named_like_ours =
+            |vmid: &i32| inventory.guests.get(vmid).is_some_and(|guest| guest.name.ends_with(&format!("-{vmid}")));
+        let candidates: Vec<i32> = {
+            let mut strangers = lock(&connection.strangers);
+            strangers.retain(named_like_ours);
+            inventory.guests.keys().copied().filter(|vmid| named_like_ours(vmid) && !strangers.contains(vmid)).collect()
+        };
+        for vmid in self.store.without_row(&candidates).await? {
+            match inspect(&connection.client, self.fleet.installation, vmid, &inventory.guests[&vmid].node).await {
+                Ok(Found::Ours(own))
+                    if self.store.adopt_stray(pool.uid, vmid, &own.vm.node, own.marker.token).await? =>
+                {
+                    self.reporter.warn_of_pool(
+                        pool,
+                        Notice::LeakedVm,
+                        &format!("VM {vmid} has our marker but is in no pool; destroying it"),
+                    );
+                }
+                Ok(Found::Foreign(_)) => _ = lock(&connection.strangers).insert(vmid),
+                // The next sweep looks again.
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The slots that are worth a closer look. The inventory lags and has no markers, so it proves nothing.
+/// A term's `first` sweep doubts every spare VM, since the database may have been restored and call a used one warm.
+fn suspects(range: VmidRange, in_use: &[InUse], inventory: &Inventory, first: bool) -> Vec<i32> {
+    let doubted = in_use.iter().filter(|slot| looks_wrong(slot, inventory) || (first && !slot.leased));
+    let expected: HashSet<i32> = in_use.iter().map(|slot| slot.vmid).collect();
+    let unexpected = inventory.guests.keys().filter(|vmid| range.contains(**vmid) && !expected.contains(vmid));
+    doubted.map(|slot| slot.vmid).chain(unexpected.copied()).collect()
+}
+
+fn looks_wrong(slot: &InUse, inventory: &Inventory) -> bool {
+    match (slot.vm_state, inventory.guests.get(&slot.vmid)) {
+        (VmState::Ready | VmState::Blocked, None) => true,
+        // A leased guest may well have shut itself down.
+        (VmState::Ready, Some(guest)) => {
+            let dead = guest.status == "stopped" || inventory.is_down(&guest.node);
+            guest.node != slot.node || guest.template || guest.kind != "qemu" || (dead && !slot.leased)
+        }
+        (VmState::Blocked, Some(guest)) => slot.problem == Some(Obstacle::StuckLock) && guest.lock.is_none(),
+        _ => false,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::proxmox::cluster::Resource;
+
+    #[test]
+    fn a_slot_is_doubted_only_if_the_inventory_disagrees() {
+        let guest = |status: &str, node: &str| Resource {
+            kind: "qemu".into(),
+            status: status.into(),
+            node: node.into(),
+            ..Resource::default()
+        };
+        let ready = |leased| vec![InUse { vmid: 1, node: "a".into(), leased, vm_state: VmState::Ready, problem: None }];
+        for (in_use, guest, first, doubted) in [
+            (ready(false), Some(guest("running", "a")), false, false),
+            (ready(false), Some(guest("running", "a")), true, true),
+            (ready(false), Some(guest("stopped", "a")), false, true),
+            (ready(true), Some(guest("stopped", "a")), true, false),
+            (ready(true), Some(guest("running", "b")), false, true),
+            (ready(true), None, false, true),
+            (Vec::new(), Some(guest("running", "a")), false, true),
+        ] {
+            let nodes = [("a".into(), Resource::default())].into();
+            let inventory = Inventory { nodes, guests: guest.map(|guest| (1, guest)).into_iter().collect() };
+            assert_eq!(
+                !suspects(VmidRange { min: 1, max: 1 }, &in_use, &inventory, first).is_empty(),
+                doubted,
+                "{in_use:?}"
+            );
+        }
+    }
+}

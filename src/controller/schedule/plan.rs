@@ -1,0 +1,154 @@
+//! Who gets what, given the fronts of the queues and what there is to serve them with. No I/O.
+//!
+//! Jobs of all pools are served in one order, since they share the nodes' memory. Warm VMs get what they leave.
+
+use crate::controller::limits::{Limit, Shortage};
+use crate::fleet::capacity::{Figures, place};
+use crate::store::pools::Source;
+use crate::store::schedule::{DEPTH, Line, Placed, Queues};
+use std::cmp::Reverse;
+use std::time::Duration;
+
+/// Nothing announces that a node has more memory free.
+const ROOM_POLL: Duration = Duration::from_secs(1);
+
+/// What a pool has besides its slots.
+#[derive(Clone, Debug, Default)]
+pub struct Supply {
+    pub permits: usize,
+    pub figures: Option<Figures>,
+    /// How long each of the pool's sources is to be left alone.
+    pub rests: Vec<Duration>,
+    pub shunned: Vec<String>,
+}
+
+#[derive(Debug, PartialEq)]
+pub struct Grant<'a> {
+    pub line: usize,
+    /// None for a warm VM.
+    pub stage: Option<i64>,
+    /// None for a stage that takes a spare VM.
+    pub clone: Option<&'a Source>,
+}
+
+#[derive(Debug)]
+pub struct Plan<'a> {
+    pub grants: Vec<Grant<'a>>,
+    /// One for each line.
+    pub shortages: Vec<Shortage>,
+    /// There may be more to do beyond what was looked at.
+    pub more: bool,
+    pub look_again: Option<Duration>,
+}
+
+/// What is left of a pool as the plan grows.
+struct Stock<'a, 'b> {
+    line: &'a Line,
+    supply: &'b Supply,
+    spares: usize,
+    empty: usize,
+    permits: usize,
+    shortage: Shortage,
+}
+
+pub fn plan<'a>(queues: &'a Queues, supplies: &[Supply]) -> Plan<'a> {
+    let mut stocks: Vec<Stock> = queues.lines.iter().zip(supplies).map(Stock::new).collect();
+    let mut placed = queues.placed.clone();
+    let mut grants = serve_jobs(&mut stocks, &mut placed);
+    let queue_goes_on = |stock: &Stock| stock.line.heads.len() == DEPTH && stock.shortage.for_jobs.is_none();
+    let mut more = stocks.iter().any(queue_goes_on);
+    if !more {
+        grants.extend(refill(&mut stocks, &mut placed));
+    }
+    more |= stocks.iter().any(|stock| stock.line.empty == DEPTH && stock.empty == 0);
+    let look_again = stocks.iter().filter_map(Stock::look_again).min();
+    Plan { grants, shortages: stocks.iter().map(|stock| stock.shortage).collect(), more, look_again }
+}
+
+fn serve_jobs<'a>(stocks: &mut [Stock<'a, '_>], placed: &mut Vec<Placed>) -> Vec<Grant<'a>> {
+    let of_line = |(line, stock): (usize, &Stock<'a, '_>)| stock.line.heads.iter().map(move |head| (line, head));
+    let mut heads: Vec<_> = stocks.iter().enumerate().flat_map(of_line).collect();
+    heads.sort_by_key(|(_, head)| (Reverse(head.priority), head.created_at, head.arrival));
+    let mut grants = Vec::new();
+    for (line, head) in heads {
+        let stock = &mut stocks[line];
+        if stock.spares > 0 {
+            stock.spares -= 1;
+            grants.push(Grant { line, stage: Some(head.id), clone: None });
+            continue;
+        }
+        match stock.take_clone(placed, true, &[]) {
+            Ok(source) => grants.push(Grant { line, stage: Some(head.id), clone: Some(source) }),
+            Err(limit) => stock.shortage.for_jobs = Some(limit),
+        }
+    }
+    grants
+}
+
+fn refill<'a>(stocks: &mut [Stock<'a, '_>], placed: &mut Vec<Placed>) -> Vec<Grant<'a>> {
+    let promised: Vec<&str> = stocks.iter().flat_map(|stock| stock.nodes_worth_waiting_for(placed)).collect();
+    let mut grants = Vec::new();
+    for (line, stock) in stocks.iter_mut().enumerate() {
+        while stock.shortage == Shortage::default() && stock.spares < stock.line.pool.recipe.warm {
+            match stock.take_clone(placed, false, &promised) {
+                Ok(source) => {
+                    stock.spares += 1;
+                    grants.push(Grant { line, stage: None, clone: Some(source) });
+                }
+                Err(limit) => stock.shortage.for_spares = Some(limit),
+            }
+        }
+    }
+    grants
+}
+
+impl<'a, 'b> Stock<'a, 'b> {
+    fn new((line, supply): (&'a Line, &'b Supply)) -> Self {
+        let (spares, empty, permits) = (line.spares, line.empty, supply.permits);
+        Self { line, supply, spares, empty, permits, shortage: Shortage::default() }
+    }
+
+    fn rested_sources(&self) -> Vec<&'a Source> {
+        let sources = self.line.pool.recipe.sources.iter().zip(&self.supply.rests);
+        sources.filter(|(_, rest)| rest.is_zero()).map(|(source, _)| source).collect()
+    }
+
+    /// Takes a slot, room on a node and a permit, or none of them.
+    fn take_clone(&mut self, placed: &mut Vec<Placed>, used: bool, promised: &[&str]) -> Result<&'a Source, Limit> {
+        if self.empty == 0 {
+            return Err(Limit::Slots);
+        }
+        let sources = self.rested_sources();
+        let figures = self.supply.figures.as_ref().filter(|_| !sources.is_empty()).ok_or(Limit::Rest)?;
+        let open = sources.into_iter().filter(|source| !promised.contains(&&*source.node));
+        let is_shunned = |node: &str| self.supply.shunned.iter().any(|shunned| shunned == node);
+        let source = place(open, figures, placed, is_shunned).ok_or(Limit::Room)?;
+        self.permits = self.permits.checked_sub(1).ok_or(Limit::Permits)?;
+        self.empty -= 1;
+        placed.push(Placed { node: source.node.clone(), memory: source.memory, used, ..Placed::default() });
+        Ok(source)
+    }
+
+    /// The nodes on which a job that lacks room will have it once the VMs in use there have gone. Warm VMs keep off them.
+    fn nodes_worth_waiting_for(&self, placed: &[Placed]) -> Vec<&'a str> {
+        let (Some(Limit::Room), Some(figures)) = (self.shortage.for_jobs, &self.supply.figures) else {
+            return Vec::new();
+        };
+        let will_fit = |source: &&Source| {
+            let in_use: i64 = placed.iter().filter(|vm| vm.used && vm.node == source.node).map(|vm| vm.memory).sum();
+            figures.free_memory(&source.node, placed).is_some_and(|free| free.saturating_add(in_use) >= source.memory)
+        };
+        self.rested_sources().into_iter().filter(will_fit).map(|source| &*source.node).collect()
+    }
+
+    fn look_again(&self) -> Option<Duration> {
+        let shortest_rest = self.supply.rests.iter().copied().filter(|rest| !rest.is_zero()).min();
+        match self.shortage.of(Limit::Room) {
+            true => Some(ROOM_POLL),
+            false => shortest_rest.filter(|_| self.shortage.of(Limit::Rest)),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,85 @@
+use super::*;
+use crate::proxmox::cluster::{Inventory, Resource};
+use crate::store::schedule::Head;
+
+/// A pool of VMs of this size on one node, whose waiting jobs have these priorities. A job's id is its priority.
+fn line(memory: i64, priorities: &[i32], spares: usize, empty: usize, warm: usize) -> Line {
+    let heads = priorities.iter().map(|&priority| Head { id: priority.into(), priority, ..Head::default() });
+    let mut line = Line { heads: heads.collect(), spares, empty, ..Line::default() };
+    line.pool.recipe.sources = vec![Source { node: "pve1".into(), memory, ..Source::default() }];
+    line.pool.recipe.warm = warm;
+    line
+}
+
+fn supply(memory: i64, permits: usize) -> Supply {
+    let node = Resource { maxmem: Some(memory), mem: Some(0), ..Resource::default() };
+    let inventory = Inventory { nodes: [("pve1".into(), node)].into(), ..Inventory::default() };
+    let figures = Some(Figures { inventory: inventory.into(), age: Duration::ZERO });
+    Supply { permits, figures, rests: vec![Duration::ZERO], shunned: Vec::new() }
+}
+
+fn outline(plan: &Plan) -> String {
+    let grants = plan.grants.iter().map(|grant| match (grant.stage, grant.clone) {
+        (Some(stage), Some(_)) => format!("clone:{stage}"),
+        (Some(stage), None) => format!("spare:{stage}"),
+        (None, _) => format!("warm:{}", grant.line),
+    });
+    let limits = plan.shortages.iter().flat_map(|shortage| shortage.for_jobs.or(shortage.for_spares));
+    Vec::from_iter(grants.chain(limits.map(|limit| format!("{limit:?}")))).join(" ")
+}
+
+#[test]
+fn only_what_can_start_now_is_granted() {
+    let resting = Supply { rests: vec![Duration::from_secs(1)], ..supply(99, 9) };
+    let in_use = |memory| vec![Placed { node: "pve1".into(), memory, used: true, ..Placed::default() }];
+    for (lines, placed, supply, expected) in [
+        (vec![line(1, &[3, 2, 1], 1, 9, 0)], vec![], supply(99, 1), "spare:3 clone:2 Permits"),
+        (vec![line(1, &[2, 1], 0, 1, 0)], vec![], supply(99, 9), "clone:2 Slots"),
+        (vec![line(1, &[2, 1], 1, 9, 0)], vec![], resting, "spare:2 Rest"),
+        (vec![line(1, &[1], 0, 9, 0)], vec![], Supply { figures: None, ..supply(99, 9) }, "Rest"),
+        (vec![line(1, &[1], 1, 9, 2)], vec![], supply(99, 9), "spare:1 warm:0 warm:0"),
+        (vec![line(1, &[2, 1], 0, 9, 5)], vec![], supply(99, 1), "clone:2 Permits"),
+        // Priority holds across the pools that share a node.
+        (vec![line(4, &[1], 0, 9, 0), line(4, &[2], 0, 9, 0)], vec![], supply(6, 9), "clone:2 Room"),
+        // A job that cannot fit holds up no warm VM. One that soon will keeps its room.
+        (vec![line(7, &[1], 0, 9, 0), line(1, &[], 0, 9, 1)], vec![], supply(6, 9), "warm:1 Room"),
+        (vec![line(7, &[1], 0, 9, 0), line(1, &[], 0, 9, 1)], in_use(2), supply(8, 9), "Room Room"),
+    ] {
+        let supplies = vec![supply; lines.len()];
+        assert_eq!(outline(&plan(&Queues { lines, placed }, &supplies)), expected);
+    }
+}
+
+#[test]
+fn planning_again_after_acting_grants_nothing_and_nothing_is_overdrawn() {
+    for seed in 0..500 {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let memory = random.i64(0..60);
+        let (mut queues, mut supplies) = (Queues::default(), Vec::new());
+        for _ in 0..random.usize(1..4) {
+            let priorities = Vec::from_iter((0..random.i32(0..10)).rev());
+            queues.lines.push(line(
+                random.i64(1..9),
+                &priorities,
+                random.usize(..4),
+                random.usize(..12),
+                random.usize(..5),
+            ));
+            supplies.push(supply(memory, random.usize(..8)));
+        }
+        let before = queues.clone();
+        for Grant { line: index, stage, clone } in plan(&before, &supplies).grants {
+            let line = &mut queues.lines[index];
+            if stage.is_some() {
+                assert_eq!(stage, Some(line.heads.remove(0).id), "seed {seed}: out of order");
+            }
+            line.spares = line.spares + usize::from(stage.is_none()) - usize::from(clone.is_none());
+            if let Some(Source { node, memory, .. }) = clone.cloned() {
+                (line.empty, supplies[index].permits) = (line.empty - 1, supplies[index].permits - 1);
+                queues.placed.push(Placed { node, memory, used: stage.is_some(), ..Placed::default() });
+            }
+        }
+        assert!(queues.placed.iter().map(|vm| vm.memory).sum::<i64>() <= memory, "seed {seed}");
+        assert_eq!(plan(&queues, &supplies).grants, [], "seed {seed}");
+    }
+}

@@ -1,0 +1,144 @@
+use super::*;
+use crate::model::marker::Marker;
+use crate::model::reasons::Reason;
+use crate::proxmox::config::Config;
+use jiff::Timestamp;
+use uuid::Uuid;
+
+const TIMERS: Timers = Timers { resync: Duration::from_secs(10), clone_settle: Duration::from_secs(60) };
+
+#[test]
+fn only_a_vm_with_the_recorded_token_is_destroyed() {
+    let (token, other) = (Uuid::from_u128(1), Uuid::from_u128(2));
+    let slot = |open, age| Slot {
+        vm_token: Some(token),
+        vm_clone_open: open,
+        vm_created_at: Some(Timestamp::UNIX_EPOCH),
+        now: Timestamp::constant(age, 0),
+        ..Slot::default()
+    };
+    let ours = |token, lock: Option<&str>| {
+        let config = Config { lock: lock.map(Into::into), ..Config::default() };
+        Found::Ours(Own { config, marker: Marker { token, ..Marker::default() }, ..Own::default() })
+    };
+    let stub = || Found::Stub("clone".into());
+    for (slot, found, expected) in [
+        (slot(false, 0), ours(token, None), "destroy"),
+        (slot(true, 0), ours(token, None), "close"),
+        (slot(false, 0), ours(token, Some("suspended")), "destroy"),
+        (slot(false, 0), ours(token, Some("backup")), "locked"),
+        (slot(true, 59), ours(token, Some("clone")), "settle"),
+        (slot(true, 60), ours(token, Some("clone")), "locked"),
+        (slot(false, 0), ours(other, None), "adopt"),
+        (slot(false, 0), Found::Nothing, "vacate"),
+        (slot(true, 59), Found::Nothing, "settle"),
+        (slot(true, 60), Found::Nothing, "vacate"),
+        (slot(true, 59), stub(), "settle"),
+        (slot(true, 60), stub(), "locked"),
+        (Slot::default(), stub(), "StuckLock"),
+        (slot(true, 59), Found::Hidden, "settle"),
+        (slot(true, 60), Found::Hidden, "ForeignGuest"),
+        (slot(true, 0), Found::Foreign("a template".into()), "ForeignGuest"),
+    ] {
+        let planned = match cleanup(&slot, found.clone(), TIMERS) {
+            Cleanup::Wait(_) => "settle",
+            Cleanup::CloseClone => "close",
+            Cleanup::EndTrial | Cleanup::TryClone(_) => "trial",
+            Cleanup::Vacate => "vacate",
+            Cleanup::Destroy(_) => "destroy",
+            Cleanup::Locked(_) => "locked",
+            Cleanup::Discard(why) => why.blocks.map(Reason::name).or(why.adopts.map(|_| "adopt")).unwrap_or("discard"),
+        };
+        assert_eq!(planned, expected, "{found:?}");
+    }
+}
+
+#[test]
+fn only_an_order_lets_a_slot_clone() {
+    let slot = |vm_state, task: Option<&str>| Slot { vm_state, vm_task: task.map(Into::into), ..Slot::default() };
+    for (slot, suspect, order, expected) in [
+        (slot(VmState::Cloning, None), false, Some(()), "Clone"),
+        (slot(VmState::Cloning, None), false, None, "Discard"),
+        (slot(VmState::Cloning, Some("UPID")), false, None, "AwaitClone"),
+        (slot(VmState::Dirty, None), false, Some(()), "Discard"),
+        (slot(VmState::Dirty, None), false, None, "Clean"),
+        (slot(VmState::Ready, None), false, None, "Rest"),
+        (slot(VmState::Ready, None), true, None, "Verify"),
+        (Slot { leased: true, ..slot(VmState::Absent, None) }, true, None, "Rest"),
+    ] {
+        let planned = format!("{:?}", work(&slot, suspect, order));
+        assert!(planned.starts_with(expected), "{planned}");
+    }
+}
+
+#[test]
+fn only_a_definite_failure_costs_a_try_and_only_a_refusal_leaves_nothing() {
+    for (fate, cause, spends, never_made, blame) in [
+        (Fate::Refused(500), Cause::Other, true, true, Blame::Vm),
+        (Fate::TaskFailed, Cause::Other, true, false, Blame::Vm),
+        (Fate::TaskFailed, Cause::VolumeExists, false, false, Blame::Vm),
+        (Fate::TaskFailed, Cause::VmidTaken, false, true, Blame::Proxmox),
+        (Fate::TaskFailed, Cause::StorageFull, false, false, Blame::Storage),
+        (Fate::Refused(403), Cause::Forbidden, false, true, Blame::Proxmox),
+        (Fate::Refused(595), Cause::NodeDown, false, true, Blame::Node),
+        (Fate::NotSent, Cause::Other, false, true, Blame::Proxmox),
+        (Fate::Unknown, Cause::Unreachable, false, false, Blame::Proxmox),
+    ] {
+        let (why, blamed) = clone_failed(&Slot::default(), &Error::of(fate, cause));
+        assert_eq!((why.spends, why.never_made, blamed), (spends, never_made, blame), "{fate:?} {cause:?}");
+    }
+}
+
+#[test]
+fn a_guest_has_its_time_to_get_ready_only_while_proxmox_answers() {
+    let silent = || Err(Error::of(Fate::Refused(500), Cause::AgentSilent));
+    for (seconds, answer, expected) in [
+        (999, Ok(Vec::new()), "Ready"),
+        (299, silent(), "NotYet"),
+        (300, silent(), "Discard"),
+        (1, Err(Error::of(Fate::Refused(500), Cause::NotRunning)), "Discard"),
+        (999, Err(Error::of(Fate::Unknown, Cause::Unreachable)), "HeldUp"),
+    ] {
+        let mut slot = Slot {
+            vm_started_at: Some(Timestamp::UNIX_EPOCH),
+            now: Timestamp::constant(seconds, 0),
+            ..Slot::default()
+        };
+        slot.pool.recipe.ready_timeout_seconds = 300;
+        let planned = format!("{:?}", probed(&slot, answer));
+        assert!(planned.starts_with(expected), "{planned}");
+    }
+}
+
+#[test]
+fn clean_up_comes_to_rest_and_destroys_nothing_that_is_not_ours() {
+    for seed in 0..500 {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let [recorded, actual] = [(); 2].map(|()| Uuid::from_u128(random.u128(..2)));
+        let ours = Own { marker: Marker { token: actual, ..Marker::default() }, ..Own::default() };
+        let guests = [Found::Nothing, Found::Hidden, Found::Foreign("a VM".into()), Found::Ours(ours)];
+        let mut found = guests[random.usize(..guests.len())].clone();
+        let mut slot = Slot {
+            vm_state: VmState::Dirty,
+            vm_token: Some(recorded),
+            vm_clone_open: random.bool(),
+            ..Slot::default()
+        };
+        let rests = (0..5).any(|_| {
+            match cleanup(&slot.clone(), found.clone(), TIMERS) {
+                Cleanup::Wait(_) => return true,
+                Cleanup::Vacate => slot = Slot::default(),
+                Cleanup::CloseClone => slot.vm_clone_open = false,
+                Cleanup::Destroy(own) => {
+                    assert_eq!(std::mem::replace(&mut found, Found::Nothing), Found::Ours(own), "seed {seed}");
+                    assert_eq!(slot.vm_token, Some(actual), "seed {seed}");
+                }
+                Cleanup::Discard(Discard { adopts: Some((token, _)), .. }) => slot.vm_token = Some(token),
+                Cleanup::Discard(why) => (slot.vm_state, slot.problem_message) = (VmState::Blocked, Some(why.message)),
+                other => panic!("seed {seed}: {other:?}"),
+            }
+            work::<()>(&slot, false, None) == Work::Rest
+        });
+        assert!(rests && !matches!(found, Found::Ours(_)), "seed {seed}");
+    }
+}

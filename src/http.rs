@@ -1,0 +1,5 @@
+//! What every replica serves, leader or not.
+
+mod certificate;
+pub mod probes;
+pub mod webhook;

@@ -1,0 +1,64 @@
+//! What makes two stages, or two VMs, the same. Both forms are stored, and compared across releases:
+//! a field that is added must leave them unchanged while it is unset.
+
+use crate::api::job::{AnalysisJobSpec, Stage};
+use crate::api::pool::VmPoolSpec;
+use serde_json::json;
+
+/// Text as PostgreSQL can hold it, which is without NUL.
+pub fn storable(text: &str) -> String {
+    text.replace('\0', "\u{fffd}")
+}
+
+/// A job's sample as it is recorded: its SHA-256 and its name.
+pub fn sample(spec: &AnalysisJobSpec) -> (Option<String>, Option<String>) {
+    let Some(sample) = &spec.sample else { return (None, None) };
+    (sample.sha256.as_deref().map(str::to_lowercase), sample.name.as_deref().map(storable))
+}
+
+/// What a later job must repeat to be shown this stage's record. Its hash is the stage's fingerprint.
+pub fn of_stage(spec: &AnalysisJobSpec, stage: &Stage) -> String {
+    let (sha256, name) = sample(spec);
+    json!([sha256, name, stage]).to_string()
+}
+
+/// A VM of another revision than its pool's is outdated.
+pub fn revision(spec: &VmPoolSpec) -> String {
+    let mut nodes = spec.nodes.clone();
+    nodes.sort_by(|a, b| a.name.cmp(&b.name));
+    json!([spec.template, nodes, spec.readiness.until]).to_string()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use serde_json::Value;
+
+    const WORLD: &str = include_str!("../../tests/released/format-1/world.json");
+    const DATABASE: &str = include_str!("../../tests/released/format-1/database.sql");
+
+    fn released<T: serde::de::DeserializeOwned>(kind: &str) -> Vec<T> {
+        let world: Value = serde_json::from_str(WORLD).unwrap();
+        let objects = world["objects"].as_array().unwrap().iter().filter(|object| object["kind"] == kind);
+        objects.map(|object| serde_json::from_value(object["spec"].clone()).unwrap()).collect()
+    }
+
+    #[test]
+    fn revisions_are_those_that_format_1_stored() {
+        let pools: Vec<VmPoolSpec> = released("VmPool");
+        assert!(pools.len() >= 2);
+        for revision in pools.iter().map(revision) {
+            assert!(DATABASE.contains(&revision), "{revision}");
+        }
+    }
+
+    #[test]
+    fn fingerprints_are_those_that_format_1_stored() {
+        let jobs: Vec<AnalysisJobSpec> = released("AnalysisJob");
+        assert!(jobs.len() >= 4);
+        for identity in jobs.iter().flat_map(|job| job.stages.iter().map(|stage| of_stage(job, stage))) {
+            let fingerprint = hex::encode(aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, identity.as_bytes()));
+            assert!(DATABASE.contains(&fingerprint), "{identity}");
+        }
+    }
+}

@@ -1,0 +1,42 @@
+//! The marker, which proves that a VM is ours. VMs outlive releases, so its form can only gain fields.
+
+use std::fmt;
+use uuid::Uuid;
+
+/// One line of a VM's description.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Marker {
+    pub installation: Uuid,
+    pub vmid: i32,
+    /// New for each clone call.
+    pub token: Uuid,
+    /// Added before hand-over, so that a restored database cannot take the VM for unused.
+    pub job: Option<String>,
+    /// Raised before each try to send the command, for the same reason.
+    pub command: i32,
+}
+
+impl fmt::Display for Marker {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "sandpool installation={} vmid={} token={}", self.installation, self.vmid, self.token)?;
+        self.job.iter().try_for_each(|job| write!(f, " job={job}"))?;
+        if self.command > 0 { write!(f, " command={}", self.command) } else { Ok(()) }
+    }
+}
+
+impl Marker {
+    /// A person may have added notes on other lines.
+    pub fn find(description: &str) -> Option<Self> {
+        description.lines().find_map(|line| {
+            let fields = line.trim().strip_prefix("sandpool ")?;
+            let field = |key| fields.split(' ').find_map(|field| field.strip_prefix(key)?.strip_prefix('='));
+            Some(Self {
+                installation: field("installation")?.parse().ok()?,
+                vmid: field("vmid")?.parse().ok()?,
+                token: field("token")?.parse().ok()?,
+                job: field("job").map(Into::into),
+                command: field("command").and_then(|tries| tries.parse().ok()).unwrap_or(0),
+            })
+        })
+    }
+}

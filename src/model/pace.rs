@@ -1,0 +1,37 @@
+//! How long to wait: after failures, between polls, and until a limit.
+
+use jiff::Timestamp;
+use std::time::Duration;
+
+/// The pause after so many failures in a row, the first being 0.
+pub fn backoff(earlier_failures: u32, longest: Duration) -> Duration {
+    (Duration::from_millis(50) * 2u32.pow(earlier_failures.min(16))).min(longest)
+}
+
+/// Polling that slows down as the wait drags on.
+pub struct Poll {
+    /// A pause is the time waited so far, divided by this.
+    pub fraction: u32,
+    pub millis: std::ops::RangeInclusive<u64>,
+}
+
+impl Poll {
+    pub fn pause(&self, waited: Duration) -> Duration {
+        let [shortest, longest] = [self.millis.start(), self.millis.end()].map(|millis| Duration::from_millis(*millis));
+        (waited / self.fraction).clamp(shortest, longest)
+    }
+}
+
+pub fn seconds(count: i32) -> Duration {
+    Duration::from_secs(count.unsigned_abs().into())
+}
+
+/// The time from one reading of a clock to a later one.
+pub fn between(earlier: Timestamp, later: Timestamp) -> Duration {
+    later.duration_since(earlier).try_into().unwrap_or_default()
+}
+
+/// How much of `limit` seconds, counted from `since`, is left.
+pub fn left(since: Timestamp, limit: i32, now: Timestamp) -> Duration {
+    seconds(limit).saturating_sub(between(since, now))
+}

@@ -1,0 +1,109 @@
+//! Every reason that a status or an Event can give. Their names are public, and each has an entry in the runbook.
+
+use serde::{Deserialize, Serialize};
+
+/// What it takes to get past something.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Class {
+    /// Another try.
+    Transient,
+    /// Time, as a rule.
+    Waiting,
+    /// A person.
+    Stalled,
+    /// Nothing: the VM or the job is given up.
+    Definite,
+}
+
+macro_rules! reasons {
+    ($($(#[$doc:meta])* $kind:ident { $($class:ident: $($reason:ident),+;)+ })+) => {
+        $(
+            $(#[$doc])*
+            #[derive(Serialize, Deserialize, Clone, Copy, Debug, PartialEq, Eq)]
+            pub enum $kind { $($($reason),+),+ }
+
+            impl Reason for $kind {
+                const ALL: &[Self] = &[$($(Self::$reason),+),+];
+
+                fn name(self) -> &'static str {
+                    match self { $($(Self::$reason => stringify!($reason)),+),+ }
+                }
+
+                fn class(self) -> Class {
+                    match self { $($(Self::$reason)|+ => Class::$class),+ }
+                }
+            }
+        )+
+
+        #[cfg(test)]
+        fn every_name() -> Vec<&'static str> {
+            vec![$($($(stringify!($reason)),+),+),+]
+        }
+    };
+}
+
+pub trait Reason: Copy + 'static {
+    const ALL: &[Self];
+
+    fn name(self) -> &'static str;
+
+    fn class(self) -> Class;
+
+    fn named(name: &str) -> Option<Self> {
+        Self::ALL.iter().copied().find(|reason| reason.name() == name)
+    }
+}
+
+reasons! {
+    /// Why a job waits.
+    Wait {
+        Waiting: PoolExhausted, PoolBusy, NodesFull, AnalysisBusy;
+        Stalled: PoolNotFound, PoolNotReady, PoolPaused, NamespaceNotAllowed;
+        Definite: InvalidSpec;
+    }
+    /// Why a job failed.
+    Failure {
+        Definite: LeaseExpired, LeaseReleased, VmLost, ProvisioningFailed, QueueTimeout, StageTimeout, CommandFailed,
+            ResultLost, WorkerFailed, InvalidSpec;
+    }
+    /// Why a pool can make no VM, or none on some node.
+    PoolFault {
+        Transient: ProxmoxUnreachable, NodeDown;
+        Waiting: StorageOffline, StorageFull, VmLocked;
+        Stalled: SecretMissing, SecretInvalid, TokenRefused, CertificateUntrusted, TemplateMissing, TemplateUnusable,
+            StorageDisabled, SlotsBlocked, NodeUnknown, RangeOverlap, InvalidSpec;
+    }
+    /// How a sound pool is doing.
+    PoolState {
+        Transient: Available, ProvisioningFailing;
+        Waiting: Exhausted, NodesFull, Draining, JobsWaiting;
+        Stalled: Paused;
+    }
+    /// Why a slot is out of service.
+    Obstacle {
+        Transient: CleanupFailing;
+        Stalled: ForeignGuest, StuckLock, LeftoverVolume;
+    }
+    /// What only an Event tells.
+    Notice {
+        Transient: LeakedVm, WritesRefused;
+        Stalled: LeakedDisk, Abandoned;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_runbook_has_every_reason_and_no_other() {
+        let runbook = include_str!("../../docs/runbook.md");
+        let first_cells = runbook.lines().filter(|line| line.starts_with('|')).flat_map(|row| row.split('|').take(3));
+        let quoted = first_cells.flat_map(|cell| cell.split('`').skip(1).step_by(2));
+        let is_reason = |word: &&str| word.starts_with(char::is_uppercase) && word.chars().all(char::is_alphabetic);
+        let conditions = ["Ready", "Stalled", "Saturated", "Degraded"];
+        let is_other = |word: &&str| word.starts_with("Sandpool") || conditions.contains(word);
+        let documented = std::collections::BTreeSet::from_iter(quoted.filter(is_reason).filter(|word| !is_other(word)));
+        assert_eq!(documented, every_name().into_iter().collect());
+    }
+}

@@ -1,0 +1,157 @@
+//! The loops' queues, and the one place that decides whom a change concerns.
+
+use super::cache::{Object, Objects, version};
+use super::metrics::Metrics;
+use super::queue::{Lane, Queue};
+use crate::api::job::{AnalysisJob, Phase};
+use crate::store::change::{Change, Ended};
+use crate::sync::lock;
+use kube::{Resource, ResourceExt};
+use std::collections::HashSet;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+use tokio::sync::Notify;
+use uuid::Uuid;
+
+/// A pool's counts change with every lease, so it is looked at for many at once.
+const POOL_DELAY: Duration = Duration::from_millis(500);
+/// A VM that is ready this soon after its grant spares its job the status `Provisioning`.
+const PROVISIONING_DELAY: Duration = Duration::from_millis(250);
+
+/// Why the scheduler may have something to do.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Cue {
+    /// In the pool of this name.
+    Queued(String),
+    SlotFreed(Uuid),
+    Anything,
+}
+
+pub struct Wakeups {
+    pub pools: Queue<Uuid>,
+    pub surveys: Queue<Uuid>,
+    pub jobs: Queue<Uuid>,
+    pub vms: Queue<i32>,
+    cues: Mutex<HashSet<Cue>>,
+    cued: Notify,
+    /// Settled slots that the driver is to compare with Proxmox all the same.
+    suspects: Mutex<HashSet<i32>>,
+    objects: Arc<Objects>,
+    metrics: Arc<Metrics>,
+}
+
+impl Wakeups {
+    pub fn new(resync: Duration, objects: Arc<Objects>, metrics: Arc<Metrics>) -> Self {
+        Self {
+            pools: Queue::new(resync),
+            surveys: Queue::new(resync),
+            jobs: Queue::new(resync),
+            vms: Queue::new(resync * 3),
+            cues: Mutex::default(),
+            cued: Notify::new(),
+            suspects: Mutex::default(),
+            objects,
+            metrics,
+        }
+    }
+
+    pub fn changed(&self, change: Change) {
+        match change {
+            Change::PoolSaved => self.cue(Cue::Anything),
+            Change::SlotsClaimed(pool) => {
+                self.surveys.wake(pool);
+                self.cue(Cue::Anything);
+            }
+            Change::SlotsGivenUp => self.all_pools(),
+            Change::Queued(pool) => {
+                self.recount_named(&pool);
+                self.cue(Cue::Queued(pool));
+            }
+            Change::LeftQueue(pool) => self.recount_named(&pool),
+            Change::Deferred(job) => self.jobs.wake(job),
+            Change::Granted { pool, job, ready: true, .. } | Change::VmChanged { pool, holder: job } => {
+                job.into_iter().for_each(|job| self.jobs.wake(job));
+                self.recount(pool);
+            }
+            Change::Granted { pool, vmid, job, ready: false } => {
+                self.vms.wake(vmid);
+                job.into_iter().for_each(|job| self.jobs.wake_within(PROVISIONING_DELAY, job));
+                self.recount(pool);
+            }
+            Change::VmDiscarded { pool, vmid } => {
+                self.vms.wake(vmid);
+                self.recount(pool);
+                self.cue(Cue::Anything);
+            }
+            Change::SlotEmptied(pool) => {
+                self.recount(pool);
+                self.cue(Cue::SlotFreed(pool));
+            }
+            Change::LeaseEnded(ended) => self.lease_ended(ended),
+        }
+    }
+
+    fn lease_ended(&self, Ended { pool_uid, pool, vmid, job_uid, reason }: Ended) {
+        tracing::debug!(pool, vmid, reason, "lease ended");
+        if self.objects.pools.get(pool_uid).is_some_and(|known| known.name_any() == pool) {
+            self.metrics.lease_ended(&pool, &reason);
+        }
+        self.vms.wake(vmid);
+        job_uid.into_iter().for_each(|job| self.jobs.wake(job));
+        self.recount(pool_uid);
+    }
+
+    /// A lease that another writer has ended may have had no VM of ours, so its slot may be empty already.
+    pub fn ended_through_sql(&self, ended: Ended) {
+        self.cue(Cue::SlotFreed(ended.pool_uid));
+        self.lease_ended(ended);
+    }
+
+    /// After a listing, the jobs that would be served first are looked at first.
+    pub fn jobs_changed(&self, mut jobs: Vec<(Uuid, Object<AnalysisJob>)>) {
+        jobs.sort_by_cached_key(|(_, object)| {
+            let job = object.0.as_ref().ok();
+            let (finished, priority) = job.map_or((true, 0), |job| (job.is_finished(), job.spec.priority));
+            (finished, std::cmp::Reverse(priority), object.creation_timestamp(), version(&**object))
+        });
+        for (uid, job) in jobs {
+            let phase = job.0.as_ref().ok().and_then(|job| job.status.as_ref()?.phase);
+            let has_vm = matches!(phase, Some(Phase::Provisioning | Phase::Running));
+            self.jobs.wake_in(if has_vm { Lane::Urgent } else { Lane::Routine }, uid);
+        }
+    }
+
+    /// Something has changed that a pool's status shows.
+    pub fn recount(&self, pool: Uuid) {
+        self.pools.wake_within(POOL_DELAY, pool);
+    }
+
+    fn recount_named(&self, name: &str) {
+        let named = self.objects.pools.all().into_iter().filter(|(_, pool)| pool.meta().name.as_deref() == Some(name));
+        named.for_each(|(uid, _)| self.recount(uid));
+    }
+
+    pub fn all_pools(&self) {
+        self.objects.pools.all().into_iter().for_each(|(uid, _)| self.pools.wake(uid));
+    }
+
+    pub fn cue(&self, cue: Cue) {
+        lock(&self.cues).insert(cue);
+        self.cued.notify_one();
+    }
+
+    /// Waits for cues, and takes them.
+    pub async fn cues(&self) -> HashSet<Cue> {
+        self.cued.notified().await;
+        std::mem::take(&mut lock(&self.cues))
+    }
+
+    pub fn suspect(&self, vmid: i32) {
+        lock(&self.suspects).insert(vmid);
+        self.vms.wake(vmid);
+    }
+
+    pub fn take_suspicion(&self, vmid: i32) -> bool {
+        lock(&self.suspects).remove(&vmid)
+    }
+}

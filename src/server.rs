@@ -1,0 +1,85 @@
+//! The wiring of `sandpool controller`: the servers of every replica, and the loops of the one that leads.
+
+use crate::controller::Controller;
+use crate::http::probes::{self, Progress};
+use crate::http::webhook::Webhook;
+use crate::runtime::leadership::{Election, Reach};
+use crate::runtime::metrics::Metrics;
+use crate::store::Database;
+use anyhow::{Context, Result};
+use clap::value_parser;
+use std::net::{SocketAddr, TcpListener};
+use std::sync::Arc;
+use std::time::Duration;
+use tokio::signal::unix::{SignalKind, signal};
+
+#[derive(clap::Args)]
+pub struct Settings {
+    /// Where to serve /healthz, /readyz and /metrics
+    #[arg(long, env = "SANDPOOL_HTTP_ADDR", default_value = "127.0.0.1:8080")]
+    http_addr: SocketAddr,
+    /// Where to serve the webhook
+    #[arg(long, env = "SANDPOOL_WEBHOOK_ADDR", default_value = "127.0.0.1:9443")]
+    webhook_addr: SocketAddr,
+    /// The ValidatingWebhookConfiguration to keep a certificate for; without one, no webhook is served
+    #[arg(long, env = "SANDPOOL_WEBHOOK_CONFIGURATION")]
+    webhook_configuration: Option<String>,
+    /// How often each pool is compared with Proxmox
+    #[arg(long, env = "SANDPOOL_RESYNC_SECONDS", default_value_t = 10, value_parser = value_parser!(u64).range(1..=3600))]
+    resync_seconds: u64,
+    /// How long a vmid is held back after a clone whose reply was lost
+    #[arg(long, env = "SANDPOOL_CLONE_SETTLE_SECONDS", default_value_t = 60, value_parser = value_parser!(u64).range(1..=3600))]
+    clone_settle_seconds: u64,
+    /// How long history is kept, and an analysisId is replayed
+    #[arg(long, env = "SANDPOOL_HISTORY_DAYS", default_value_t = 90, value_parser = value_parser!(i32).range(1..=36_500))]
+    history_days: i32,
+}
+
+/// Returns once a signal has stopped it. `namespace` is where the Secrets are.
+pub async fn run(settings: Settings, kube: kube::Client, namespace: String, database: Database) -> Result<()> {
+    let (metrics, reach) = (Arc::new(Metrics::new()), Arc::new(Reach::new(kube.clone())));
+    let resync = Duration::from_secs(settings.resync_seconds);
+    let election = Election { database: database.clone(), metrics: metrics.clone(), reach: reach.clone() };
+    let controller = Controller {
+        kube: kube.clone(),
+        database: database.clone(),
+        metrics: metrics.clone(),
+        reach,
+        commands: Arc::default(),
+        namespace: namespace.clone(),
+        resync,
+        clone_settle: Duration::from_secs(settings.clone_settle_seconds),
+        retention_days: settings.history_days,
+    };
+    let progress = Arc::new(Progress::default());
+    let Progress { migrated, serving, stop } = &*progress;
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let listener = tokio::net::TcpListener::from_std(listen(settings.http_addr, "--http-addr")?)?;
+    tokio::spawn(axum::serve(listener, probes::routes(metrics, progress.clone())).into_future());
+
+    let webhook = async {
+        let Some(configuration) = settings.webhook_configuration else {
+            tracing::warn!(
+                "no --webhook-configuration: an overlapping pool is not refused, but stalls after it is stored"
+            );
+            let _ = serving.set(());
+            return Ok(());
+        };
+        let webhook = Webhook { kube, admissions: database.admissions(), namespace, configuration, interval: resync };
+        webhook.serve(listen(settings.webhook_addr, "--webhook-addr")?, serving, stop).await
+    };
+    let signalled = async {
+        tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} }
+        tracing::info!("stopping");
+        Ok(stop.set(())?)
+    };
+    let leading = election.run(migrated, stop, async |term, mandate| controller.lead(term, mandate, stop).await);
+    tokio::try_join!(leading, webhook, signalled).map(drop)
+}
+
+fn listen(addr: SocketAddr, flag: &str) -> Result<TcpListener> {
+    let listener =
+        TcpListener::bind(addr).with_context(|| format!("cannot listen on {addr}; choose another {flag}"))?;
+    listener.set_nonblocking(true)?;
+    Ok(listener)
+}

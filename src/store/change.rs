@@ -1,0 +1,47 @@
+//! What a transition has changed. `runtime::wakeups` decides whom that concerns.
+
+use serde::Deserialize;
+use uuid::Uuid;
+
+#[derive(Debug, PartialEq)]
+pub enum Change {
+    PoolSaved,
+    SlotsClaimed(Uuid),
+    /// Other pools may be waiting for these vmids.
+    SlotsGivenUp,
+    /// A stage has joined the queue of the pool of this name, or moved in it.
+    Queued(String),
+    LeftQueue(String),
+    /// The scheduler has found that this job is not eligible.
+    Deferred(Uuid),
+    /// A slot has been given to a job, or to a warm VM.
+    Granted {
+        pool: Uuid,
+        vmid: i32,
+        job: Option<Uuid>,
+        ready: bool,
+    },
+    /// A VM has become ready, has moved, or has met an obstacle.
+    VmChanged {
+        pool: Uuid,
+        holder: Option<Uuid>,
+    },
+    /// A VM has been given up. Its stage, if it had one, may be in the queue again.
+    VmDiscarded {
+        pool: Uuid,
+        vmid: i32,
+    },
+    SlotEmptied(Uuid),
+    LeaseEnded(Ended),
+}
+
+/// A lease that has just ended.
+#[derive(Deserialize, Debug, PartialEq)]
+pub struct Ended {
+    pub pool_uid: Uuid,
+    pub pool: String,
+    pub vmid: i32,
+    /// Set unless it was the job itself that ended the lease.
+    pub job_uid: Option<Uuid>,
+    pub reason: String,
+}

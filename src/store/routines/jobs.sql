@@ -1,0 +1,133 @@
+-- A job's rows, and the transitions of it that take several steps.
+
+-- What to tell a stage of which a need is not met; null if all are. A pool that does not exist yet may come to meet them.
+CREATE OR REPLACE FUNCTION sandpool.refusal(stage sandpool.stages) RETURNS text LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    IF stage.needs IS NULL THEN
+        RETURN NULL;
+    END IF;
+    RETURN (SELECT need ->> 'refusal' FROM jsonb_array_elements(stage.needs) need
+            JOIN sandpool.pools ON name = need ->> 'pool' AND NOT deleting
+            WHERE recipe ->> (need ->> 'feature') IS NULL LIMIT 1);
+END $$;
+
+-- Why this stage cannot be served although its pool can serve others; null if it can.
+CREATE OR REPLACE FUNCTION sandpool.hold(stage sandpool.stages, pool sandpool.pools) RETURNS text LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    IF stage.namespace <> ALL (pool.namespaces) THEN
+        RETURN 'NamespaceNotAllowed';
+    ELSIF EXISTS (SELECT FROM public.vm_pool_leases
+                  WHERE status = 'leased' AND analysis_id = stage.analysis_id AND guest_type = pool.guest_type)
+       OR EXISTS (SELECT FROM sandpool.stages twin
+                  WHERE (twin.analysis_id, twin.attempt, twin.name) = (stage.analysis_id, stage.attempt, stage.name)
+                    AND (twin.state = 'granted' OR (twin.handed_over_at IS NOT NULL AND NOT twin.replayed))) THEN
+        RETURN 'AnalysisBusy';
+    ELSIF sandpool.refusal(stage) IS NOT NULL THEN
+        RETURN 'InvalidSpec';
+    END IF;
+    RETURN NULL;
+END $$;
+
+-- Each stage that a job has reached, with all that bears on it. It is volatile, so that a statement that has changed
+-- the job can return what it has become.
+CREATE OR REPLACE FUNCTION sandpool.job(wanted uuid) RETURNS json LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN (SELECT coalesce(json_agg(r ORDER BY position), '[]') FROM (
+        SELECT s.*, now(), to_json(p) AS target,
+            CASE WHEN s.state = 'waiting' THEN sandpool.hold(s, p) END AS due_hold,
+            CASE WHEN s.state IN ('waiting', 'granted') THEN sandpool.refusal(s) END AS refusal,
+            CASE WHEN l.vmid IS NOT NULL THEN to_json(l) END AS lease,
+            CASE WHEN l.vmid IS NULL AND s.closed_at IS NULL THEN
+                (SELECT json_build_array(reason, message) FROM sandpool.lease_history WHERE lease_id = s.lease_id) END AS lease_end,
+            CASE WHEN s.state = 'waiting' THEN
+                (SELECT json_build_object('id', id, 'job', job, 'alike', fingerprint = s.fingerprint, 'ended', state = 'ended')
+                 FROM sandpool.stages WHERE (analysis_id, attempt, name) = (s.analysis_id, s.attempt, s.name)
+                 AND handed_over_at IS NOT NULL AND NOT replayed) END AS twin
+        FROM sandpool.stages s
+        LEFT JOIN public.vm_pool_leases l ON l.vmid = s.vmid AND l.lease_id = s.lease_id AND l.status = 'leased'
+        LEFT JOIN LATERAL (SELECT * FROM sandpool.pools WHERE s.state <> 'ended'
+            AND coalesce(uid = l.pool_uid, name = s.pool) ORDER BY deleting LIMIT 1) p ON true
+        WHERE job_uid = wanted) r);
+END $$;
+
+-- Queues a stage, unless it has a row. Returns whether it did.
+CREATE OR REPLACE FUNCTION sandpool.enqueue(fields jsonb, identity text) RETURNS boolean LANGUAGE plpgsql AS $$
+DECLARE
+    stage sandpool.stages := jsonb_populate_record(NULL::sandpool.stages, fields);
+    analysis sandpool.analyses;
+BEGIN
+    IF EXISTS (SELECT FROM sandpool.stages WHERE job_uid = stage.job_uid AND position = stage.position) THEN
+        RETURN false;
+    END IF;
+    INSERT INTO public.analysis_jobs (id, sample_hash_sha256, sample_name, status)
+    VALUES (stage.analysis_id, coalesce(stage.sample_sha256, ''), stage.sample_name, 'queued') ON CONFLICT DO NOTHING;
+    INSERT INTO sandpool.analyses AS a (id, namespace, own_row) VALUES (stage.analysis_id, stage.namespace, FOUND)
+    ON CONFLICT (id) DO UPDATE SET own_row = a.own_row OR excluded.own_row RETURNING * INTO analysis;
+
+    IF analysis.namespace <> stage.namespace THEN
+        SELECT 'ended', 'failed', 'InvalidSpec', 'this analysisId belongs to another namespace; choose a new one', now()
+        INTO stage.state, stage.outcome, stage.reason, stage.message, stage.ended_at;
+    ELSIF analysis.own_row AND analysis.created_at < now() THEN
+        -- A new attempt opens the analysis again. A replay does not.
+        UPDATE public.analysis_jobs SET status = 'queued', completed_at = NULL
+        WHERE id = analysis.id AND status IN ('completed', 'failed') AND NOT EXISTS (
+            SELECT FROM sandpool.stages WHERE analysis_id = analysis.id AND attempt = stage.attempt AND handed_over_at IS NOT NULL);
+    END IF;
+    IF stage.position > 0 THEN
+        SELECT arrival INTO stage.arrival FROM sandpool.stages WHERE job_uid = stage.job_uid AND position = 0;
+    END IF;
+    INSERT INTO sandpool.stages (job_uid, position, namespace, job, name, pool, analysis_id, attempt, sample_sha256, sample_name,
+        fingerprint, priority, created_at, arrival, needs_agent, needs, tries_left, state, outcome, reason, message, ended_at)
+    VALUES (stage.job_uid, stage.position, stage.namespace, stage.job, stage.name, stage.pool, stage.analysis_id, stage.attempt,
+        stage.sample_sha256, stage.sample_name, sha256(convert_to(identity, 'UTF8')), stage.priority, stage.created_at, stage.arrival,
+        stage.needs_agent, stage.needs, stage.tries_left, coalesce(stage.state, 'waiting'), stage.outcome, stage.reason,
+        stage.message, stage.ended_at);
+    RETURN true;
+END $$;
+
+-- Closes a job whose stages have all ended: settles its analysis, and frees the VMs that it kept. Returns their leases.
+CREATE OR REPLACE FUNCTION sandpool.close_job(last sandpool.stages, succeeded boolean) RETURNS SETOF json LANGUAGE plpgsql AS $$
+BEGIN
+    UPDATE public.analysis_jobs SET status = CASE WHEN succeeded THEN 'completed' ELSE 'failed' END, completed_at = now()
+    WHERE id = last.analysis_id AND status IN ('queued', 'running')
+      AND (SELECT own_row AND namespace = last.namespace FROM sandpool.analyses WHERE id = last.analysis_id)
+      AND NOT EXISTS (SELECT FROM sandpool.stages WHERE analysis_id = last.analysis_id AND state <> 'ended');
+    RETURN QUERY
+        WITH stage AS (UPDATE sandpool.stages SET closed_at = now() WHERE job_uid = last.job_uid AND state = 'ended' RETURNING *)
+        UPDATE public.vm_pool_leases l SET status = 'released', end_reason = 'Succeeded'
+        FROM stage WHERE kept AND l.vmid = stage.vmid AND stage_id = stage.id
+        RETURNING json_build_object('pool_uid', pool_uid, 'pool', pool, 'vmid', l.vmid, 'reason', 'Succeeded');
+END $$;
+
+-- Ends a stage that has this lease or none, and the lease with it unless that is kept. Returns the leases that ended.
+CREATE OR REPLACE FUNCTION sandpool.end_stage(wanted bigint, lease uuid, ending jsonb, closes boolean) RETURNS SETOF json
+LANGUAGE plpgsql AS $$
+DECLARE
+    forgotten jsonb := ending -> 'forgotten_hand_over';
+    stage sandpool.stages;
+    held public.vm_pool_leases;
+BEGIN
+    SELECT * INTO stage FROM sandpool.stages WHERE id = wanted AND state <> 'ended' AND lease_id IS NOT DISTINCT FROM lease FOR UPDATE;
+    IF NOT FOUND THEN
+        RETURN;
+    END IF;
+    SELECT * INTO held FROM public.vm_pool_leases WHERE vmid = stage.vmid AND stage_id = stage.id FOR UPDATE;
+    UPDATE sandpool.stages SET state = 'ended', hold = NULL, outcome = ending ->> 'outcome', reason = ending ->> 'reason',
+        message = ending ->> 'message', result = ending ->> 'result', kept = (ending -> 'keep')::boolean, ended_at = now(),
+        handed_over_at = coalesce(handed_over_at, (forgotten ->> 'at')::timestamptz),
+        vmid = coalesce((forgotten ->> 'vmid')::integer, vmid), node = coalesce(forgotten ->> 'node', held.node, node),
+        addresses = coalesce(forgotten -> 'addresses', addresses)
+    WHERE id = wanted RETURNING * INTO stage;
+
+    IF stage.kept THEN
+        UPDATE public.vm_pool_leases SET stale_seconds = NULL WHERE vmid = held.vmid;
+    ELSE
+        RETURN QUERY
+            UPDATE public.vm_pool_leases SET status = 'released', end_reason = coalesce(stage.reason, 'Succeeded'), end_message = stage.message
+            WHERE vmid = held.vmid
+            RETURNING json_build_object('pool_uid', pool_uid, 'pool', stage.pool, 'vmid', vmid, 'reason', coalesce(stage.reason, 'Succeeded'));
+    END IF;
+    IF closes THEN
+        RETURN QUERY SELECT sandpool.close_job(stage, stage.outcome <> 'failed');
+    END IF;
+END $$;

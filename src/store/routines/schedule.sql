@@ -1,0 +1,110 @@
+-- What the scheduler sees, and how its decisions are carried out.
+-- The settings pin the plans to the partial indexes, whatever the tables' sizes were when they were planned.
+
+-- A slot, with all that the VM driver needs.
+CREATE OR REPLACE FUNCTION sandpool.slot(wanted integer) RETURNS json LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN (SELECT to_json(r) FROM (
+        SELECT l.*, status = 'leased' AS leased, job_uid, handed_over_at IS NOT NULL AS handed_over, to_json(p) AS pool, now()
+        FROM public.vm_pool_leases l JOIN sandpool.pools p ON p.uid = pool_uid LEFT JOIN sandpool.stages ON id = stage_id
+        WHERE l.vmid = wanted) r);
+END $$;
+
+-- The front of each queue, and what there is to serve it with. Its cost grows with neither a queue nor a range.
+CREATE OR REPLACE FUNCTION sandpool.queues(depth integer) RETURNS json LANGUAGE plpgsql STABLE
+SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off AS $$
+BEGIN
+    RETURN (
+        WITH line AS MATERIALIZED (
+            SELECT to_json(p) AS pool, coalesce((recipe -> 'warm')::integer, 0) AS warm,
+                array(SELECT json_build_object('id', id, 'priority', priority, 'created_at', created_at, 'arrival', arrival)
+                      FROM sandpool.stages WHERE pool = p.name AND state = 'waiting' AND hold IS NULL
+                      ORDER BY priority DESC, created_at, arrival LIMIT depth) AS heads,
+                (SELECT count(*) FROM public.vm_pool_leases WHERE pool_uid = p.uid AND status <> 'leased'
+                 AND vm_state IN ('cloning', 'starting', 'ready') AND NOT draining AND vm_revision = p.revision) AS spares,
+                (SELECT count(*) FROM (SELECT FROM public.vm_pool_leases WHERE pool_uid = p.uid AND status <> 'leased'
+                 AND NOT draining AND vm_state = 'absent' ORDER BY released_at NULLS FIRST, vmid LIMIT depth) first) AS empty
+            FROM sandpool.pools p WHERE NOT deleting AND NOT paused AND not_ready IS NULL)
+        SELECT json_build_object('lines', array(SELECT to_json(line) FROM line), 'placed', array(
+            SELECT json_build_object('vmid', vmid, 'node', node, 'memory', vm_memory, 'used', status = 'leased' OR vm_state = 'dirty',
+                'age', extract(epoch FROM now() - coalesce(vm_started_at, now())))
+            FROM public.vm_pool_leases WHERE vm_state <> 'absent' AND vm_memory IS NOT NULL
+            AND EXISTS (SELECT FROM line WHERE empty > 0 AND cardinality(heads) + warm > spares))));
+END $$;
+
+-- Records the intent to clone onto the slot that has been empty longest. Returns its vmid; null if there is none.
+CREATE OR REPLACE FUNCTION sandpool.intend_clone(target sandpool.pools, clone jsonb) RETURNS integer LANGUAGE plpgsql AS $$
+DECLARE
+    slot integer;
+BEGIN
+    SELECT vmid INTO slot FROM public.vm_pool_leases WHERE pool_uid = target.uid AND status <> 'leased' AND NOT draining
+    AND vm_state = 'absent' AND vmid BETWEEN target.vmid_min AND target.vmid_max
+    ORDER BY released_at NULLS FIRST, vmid LIMIT 1 FOR UPDATE SKIP LOCKED;
+    UPDATE public.vm_pool_leases SET vm_state = 'cloning', vm_token = (clone ->> 'token')::uuid, node = clone #>> '{source,node}',
+        vm_template = (clone #> '{source,template}')::integer, vm_memory = (clone #> '{source,memory}')::bigint,
+        vm_revision = target.revision, vm_created_at = clock_timestamp(), vm_clone_open = true
+    WHERE vmid = slot;
+    RETURN slot;
+END $$;
+
+-- Carries out one decision: a spare VM or a clone for a stage, or a clone for no stage yet. Returns the slot, or null if
+-- the decision no longer applies. A stage that turns out not to be eligible is put on hold, and its job is returned.
+CREATE OR REPLACE FUNCTION sandpool.carry_out(decision jsonb) RETURNS json LANGUAGE plpgsql
+SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off AS $$
+DECLARE
+    target sandpool.pools;
+    head sandpool.stages;
+    slot integer;
+    lease uuid := gen_random_uuid();
+    granted_at timestamptz;
+BEGIN
+    SELECT * INTO target FROM sandpool.pools WHERE uid = (decision ->> 'pool')::uuid AND revision = decision ->> 'revision'
+    AND NOT deleting AND NOT paused AND not_ready IS NULL;
+    IF NOT FOUND THEN
+        RETURN NULL;
+    ELSIF decision ->> 'stage' IS NULL THEN
+        slot := sandpool.intend_clone(target, decision -> 'clone');
+        RETURN CASE WHEN slot IS NOT NULL THEN json_build_object('slot', sandpool.slot(slot)) END;
+    END IF;
+
+    SELECT * INTO head FROM sandpool.stages WHERE id = (decision -> 'stage')::bigint FOR UPDATE;
+    IF head.state IS DISTINCT FROM 'waiting' THEN
+        RETURN NULL;
+    END IF;
+    head.hold := sandpool.hold(head, target);
+    IF head.hold IS NOT NULL THEN
+        UPDATE sandpool.stages SET hold = head.hold WHERE id = head.id;
+        RETURN json_build_object('deferred', head.job_uid);
+    END IF;
+    PERFORM FROM public.analysis_jobs WHERE id = head.analysis_id FOR KEY SHARE;
+    IF NOT FOUND THEN
+        -- Someone deleted it. Without it the foreign key would fail this grant, and all behind it, for ever.
+        INSERT INTO public.analysis_jobs (id, sample_hash_sha256, sample_name, status)
+        VALUES (head.analysis_id, coalesce(head.sample_sha256, ''), head.sample_name, 'queued');
+        UPDATE sandpool.analyses SET own_row = true WHERE id = head.analysis_id;
+    END IF;
+
+    IF decision ->> 'clone' IS NOT NULL THEN
+        slot := sandpool.intend_clone(target, decision -> 'clone');
+    ELSE
+        SELECT vmid INTO slot FROM public.vm_pool_leases WHERE pool_uid = target.uid AND status <> 'leased'
+        AND vm_state IN ('cloning', 'starting', 'ready') AND NOT draining AND vm_revision = target.revision
+        AND vmid BETWEEN target.vmid_min AND target.vmid_max
+        ORDER BY array_position('{ready,starting,cloning}', vm_state), vm_created_at LIMIT 1 FOR UPDATE SKIP LOCKED;
+    END IF;
+    IF slot IS NULL THEN
+        RETURN NULL;
+    END IF;
+    UPDATE sandpool.stages SET state = 'granted', hold = NULL, lease_id = lease, vmid = slot WHERE id = head.id;
+    -- Not now(): the slot may have become free after this transaction began, and history must show no overlap.
+    granted_at := clock_timestamp();
+    UPDATE public.vm_pool_leases
+    SET status = 'leased', analysis_id = head.analysis_id, guest_type = target.guest_type, acquired_at = granted_at,
+        heartbeat_at = granted_at, released_at = NULL, lease_id = lease, stage_id = head.id, needs_agent = head.needs_agent,
+        -- A warm VM whose agent has never been asked is not ready for a command, and gets the full time to become so.
+        vm_state = CASE WHEN vm_state = 'ready' AND head.needs_agent AND NOT (vm_ready -> 'agent')::boolean THEN 'starting'
+                        ELSE vm_state END,
+        vm_started_at = CASE WHEN vm_state = 'ready' THEN now() ELSE vm_started_at END
+    WHERE vmid = slot;
+    RETURN json_build_object('slot', sandpool.slot(slot));
+END $$;

@@ -1,0 +1,95 @@
+//! The scheduler's view of the queues, and its one transition.
+
+use super::change::Change;
+use super::pools::{Pool, Source};
+use super::slots::{Slot, VmState};
+use super::{Leader, Result};
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use sqlx::types::Json;
+use uuid::Uuid;
+
+/// How many waiting stages and empty slots of each pool are looked at in one go.
+pub const DEPTH: usize = 16;
+
+#[derive(Deserialize, Clone, Debug, Default)]
+pub struct Queues {
+    /// One for each pool that may grant.
+    pub lines: Vec<Line>,
+    /// Left empty unless some pool has use for a clone.
+    pub placed: Vec<Placed>,
+}
+
+#[derive(Deserialize, Clone, Debug, Default)]
+pub struct Line {
+    pub pool: Pool,
+    /// The first eligible stages, in order.
+    pub heads: Vec<Head>,
+    /// VMs that no job has, ready or on their way.
+    pub spares: usize,
+    pub empty: usize,
+}
+
+#[derive(Deserialize, Clone, Copy, Debug, Default)]
+pub struct Head {
+    pub id: i64,
+    pub priority: i32,
+    pub created_at: Timestamp,
+    pub arrival: i64,
+}
+
+/// A VM of ours that takes, or is about to take, a node's memory.
+#[derive(Deserialize, Clone, Debug, Default)]
+pub struct Placed {
+    pub vmid: i32,
+    pub node: String,
+    pub memory: i64,
+    /// A job has or had it, so it will go by itself.
+    pub used: bool,
+    /// Seconds since it started.
+    pub age: f64,
+}
+
+/// A stage with no clone gets a spare VM. A clone with no stage becomes one.
+#[derive(Serialize)]
+pub struct Decision<'a> {
+    pub pool: Uuid,
+    pub revision: &'a str,
+    pub stage: Option<i64>,
+    pub clone: Option<Intent<'a>>,
+}
+
+#[derive(Serialize)]
+pub struct Intent<'a> {
+    pub token: Uuid,
+    pub source: &'a Source,
+}
+
+#[derive(Deserialize, Debug)]
+#[serde(rename_all = "lowercase")]
+pub enum Done {
+    Slot(Box<Slot>),
+    Deferred(Uuid),
+}
+
+impl Leader {
+    pub async fn queues(&self) -> Result<Queues> {
+        self.one(sql!("SELECT sandpool.queues($1)", DEPTH as i32)).await
+    }
+
+    /// Commits the decisions together. One that no longer applies is left out of the result.
+    pub async fn carry_out(&self, decisions: &[Decision<'_>]) -> Result<Vec<Done>> {
+        let each = "SELECT sandpool.carry_out(decision) FROM jsonb_array_elements($1) decision";
+        let done: Vec<Done> = self.all(sql!(each, Json(decisions))).await?;
+        self.tell(done.iter().map(|done| match done {
+            Done::Deferred(job) => Change::Deferred(*job),
+            Done::Slot(slot) => Change::Granted {
+                pool: slot.pool.uid,
+                vmid: slot.vmid,
+                job: slot.job_uid,
+                ready: slot.vm_state == VmState::Ready,
+            },
+        }));
+        Ok(done)
+    }
+}

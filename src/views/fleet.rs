@@ -1,0 +1,89 @@
+//! The pools, their problems, and who holds their VMs.
+
+use crate::api::conditions::holding;
+use crate::api::job::{AnalysisJob, Phase};
+use crate::api::pool::{VmPool, VmPoolStatus, VmidRange};
+use crate::model::reasons::{PoolFault, PoolState, Reason};
+use jiff::Timestamp;
+use kube::ResourceExt;
+use serde::Serialize;
+
+#[derive(Serialize, PartialEq)]
+#[serde(rename_all = "camelCase")]
+pub struct Summary {
+    pub name: String,
+    pub vmid_range: VmidRange,
+    #[serde(flatten)]
+    pub status: VmPoolStatus,
+}
+
+/// A lease, as its job's status shows it.
+#[derive(Serialize, PartialEq)]
+pub struct Holding {
+    pub pool: String,
+    /// Unknown until hand-over.
+    pub vmid: Option<i32>,
+    pub node: Option<String>,
+    pub namespace: String,
+    pub job: String,
+    pub stage: String,
+    pub state: &'static str,
+    pub since: Option<Timestamp>,
+    pub sample: Option<String>,
+}
+
+pub fn holdings(job: &AnalysisJob) -> Vec<Holding> {
+    let shown = job.status.iter().filter(|_| !job.is_finished()).flat_map(|status| &status.stages);
+    let held = job.spec.stages.iter().zip(shown).filter_map(|(stage, shown)| {
+        let state = match shown.phase? {
+            Phase::Provisioning => "provisioning",
+            Phase::Running => "running",
+            Phase::Succeeded if stage.keep && !shown.replayed => "kept",
+            _ => return None,
+        };
+        Some(Holding {
+            pool: stage.pool.clone(),
+            vmid: shown.vmid,
+            node: shown.node.clone(),
+            namespace: job.namespace().unwrap_or_default(),
+            job: job.name_any(),
+            stage: stage.name.clone(),
+            state,
+            since: shown.start_time.as_ref().map(|time| time.0),
+            sample: job.spec.sample.as_ref().and_then(|sample| sample.name.clone().or(sample.sha256.clone())),
+        })
+    });
+    held.collect()
+}
+
+#[derive(Serialize)]
+pub struct Problem {
+    /// The pool can make no VM.
+    pub grave: bool,
+    pub message: String,
+}
+
+impl Summary {
+    pub fn of(pool: &VmPool) -> Self {
+        Self {
+            name: pool.name_any(),
+            vmid_range: pool.spec.vmid_range,
+            status: pool.status.clone().unwrap_or_default(),
+        }
+    }
+
+    pub fn problems(&self) -> Vec<Problem> {
+        let VmPoolStatus { conditions, blocked_slots, .. } = &self.status;
+        let warning = |message: &str| Problem { grave: false, message: message.into() };
+        let mut problems = match conditions.iter().find(|condition| condition.type_ == "Ready") {
+            None => vec![warning("the controller has not seen this pool yet; try sandpool doctor")],
+            Some(ready) if ready.status != "True" => vec![Problem { grave: true, message: ready.message.clone() }],
+            Some(ready) if ready.reason == PoolState::NodesFull.name() => vec![warning(&ready.message)],
+            Some(_) => Vec::new(),
+        };
+        let others = ["Degraded", "Saturated"].into_iter().filter_map(|kind| holding(conditions, kind));
+        problems.extend(others.filter(|c| c.reason != PoolFault::SlotsBlocked.name()).map(|c| warning(&c.message)));
+        problems.extend(blocked_slots.iter().map(|slot| warning(&slot.message)));
+        problems
+    }
+}

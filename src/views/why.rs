@@ -1,0 +1,152 @@
+//! Why a job waits or failed, and what to do about it.
+
+use crate::api::job::{self, AnalysisJob, Phase, Stage, finish_annotation};
+use crate::api::pool::VmPool;
+use crate::model::reasons::{Failure, Reason, Wait};
+use kube::ResourceExt;
+use serde::Serialize;
+use std::cmp::Ordering;
+
+#[derive(Serialize)]
+pub struct Explanation {
+    pub namespace: String,
+    pub job: String,
+    pub phase: Option<Phase>,
+    pub stage: Option<String>,
+    pub reason: Option<String>,
+    pub message: Option<String>,
+    /// What is wrong with the stage's pool.
+    #[serde(rename = "poolMessage")]
+    pub pool_message: Option<String>,
+    pub queue: Option<Place>,
+    pub output: Option<job::Output>,
+    pub advice: String,
+}
+
+/// Kubernetes keeps creation times in whole seconds, so the jobs of one second share a span of places.
+#[derive(Serialize)]
+pub struct Place {
+    pub first: usize,
+    pub last: usize,
+    pub length: usize,
+}
+
+/// `pools` and `jobs` are all that there are, if they may be seen.
+pub fn explain(job: &AnalysisJob, pools: Option<&[VmPool]>, jobs: Option<&[AnalysisJob]>) -> Explanation {
+    let (status, stage) = (job.status.clone().unwrap_or_default(), current_stage(job));
+    let shown = status.stages.into_iter().find(|shown| Some(&shown.name) == status.stage.as_ref());
+    Explanation {
+        namespace: job.namespace().unwrap_or_default(),
+        job: job.name_any(),
+        advice: advice(job, stage),
+        output: shown.and_then(|shown| shown.output),
+        phase: status.phase,
+        stage: status.stage,
+        reason: status.reason,
+        message: status.message,
+        pool_message: pools.filter(|_| concerns_pool(job)).and_then(|pools| readiness(pools, stage?)),
+        queue: jobs.filter(|_| is_in_line(job)).map(|jobs| place(job, jobs)),
+    }
+}
+
+fn wait(job: &AnalysisJob) -> Option<Wait> {
+    Wait::named(job.status.as_ref().filter(|status| status.phase == Some(Phase::Queued))?.reason.as_ref()?)
+}
+
+pub fn concerns_pool(job: &AnalysisJob) -> bool {
+    wait(job) == Some(Wait::PoolNotReady)
+}
+
+pub fn is_in_line(job: &AnalysisJob) -> bool {
+    use Wait::*;
+    matches!(wait(job), Some(PoolExhausted | PoolBusy | PoolNotReady | PoolPaused | NodesFull))
+}
+
+fn current_stage(job: &AnalysisJob) -> Option<&Stage> {
+    job.spec
+        .stages
+        .iter()
+        .find(|stage| job.status.as_ref().is_some_and(|status| status.stage.as_ref() == Some(&stage.name)))
+}
+
+fn readiness(pools: &[VmPool], stage: &Stage) -> Option<String> {
+    let status = pools.iter().find(|pool| pool.name_any() == stage.pool)?.status.as_ref()?;
+    Some(status.conditions.iter().find(|c| c.type_ == "Ready")?.message.clone())
+}
+
+fn place(job: &AnalysisJob, jobs: &[AnalysisJob]) -> Place {
+    let pool = |job| current_stage(job).map(|stage| &stage.pool);
+    let rank = |job: &AnalysisJob| (std::cmp::Reverse(job.spec.priority), job.creation_timestamp());
+    let others = jobs.iter().filter(|other| other.uid() != job.uid() && is_in_line(other) && pool(other) == pool(job));
+    let order: Vec<Ordering> = others.map(|other| rank(other).cmp(&rank(job))).collect();
+    let count = |wanted: fn(Ordering) -> bool| 1 + order.iter().filter(|order| wanted(**order)).count();
+    Place { first: count(Ordering::is_lt), last: count(Ordering::is_le), length: order.len() + 1 }
+}
+
+fn advice(job: &AnalysisJob, stage: Option<&Stage>) -> String {
+    let status = job.status.clone().unwrap_or_default();
+    let (name, namespace) = (job.name_any(), job.namespace().unwrap_or_default());
+    let (pool, stage_name) = stage.map(|stage| (&*stage.pool, &*stage.name)).unwrap_or_default();
+    let rerun = match job.spec.analysis_id {
+        Some(_) => format!("To run it again, create a new job with attempt: {}.", i64::from(job.spec.attempt) + 1),
+        None => "To run it again, create a new job.".into(),
+    };
+    match (status.phase, wait(job), status.reason.as_deref().and_then(Failure::named)) {
+        (None, ..) => "The controller has not seen the job. If that lasts, run: sandpool doctor".into(),
+        (_, Some(wait), _) => while_waiting(wait, pool),
+        (_, _, Some(failure)) => format!("{} {rerun}", after_failure(failure, pool)),
+        (Some(Phase::Running), ..) if stage.is_some_and(|stage| stage.worker.is_some()) => format!(
+            "Its worker ends the stage. To do that by hand: kubectl -n {namespace} annotate aj {name} {}=succeeded",
+            finish_annotation(stage_name)
+        ),
+        (Some(Phase::Running | Phase::Provisioning), ..) => {
+            format!("Wait, or cancel it: sandpool -n {namespace} release {name}")
+        }
+        _ => "Nothing.".into(),
+    }
+}
+
+fn while_waiting(wait: Wait, pool: &str) -> String {
+    let advice = match wait {
+        Wait::PoolExhausted => {
+            "Wait, raise the job's spec.priority, or widen the pool. To see who holds its VMs: sandpool status POOL"
+        }
+        Wait::PoolBusy => {
+            "Wait, or raise the job's spec.priority. If it is often so, raise the pool's warm or maxConcurrentOperations."
+        }
+        Wait::PoolNotFound => "Apply the pool, and the job goes on; or correct the pool's name in a new job.",
+        Wait::PoolNotReady => "Mend the pool, and the job goes on. For a full check: sandpool doctor",
+        Wait::PoolPaused => r#"Resume the pool: kubectl patch vmpool POOL --type merge -p '{"spec":{"paused":false}}'"#,
+        Wait::NamespaceNotAllowed => {
+            "Label the namespace to match the pool's spec.namespaceSelector, or use another pool."
+        }
+        Wait::AnalysisBusy => "Wait for the other job with this analysisId, or delete one of the two.",
+        Wait::NodesFull => {
+            "Wait for memory to come free, lower other pools' spec.warm, or add to the pool's spec.nodes."
+        }
+        Wait::InvalidSpec => "Correct the spec as the message says.",
+    };
+    advice.replace("POOL", pool)
+}
+
+fn after_failure(failure: Failure, pool: &str) -> String {
+    let advice = match failure {
+        Failure::LeaseExpired => "See whether the worker crashed. It must heartbeat more often than staleLeaseSeconds.",
+        Failure::LeaseReleased => "Someone ended the lease on purpose; ask before you repeat the job.",
+        Failure::VmLost => "See in Proxmox's task log who removed or changed the VM. The sample may have run.",
+        Failure::ProvisioningFailed => "The stage did not run. Check the template and its storage: sandpool doctor",
+        Failure::QueueTimeout => {
+            "The stage did not run. Raise queueTimeoutSeconds, or see whether the pool is too small: sandpool size POOL"
+        }
+        Failure::StageTimeout => "Raise the stage's timeoutSeconds, or find out why it hung.",
+        Failure::CommandFailed => {
+            "Correct the command, or list its exit code in skipRestOnExitCodes if it means \"nothing more to do\"."
+        }
+        Failure::ResultLost => {
+            "The command may have run, so sandpool does not repeat it. With spec.guest.shell in its pool, a lost reply loses no result."
+        }
+        Failure::WorkerFailed => "A worker or a person ended the stage; see the worker's log.",
+        Failure::InvalidSpec => "Correct the spec as the message says.",
+    };
+    advice.replace("POOL", pool)
+}
