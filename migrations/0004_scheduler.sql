@@ -12,7 +12,8 @@ SELECT set_config('sandpool.epoch', '', true);
 ALTER TABLE public.vm_pool_leases
     DROP CONSTRAINT vm_pool_leases_vm_state_check,
     ADD CHECK (vm_state IN ('absent', 'cloning', 'starting', 'ready', 'dirty', 'blocked'));
-ALTER TABLE sandpool.pools DROP COLUMN failures, DROP COLUMN last_failure, DROP COLUMN retry_at;
+ALTER TABLE sandpool.pools DROP COLUMN failures, DROP COLUMN last_failure, DROP COLUMN retry_at,
+    ADD COLUMN held_up_at timestamptz;                 -- since when it can finish no VM
 
 DROP FUNCTION sandpool.grant_next;
 DROP INDEX public.vm_pool_leases_free;

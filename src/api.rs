@@ -3,8 +3,10 @@
 #![expect(clippy::duplicated_attributes, reason = "it takes two printer columns of one type for a mistake")]
 
 pub mod conditions;
+pub mod files;
 pub mod job;
 pub mod pool;
+pub mod profile;
 
 use kube::CustomResourceExt;
 use serde_json::{Value, json};
@@ -12,17 +14,26 @@ use serde_json::{Value, json};
 pub(crate) const DNS_LABEL: &str = "^[a-z0-9]([-a-z0-9]*[a-z0-9])?$";
 pub(crate) const DNS_NAME: &str = r"^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$";
 
+const SHA256: &str = "^[0-9a-fA-F]{64}$";
+
+/// Where the access API is.
+pub const ACCESS: &str = "/apis/access.sandpool.dev/v1alpha1";
+
 pub(crate) fn is_name(text: &str) -> bool {
-    regex::Regex::new(DNS_NAME).is_ok_and(|name| name.is_match(text))
+    static NAME: std::sync::LazyLock<Option<regex::Regex>> =
+        std::sync::LazyLock::new(|| regex::Regex::new(DNS_NAME).ok());
+    text.len() <= 253 && NAME.as_ref().is_some_and(|name| name.is_match(text))
 }
 
-/// Both CustomResourceDefinitions.
-pub fn crds() -> [Value; 2] {
-    [pool::VmPool::crd(), job::AnalysisJob::crd()].map(|crd| {
+/// The CustomResourceDefinitions.
+pub fn crds() -> [Value; 3] {
+    [pool::VmPool::crd(), job::AnalysisJob::crd(), profile::AnalysisProfile::crd()].map(|crd| {
         let mut crd = json!(crd);
         let fields = &mut crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"];
         // Flux takes an object with no status for a healthy one.
-        fields["status"]["default"] = json!({"observedGeneration": -1});
+        if let Some(status) = fields.get_mut("status") {
+            status["default"] = json!({"observedGeneration": -1});
+        }
         crd
     })
 }

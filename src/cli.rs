@@ -6,6 +6,7 @@ mod crds;
 mod database_password;
 mod doctor;
 mod family;
+mod get;
 mod history;
 mod import;
 mod manifest;
@@ -14,7 +15,10 @@ mod release;
 mod run;
 mod size;
 mod status;
+mod submit;
 mod terminal;
+mod transfer;
+mod upload;
 mod why;
 
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
@@ -27,6 +31,7 @@ use std::process::ExitCode;
     name = "sandpool",
     version,
     after_help = "Examples:
+  sandpool submit invoice.exe --profile triage --wait --output-dir out/
   sandpool run --pool windows -- ./detonate.sh
   sandpool status --watch
   sandpool why invoice-exe"
@@ -40,6 +45,9 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
+    Submit(submit::Arguments),
+    Get(get::Arguments),
+    Upload(upload::Arguments),
     Run(run::Arguments),
     Status(status::Arguments),
     Why(why::Arguments),
@@ -73,11 +81,14 @@ pub async fn main() -> ExitCode {
         Command::Run(arguments) => {
             return run::run(arguments, cluster).await.unwrap_or_else(|error| fail(&error, run::OWN_FAILURE));
         }
+        Command::Submit(arguments) => submit::run(arguments, cluster).await,
+        Command::Get(arguments) => get::run(arguments, cluster).await,
+        Command::Upload(arguments) => upload::run(arguments, cluster).await,
         Command::Status(arguments) => status::run(arguments, cluster).await,
         Command::Why(arguments) => why::run(arguments, cluster).await,
         Command::Release(arguments) => release::run(arguments, cluster).await,
         Command::History(arguments) => history::run(arguments, cluster).await,
-        Command::Size(arguments) => size::run(arguments).await,
+        Command::Size(arguments) => size::run(arguments, cluster).await,
         Command::Check(arguments) => check::run(arguments),
         Command::Import(arguments) => import::run(arguments, cluster),
         Command::Doctor(arguments) => doctor::run(arguments, cluster).await,

@@ -1,6 +1,7 @@
 //! The loops. Each observes, plans in a pure `plan`, acts and reports. They meet in PostgreSQL.
 
 mod discards;
+mod janitor;
 mod job;
 mod limits;
 mod orders;

@@ -19,3 +19,15 @@ pub struct Fleet {
     pub operations: operations::Operations,
     pub health: health::Health,
 }
+
+impl Fleet {
+    /// A disc's name is the proof that it is ours.
+    pub fn disc_name(&self, id: Uuid) -> String {
+        format!("sandpool-{}-{}.iso", self.installation.simple(), id.simple())
+    }
+
+    pub fn disc_id(&self, name: &str) -> Option<Uuid> {
+        let id = name.strip_suffix(".iso")?.rsplit('-').next()?.parse().ok()?;
+        (self.disc_name(id) == name).then_some(id)
+    }
+}

@@ -1,16 +1,53 @@
 //! Work inside one VM that is proven to be ours. Whatever comes back is from a guest that may run malware.
 
 pub mod command;
+pub mod disc;
+pub mod files;
 mod script;
 
 pub use script::Unfit;
 
-use crate::fleet::budget::Budget;
-use crate::proxmox::Client;
+use crate::fleet::budget::{Budget, Turn};
+use crate::fleet::ownership::Own;
+use crate::model::marker::Marker;
 use crate::proxmox::qemu::Vm;
+use crate::proxmox::{self, Client, Error};
+use crate::sync::lock;
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
+
+/// How long a proof of ownership is relied on. A vmid cannot be destroyed, cloned and booted in that time.
+const PROOF_LASTS: Duration = Duration::from_secs(1);
 
 pub struct Guest<'a> {
-    pub client: &'a Client,
-    pub budget: &'a Budget,
-    pub vm: &'a Vm,
+    client: &'a Client,
+    budget: &'a Budget,
+    vm: &'a Vm,
+    marker: &'a Marker,
+    proven_at: Mutex<Instant>,
+}
+
+impl<'a> Guest<'a> {
+    /// `own` has only just been read.
+    pub fn new(client: &'a Client, budget: &'a Budget, own: &'a Own) -> Self {
+        Self { client, budget, vm: &own.vm, marker: &own.marker, proven_at: Mutex::new(Instant::now()) }
+    }
+
+    /// The right to make one call that changes something in the guest. The wait for it can be long.
+    pub async fn turn(&self) -> proxmox::Result<Turn> {
+        let turn = self.budget.call(&self.vm.node).await;
+        self.confirm().await.map(|()| turn)
+    }
+
+    async fn confirm(&self) -> proxmox::Result<()> {
+        if lock(&self.proven_at).elapsed() < PROOF_LASTS {
+            return Ok(());
+        }
+        let config = self.client.config(self.vm, None).await.map_err(Error::before_the_call)?;
+        if Marker::find(&config.description).is_none_or(|now| now.token != self.marker.token) {
+            return Err(Error::not_sent(format!("VM {} has been replaced", self.vm.vmid)));
+        }
+        *lock(&self.proven_at) = Instant::now();
+        Ok(())
+    }
 }

@@ -1,5 +1,6 @@
 //! What every replica serves, leader or not.
 
-mod certificate;
+pub mod access;
+pub mod certificate;
 pub mod probes;
 pub mod webhook;

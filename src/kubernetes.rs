@@ -1,5 +1,7 @@
 //! Calls to the API server, each with a deadline.
 
+pub mod access;
+
 use anyhow::{Result, anyhow};
 use kube::api::Patch;
 use kube::{Api, Client, Config, Resource, ResourceExt};

@@ -1,5 +1,7 @@
 //! The rules that need nothing but values. No I/O.
 
+pub mod digest;
+pub mod files;
 pub mod identity;
 pub mod marker;
 pub mod needs;

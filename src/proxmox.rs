@@ -8,6 +8,7 @@ mod credentials;
 mod error;
 pub mod qemu;
 mod quorum;
+pub mod storage;
 mod tail;
 mod tasks;
 mod tls;
@@ -17,7 +18,7 @@ pub use credentials::Credentials;
 pub use error::{Error, Fate, Result, brief};
 pub use tail::text_tail;
 
-use reqwest::{Method, Response, Url};
+use reqwest::{Method, RequestBuilder, Response, Url};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer};
 use serde_json::Value;
@@ -87,13 +88,23 @@ impl Client {
         data(&body)
     }
 
-    /// Tries each URL in turn, but repeats a call only if it certainly was not sent.
     async fn send(&self, call: &Call<'_>) -> Result<Response> {
+        // A body on GET or DELETE is refused.
+        let has_body = matches!(call.method, Method::POST | Method::PUT);
+        self.send_as(
+            call,
+            |request| if has_body { request.form(call.parameters) } else { request.query(call.parameters) },
+        )
+        .await
+    }
+
+    /// Tries each URL in turn, but repeats a call only if it certainly was not sent.
+    async fn send_as(&self, call: &Call<'_>, fill: impl Fn(RequestBuilder) -> RequestBuilder) -> Result<Response> {
         let started = Instant::now();
         let mut result = Err(Error::not_sent("no URL is configured"));
         for _ in &self.urls {
             let switches = self.switches.load(Relaxed);
-            result = self.send_to(&self.urls[switches % self.urls.len()], call).await;
+            result = self.send_to(&self.urls[switches % self.urls.len()], call, &fill).await;
             if result.as_ref().is_err_and(Error::blames_url) {
                 self.switch_url(switches);
             }
@@ -112,13 +123,15 @@ impl Client {
         }
     }
 
-    async fn send_to(&self, base: &Url, call: &Call<'_>) -> Result<Response> {
+    async fn send_to(
+        &self,
+        base: &Url,
+        call: &Call<'_>,
+        fill: impl Fn(RequestBuilder) -> RequestBuilder,
+    ) -> Result<Response> {
         let mut url = base.clone();
         url.path_segments_mut().map_err(|()| Error::not_sent("the URL cannot have a path"))?.extend(call.path);
-        let request = self.http.request(call.method.clone(), url);
-        // A body on GET or DELETE is refused.
-        let has_body = matches!(call.method, Method::POST | Method::PUT);
-        let request = if has_body { request.form(call.parameters) } else { request.query(call.parameters) };
+        let request = fill(self.http.request(call.method.clone(), url));
         if call.method != Method::GET && call.name != quorum::CALL && !self.supervisor.may_write() {
             return Err(Error::not_sent("this controller is no longer the leader"));
         }

@@ -1,8 +1,12 @@
 //! The wiring of `sandpool controller`: the servers of every replica, and the loops of the one that leads.
 
 use crate::controller::Controller;
+use crate::http::access::{Access, callers::Callers};
+use crate::http::certificate::{Keeper, Registration};
 use crate::http::probes::{self, Progress};
 use crate::http::webhook::Webhook;
+use crate::library::Library;
+use crate::objects::Bucket;
 use crate::runtime::leadership::{Election, Reach};
 use crate::runtime::metrics::Metrics;
 use crate::store::Database;
@@ -12,6 +16,7 @@ use std::net::{SocketAddr, TcpListener};
 use std::sync::Arc;
 use std::time::Duration;
 use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::SetOnce;
 
 #[derive(clap::Args)]
 pub struct Settings {
@@ -24,6 +29,18 @@ pub struct Settings {
     /// The ValidatingWebhookConfiguration to keep a certificate for; without one, no webhook is served
     #[arg(long, env = "SANDPOOL_WEBHOOK_CONFIGURATION")]
     webhook_configuration: Option<String>,
+    /// Where to serve the access API
+    #[arg(long, env = "SANDPOOL_API_ADDR", default_value = "127.0.0.1:8443")]
+    api_addr: SocketAddr,
+    /// The APIService to keep a certificate for; without one, no access API is served
+    #[arg(long, env = "SANDPOOL_API_SERVICE")]
+    api_service: Option<String>,
+    /// Where to keep files: file:///FOLDER, or s3://BUCKET/PREFIX with the usual AWS_ variables
+    #[arg(long, env = "SANDPOOL_FILES_URL", hide_env_values = true)]
+    files_url: Option<String>,
+    /// The most that one file may have
+    #[arg(long, env = "SANDPOOL_MAX_FILE_BYTES", default_value_t = 1 << 30, value_parser = value_parser!(u64).range(1..=64 << 30))]
+    max_file_bytes: u64,
     /// How often each pool is compared with Proxmox
     #[arg(long, env = "SANDPOOL_RESYNC_SECONDS", default_value_t = 10, value_parser = value_parser!(u64).range(1..=3600))]
     resync_seconds: u64,
@@ -39,13 +56,17 @@ pub struct Settings {
 pub async fn run(settings: Settings, kube: kube::Client, namespace: String, database: Database) -> Result<()> {
     let (metrics, reach) = (Arc::new(Metrics::new()), Arc::new(Reach::new(kube.clone())));
     let resync = Duration::from_secs(settings.resync_seconds);
+    let bucket = settings.files_url.as_deref().map(Bucket::open).transpose().map_err(anyhow::Error::msg)?;
+    let library = Library::new(bucket, database.catalogue(), settings.max_file_bytes);
     let election = Election { database: database.clone(), metrics: metrics.clone(), reach: reach.clone() };
     let controller = Controller {
         kube: kube.clone(),
         database: database.clone(),
         metrics: metrics.clone(),
         reach,
+        library: library.clone(),
         commands: Arc::default(),
+        secrets: Arc::default(),
         namespace: namespace.clone(),
         resync,
         clone_settle: Duration::from_secs(settings.clone_settle_seconds),
@@ -55,7 +76,7 @@ pub async fn run(settings: Settings, kube: kube::Client, namespace: String, data
     let Progress { migrated, serving, stop } = &*progress;
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let listener = tokio::net::TcpListener::from_std(listen(settings.http_addr, "--http-addr")?)?;
-    tokio::spawn(axum::serve(listener, probes::routes(metrics, progress.clone())).into_future());
+    tokio::spawn(axum::serve(listener, probes::routes(metrics.clone(), progress.clone())).into_future());
 
     let webhook = async {
         let Some(configuration) = settings.webhook_configuration else {
@@ -65,8 +86,21 @@ pub async fn run(settings: Settings, kube: kube::Client, namespace: String, data
             let _ = serving.set(());
             return Ok(());
         };
-        let webhook = Webhook { kube, admissions: database.admissions(), namespace, configuration, interval: resync };
-        webhook.serve(listen(settings.webhook_addr, "--webhook-addr")?, serving, stop).await
+        let routes = Webhook { kube: kube.clone(), admissions: database.admissions() }.routes();
+        let keeper = Keeper::new(&kube, &namespace, Registration::Webhook(configuration), resync);
+        keeper.serve(listen(settings.webhook_addr, "--webhook-addr")?, routes, serving, stop).await
+    };
+    let access = async {
+        let Some(service) = settings.api_service else { return Ok(()) };
+        let routes =
+            Access { library, reader: database.lazy_reader(), outsider: database.outsider(), metrics }.routes();
+        let (callers, unwatched) = (Arc::new(Callers::default()), SetOnce::new());
+        let keeper =
+            Keeper::new(&kube, &namespace, Registration::ApiService(service), resync).admitting(callers.clone());
+        tokio::select! {
+            served = keeper.serve(listen(settings.api_addr, "--api-addr")?, routes, &unwatched, stop) => served,
+            () = callers.follow(&kube, resync) => Ok(()),
+        }
     };
     let signalled = async {
         tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} }
@@ -74,7 +108,7 @@ pub async fn run(settings: Settings, kube: kube::Client, namespace: String, data
         Ok(stop.set(())?)
     };
     let leading = election.run(migrated, stop, async |term, mandate| controller.lead(term, mandate, stop).await);
-    tokio::try_join!(leading, webhook, signalled).map(drop)
+    tokio::try_join!(leading, webhook, access, signalled).map(drop)
 }
 
 fn listen(addr: SocketAddr, flag: &str) -> Result<TcpListener> {

@@ -10,6 +10,7 @@ macro_rules! sql {
 }
 
 pub mod change;
+pub mod files;
 pub mod history;
 pub mod leader;
 pub mod pools;
@@ -75,6 +76,10 @@ impl Database {
             Ok(connection)
         })
         .await
+    }
+
+    pub fn lazy_reader(&self) -> Reader {
+        Reader(self.open(4, None))
     }
 
     /// Connections for a command, which fails at once and with the cause where a controller would wait.

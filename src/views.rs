@@ -2,4 +2,17 @@
 
 pub mod fleet;
 pub mod sizing;
+pub mod submission;
 pub mod why;
+
+use anyhow::{Context, Result};
+
+/// The pool of this name, or an error that lists the others.
+pub fn find_pool<'a, P>(pools: &'a [P], name_of: impl Fn(&P) -> String, name: &str) -> Result<&'a P> {
+    pools.iter().find(|pool| name_of(pool) == name).with_context(|| {
+        match pools.iter().map(&name_of).collect::<Vec<_>>() {
+            names if names.is_empty() => format!("there is no pool \"{name}\", nor any other; apply a VmPool first"),
+            names => format!("there is no pool \"{name}\"; the pools are {}", names.join(", ")),
+        }
+    })
+}

@@ -48,6 +48,29 @@ database:
     resources:
       requests: {cpu: 100m, memory: 256Mi}
 
+# The access API, through which users reach files and history. It needs the API server's aggregation layer.
+api:
+  enabled: true
+
+# Where samples and evidence are kept: a bucket or a volume. With neither, jobs that need one wait.
+files:
+  maxBytes: 1073741824
+  s3:
+    # s3://BUCKET/PREFIX
+    url: ""
+    # Default: Amazon's.
+    endpoint: ""
+    region: us-east-1
+    # A Secret with AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY. Default: the pod's own identity.
+    secretName: ""
+  volume:
+    # Such as 100Gi, to have a claim made, which outlasts `helm uninstall`. Or name one of your own.
+    size: ""
+    existingClaim: ""
+    storageClassName: ""
+    # ReadWriteOnce will do for one replica.
+    accessMode: ReadWriteMany
+
 rbac:
   # Adds <release>-view and <release>-edit to Kubernetes' own view, edit and admin roles.
   # Whoever can edit a namespace can then lease VMs from any pool that admits it.

@@ -1,7 +1,8 @@
 //! The `AnalysisJob` resource. Doc comments here are what `kubectl explain` prints.
 
 use super::conditions::{Condition, Time};
-use super::{DNS_LABEL, DNS_NAME, never_observed, number};
+use super::files::{File, Input, MissingFile, OutputFile};
+use super::{DNS_LABEL, DNS_NAME, SHA256, never_observed, number};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
 use kube::{CustomResource, KubeSchema, ResourceExt};
 use schemars::JsonSchema;
@@ -63,7 +64,7 @@ pub struct AnalysisJobSpec {
     #[schemars(range(min = 1, max = i32::MAX))]
     #[x_kube(validation = Rule::new("self == oldSelf").message("attempt is immutable; create another job"))]
     pub attempt: i32,
-    /// What is analysed, for the record.
+    /// What is analysed. A stage gets the file by listing it in `inputs`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub sample: Option<Sample>,
     /// Higher is served first; among equals, the older job.
@@ -106,7 +107,7 @@ impl AnalysisJob {
 pub struct Sample {
     /// The sample's SHA-256, in hex.
     #[serde(skip_serializing_if = "Option::is_none")]
-    #[schemars(length(max = 64), regex(pattern = "^[0-9a-fA-F]{64}$"))]
+    #[schemars(length(max = 64), regex(pattern = SHA256))]
     pub sha256: Option<String>,
     /// The sample's file name.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -147,6 +148,18 @@ pub struct Stage {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 2, max = i32::MAX))]
     pub stale_lease_seconds: Option<i32>,
+    /// Files that the VM gets on a disc labelled SANDPOOL and, if its pool has `guest.shell`, in `workDir`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 32))]
+    pub inputs: Vec<Input>,
+    /// Files to read from the guest when the stage ends, also if it fails.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 32))]
+    pub outputs: Vec<OutputFile>,
+    /// How long reading them may take. Default: 300.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(range(min = 1, max = 86_400))]
+    pub outputs_timeout_seconds: Option<i32>,
 }
 
 impl Stage {
@@ -165,7 +178,7 @@ pub struct Timed {
 #[derive(JsonSchema, Serialize, Deserialize, Clone, Debug, PartialEq)]
 #[serde(rename_all = "camelCase")]
 pub struct Exec {
-    /// The program and its arguments, which no shell interprets. Text that is not ASCII needs a pool with `guest.shell`.
+    /// The program and its arguments, which no shell interprets. `$(SAMPLE)` becomes the sample's path, if that is an input. Text that is not ASCII needs a pool with `guest.shell`.
     #[schemars(length(min = 1, max = 256), inner(length(max = 8192)))]
     pub command: Vec<String>,
     /// Text for the command's standard input.
@@ -278,6 +291,12 @@ pub struct StageStatus {
     /// What the command printed. It comes from a guest that may run malware.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub output: Option<Output>,
+    /// The outputs that are in the file store. `sandpool get` downloads them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub files: Vec<File>,
+    /// Those that could not be had.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub missing_files: Vec<MissingFile>,
     /// The stage took no VM: this is the record of an earlier job with the same analysisId and attempt.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub replayed: bool,

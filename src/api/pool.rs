@@ -195,6 +195,10 @@ pub struct GuestSettings {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 128), regex(pattern = r"^(/|[A-Za-z]:\\)[ -~]*$"))]
     pub work_dir: Option<String>,
+    /// A Proxmox storage for ISO images that nothing else uses. A stage's `inputs` travel there as a disc.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(length(max = 64), regex(pattern = "^[A-Za-z][A-Za-z0-9._-]*[A-Za-z0-9]$"))]
+    pub disc_storage: Option<String>,
 }
 
 #[derive(JsonSchema, Serialize, Deserialize, Clone, Copy, Debug, PartialEq)]

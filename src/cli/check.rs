@@ -2,18 +2,17 @@
 
 use super::manifest::{Rules, objects, read_text};
 use super::terminal::{Output, Tone, counted, note};
-use crate::api::job::AnalysisJobSpec;
+use crate::api::job::{AnalysisJobSpec, Sample};
 use crate::api::pool::VmPoolSpec;
 use crate::model::needs::{self, Feature, Need};
 use crate::model::ranges::Claim;
-use crate::model::workplace::Workplace;
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
-/// Check pools and jobs as the cluster would, with no cluster
+/// Check pools, jobs and profiles as the cluster would, with no cluster
 #[derive(clap::Args)]
 #[command(after_help = "Exits with 1 if anything would be refused. Other kinds of object are passed over.
 
@@ -70,6 +69,11 @@ impl Review {
             let spec = VmPoolSpec::deserialize(spec)?;
             self.claims.push((Claim::of(&name, &spec), file.into()));
             self.specs.insert(name, spec);
+        } else if kind == "AnalysisProfile" {
+            // As a client would copy it.
+            let sample = Some(Sample { sha256: Some(String::new()), name: None });
+            let spec = AnalysisJobSpec { sample, ttl_seconds_after_finished: None, ..Deserialize::deserialize(spec)? };
+            self.add_job(file, title(), &spec);
         } else {
             self.add_job(file, title(), &AnalysisJobSpec::deserialize(spec)?);
         }
@@ -81,16 +85,16 @@ impl Review {
             let message = "has a TTL but no analysisId, so GitOps would create it again and run the sample again; set spec.analysisId";
             self.report("warning", file, title.clone(), message.into());
         }
-        self.needs.extend(needs::needs(&spec.stages).into_iter().map(|need| (need, file.into(), title.clone())));
+        self.needs.extend(needs::needs(spec, 0).into_iter().map(|need| (need, file.into(), title.clone())));
     }
 
     /// The rules that hold between jobs and their pools.
     fn compare_jobs(&mut self) {
         for (need, file, title) in std::mem::take(&mut self.needs) {
-            match self.specs.get(&need.pool).map(|pool| pool.guest.as_ref().and_then(Workplace::of)) {
+            match self.specs.get(&need.pool).map(|pool| need.feature.is_in(pool)) {
                 _ if need.feature == Feature::Impossible => self.report("error", &file, title, need.refusal),
-                Some(Some(_)) => {}
-                Some(None) => self.report("error", &file, title, need.refusal),
+                Some(true) => {}
+                Some(false) => self.report("error", &file, title, need.refusal),
                 None => {
                     self.report("warning", &file, title, format!("{}, which is not among these files", need.refusal))
                 }

@@ -2,7 +2,7 @@
 
 use super::options::{Cluster, DatabaseUrl};
 use crate::server;
-use anyhow::Result;
+use anyhow::{Context, Result};
 use std::io::IsTerminal;
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::{filter::Targets, prelude::*};
@@ -29,7 +29,10 @@ pub struct Arguments {
 
 pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
     start_logging(&arguments);
-    let database = arguments.database.open()?;
+    let database = arguments
+        .database
+        .open()?
+        .context("no database is given; set --database-url, SANDPOOL_DATABASE_URL or DATABASE_URL")?;
     let kube = cluster.connect().await?;
     let namespace = arguments.namespace.unwrap_or(kube.default_namespace().into());
     server::run(arguments.settings, kube, namespace, database).await

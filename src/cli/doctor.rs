@@ -1,5 +1,6 @@
 //! `sandpool doctor`
 
+mod features;
 mod trial;
 
 use super::options::{self, Cluster};
@@ -74,7 +75,7 @@ impl Supervisor for ReadOnly {
 }
 
 pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
-    let kube = cluster.connect().await?;
+    let (kube, access) = cluster.connect_with_access().await?;
     let mut findings = Findings::default();
     let jobs =
         call(Api::<AnalysisJob>::default_namespaced(kube.clone()).list_metadata(&ListParams::default().limit(1))).await;
@@ -87,6 +88,7 @@ pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
             findings.add("ok", "CRDs", "installed");
             let namespace = check_webhook(&kube, &mut findings).await;
             let namespace = cluster.namespace.or(namespace);
+            let has_store = features::check_access(&access, &pools, &mut findings).await;
             if pools.is_empty() {
                 findings.add(
                     "warning",
@@ -98,14 +100,13 @@ pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
                 check_pool(&kube, namespace.as_deref(), pool, &mut findings).await;
             }
             if let Some(name) = &arguments.trial {
-                let pool = options::find_pool(&pools, ResourceExt::name_any, name)?;
-                let jobs = Api::namespaced(
-                    kube.clone(),
-                    arguments.job_namespace.as_deref().unwrap_or(kube.default_namespace()),
-                );
+                let pool = options::find_pool(&pools, name)?;
+                let mut access = access.clone();
+                access.namespace = arguments.job_namespace.clone().unwrap_or(access.namespace);
+                let jobs = Api::namespaced(kube.clone(), options::object_name(&access.namespace, &[])?);
                 // Why there is none has been reported above.
                 let proxmox = connect(&kube, namespace.as_deref(), pool, "", &mut Findings::default()).await;
-                trial::run(&jobs, pool, proxmox.as_ref(), &mut findings).await?;
+                trial::run(&jobs, pool, proxmox.as_ref(), has_store.then_some(&access), &mut findings).await?;
             }
         }
     }
@@ -221,6 +222,7 @@ async fn check_proxmox(client: &Client, pool: &VmPool, subject: &str, findings: 
     if let Err(error) = check_privileges(client, pool, subject, findings).await {
         findings.add("fault", subject, format!("cannot read the token's privileges: {error}"));
     }
+    features::check_disc_storage(client, pool, &survey.sources, subject, findings).await;
     check_guests(client, pool, &inventory, subject, findings).await;
 }
 
@@ -233,7 +235,8 @@ async fn check_privileges(
     let mut held = client.privileges(None).await?;
     let clones = pool.spec.proxmox.resource_pool.as_ref().map_or("/vms".into(), |name| format!("/pool/{name}"));
     let templates: Vec<String> = pool.spec.template_vmids().iter().map(|vmid| format!("/vms/{vmid}")).collect();
-    for path in templates.iter().chain([&clones]) {
+    let for_features = features::privileges(&pool.spec, &clones);
+    for path in templates.iter().chain([&clones]).chain(for_features.iter().map(|need| &need.path)) {
         held.extend(client.privileges(Some(path)).await?);
     }
     let has = |path: &str, privilege: &str| held.get(path).is_some_and(|privileges| privileges.contains_key(privilege));
@@ -260,6 +263,13 @@ async fn check_privileges(
             subject,
             format!("the token lacks {}; grant that to both the token and its user", lacking.join(", ")),
         ),
+    }
+    for features::Privilege { feature, name, path } in for_features.iter().filter(|need| !has(&need.path, need.name)) {
+        findings.add(
+            "fault",
+            subject,
+            format!("{feature} needs {name} on {path}; grant that to both the token and its user"),
+        );
     }
     if !on_clones("VM.Monitor") && !on_clones("VM.GuestAgent.Unrestricted") {
         let has_shell = pool.spec.guest.as_ref().is_some_and(|guest| guest.shell.is_some());

@@ -2,19 +2,24 @@
 
 use super::options::{Cluster, DatabaseUrl, moment};
 use super::terminal::{Output, cell, note, table};
+use crate::kubernetes::{access::Access, code};
 use crate::store::history::{Filter, Record};
 use anyhow::Result;
+use hyper::Method;
 use jiff::Timestamp;
+use kube::core::ListMeta;
+use serde::Deserialize;
+use serde_json::json;
 use uuid::Uuid;
 
-/// Show who had which VM, and when (needs the database)
+/// Show who had which VM, and when
 #[derive(clap::Args)]
 #[command(
     after_help = "A time is 2026-03-01T14:05:00Z, \"2026-03-01 14:05\" (local), or a duration before now. Times are shown in UTC.
 
 Examples:
   sandpool history --vmid 9103 --at 2026-03-01T14:05:00Z
-  kubectl -n sandpool exec deploy/sandpool -- sandpool history --sample 9f86d081 --since 7d"
+  sandpool history --sample 9f86d081 --since 7d"
 )]
 pub struct Arguments {
     /// Only the leases on this vmid
@@ -50,8 +55,20 @@ pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
     let until = at.and_then(|at| {
         at.checked_add(jiff::SignedDuration::from_micros(if at.subsec_nanosecond() == 0 { 999_999 } else { 0 })).ok()
     });
-    let filter = Filter { vmid, pool, namespace: cluster.namespace, analysis, sample, since: at.or(since), until };
-    let mut records = database.open()?.reader().await?.history(&filter, i64::from(limit) + 1).await?;
+    let filter = Filter {
+        vmid,
+        pool,
+        namespace: cluster.namespace.clone(),
+        analysis,
+        sample,
+        since: at.or(since),
+        until,
+        live: false,
+    };
+    let mut records = match database.open()? {
+        Some(database) => database.reader().await?.history(&filter, None, i64::from(limit) + 1).await?,
+        None => records(&cluster.connect_with_access().await?.1, &filter, limit as usize + 1).await?,
+    };
     if records.len() > limit as usize {
         note(&format!("Only the latest {limit} are shown; raise --limit for more."));
         records.pop();
@@ -61,6 +78,34 @@ pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
     records.reverse();
     let heading = ["VMID", "POOL", "GRANTED", "ENDED", "REASON", "HOLDER", "SAMPLE"];
     output.print(&records, || if records.is_empty() { Vec::new() } else { table(heading, records.iter().map(row)) })
+}
+
+/// The latest matches, through the access API.
+pub async fn records(access: &Access, filter: &Filter, limit: usize) -> Result<Vec<Record>> {
+    #[derive(Deserialize)]
+    struct Page {
+        metadata: ListMeta,
+        items: Vec<Record>,
+    }
+    let scope = filter.namespace.as_ref().map(|namespace| format!("/namespaces/{namespace}")).unwrap_or_default();
+    let (mut records, mut query) = (Vec::new(), json!(filter));
+    query.as_object_mut().into_iter().for_each(|fields| fields.retain(|_, value| !value.is_null()));
+    while records.len() < limit {
+        query["limit"] = json!((limit - records.len()).min(1000));
+        let page: Page = match access.ask(Method::GET, &format!("{scope}/leaserecords"), &query).await {
+            Err(error) if code(&error) == Some(403) => {
+                return Err(error.context("name a namespace that you may read, with -n"));
+            }
+            Err(error) if code(&error) == Some(404) => {
+                return Err(error.context("give --database-url, or install the access API"));
+            }
+            page => page?,
+        };
+        records.extend(page.items);
+        let Some(next) = page.metadata.continue_.filter(|token| !token.is_empty()) else { break };
+        query["continue"] = next.into();
+    }
+    Ok(records)
 }
 
 fn row(lease: &Record) -> [String; 7] {

@@ -56,7 +56,7 @@ fn explain(error: serde_saphyr::Error) -> anyhow::Error {
 }
 
 pub struct Rules {
-    crds: [Value; 2],
+    crds: [Value; 3],
     cel: Validator,
     patterns: HashMap<String, Regex>,
 }
@@ -78,7 +78,9 @@ impl Rules {
     pub fn apply(&mut self, object: &mut Value) -> Result<Vec<String>> {
         let crd = self.crds.iter().find(|crd| crd["spec"]["names"]["kind"] == object["kind"]);
         let Some(crd) = crd.filter(|_| object["apiVersion"] == "sandpool.dev/v1alpha1") else {
-            return Ok(vec!["apiVersion must be sandpool.dev/v1alpha1, and kind VmPool or AnalysisJob".into()]);
+            return Ok(vec![
+                "apiVersion must be sandpool.dev/v1alpha1, and kind VmPool or AnalysisJob or AnalysisProfile".into(),
+            ]);
         };
         let mut schema = crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"].clone();
         // A status is ignored when it is applied.

@@ -2,9 +2,10 @@
 
 use crate::api::job::AnalysisJob;
 use crate::api::pool::VmPool;
+use crate::kubernetes::access::Access;
 use crate::kubernetes::{self, call, code};
 use crate::store::Database;
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Result, anyhow, bail};
 use jiff::{Span, SpanRelativeTo, Timestamp, civil, tz::TimeZone};
 use kube::api::ListParams;
 use kube::config::{KubeConfigOptions, Kubeconfig};
@@ -35,6 +36,19 @@ pub struct Cluster {
 impl Cluster {
     /// The client's default namespace is the one that is selected.
     pub async fn connect(&self) -> Result<Client> {
+        kubernetes::client(self.config().await?)
+    }
+
+    pub async fn connect_with_access(&self) -> Result<(Client, Access)> {
+        let config = self.config().await?;
+        anyhow::ensure!(
+            crate::api::is_name(&config.default_namespace),
+            "that namespace is not a name that Kubernetes allows"
+        );
+        Ok((kubernetes::client(config.clone())?, Access::new(&config)?))
+    }
+
+    async fn config(&self) -> Result<Config> {
         let options = KubeConfigOptions { context: self.context.clone(), ..Default::default() };
         let config = async {
             anyhow::Ok(match (&self.kubeconfig, &self.context) {
@@ -49,7 +63,7 @@ impl Cluster {
             anyhow!("cannot find a cluster ({}); set --kubeconfig, --context or KUBECONFIG", headline(e))
         })?;
         config.default_namespace = self.namespace.clone().unwrap_or(config.default_namespace);
-        kubernetes::client(config)
+        Ok(config)
     }
 
     /// For questions about a pool, whose jobs can be anywhere: every namespace, unless one is named.
@@ -114,15 +128,12 @@ pub async fn pools(kube: &Client) -> Result<Vec<VmPool>> {
     list(Api::all(kube.clone()), ListParams::default()).await
 }
 
-/// The pool of this name, or an error that lists the others.
-pub fn find_pool<'a, P>(pools: &'a [P], name_of: impl Fn(&P) -> String, name: &str) -> Result<&'a P> {
-    let name = object_name(name, &["vmpool.sandpool.dev/", "vmpool/", "vmp/"])?;
-    pools.iter().find(|pool| name_of(pool) == name).with_context(|| {
-        match pools.iter().map(&name_of).collect::<Vec<_>>() {
-            names if names.is_empty() => format!("there is no pool \"{name}\", nor any other; apply a VmPool first"),
-            names => format!("there is no pool \"{name}\"; the pools are {}", names.join(", ")),
-        }
-    })
+pub fn pool_name(text: &str) -> Result<&str> {
+    object_name(text, &["vmpool.sandpool.dev/", "vmpool/", "vmp/"])
+}
+
+pub fn find_pool<'a>(pools: &'a [VmPool], name: &str) -> Result<&'a VmPool> {
+    crate::views::find_pool(pools, ResourceExt::name_any, pool_name(name)?)
 }
 
 #[derive(clap::Args)]
@@ -133,12 +144,9 @@ pub struct DatabaseUrl {
 }
 
 impl DatabaseUrl {
-    pub fn open(self) -> Result<Database> {
-        let url = self.database_url.or(std::env::var("DATABASE_URL").ok()).context(
-            "no database is given; set --database-url, SANDPOOL_DATABASE_URL or DATABASE_URL, \
-             or run this in the controller's pod: kubectl -n sandpool exec deploy/sandpool -- sandpool ...",
-        )?;
-        Database::parse(&url).map_err(anyhow::Error::msg)
+    pub fn open(self) -> Result<Option<Database>> {
+        let url = self.database_url.or(std::env::var("DATABASE_URL").ok());
+        url.map(|url| Database::parse(&url).map_err(anyhow::Error::msg)).transpose()
     }
 }
 

@@ -1,7 +1,7 @@
 //! `sandpool release`
 
 use super::options::{self, Cluster};
-use super::status::holdings_table;
+use super::status::{holdings_table, leases_through_sql};
 use super::terminal::{self, Output, counted, note};
 use crate::api::job::{AnalysisJob, finish_annotation};
 use crate::kubernetes::{annotate, code};
@@ -36,9 +36,9 @@ pub struct Arguments {
 }
 
 pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
-    let kube = cluster.connect().await?;
+    let (kube, access) = cluster.connect_with_access().await?;
     let pool = match &arguments.pool {
-        Some(name) => Some(options::find_pool(&options::pools(&kube).await?, ResourceExt::name_any, name)?.name_any()),
+        Some(name) => Some(options::find_pool(&options::pools(&kube).await?, name)?.name_any()),
         None => None,
     };
     let mut jobs = match &arguments.job {
@@ -50,15 +50,22 @@ pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
             && arguments.vmid.is_none_or(|vmid| lease.vmid == Some(vmid))
     };
     jobs.retain(|job| holdings(job).iter().any(selected));
+    let mut others =
+        if arguments.job.is_none() { leases_through_sql(&cluster, &access, pool.as_deref()).await } else { Vec::new() };
+    others.retain(selected);
     ensure!(
-        !jobs.is_empty(),
+        jobs.len() + others.len() > 0,
         "no job holds such a lease; sandpool status POOL lists the leases, and kubectl delete removes a job that waits"
     );
 
     // A job that fails loses all its leases, so all are shown.
-    let leases: Vec<Holding> = jobs.iter().flat_map(holdings).collect();
-    arguments.output.print(&leases, || holdings_table(&leases))?;
-    let effect = format!("{} and destroy {}", counted(jobs.len(), "job"), counted(leases.len(), "VM"));
+    let of_jobs: Vec<Holding> = jobs.iter().flat_map(holdings).collect();
+    let leases: Vec<&Holding> = of_jobs.iter().chain(&others).collect();
+    arguments.output.print(&leases, || holdings_table(leases.iter().copied()))?;
+    let mut effect = format!("{} and destroy {}", counted(jobs.len(), "job"), counted(of_jobs.len(), "VM"));
+    if !others.is_empty() {
+        effect += &format!(", and end {} taken through SQL, whose VMs stay", counted(others.len(), "lease"));
+    }
     if arguments.dry_run {
         note(&format!("This would fail {effect}."));
         return Ok(());
@@ -88,8 +95,18 @@ pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
             }
         }
     }
+    for Holding { pool, vmid, since, .. } in &others {
+        let (path, query) = (format!("/vmpools/{pool}/release"), serde_json::json!({"vmid": vmid, "grantedAt": since}));
+        let released = access.ask::<serde::de::IgnoredAny>(hyper::Method::POST, &path, &query).await;
+        failures += usize::from(released.is_err());
+        note(&format!(
+            "vmid {}: {}",
+            terminal::cell(*vmid),
+            released.map_or_else(|error| error.to_string(), |_| "released".into())
+        ));
+    }
     if failures > 0 {
-        bail!("{} could not be released", counted(failures, "job"));
+        bail!("{} could not be released", counted(failures, "holder"));
     }
     Ok(())
 }

@@ -72,7 +72,7 @@ pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<ExitCode> {
     // A worker may have no right to see pools.
     let pool = match options::pools(&kube).await {
         Err(error) if code(&error) == Some(403) => arguments.pool.clone(),
-        pools => options::find_pool(&pools?, ResourceExt::name_any, &arguments.pool)?.name_any(),
+        pools => options::find_pool(&pools?, &arguments.pool)?.name_any(),
     };
     let seconds = |duration: Duration| duration.as_secs_f64().ceil() as i32;
     let job = json!({

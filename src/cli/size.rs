@@ -1,6 +1,6 @@
 //! `sandpool size`
 
-use super::options::{DatabaseUrl, duration, find_pool, moment};
+use super::options::{Cluster, DatabaseUrl, duration, moment, pool_name};
 use super::terminal::{Line, Output, Tone, counted, note, plain, span, table};
 use crate::api::pool::MAX_SLOTS;
 use crate::views::sizing::{Advice, Prediction, Question, advise};
@@ -8,12 +8,12 @@ use anyhow::Result;
 use jiff::Timestamp;
 use std::time::Duration;
 
-/// Replay a pool's history at other sizes, to find the one it needs (needs the database)
+/// Replay a pool's history at other sizes, to find the one it needs
 #[derive(clap::Args)]
 #[command(after_help = "A wait is the time until a job has a slot. It leaves out the clone and boot that follow.
 
 Example:
-  kubectl -n sandpool exec deploy/sandpool -- sandpool size windows --target-wait 2m")]
+  sandpool size windows --target-wait 2m")]
 pub struct Arguments {
     /// The pool's name
     pool: String,
@@ -32,13 +32,28 @@ pub struct Arguments {
     database: DatabaseUrl,
 }
 
-pub async fn run(arguments: Arguments) -> Result<()> {
-    let store = arguments.database.open()?.reader().await?;
-    let pools = store.pools_in_service().await?;
-    let pool = find_pool(&pools, |pool| pool.name.clone(), &arguments.pool)?;
-    let demand = store.demand(&pool.name, arguments.since).await?;
-    let question = Question { since: arguments.since, target_wait: arguments.target_wait, sizes: arguments.sizes };
-    let advice = advise(pool, &pools, &demand, question)?;
+pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
+    let (pool, sizes) =
+        (pool_name(&arguments.pool)?, Vec::from_iter(arguments.sizes.iter().map(i32::to_string)).join(","));
+    let question = Question {
+        since: Some(arguments.since),
+        target_wait_seconds: Some(arguments.target_wait.as_secs_f64()),
+        sizes,
+    };
+    let advice = match arguments.database.open()? {
+        Some(database) => {
+            let store = database.reader().await?;
+            advise(pool, &store.pools_in_service().await?, &store.demand(pool, arguments.since).await?, &question)?
+        }
+        None => {
+            cluster
+                .connect_with_access()
+                .await?
+                .1
+                .ask(hyper::Method::GET, &format!("/vmpools/{pool}/sizing"), &question)
+                .await?
+        }
+    };
     if advice.period_seconds < 86_400.0 {
         let period = span(Duration::from_secs_f64(advice.period_seconds));
         note(&format!(

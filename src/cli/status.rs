@@ -2,10 +2,11 @@
 
 use super::options::{self, Cluster};
 use super::terminal::{self, Line, Output, Tone, cell, plain, table};
-use crate::api::pool::{VmPool, VmPoolStatus};
+use crate::api::pool::VmPoolStatus;
+use crate::kubernetes::access::Access;
+use crate::store::history::Filter;
 use crate::views::fleet::{Holding, Problem, Summary, holdings};
 use anyhow::Result;
-use kube::ResourceExt;
 use serde::Serialize;
 use std::io::{IsTerminal, Write};
 use std::time::Duration;
@@ -32,22 +33,38 @@ struct Report {
 
 pub fn holdings_table<'a>(leases: impl IntoIterator<Item = &'a Holding>) -> Vec<Line> {
     let row = |l: &Holding| {
-        let (job, since) = (format!("{}/{}", l.namespace, l.job), cell(l.since.map(terminal::age)));
+        let (job, since) =
+            (format!("{}/{}", l.namespace, l.job).trim_start_matches('/').into(), cell(l.since.map(terminal::age)));
         [cell(l.vmid), cell(l.node.as_ref()), job, l.stage.clone(), l.state.into(), since, cell(l.sample.as_ref())]
     };
     table(["VMID", "NODE", "JOB", "STAGE", "STATE", "FOR", "SAMPLE"], leases.into_iter().map(row))
 }
 
+/// They are in no namespace. The answer stands without them, if the access API is not there or not allowed.
+pub async fn leases_through_sql(cluster: &Cluster, access: &Access, pool: Option<&str>) -> Vec<Holding> {
+    if cluster.namespace.is_some() && !cluster.all_namespaces {
+        return Vec::new();
+    }
+    let filter = Filter { pool: pool.map(Into::into), live: true, ..Filter::default() };
+    super::history::records(access, &filter, usize::MAX)
+        .await
+        .into_iter()
+        .flatten()
+        .filter_map(Holding::through_sql)
+        .collect()
+}
+
 pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
-    let kube = cluster.connect().await?;
+    let (kube, access) = cluster.connect_with_access().await?;
     let observe = async || {
         let pools = options::pools(&kube).await?;
         let Some(name) = &arguments.pool else {
             return Ok(Report { pools: pools.iter().map(Summary::of).collect(), leases: None });
         };
-        let pool = Summary::of(options::find_pool(&pools, VmPool::name_any, name)?);
+        let pool = Summary::of(options::find_pool(&pools, name)?);
         let jobs = cluster.jobs_of_pools(&kube).await?;
         let mut leases: Vec<_> = jobs.iter().flat_map(holdings).filter(|lease| lease.pool == pool.name).collect();
+        leases.extend(leases_through_sql(&cluster, &access, Some(&pool.name)).await);
         leases.sort_by_key(|lease| lease.vmid.unwrap_or(i32::MAX));
         anyhow::Ok(Report { pools: vec![pool], leases: Some(leases) })
     };
@@ -102,9 +119,7 @@ fn text(report: &Report) -> Vec<Line> {
         lines.push(plain(""));
         lines.extend(if leases.is_empty() { vec![plain("No job here holds a VM.")] } else { holdings_table(leases) });
         if pool.status.leased as usize > leases.len() {
-            lines.push(plain(
-                "Leases of other namespaces, and those taken through SQL, are not listed; see sandpool history.",
-            ));
+            lines.push(plain("Leases that you may not see, or that -n leaves out, are not listed."));
         }
     }
     lines

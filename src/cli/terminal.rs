@@ -38,7 +38,7 @@ pub fn print_data(text: &str) -> Result<()> {
 }
 
 /// Escapes control characters, and those that reorder or break a line.
-fn printable(text: &str) -> String {
+pub fn printable(text: &str) -> String {
     let acts = |c: char| {
         c.is_control()
             || matches!(c, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')

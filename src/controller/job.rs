@@ -2,7 +2,9 @@
 
 mod command;
 mod held;
+mod inputs;
 mod memory;
+mod outputs;
 mod plan;
 mod report;
 
@@ -10,11 +12,13 @@ pub use memory::Commands;
 
 use super::discards::Discards;
 use super::limits::Limits;
-use crate::api::job::{AnalysisJob, AnalysisJobStatus, Phase};
+use crate::api::files::File;
+use crate::api::job::{AnalysisJob, AnalysisJobStatus, Phase, Stage};
 use crate::fleet::Fleet;
 use crate::kubernetes::{self, call, code};
+use crate::library::Library;
 use crate::model::reasons::{Failure, Reason};
-use crate::model::{identity, needs};
+use crate::model::{files, identity, needs};
 use crate::runtime::cache::{Object, Objects, version};
 use crate::runtime::leadership::Reach;
 use crate::runtime::metrics::Metrics;
@@ -28,7 +32,9 @@ use jiff::Timestamp;
 use kube::api::{DeleteParams, Preconditions};
 use kube::{Resource, ResourceExt};
 use plan::Step;
+use std::collections::HashSet;
 use std::sync::Arc;
+use std::sync::Mutex;
 use std::time::Duration;
 use uuid::Uuid;
 
@@ -46,6 +52,9 @@ pub struct Reconciler {
     pub limits: Arc<Limits>,
     pub commands: Arc<Commands>,
     pub reach: Arc<Reach>,
+    pub library: Library,
+    /// The leases whose VMs this term has stamped and has not yet tried to hand over. Any other stamped VM may have been used.
+    pub stamped: Mutex<HashSet<Uuid>>,
 }
 
 /// What follows a step.
@@ -60,9 +69,8 @@ enum Then {
 struct Turn<'a> {
     jobs: &'a Reconciler,
     job: &'a AnalysisJob,
+    rows: &'a [StageRow],
     row: &'a StageRow,
-    /// A stage follows if this one succeeds.
-    more: bool,
 }
 
 impl Reconciler {
@@ -107,13 +115,13 @@ impl Reconciler {
         let object = self.objects.jobs.get(uid);
         let is_unseen = |job: &&AnalysisJob| job.status.as_ref().is_none_or(|status| status.phase.is_none());
         match object.as_ref().and_then(|object| object.0.as_ref().ok()).filter(is_unseen) {
-            Some(job) if plan::plan(job, &[]) == Step::Enqueue => self.enqueue(uid, job, 0).await,
+            Some(job) if plan::plan(job, &[]) == Step::Enqueue => self.enqueue(uid, job, &[]).await,
             _ => Ok(self.store.stages(uid).await?),
         }
     }
 
     async fn take(&self, uid: Uuid, job: &AnalysisJob, rows: &[StageRow], step: Step<'_>) -> Result<Then> {
-        let turn = rows.last().map(|row| Turn { jobs: self, job, row, more: plan::has_more(job, rows) });
+        let turn = rows.last().map(|row| Turn { jobs: self, job, rows, row });
         if let Some(turn) = turn
             && let Some(then) = turn.save_news().await?
         {
@@ -121,7 +129,7 @@ impl Reconciler {
         }
         let store = &self.store;
         let rows = match (step, turn) {
-            (Step::Enqueue, _) => self.enqueue(uid, job, rows.len()).await?,
+            (Step::Enqueue, _) => self.enqueue(uid, job, rows).await?,
             (Step::Wait(delay), _) => return Ok(Then::Next(Next::after(delay))),
             (Step::Report, _) | (_, None) => return Ok(Then::Next(Next::After(Duration::ZERO))),
             (Step::Requeue, Some(turn)) => store.requeue(turn.row, job.spec.priority).await?,
@@ -134,7 +142,12 @@ impl Reconciler {
             }
             // The job may have been deleted or cancelled, and its status could not record the hand-over.
             (Step::HandOver(_), _) if !self.reach.answers() => return Ok(Then::Next(SOON)),
+            (Step::MakeDisc(stage), Some(turn)) => return turn.unless_cancelled(stage, turn.make_disc(stage)).await,
             (Step::HandOver(stage), Some(turn)) => return turn.hand_over(stage).await,
+            (Step::Gather(stage, wanted), Some(turn)) => {
+                return turn.unless_cancelled(stage, turn.gather(stage, wanted)).await;
+            }
+            (Step::WaitForStore, Some(turn)) => return turn.wait_for_store().await,
             (Step::SendCommand(stage), Some(turn)) => return turn.send_command(stage).await,
             (Step::Collect { stage, otherwise }, Some(turn)) => return turn.collect(stage, otherwise).await,
             (Step::EndIfStillThere(ending), Some(turn)) => return turn.end_if_still_there(&ending).await,
@@ -143,8 +156,9 @@ impl Reconciler {
         Ok(Then::Plan(rows))
     }
 
-    async fn enqueue(&self, uid: Uuid, job: &AnalysisJob, position: usize) -> Result<Rows> {
-        let (spec, stage) = (&job.spec, &job.spec.stages[position]);
+    async fn enqueue(&self, uid: Uuid, job: &AnalysisJob, earlier: &[StageRow]) -> Result<Rows> {
+        let (spec, position) = (&job.spec, earlier.len());
+        let (stage, remaining) = (&spec.stages[position], &spec.stages[position..]);
         let (sample_sha256, sample_name) = identity::sample(spec);
         let new = NewStage {
             job_uid: uid,
@@ -160,9 +174,12 @@ impl Reconciler {
             priority: spec.priority,
             created_at: job.creation_timestamp().map_or_else(Timestamp::now, |time| time.0),
             arrival: version(job),
-            needs_agent: stage.exec.is_some(),
+            needs_agent: stage.exec.is_some() || !stage.outputs.is_empty(),
             tries_left: spec.backoff_limit,
-            needs: needs::needs(&spec.stages[position..]),
+            needs: needs::needs(spec, position),
+            has_inputs: !stage.inputs.is_empty(),
+            needs_store: remaining.iter().any(files::needs_store),
+            wanted_files: files::stored_inputs(spec, remaining, |name| files_of(earlier, name)),
         };
         Ok(self.store.enqueue(&new, &identity::of_stage(spec, stage)).await?)
     }
@@ -247,9 +264,37 @@ enum Reported {
     Gone,
 }
 
+fn files_of(rows: &[StageRow], stage: &str) -> Vec<File> {
+    rows.iter().find(|row| row.name == stage).map(StageRow::stored_files).unwrap_or_default()
+}
+
 impl Turn<'_> {
+    fn lease_id(self) -> Uuid {
+        self.row.lease_id.unwrap_or_default()
+    }
+
+    /// Ends the stage, but first has its outputs read if there are any.
     async fn end(self, ending: &Ending) -> Result<Then> {
-        let closes = !self.more || ending.outcome != Outcome::Succeeded;
-        Ok(Then::Plan(self.jobs.store.end_stage(self.row, ending, closes).await?))
+        let Self { jobs, job, rows, row } = self;
+        let stage =
+            job.spec.stages.get(rows.len() - 1).filter(|_| row.state == State::Running && row.verdict.is_none());
+        if stage.is_some_and(|stage| plan::outputs::are_due(stage, row, ending, jobs.library.bucket.is_some())) {
+            return Ok(Then::Plan(jobs.store.wind_up(row, ending).await?));
+        }
+        crate::sync::lock(&jobs.stamped).remove(&self.lease_id());
+        let closes = !plan::has_more(job, rows) || ending.outcome != Outcome::Succeeded;
+        Ok(Then::Plan(jobs.store.end_stage(row, ending, closes).await?))
+    }
+
+    /// For a transfer, which may take minutes.
+    async fn unless_cancelled(self, stage: &Stage, work: impl Future<Output = Result<Then>>) -> Result<Then> {
+        let cancelled = async {
+            let is_wanted =
+                |object: Object<AnalysisJob>| !object.0.as_ref().is_ok_and(|job| plan::is_cancelled(job, stage));
+            while self.jobs.objects.jobs.get(self.row.job_uid).is_some_and(is_wanted) {
+                tokio::time::sleep(Duration::from_millis(250)).await;
+            }
+        };
+        tokio::select! { then = Box::pin(work) => then, () = cancelled => Ok(Then::Next(Next::Again)) }
     }
 }

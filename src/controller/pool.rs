@@ -134,7 +134,10 @@ impl Reconciler {
             (Step::RetireSpares { keep }, _) => return Ok(self.store.retire_spares(pool, *keep).await?),
             (Step::SetFinalizer(wanted), Some(object)) => return self.set_finalizer(object, *wanted).await,
             (Step::SetFinalizer(_), None) => return Ok(false),
-            (Step::Save, _) => self.store.save_pool(pool).await?,
+            (Step::Save, _) => {
+                self.fleet.operations.resize(pool);
+                self.store.save_pool(pool).await?;
+            }
             (Step::Abandon, _) => {
                 let left = self.store.abandon(pool).await?;
                 if !left.is_empty() {
@@ -234,7 +237,7 @@ impl Reconciler {
 
     /// Writes the status at most once a second. Returns how long a change has to wait for that.
     async fn report(&self, object: &Object<VmPool>, facts: &Facts, memo: &mut Memo) -> Result<Option<Duration>> {
-        if facts.pool.deleting && facts.counts.slots + facts.counts.draining == 0 {
+        if facts.pool.deleting && facts.counts.slots + facts.counts.draining + facts.counts.discs == 0 {
             return Ok(None);
         }
         let remembered = memo.written.as_ref().map(|(_, status)| status);

@@ -64,6 +64,7 @@ impl Scheduler {
         let queues = self.store.queues().await?;
         let mut permits: Vec<Vec<Permit>> = Vec::new();
         for Line { pool, .. } in &queues.lines {
+            self.fleet.operations.resize(pool);
             let free = self.fleet.operations.of(pool).take_free();
             permits.push(earned.remove(&pool.uid).into_iter().chain(free).collect());
         }
@@ -83,7 +84,10 @@ impl Scheduler {
         self.limits.forget_all_but(|pool| self.shortages.contains_key(pool));
         Ok(match (all_applied, plan.more) {
             // Another writer has a row locked, or has just taken it.
-            (false, _) => Next::After(Duration::from_millis(20)),
+            (false, _) => {
+                sleep(Duration::from_millis(20)).await;
+                Next::Again
+            }
             (true, true) => Next::Again,
             (true, false) => Next::after(plan.look_again),
         })

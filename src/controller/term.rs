@@ -1,10 +1,16 @@
 //! One term of leadership: the loops are built, each with what it uses, and run until the term ends.
 
 use super::discards::Discards;
+use super::janitor::Janitor;
 use super::schedule::Scheduler;
 use super::{job, pool, vm};
 use crate::api::job::Phase;
-use crate::fleet::{Fleet, connections::Connections, health::Health};
+use crate::fleet::{
+    Fleet,
+    connections::{Connections, LastRead},
+    health::Health,
+};
+use crate::library::Library;
 use crate::runtime::cache::Objects;
 use crate::runtime::leadership::{Mandate, Reach};
 use crate::runtime::metrics::Metrics;
@@ -27,7 +33,9 @@ pub struct Controller {
     pub database: Database,
     pub metrics: Arc<Metrics>,
     pub reach: Arc<Reach>,
+    pub library: Library,
     pub commands: Arc<job::Commands>,
+    pub secrets: LastRead,
     /// Where the pools' Secrets are.
     pub namespace: String,
     pub resync: Duration,
@@ -49,6 +57,7 @@ struct Loops {
     jobs: Arc<job::Reconciler>,
     driver: Arc<vm::Driver>,
     scheduler: Scheduler,
+    janitor: Arc<Janitor>,
 }
 
 impl Controller {
@@ -60,9 +69,11 @@ impl Controller {
         let told = wakeups.clone();
         let store = self.database.leader(term, move |change| told.changed(change));
         let this = Term { controller: self, store, objects, wakeups };
-        let Loops { pools, surveyor, jobs, driver, scheduler } = this.loops(term.installation, mandate);
+        let Loops { pools, surveyor, jobs, driver, scheduler, janitor } = this.loops(term.installation, mandate);
         let (objects, wakeups) = (&this.objects, &this.wakeups);
 
+        // Before any job is told that there is no store. A slow store delays only the jobs that need it.
+        let _ = tokio::time::timeout(Duration::from_secs(2), janitor.check_store()).await;
         let pool_loops = async {
             tokio::join!(objects.pools.listed(), objects.namespaces.listed());
             tokio::join!(
@@ -72,6 +83,8 @@ impl Controller {
             )
         };
         let vm_loop = wakeups.vms.run(|vmid, failures| this.account("vm", driver.clone().drive(vmid, failures)));
+        let disc_loop =
+            wakeups.discs.run(|id, failures| this.account("disc", janitor.clone().delete_disc(id, failures)));
         let job_loop = async {
             objects.jobs.listed().await;
             wakeups.jobs.run(|uid, _| this.account("job", jobs.clone().reconcile(uid))).await;
@@ -91,7 +104,7 @@ impl Controller {
             lost = other_writers => lost,
             () = job_loop => Ok(()),
             () = wind_down => Ok(()),
-            _ = async { tokio::join!(this.watch(), this.keep_time(), pool_loops, vm_loop, this.resync(), this.prune()) } => Ok(()),
+            _ = async { tokio::join!(this.watch(), this.keep_time(), pool_loops, vm_loop, disc_loop, this.resync(), this.prune(&janitor), this.watch_store(&janitor)) } => Ok(()),
         }
     }
 }
@@ -102,7 +115,13 @@ impl Term<'_> {
         let Controller { kube, metrics, resync, .. } = controller;
         let fleet = Arc::new(Fleet {
             installation,
-            connections: Connections::new(kube.clone(), &controller.namespace, *resync * 3, mandate.clone()),
+            connections: Connections::new(
+                kube.clone(),
+                &controller.namespace,
+                *resync * 3,
+                mandate.clone(),
+                controller.secrets.clone(),
+            ),
             budget: Default::default(),
             operations: Default::default(),
             health: Health::new(*resync),
@@ -149,6 +168,16 @@ impl Term<'_> {
                 limits,
                 commands: controller.commands.clone(),
                 reach: controller.reach.clone(),
+                library: controller.library.clone(),
+                stamped: Default::default(),
+            }),
+            janitor: Arc::new(Janitor {
+                store: store.clone(),
+                fleet: fleet.clone(),
+                objects: objects.clone(),
+                reporter: reporter.clone(),
+                library: controller.library.clone(),
+                settle: controller.clone_settle,
             }),
             driver: Arc::new(vm::Driver {
                 store: store.clone(),
@@ -235,6 +264,9 @@ impl Term<'_> {
         for vmid in self.store.unsettled_slots().await? {
             self.wakeups.vms.wake_if_idle(Lane::Urgent, vmid);
         }
+        for spent in self.store.spent_discs(None).await? {
+            self.wakeups.discs.wake_if_idle(Lane::Routine, spent.disc.id);
+        }
         let cached = self.objects.pools.all().into_iter().map(|(uid, _)| uid);
         for uid in self.store.pool_uids().await?.into_iter().chain(cached) {
             self.wakeups.pools.wake_if_idle(Lane::Urgent, uid);
@@ -255,17 +287,30 @@ impl Term<'_> {
                 (_, Err(_)) => true,
             };
             if !settled {
-                self.wakeups.jobs.wake_if_idle(Lane::Routine, uid);
+                self.wakeups.jobs.wake_unless_due(Lane::Routine, uid);
             }
         }
-        open.into_keys().for_each(|vanished| self.wakeups.jobs.wake_if_idle(Lane::Routine, vanished));
+        open.into_keys().for_each(|vanished| self.wakeups.jobs.wake_unless_due(Lane::Routine, vanished));
         Ok(())
     }
 
-    async fn prune(&self) {
+    async fn watch_store(&self, janitor: &Janitor) {
         loop {
-            let more = self.store.prune(self.controller.retention_days).await;
-            let more = more.inspect_err(|error| tracing::warn!("cannot prune the history: {error}")).unwrap_or(false);
+            sleep(self.controller.resync).await;
+            if let Err(error) = janitor.check_store().await {
+                tracing::warn!("cannot check the file store: {error:#}");
+            }
+        }
+    }
+
+    async fn prune(&self, janitor: &Janitor) {
+        loop {
+            let prune = async {
+                anyhow::Ok(
+                    self.store.prune(self.controller.retention_days).await? | janitor.remove_unused_files().await?,
+                )
+            };
+            let more = prune.await.inspect_err(|error| tracing::warn!("cannot prune: {error:#}")).unwrap_or(false);
             sleep(if more { Duration::from_secs(1) } else { self.controller.resync * 60 }).await;
         }
     }

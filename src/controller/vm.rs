@@ -12,7 +12,7 @@ use super::orders::Orders;
 use crate::fleet::Fleet;
 use crate::fleet::connections::Connection;
 use crate::fleet::health::Step;
-use crate::fleet::ownership::{Found, Own, inspect};
+use crate::fleet::ownership::{Found, inspect};
 use crate::proxmox::{self, Cause, Client};
 use crate::runtime::metrics::Metrics;
 use crate::runtime::queue::Next;
@@ -122,14 +122,4 @@ impl Driver {
         self.fleet.health.shun(&slot.node);
         self.wakeups.surveys.wake(slot.pool.uid);
     }
-}
-
-/// `protection` would forbid the destroy, and `onboot` would run the sample again when its node restarts.
-/// Returns whether there was anything to clear.
-async fn clear_inherited_flags(client: &Client, own: &Own) -> proxmox::Result<bool> {
-    let inherited = own.config.protection || own.config.onboot;
-    if inherited {
-        client.configure(&own.vm, &own.config, &[("protection", "0"), ("onboot", "0")]).await?;
-    }
-    Ok(inherited)
 }

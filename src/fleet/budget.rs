@@ -1,7 +1,7 @@
 //! How many calls to guest agents each node is given at once.
 //!
 //! A call to a silent agent holds one of a node's three API workers for 3 s, so one is always left alone.
-//! Only one of the other two may probe booting guests, which are silent as a rule.
+//! Only one of the other two may probe booting guests, which are silent as a rule, and only one may read files.
 
 use crate::sync::lock;
 use std::collections::HashMap;
@@ -17,6 +17,8 @@ pub struct Budget {
 struct Workers {
     calls: Arc<Semaphore>,
     probes: Arc<Semaphore>,
+    reads: Arc<Semaphore>,
+    uploads: Arc<Semaphore>,
 }
 
 /// To be held for the length of one call.
@@ -30,12 +32,24 @@ impl Budget {
 
     /// For the agent of a guest that is booting.
     pub async fn probe(&self, node: &str) -> Turn {
-        let Workers { calls, probes } = self.workers(node);
+        let Workers { calls, probes, .. } = self.workers(node);
         Turn([probes.acquire_owned().await.ok(), calls.acquire_owned().await.ok()])
     }
 
+    /// For a piece of a file.
+    pub async fn read(&self, node: &str) -> Turn {
+        let Workers { calls, reads, .. } = self.workers(node);
+        Turn([reads.acquire_owned().await.ok(), calls.acquire_owned().await.ok()])
+    }
+
+    /// For making and uploading a disc, which takes no worker but room on both sides.
+    pub async fn upload(&self, node: &str) -> Turn {
+        Turn([None, self.workers(node).uploads.acquire_owned().await.ok()])
+    }
+
     fn workers(&self, node: &str) -> Workers {
-        let new = || Workers { calls: Arc::new(Semaphore::new(2)), probes: Arc::new(Semaphore::new(1)) };
+        let most = |permits| Arc::new(Semaphore::new(permits));
+        let new = || Workers { calls: most(2), probes: most(1), reads: most(1), uploads: most(2) };
         lock(&self.nodes).entry(node.into()).or_insert_with(new).clone()
     }
 }

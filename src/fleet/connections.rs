@@ -39,8 +39,13 @@ impl Connection {
     }
 }
 
+/// Each Secret as this process last read it. It outlives a term, so that one that begins while Kubernetes is down can
+/// still destroy VMs.
+pub type LastRead = Arc<Mutex<HashMap<String, Secret>>>;
+
 pub struct Connections {
     secrets: Api<Secret>,
+    last_read: LastRead,
     namespace: String,
     lifetime: Duration,
     supervisor: Arc<dyn Supervisor>,
@@ -49,9 +54,15 @@ pub struct Connections {
 
 impl Connections {
     /// What a Secret in `namespace` says is believed for `lifetime`.
-    pub fn new(kube: kube::Client, namespace: &str, lifetime: Duration, supervisor: Arc<dyn Supervisor>) -> Self {
+    pub fn new(
+        kube: kube::Client,
+        namespace: &str,
+        lifetime: Duration,
+        supervisor: Arc<dyn Supervisor>,
+        last_read: LastRead,
+    ) -> Self {
         let secrets = Api::namespaced(kube, namespace);
-        Self { secrets, namespace: namespace.into(), lifetime, supervisor, known: Mutex::default() }
+        Self { secrets, last_read, namespace: namespace.into(), lifetime, supervisor, known: Mutex::default() }
     }
 
     /// The latest inventory that has been seen with this Secret, and its age. It asks nobody.
@@ -73,13 +84,15 @@ impl Connections {
         let secret = call(self.secrets.get_opt(name)).await;
         let mut known = lock(&self.known);
         let current = known.remove(name).map(|(_, connection)| connection);
-        let connection = match secret {
-            Ok(Some(secret)) => {
-                self.open(secret, current).map_err(|fault| Unusable::Invalid { name: name.into(), fault })?
-            }
+        let mut last_read = lock(&self.last_read);
+        let earlier = last_read.remove(name);
+        let secret = match secret {
+            Ok(Some(secret)) => secret,
             Ok(None) => return Err(Unusable::Missing { name: name.into(), namespace: self.namespace.clone() }),
-            Err(error) => current.ok_or(Unusable::Unread(error))?,
+            Err(error) => earlier.ok_or(Unusable::Unread(error))?,
         };
+        last_read.insert(name.into(), secret.clone());
+        let connection = self.open(secret, current).map_err(|fault| Unusable::Invalid { name: name.into(), fault })?;
         known.insert(name.into(), (Instant::now(), connection.clone()));
         Ok(connection)
     }

@@ -19,6 +19,7 @@ pub enum Step {
     Start,
     Probe,
     HandOver,
+    Upload,
 }
 
 /// A step that fails, through no fault of a job's.
@@ -118,7 +119,9 @@ impl Health {
     /// How long to leave a node alone because its storage fails this pool.
     pub fn node_rest(&self, pool: Uuid, node: &str) -> Duration {
         let failing = self.current();
-        let here = failing.iter().filter(|((uid, _, at), f)| *uid == pool && at == node && f.latest.cause.is_storage());
+        let here = failing.iter().filter(|((uid, step, at), f)| {
+            *uid == pool && at == node && *step != Step::Upload && f.latest.cause.is_storage()
+        });
         let left = |failures: &Failures| {
             let pause = backoff(failures.count.saturating_add(2), self.resync * 3);
             pause.saturating_sub(failures.last_at.elapsed())
@@ -149,6 +152,7 @@ impl Step {
             Self::Clone => "clone",
             Self::Start => "start a VM",
             Self::Probe => "ask a guest's agent",
+            Self::Upload => "upload a disc",
             Self::HandOver => "hand a VM over",
         }
     }
@@ -167,6 +171,7 @@ pub fn reason(cause: Cause) -> PoolFault {
         Cause::NotLinkable => PoolFault::TemplateUnusable,
         Cause::StorageOffline => PoolFault::StorageOffline,
         Cause::StorageDisabled => PoolFault::StorageDisabled,
+        Cause::StorageUnsuitable => PoolFault::DiscStorageUnusable,
         Cause::StorageFull => PoolFault::StorageFull,
         _ => PoolFault::ProxmoxUnreachable,
     }

@@ -14,38 +14,89 @@ use uuid::Uuid;
 pub struct Operations(Mutex<HashMap<Uuid, Arc<Gate>>>);
 
 pub struct Gate {
-    size: i32,
+    sizes: Mutex<Sizes>,
     permits: Arc<Semaphore>,
     turnstile: tokio::sync::Mutex<()>,
 }
 
-pub struct Permit(#[expect(dead_code, reason = "dropping it frees the permit")] Option<OwnedSemaphorePermit>);
+/// They differ while permits that are too many are still in use.
+struct Sizes {
+    wanted: usize,
+    issued: usize,
+}
+
+pub struct Permit(Option<OwnedSemaphorePermit>, Arc<Gate>);
+
+impl Drop for Permit {
+    fn drop(&mut self) {
+        let mut sizes = lock(&self.1.sizes);
+        if sizes.issued > sizes.wanted {
+            sizes.issued -= 1;
+            self.0.take().into_iter().for_each(OwnedSemaphorePermit::forget);
+        }
+    }
+}
+
+fn size(pool: &Pool) -> usize {
+    pool.recipe.max_operations.max(1) as usize
+}
 
 impl Operations {
     pub fn of(&self, pool: &Pool) -> Arc<Gate> {
-        let size = pool.recipe.max_operations.max(1);
         let mut gates = lock(&self.0);
-        let in_use = |gate: &Arc<Gate>| Arc::strong_count(gate) > 1 || Arc::strong_count(&gate.permits) > 1;
-        gates.retain(|uid, gate| if *uid == pool.uid { gate.size == size } else { in_use(gate) });
-        let new = || Gate { size, permits: Arc::new(Semaphore::new(size as usize)), turnstile: Default::default() };
+        gates.retain(|uid, gate| *uid == pool.uid || Arc::strong_count(gate) > 1);
+        let new = || Gate {
+            sizes: Mutex::new(Sizes { wanted: size(pool), issued: size(pool) }),
+            permits: Arc::new(Semaphore::new(size(pool))),
+            turnstile: Default::default(),
+        };
         gates.entry(pool.uid).or_insert_with(|| Arc::new(new())).clone()
+    }
+
+    /// Only for a pool that has just been read or written.
+    pub fn resize(&self, pool: &Pool) {
+        let gate = self.of(pool);
+        let Sizes { wanted, issued } = &mut *lock(&gate.sizes);
+        *wanted = size(pool);
+        if *wanted >= *issued {
+            gate.permits.add_permits(*wanted - std::mem::replace(issued, *wanted));
+        } else {
+            *issued -= gate.permits.forget_permits(*issued - *wanted);
+        }
     }
 }
 
 impl Gate {
-    pub fn take_free(&self) -> Vec<Permit> {
+    pub fn take_free(self: &Arc<Self>) -> Vec<Permit> {
         let free = std::iter::from_fn(|| self.permits.clone().try_acquire_owned().ok());
-        free.map(|permit| Permit(Some(permit))).collect()
+        free.map(|permit| Permit(Some(permit), self.clone())).collect()
     }
 
     /// The scheduler's place in the line.
-    pub async fn next(&self) -> Permit {
-        Permit(self.permits.clone().acquire_owned().await.ok())
+    pub async fn next(self: &Arc<Self>) -> Permit {
+        Permit(self.permits.clone().acquire_owned().await.ok(), self.clone())
     }
 
     /// For all else.
-    pub async fn in_turn(&self) -> Permit {
+    pub async fn in_turn(self: &Arc<Self>) -> Permit {
         let _first = self.turnstile.lock().await;
         self.next().await
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_new_limit_counts_the_operations_that_are_under_way() {
+        let (operations, mut pool, mut busy) = (Operations::default(), Pool::default(), Vec::new());
+        for (limit, ending, expected) in [(8, 0, 8), (2, 3, 5), (2, 4, 2), (3, 0, 3)] {
+            pool.recipe.max_operations = limit;
+            operations.resize(&pool);
+            busy.truncate(busy.len() - ending);
+            busy.extend(operations.of(&pool).take_free());
+            assert_eq!(busy.len(), expected);
+        }
     }
 }

@@ -9,7 +9,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use std::time::{Duration, Instant};
 
 /// How often a script is sent before its lost replies count as an error.
-const TRIES: usize = 8;
+pub const TRIES: usize = 12;
 const POLL: Poll = Poll { fraction: 4, millis: 10..=2000 };
 
 /// One script, in the language of each shell.
@@ -84,22 +84,28 @@ impl Guest<'_> {
     }
 
     async fn try_script(&self, command: &[String], stdin: &[u8], patience: Duration) -> Result<Exit, Unfit> {
-        let began = Instant::now();
+        let (began, mut lost_in_a_row) = (Instant::now(), 0);
         let pid = {
-            let _turn = self.budget.call(&self.vm.node).await;
+            let _turn = self.turn().await?;
             self.client.exec(self.vm, command, stdin).await?
         };
         while began.elapsed() < patience {
             tokio::time::sleep(POLL.pause(began.elapsed())).await;
             let _turn = self.budget.call(&self.vm.node).await;
-            if let Some(exit) = self.client.exec_status(self.vm, pid).await? {
-                return Ok(exit);
+            match self.client.exec_status(self.vm, pid).await {
+                Ok(Some(exit)) => return Ok(exit),
+                Ok(None) => lost_in_a_row = 0,
+                // If that reply had the result, the next says that the pid is unknown.
+                Err(error) if is_lost_reply(&error) && !error.is(Cause::PidUnknown) && lost_in_a_row < TRIES => {
+                    lost_in_a_row += 1
+                }
+                Err(error) => return Err(error.into()),
             }
         }
         Err(Unfit::Failed(format!("sandpool's script in the guest did not end in {} seconds", patience.as_secs())))
     }
 }
 
-fn is_lost_reply(error: &proxmox::Error) -> bool {
+pub fn is_lost_reply(error: &proxmox::Error) -> bool {
     error.fate == Fate::Unknown || matches!(error.cause, Cause::AgentTimeout | Cause::PidUnknown)
 }

@@ -1,18 +1,28 @@
-//! The webhook's certificate: issued, shared through a Secret, trusted through `caBundle`, and renewed.
+//! The certificate of a server that the API server calls: issued, shared through a Secret, trusted through `caBundle`, and renewed.
 //!
 //! Each certificate has a CA of its own, whose key is thrown away. The bundle holds the new CA and the one
 //! in use, and a replica changes over only after it has seen the bundle in place, so no request fails.
 
 use crate::kubernetes::call;
 use anyhow::{Context, Result};
-use axum_server::tls_rustls::RustlsConfig;
+use axum::Router;
+use axum_server::tls_rustls::{RustlsAcceptor, RustlsConfig};
+use axum_server::{Handle, accept::NoDelayAcceptor};
+use k8s_openapi::ByteString;
 use k8s_openapi::api::admissionregistration::v1::ValidatingWebhookConfiguration as Configuration;
 use k8s_openapi::api::core::v1::Secret;
+use k8s_openapi::kube_aggregator::pkg::apis::apiregistration::v1::APIService;
 use kube::api::{Api, Patch};
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, ExtendedKeyUsagePurpose, IsCa, KeyPair};
+use rustls::ServerConfig;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject};
+use rustls::server::{NoClientAuth, danger::ClientCertVerifier};
 use serde_json::json;
+use std::net::TcpListener;
+use std::sync::Arc;
 use std::time::Duration;
 use time::OffsetDateTime;
+use tokio::sync::SetOnce;
 
 const LIFETIME: time::Duration = time::Duration::days(365);
 const PEM_END: &str = "-----END CERTIFICATE-----\n";
@@ -26,60 +36,111 @@ struct Identity {
     bundle: String,
 }
 
+/// What tells the API server where the server is, and whom to trust there. Each has its name.
+pub enum Registration {
+    Webhook(String),
+    ApiService(String),
+}
+
 pub struct Keeper {
-    configurations: Api<Configuration>,
+    kube: kube::Client,
     secrets: Api<Secret>,
-    name: String,
+    registration: Registration,
     interval: Duration,
+    callers: Arc<dyn ClientCertVerifier>,
     served: Option<Identity>,
 }
 
+/// A registration as it is now.
+struct Registered {
+    host: String,
+    secret: String,
+    version: Option<String>,
+    /// Each webhook's name, if it is one, and what is trusted there.
+    bundles: Vec<(String, Option<ByteString>)>,
+}
+
 impl Keeper {
-    pub fn new(kube: &kube::Client, namespace: &str, name: &str, interval: Duration) -> Self {
-        Self {
-            configurations: Api::all(kube.clone()),
-            secrets: Api::namespaced(kube.clone(), namespace),
-            name: name.into(),
-            interval,
-            served: None,
+    /// The certificate is kept in `namespace`, and checked at each `interval`.
+    pub fn new(kube: &kube::Client, namespace: &str, registration: Registration, interval: Duration) -> Self {
+        let (secrets, callers) = (Api::namespaced(kube.clone(), namespace), Arc::new(NoClientAuth));
+        Self { kube: kube.clone(), secrets, registration, interval, callers, served: None }
+    }
+
+    pub fn admitting(self, callers: Arc<dyn ClientCertVerifier>) -> Self {
+        Self { callers, ..self }
+    }
+
+    /// Sets `serving` once it has a certificate. After `stop`, it has a moment to finish the requests that it has.
+    pub async fn serve(
+        mut self,
+        listener: TcpListener,
+        routes: Router,
+        serving: &SetOnce<()>,
+        stop: &SetOnce<()>,
+    ) -> Result<()> {
+        let tls = tokio::select! {
+            tls = self.first_certificate() => tls,
+            _ = stop.wait() => return Ok(()),
+        };
+        let handle = Handle::new();
+        let acceptor = RustlsAcceptor::new(tls.clone()).acceptor(NoDelayAcceptor::new());
+        let server = axum_server::from_tcp(listener)?.acceptor(acceptor).handle(handle.clone());
+        let _ = serving.set(());
+        let wind_down = async {
+            stop.wait().await;
+            handle.graceful_shutdown(Some(Duration::from_secs(2)));
+        };
+        tokio::select! {
+            served = server.serve(routes.into_make_service()) => Ok(served?),
+            _ = async { tokio::join!(self.keep(&tls), wind_down) } => Ok(()),
         }
     }
 
-    pub async fn first_certificate(&mut self) -> RustlsConfig {
+    fn tls(&self, identity: &Identity) -> Result<Arc<ServerConfig>> {
+        let chain = CertificateDer::pem_slice_iter(identity.certificate.as_bytes()).collect::<Result<_, _>>()?;
+        let key = PrivateKeyDer::from_pem_slice(identity.key.as_bytes())?;
+        let builder = ServerConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into());
+        Ok(Arc::new(
+            builder
+                .with_safe_default_protocol_versions()?
+                .with_client_cert_verifier(self.callers.clone())
+                .with_single_cert(chain, key)?,
+        ))
+    }
+
+    async fn first_certificate(&mut self) -> RustlsConfig {
         loop {
             let attempt = async {
                 let identity = self.publish().await?;
-                anyhow::Ok((
-                    RustlsConfig::from_pem(identity.certificate.clone().into(), identity.key.clone().into()).await?,
-                    identity,
-                ))
+                anyhow::Ok((RustlsConfig::from_config(self.tls(&identity)?), identity))
             };
             match attempt.await {
                 Ok((tls, identity)) => {
                     self.served = Some(identity);
                     return tls;
                 }
-                Err(error) => tracing::warn!("waiting for the webhook's certificate: {error:#}"),
+                Err(error) => tracing::warn!("waiting for the {}'s certificate: {error:#}", self.registration.server()),
             }
             tokio::time::sleep(Duration::from_secs(1)).await;
         }
     }
 
-    pub async fn keep(&mut self, tls: &RustlsConfig) {
+    async fn keep(&mut self, tls: &RustlsConfig) {
         let mut seen = None;
         loop {
             tokio::time::sleep(self.interval).await;
             let pass = async {
                 let identity = self.publish().await?;
                 if seen.replace(identity.clone()).as_ref() == Some(&identity) && self.served != seen {
-                    tls.reload_from_pem(identity.certificate.clone().into(), identity.key.clone().into()).await?;
+                    tls.reload_from_config(self.tls(&identity)?);
                     self.served = Some(identity);
-                    tracing::info!("serving a new webhook certificate");
+                    tracing::info!("serving a new {} certificate", self.registration.server());
                 }
                 anyhow::Ok(())
             };
             if let Err(error) = pass.await {
-                tracing::warn!("cannot check the webhook's certificate: {error:#}");
+                tracing::warn!("cannot check the {}'s certificate: {error:#}", self.registration.server());
             }
         }
     }
@@ -87,17 +148,20 @@ impl Keeper {
     /// Returns what is to be served, once the Secret and `caBundle` have it. Both writes are conditional,
     /// and the Secret is read second, so that a slow replica cannot put back an old bundle.
     async fn publish(&self) -> Result<Identity> {
-        let configuration = call(self.configurations.get(&self.name)).await?;
-        let host = host(&configuration).context("the webhook configuration has neither a Service nor a URL")?;
-        let name = format!("{}-webhook-tls", self.name);
-        let secret = call(self.secrets.get_opt(&name)).await?;
+        let registered = self.registration.read(&self.kube).await?;
+        let Registered { host, secret: name, .. } = &registered;
+        let secret = call(self.secrets.get_opt(name)).await?;
         let stored = secret.as_ref().and_then(Identity::read);
         let is_for_host =
-            |secret: &Secret| secret.metadata.annotations.as_ref().and_then(|a| a.get(HOST)) == Some(&host);
+            |secret: &Secret| secret.metadata.annotations.as_ref().and_then(|a| a.get(HOST)) == Some(host);
         let identity = match stored {
-            Some(stored) if secret.as_ref().is_some_and(is_for_host) && stored.is_usable().await => stored,
+            Some(stored)
+                if secret.as_ref().is_some_and(is_for_host) && stored.is_young() && self.tls(&stored).is_ok() =>
+            {
+                stored
+            }
             stored => {
-                let new = Identity::issue(&host, self.served.as_ref().or(stored.as_ref()))?;
+                let new = Identity::issue(host, self.served.as_ref().or(stored.as_ref()))?;
                 let version = secret.as_ref().map(|secret| &secret.metadata.resource_version);
                 let wanted = serde_json::from_value(json!({
                     "metadata": {"name": name, "resourceVersion": version, "annotations": {HOST: host}},
@@ -105,23 +169,69 @@ impl Keeper {
                     "stringData": {"tls.crt": new.certificate, "tls.key": new.key, "ca.crt": new.bundle},
                 }))?;
                 match secret {
-                    Some(_) => call(self.secrets.replace(&name, &Default::default(), &wanted)).await?,
+                    Some(_) => call(self.secrets.replace(name, &Default::default(), &wanted)).await?,
                     None => call(self.secrets.create(&Default::default(), &wanted)).await?,
                 };
                 new
             }
         };
 
-        let bundle = Some(k8s_openapi::ByteString(identity.bundle.clone().into()));
-        let stale = configuration.webhooks.iter().flatten().filter(|webhook| webhook.client_config.ca_bundle != bundle);
-        let webhooks: Vec<_> =
-            stale.map(|webhook| json!({"name": webhook.name, "clientConfig": {"caBundle": bundle}})).collect();
-        if !webhooks.is_empty() {
-            let patch =
-                json!({"metadata": {"resourceVersion": configuration.metadata.resource_version}, "webhooks": webhooks});
-            call(self.configurations.patch(&self.name, &Default::default(), &Patch::Strategic(patch))).await?;
-        }
+        self.registration.trust(&self.kube, &registered, ByteString(identity.bundle.clone().into())).await?;
         Ok(identity)
+    }
+}
+
+impl Registration {
+    fn server(&self) -> &'static str {
+        if matches!(self, Self::Webhook(_)) { "webhook" } else { "access API" }
+    }
+
+    async fn read(&self, kube: &kube::Client) -> Result<Registered> {
+        match self {
+            Self::Webhook(name) => {
+                let configuration: Configuration = call(Api::all(kube.clone()).get(name)).await?;
+                let host = host(&configuration).context("the webhook configuration has neither a Service nor a URL")?;
+                let bundles = configuration
+                    .webhooks
+                    .into_iter()
+                    .flatten()
+                    .map(|webhook| (webhook.name, webhook.client_config.ca_bundle));
+                let (secret, version) = (format!("{name}-webhook-tls"), configuration.metadata.resource_version);
+                Ok(Registered { host, secret, version, bundles: bundles.collect() })
+            }
+            Self::ApiService(name) => {
+                let APIService { metadata, spec, .. } = call(Api::all(kube.clone()).get(name)).await?;
+                let spec = spec.unwrap_or_default();
+                let service = spec.service.and_then(|service| service.name.zip(service.namespace));
+                let (service, namespace) = service.context("the APIService names no Service")?;
+                let (host, secret) = (format!("{service}.{namespace}.svc"), format!("{service}-tls"));
+                Ok(Registered {
+                    host,
+                    secret,
+                    version: metadata.resource_version,
+                    bundles: vec![(String::new(), spec.ca_bundle)],
+                })
+            }
+        }
+    }
+
+    async fn trust(&self, kube: &kube::Client, registered: &Registered, bundle: ByteString) -> Result<()> {
+        let stale: Vec<_> =
+            registered.bundles.iter().filter(|(_, trusted)| trusted.as_ref() != Some(&bundle)).collect();
+        let (metadata, options) = (json!({"resourceVersion": registered.version}), Default::default());
+        match self {
+            _ if stale.is_empty() => Ok(()),
+            Self::Webhook(name) => {
+                let webhooks: Vec<_> =
+                    stale.iter().map(|(name, _)| json!({"name": name, "clientConfig": {"caBundle": bundle}})).collect();
+                let patch = Patch::Strategic(json!({"metadata": metadata, "webhooks": webhooks}));
+                call(Api::<Configuration>::all(kube.clone()).patch(name, &options, &patch)).await.map(drop)
+            }
+            Self::ApiService(name) => {
+                let patch = Patch::Merge(json!({"metadata": metadata, "spec": {"caBundle": bundle}}));
+                call(Api::<APIService>::all(kube.clone()).patch(name, &options, &patch)).await.map(drop)
+            }
+        }
     }
 }
 
@@ -140,8 +250,8 @@ impl Identity {
         Some(Self { certificate: text("tls.crt")?, key: text("tls.key")?, bundle: text("ca.crt")? })
     }
 
-    /// Whether it can be served, and has over a third of its life left.
-    async fn is_usable(&self) -> bool {
+    /// Whether it has over a third of its life left.
+    fn is_young(&self) -> bool {
         let is_young = || {
             let (_, pem) = x509_parser::pem::parse_x509_pem(self.certificate.as_bytes()).ok()?;
             let validity = pem.parse_x509().ok()?.validity().clone();
@@ -149,7 +259,6 @@ impl Identity {
             Some(until - OffsetDateTime::now_utc() > (until - from) / 3)
         };
         is_young() == Some(true)
-            && RustlsConfig::from_pem(self.certificate.clone().into(), self.key.clone().into()).await.is_ok()
     }
 
     fn issue(host: &str, predecessor: Option<&Self>) -> Result<Self> {
@@ -161,10 +270,10 @@ impl Identity {
             parameters.not_after = parameters.not_before + LIFETIME;
             anyhow::Ok(parameters)
         };
-        let mut authority = parameters(Vec::new(), format!("sandpool webhook CA {}", uuid::Uuid::new_v4()))?;
+        let mut authority = parameters(Vec::new(), format!("sandpool CA {}", uuid::Uuid::new_v4()))?;
         authority.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
         let authority = CertifiedIssuer::self_signed(authority, KeyPair::generate()?)?;
-        let mut leaf = parameters(vec![host.into()], "sandpool webhook".into())?;
+        let mut leaf = parameters(vec![host.into()], "sandpool".into())?;
         leaf.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
         let key = KeyPair::generate()?;
         let in_use = predecessor.and_then(|old| old.bundle.split_inclusive(PEM_END).next()).unwrap_or_default();

@@ -1,6 +1,5 @@
 //! The webhook that decides what one object alone cannot: that pools keep out of each other's way.
 
-use super::certificate::Keeper;
 use crate::api::pool::VmPoolSpec;
 use crate::kubernetes::{call, uid};
 use crate::model::ranges::Claim;
@@ -8,47 +7,21 @@ use crate::store::reservations::{Admissions, Reservation};
 use anyhow::{Context, Result};
 use axum::extract::State;
 use axum::{Json, Router, routing::post};
-use axum_server::Handle;
 use kube::api::{ApiResource, DynamicObject};
 use kube::core::admission::{AdmissionRequest, AdmissionResponse, AdmissionReview};
 use kube::{Api, ResourceExt};
 use serde::Deserialize;
-use std::net::TcpListener;
 use std::time::Duration;
-use tokio::sync::SetOnce;
 
 #[derive(Clone)]
 pub struct Webhook {
     pub kube: kube::Client,
     pub admissions: Admissions,
-    /// Where the certificate's Secret is.
-    pub namespace: String,
-    /// The name of the ValidatingWebhookConfiguration.
-    pub configuration: String,
-    /// How often the certificate and `caBundle` are checked.
-    pub interval: Duration,
 }
 
 impl Webhook {
-    /// Sets `serving` once it has a certificate. After `stop`, it finishes the requests that it has.
-    pub async fn serve(self, listener: TcpListener, serving: &SetOnce<()>, stop: &SetOnce<()>) -> Result<()> {
-        let mut keeper = Keeper::new(&self.kube, &self.namespace, &self.configuration, self.interval);
-        let tls = tokio::select! {
-            tls = keeper.first_certificate() => tls,
-            _ = stop.wait() => return Ok(()),
-        };
-        let handle = Handle::new();
-        let routes = Router::new().route("/validate/vmpool", post(validate)).with_state(self.clone());
-        let server = axum_server::from_tcp_rustls(listener, tls.clone())?.handle(handle.clone());
-        let _ = serving.set(());
-        let wind_down = async {
-            stop.wait().await;
-            handle.graceful_shutdown(Some(Duration::from_secs(2)));
-        };
-        tokio::select! {
-            served = server.serve(routes.into_make_service()) => Ok(served?),
-            _ = async { tokio::join!(keeper.keep(&tls), wind_down) } => Ok(()),
-        }
+    pub fn routes(self) -> Router {
+        Router::new().route("/validate/vmpool", post(validate)).with_state(self)
     }
 
     /// Every fault of the request. With none, its range is reserved until the API server has stored it.

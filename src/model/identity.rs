@@ -57,7 +57,7 @@ mod tests {
         let jobs: Vec<AnalysisJobSpec> = released("AnalysisJob");
         assert!(jobs.len() >= 4);
         for identity in jobs.iter().flat_map(|job| job.stages.iter().map(|stage| of_stage(job, stage))) {
-            let fingerprint = hex::encode(aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, identity.as_bytes()));
+            let fingerprint = crate::model::digest::sha256(&identity);
             assert!(DATABASE.contains(&fingerprint), "{identity}");
         }
     }

@@ -1,6 +1,9 @@
 //! What a job asks of its pools. A job that one of them cannot serve is refused before it takes any VM.
 
-use crate::api::job::{Exec, Stage};
+use super::files::{SAMPLE, SCREENSHOTS, STREAMS, is_device};
+use crate::api::files::OutputFile;
+use crate::api::job::{AnalysisJobSpec, Exec, Stage};
+use crate::api::pool::VmPoolSpec;
 use serde::{Deserialize, Serialize};
 
 /// The most bytes that Proxmox gives a program as its standard input.
@@ -19,19 +22,57 @@ pub struct Need {
 #[serde(rename_all = "snake_case")]
 pub enum Feature {
     Workplace,
+    DiscStorage,
     /// No pool has it.
     Impossible,
 }
 
-pub fn needs(stages: &[Stage]) -> Vec<Need> {
-    stages.iter().flat_map(|stage| [impossible_need(stage), shell_need(stage)]).flatten().collect()
+impl Feature {
+    pub fn is_in(self, pool: &VmPoolSpec) -> bool {
+        let Some(guest) = &pool.guest else { return false };
+        match self {
+            Self::Workplace => guest.shell.is_some(),
+            Self::DiscStorage => guest.disc_storage.is_some(),
+            Self::Impossible => false,
+        }
+    }
+}
+
+fn need(stage: &Stage, feature: Feature, why: &str) -> Need {
+    let Stage { name, pool, .. } = stage;
+    let cure = match feature {
+        Feature::Workplace => format!("; set spec.guest.shell in pool \"{pool}\""),
+        Feature::DiscStorage => format!("; set spec.guest.discStorage in pool \"{pool}\""),
+        Feature::Impossible => String::new(),
+    };
+    Need { pool: pool.clone(), feature, refusal: format!("stage \"{name}\" {why}{cure}") }
+}
+
+/// Those of the stages from `first` on.
+pub fn needs(spec: &AnalysisJobSpec, first: usize) -> Vec<Need> {
+    let of_stage = |(position, stage): (usize, &Stage)| {
+        let fault =
+            fault_in_command(stage).or_else(|| fault_in_inputs(spec, position)).or_else(|| fault_in_outputs(stage));
+        let disc =
+            (!stage.inputs.is_empty()).then(|| need(stage, Feature::DiscStorage, "has inputs, which travel on a disc"));
+        [fault.map(|why| need(stage, Feature::Impossible, &why)), shell_need(stage), disc]
+    };
+    spec.stages.iter().enumerate().skip(first).flat_map(of_stage).flatten().collect()
 }
 
 pub fn shell_need(stage: &Stage) -> Option<Need> {
-    let Stage { name, pool, .. } = stage;
-    let why = beyond_bare_agent(stage.exec.as_ref()?)?;
-    let refusal = format!("stage \"{name}\" {why}; set spec.guest.shell in pool \"{pool}\"");
-    Some(Need { pool: pool.clone(), feature: Feature::Workplace, refusal })
+    let names_sample = |exec: &Exec| exec.command.iter().any(|word| word.contains(SAMPLE));
+    let needs_path = stage.exec.as_ref().is_some_and(names_sample) && stage.inputs.iter().any(|input| input.sample);
+    let why = (stage.exec.as_ref().and_then(beyond_bare_agent))
+        .or(needs_path.then_some("uses $(SAMPLE), and only a script can copy the sample from its disc"))
+        .or(stage.outputs.iter().find_map(beyond_bare_read))?;
+    Some(need(stage, Feature::Workplace, why))
+}
+
+fn beyond_bare_read(output: &OutputFile) -> Option<&'static str> {
+    let is_absolute = output.path.starts_with('/') || output.path.get(1..3) == Some(":\\");
+    (output.archive || !is_absolute || !output.path.is_ascii())
+        .then_some("has an output that is an archive, or whose path is relative or not ASCII")
 }
 
 fn beyond_bare_agent(exec: &Exec) -> Option<&'static str> {
@@ -46,10 +87,47 @@ fn beyond_bare_agent(exec: &Exec) -> Option<&'static str> {
     }
 }
 
-fn impossible_need(stage: &Stage) -> Option<Need> {
-    stage.exec.as_ref()?.command.iter().find(|word| word.contains('\0'))?;
-    let name = &stage.name;
-    let refusal =
-        format!("stage \"{name}\" has a NUL character in its command, which no system can pass on; use stdin");
-    Some(Need { pool: stage.pool.clone(), feature: Feature::Impossible, refusal })
+fn fault_in_command(stage: &Stage) -> Option<String> {
+    let has_nul = stage.exec.as_ref()?.command.iter().any(|word| word.contains('\0'));
+    has_nul.then(|| "has a NUL character in its command, which no system can pass on; use stdin".into())
+}
+
+fn fault_in_inputs(spec: &AnalysisJobSpec, position: usize) -> Option<String> {
+    let (earlier, inputs) = (&spec.stages[..position], &spec.stages[position].inputs);
+    let is_made = |from: &str| {
+        let (stage, output) = from.split_once('/').unwrap_or_default();
+        let makes = |stage: &Stage| {
+            stage.outputs.iter().any(|made| made.name == output) || (stage.exec.is_some() && STREAMS.contains(&output))
+        };
+        earlier.iter().any(|earlier| earlier.name == stage && makes(earlier))
+    };
+    let names = inputs.iter().map(|input| input.name.as_deref().map_or("the sample".into(), str::to_lowercase));
+    if let Some(name) = repeated(names) {
+        return Some(format!("has {name} as an input twice; give each input a name of its own"));
+    }
+    inputs.iter().find_map(|input| match (&input.from, &input.name) {
+        (Some(from), _) if !is_made(from) => {
+            Some(format!("has an input from \"{from}\", which is no output of an earlier stage"))
+        }
+        (_, Some(name)) if is_device(name) => {
+            Some(format!("has an input \"{name}\", which Windows takes for a device; rename it"))
+        }
+        _ if input.sample && spec.sample.as_ref().is_none_or(|sample| sample.sha256.is_none()) => {
+            Some("has the sample as an input; set spec.sample.sha256, or use sandpool submit".into())
+        }
+        _ => None,
+    })
+}
+
+fn fault_in_outputs(stage: &Stage) -> Option<String> {
+    if stage.outputs.iter().any(|output| output.path.contains('\0')) {
+        return Some("has a NUL character in an output's path, which no file has".into());
+    }
+    let names = stage.outputs.iter().map(|output| &*output.name).chain(STREAMS).chain([SCREENSHOTS]);
+    repeated(names).map(|name| format!("has an output named \"{name}\", which is taken; rename it"))
+}
+
+fn repeated<T: Ord + Clone>(items: impl IntoIterator<Item = T>) -> Option<T> {
+    let mut seen = std::collections::BTreeSet::new();
+    items.into_iter().find(|item| !seen.insert(item.clone()))
 }

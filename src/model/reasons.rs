@@ -57,21 +57,21 @@ pub trait Reason: Copy + 'static {
 reasons! {
     /// Why a job waits.
     Wait {
-        Waiting: PoolExhausted, PoolBusy, NodesFull, AnalysisBusy;
-        Stalled: PoolNotFound, PoolNotReady, PoolPaused, NamespaceNotAllowed;
+        Waiting: PoolExhausted, PoolBusy, NodesFull, AnalysisBusy, FilesUnavailable;
+        Stalled: PoolNotFound, PoolNotReady, PoolPaused, NamespaceNotAllowed, InputMissing, FilesNotConfigured;
         Definite: InvalidSpec;
     }
     /// Why a job failed.
     Failure {
         Definite: LeaseExpired, LeaseReleased, VmLost, ProvisioningFailed, QueueTimeout, StageTimeout, CommandFailed,
-            ResultLost, WorkerFailed, InvalidSpec;
+            ResultLost, WorkerFailed, OutputMissing, InvalidSpec;
     }
     /// Why a pool can make no VM, or none on some node.
     PoolFault {
         Transient: ProxmoxUnreachable, NodeDown;
         Waiting: StorageOffline, StorageFull, VmLocked;
         Stalled: SecretMissing, SecretInvalid, TokenRefused, CertificateUntrusted, TemplateMissing, TemplateUnusable,
-            StorageDisabled, SlotsBlocked, NodeUnknown, RangeOverlap, InvalidSpec;
+            StorageDisabled, DiscStorageUnusable, SlotsBlocked, NodeUnknown, RangeOverlap, InvalidSpec;
     }
     /// How a sound pool is doing.
     PoolState {

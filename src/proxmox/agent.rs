@@ -71,6 +71,35 @@ impl Client {
         started.pid.ok_or(Error::unknown("the guest agent gave no pid"))
     }
 
+    /// At most `limit` bytes of a file, and whether it may have more: from `offset`, or else from its start. Proxmox VE 8
+    /// refuses an offset, and reads 16 MiB unless the file is shorter.
+    pub async fn read_file(&self, vm: &Vm, file: &str, offset: Option<u64>, limit: usize) -> Result<(Vec<u8>, bool)> {
+        #[derive(Deserialize)]
+        struct Read {
+            content: String,
+            #[serde(default, deserialize_with = "flag")]
+            truncated: bool,
+        }
+        let (path, count) =
+            (["nodes", &vm.node, "qemu", &vm.vmid.to_string(), "agent", "file-read"], limit.to_string());
+        let offset = offset.map(|offset| offset.to_string());
+        let mut parameters = vec![("file", file)];
+        parameters.extend(offset.iter().flat_map(|offset| [("offset", &**offset), ("count", &count)]));
+        let mut response =
+            self.send(&Call { name: "file-read", method: Method::GET, path: &path, parameters: &parameters }).await?;
+        let too_long = || Error::refused(500, "Agent error: it sent more than was asked for");
+        let mut body = Vec::new();
+        while let Some(chunk) = response.chunk().await.map_err(Error::in_transit)? {
+            body.extend_from_slice(&chunk);
+            // A byte can take six in JSON.
+            if body.len() > limit * 6 + 1024 {
+                return Err(too_long());
+            }
+        }
+        let read: Read = data(&body)?;
+        Some((narrow(&read.content), read.truncated)).filter(|(content, _)| content.len() <= limit).ok_or_else(too_long)
+    }
+
     /// `None` while the command runs. The agent tells how it ended only once.
     pub async fn exec_status(&self, vm: &Vm, pid: i64) -> Result<Option<Exit>> {
         #[derive(Deserialize, Default)]

@@ -29,6 +29,8 @@ pub enum Cause {
     StorageOffline,
     StorageDisabled,
     StorageFull,
+    /// It does not exist, or cannot hold ISO images.
+    StorageUnsuitable,
     VolumeMissing,
     /// A volume that is named after the new vmid is there already.
     VolumeExists,
@@ -57,6 +59,10 @@ const TEXTS: &[(&[&str], Cause)] = &[
     (&["unable to activate storage"], Cause::StorageOffline),
     (&["storage '", "is disabled"], Cause::StorageDisabled),
     (&["storage '", "is not available on node"], Cause::StorageDisabled),
+    (&["storage '", "does not exist"], Cause::StorageUnsuitable),
+    (&["does not support 'iso' content"], Cause::StorageUnsuitable),
+    (&["can't upload to storage type"], Cause::StorageUnsuitable),
+    (&["checksum mismatch: got"], Cause::Busy),
     (&["free space in thin pool"], Cause::StorageFull),
     (&["insufficient free space"], Cause::StorageFull),
     (&["out of space"], Cause::StorageFull),
@@ -109,7 +115,9 @@ impl Cause {
             Unreachable | NodeDown | NoQuorum | Busy | ConfigChanged | VmMissing | VmidTaken | AlreadyRunning
             | TaskUnknown | AgentSilent | AgentTimeout => Class::Transient,
             Locked | StorageOffline | StorageFull => Class::Waiting,
-            Untrusted | BadToken | Forbidden | NotLinkable | StorageDisabled | VolumeExists => Class::Stalled,
+            Untrusted | BadToken | Forbidden | NotLinkable | StorageDisabled | StorageUnsuitable | VolumeExists => {
+                Class::Stalled
+            }
             NotRunning | SnapshotMissing | VolumeMissing | AgentNotConfigured | PidUnknown | Guest | Other => {
                 Class::Definite
             }
@@ -135,6 +143,7 @@ impl Cause {
             Self::NotLinkable => "clone a template, on storage that makes linked clones and that the node has",
             Self::StorageOffline => "bring the storage back; see pvesm status on the node",
             Self::StorageDisabled => "enable the storage for that node, or take the node out of spec.nodes",
+            Self::StorageUnsuitable => "add a directory storage with the content ISO, or correct its name",
             Self::StorageFull => "free some space on the storage, or enlarge it",
             Self::VolumeMissing => "restore the volume, or eject it from the template",
             _ => return None,

@@ -47,6 +47,8 @@ pub fn is_mac(text: &str) -> bool {
     text.len() == 17 && text.chars().all(|c| c.is_ascii_hexdigit() || c == ':')
 }
 
+pub const EMPTY_DRIVE: &str = "none,media=cdrom";
+
 pub struct Card {
     /// In lower case.
     pub mac: String,
@@ -65,6 +67,22 @@ impl Config {
 
     pub fn has_agent(&self) -> bool {
         is_on(self.option("agent").main("enabled"))
+    }
+
+    /// The CD drive that is empty, or has an image on this storage.
+    pub fn disc_drive(&self, storage: &str) -> Option<&str> {
+        let can_serve = |drive: Properties| {
+            let file = drive.main("file").unwrap_or_default();
+            drive.get("media") == Some("cdrom")
+                && (file == "none" || file.split_once(":iso/").is_some_and(|(on, _)| on == storage))
+        };
+        self.options.iter().find(|(_, value)| can_serve(Properties::of(value))).map(|(key, _)| &**key)
+    }
+
+    /// A place for another drive, on a bus that every machine type has.
+    pub fn free_drive(&self) -> Option<&'static str> {
+        let places = ["ide2", "ide0", "sata0", "sata1", "sata2", "sata3", "sata4", "sata5"];
+        places.into_iter().find(|place| !self.options.contains_key(*place))
     }
 
     pub fn cards(&self) -> Vec<Card> {

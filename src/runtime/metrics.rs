@@ -33,6 +33,7 @@ pub struct Metrics {
     calls: Family<Labels<2>, Counter>,
     call_time: Family<Labels<1>, Histogram>,
     reconciles: Family<Labels<2>, Counter>,
+    file_bytes: Family<Labels<1>, Counter>,
 }
 
 fn of(pool: &str) -> Labels<1> {
@@ -55,7 +56,7 @@ impl Metrics {
             Family::new_with_constructor((|| Histogram::new(exponential_buckets(0.01, 3.0, 8))) as fn() -> _);
         let mut registry = Registry::with_prefix("sandpool");
         let r = &mut registry;
-        Self {
+        let metrics = Self {
             leader: add(r, "leader", "1 on the replica that leads", Gauge::default()),
             capacity: add(r, "pool_capacity", "The size of the pool's range", Family::default()),
             slots: add(
@@ -89,8 +90,17 @@ impl Metrics {
             ),
             call_time: add(r, "proxmox_call_seconds", "Time until Proxmox answered", up_to_seconds),
             reconciles: add(r, "reconciles", "Passes of each loop, by result: ok or error", Family::default()),
+            file_bytes: add(
+                r,
+                "file_bytes",
+                "Bytes of files, by direction: uploaded, downloaded, in or out of a guest",
+                Family::default(),
+            ),
             registry,
-        }
+        };
+        // `rate()` misses the first event of a counter that was not there at 0.
+        ["uploaded", "downloaded", "in", "out"].into_iter().for_each(|direction| metrics.moved(direction, 0));
+        metrics
     }
 
     pub fn encode(&self) -> String {
@@ -160,6 +170,10 @@ impl Metrics {
     pub fn called(&self, call: &str, outcome: &str, time: Duration) {
         self.calls.get_or_create(&[("call", call.into()), ("outcome", outcome.into())]).inc();
         self.call_time.get_or_create(&[("call", call.into())]).observe(time.as_secs_f64());
+    }
+
+    pub fn moved(&self, direction: &str, bytes: u64) {
+        self.file_bytes.get_or_create(&[("direction", direction.into())]).inc_by(bytes);
     }
 
     pub fn reconciled(&self, name: &str, ok: bool) {

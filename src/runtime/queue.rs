@@ -15,8 +15,10 @@ use tokio::time::{Instant, sleep_until};
 pub enum Lane {
     Routine,
     Urgent,
+    /// For work that holds something for which other tasks may be waiting.
+    Reserved,
 }
-const WIDTH: [usize; 2] = [8, 2048];
+const WIDTH: [usize; 3] = [8, 2048, usize::MAX];
 
 /// When a key wants its next turn, if nothing wakes it sooner.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -40,8 +42,8 @@ pub struct Queue<K> {
 
 struct State<K> {
     entries: HashMap<K, Entry>,
-    lanes: [VecDeque<K>; 2],
-    running: [usize; 2],
+    lanes: [VecDeque<K>; 3],
+    running: [usize; 3],
     timers: BTreeSet<(Instant, K)>,
     closed: bool,
 }
@@ -92,7 +94,7 @@ impl<K: Copy + Ord + Hash> State<K> {
         while let Some(&(_, key)) = self.timers.first().filter(|(due, _)| *due <= Instant::now()) {
             self.want(key, Lane::Urgent);
         }
-        for lane in [Lane::Urgent, Lane::Routine] {
+        for lane in [Lane::Reserved, Lane::Urgent, Lane::Routine] {
             while !self.closed
                 && self.running[lane as usize] < WIDTH[lane as usize]
                 && let Some(key) = self.lanes[lane as usize].pop_front()
@@ -117,7 +119,7 @@ impl<K: Copy + Ord + Hash> State<K> {
         }
         entry.failures = failures;
         match (entry.wanted.take(), next) {
-            (_, Next::Again) => self.want(key, Lane::Urgent),
+            (Some(Lane::Routine) | None, Next::Again) => self.want(key, Lane::Urgent),
             (Some(lane), _) => self.want(key, lane),
             (None, Next::After(delay)) => self.want_by(key, Instant::now() + delay),
             (None, Next::Idle) if entry.due.is_none() => _ = self.entries.remove(&key),
@@ -129,7 +131,7 @@ impl<K: Copy + Ord + Hash> State<K> {
 impl<K: Copy + Ord + Hash + Send + 'static> Queue<K> {
     pub fn new(longest_backoff: Duration) -> Self {
         let (entries, lanes, timers) = Default::default();
-        let state = State { entries, lanes, running: [0; 2], timers, closed: false };
+        let state = State { entries, lanes, running: [0; 3], timers, closed: false };
         Self { state: Mutex::new(state), changed: Notify::new(), longest_backoff }
     }
 
@@ -161,6 +163,14 @@ impl<K: Copy + Ord + Hash + Send + 'static> Queue<K> {
     /// Wakes a key only if nothing else will, which spares its backoff.
     pub fn wake_if_idle(&self, lane: Lane, key: K) {
         if !lock(&self.state).entries.contains_key(&key) {
+            self.wake_in(lane, key);
+        }
+    }
+
+    /// Wakes a key unless its next turn is near. A timer that is far off does not cover a lost wake-up.
+    pub fn wake_unless_due(&self, lane: Lane, key: K) {
+        let soon = Instant::now() + self.longest_backoff;
+        if lock(&self.state).entries.get(&key).is_none_or(|entry| entry.due.is_some_and(|due| due > soon)) {
             self.wake_in(lane, key);
         }
     }
@@ -210,6 +220,21 @@ impl<K: Copy + Ord + Hash + Send + 'static> Queue<K> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_far_timer_covers_no_lost_wake_up_and_a_full_lane_holds_up_no_reserved_work() {
+        let queue = Queue::new(Duration::from_secs(10));
+        for (key, seconds) in [(0, 5), (1, 3600)] {
+            queue.wake_within(Duration::from_secs(seconds), key);
+            queue.wake_unless_due(Lane::Routine, key);
+        }
+        let started = || Vec::from_iter(std::iter::from_fn(|| Some(lock(&queue.state).start()?.0)));
+        assert_eq!(started(), [1]);
+        (2..3000).for_each(|key| queue.wake(key));
+        assert_eq!(started().len(), 2048);
+        queue.wake_in(Lane::Reserved, 2999);
+        assert_eq!(started(), [2999]);
+    }
 
     #[test]
     fn a_key_never_runs_twice_at_once_and_no_wake_up_is_lost() {

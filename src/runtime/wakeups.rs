@@ -32,6 +32,7 @@ pub struct Wakeups {
     pub surveys: Queue<Uuid>,
     pub jobs: Queue<Uuid>,
     pub vms: Queue<i32>,
+    pub discs: Queue<Uuid>,
     cues: Mutex<HashSet<Cue>>,
     cued: Notify,
     /// Settled slots that the driver is to compare with Proxmox all the same.
@@ -47,6 +48,7 @@ impl Wakeups {
             surveys: Queue::new(resync),
             jobs: Queue::new(resync),
             vms: Queue::new(resync * 3),
+            discs: Queue::new(resync * 3),
             cues: Mutex::default(),
             cued: Notify::new(),
             suspects: Mutex::default(),
@@ -74,7 +76,8 @@ impl Wakeups {
                 self.recount(pool);
             }
             Change::Granted { pool, vmid, job, ready: false } => {
-                self.vms.wake(vmid);
+                // Its order holds a permit, for which every running task may be waiting.
+                self.vms.wake_in(Lane::Reserved, vmid);
                 job.into_iter().for_each(|job| self.jobs.wake_within(PROVISIONING_DELAY, job));
                 self.recount(pool);
             }
@@ -87,6 +90,7 @@ impl Wakeups {
                 self.recount(pool);
                 self.cue(Cue::SlotFreed(pool));
             }
+            Change::DiscSpent(disc) => self.discs.wake(disc),
             Change::LeaseEnded(ended) => self.lease_ended(ended),
         }
     }

@@ -33,6 +33,7 @@ pub enum Change {
     },
     SlotEmptied(Uuid),
     LeaseEnded(Ended),
+    DiscSpent(Uuid),
 }
 
 /// A lease that has just ended.

@@ -1,15 +1,15 @@
 //! What happened: reading it, and forgetting it in time.
 
 use super::pools::Pool;
-use super::{Leader, Reader, Result};
+use super::{Database, Leader, Reader, Result};
+use crate::model::identity::storable;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
-use sqlx::types::Json;
 use uuid::Uuid;
 
 /// A lease, ended or live.
 #[derive(Serialize, Deserialize)]
-#[serde(rename_all(serialize = "camelCase"))]
+#[serde(rename_all = "camelCase")]
 pub struct Record {
     pub vmid: i32,
     pub node: Option<String>,
@@ -32,7 +32,8 @@ pub struct Record {
 }
 
 /// A record must match every field that is set.
-#[derive(Serialize)]
+#[derive(Serialize, Deserialize, Default)]
+#[serde(default)]
 pub struct Filter {
     pub vmid: Option<i32>,
     pub pool: Option<String>,
@@ -44,28 +45,68 @@ pub struct Filter {
     pub since: Option<Timestamp>,
     /// The lease had begun by then.
     pub until: Option<Timestamp>,
+    /// Only leases that have not ended.
+    pub live: bool,
 }
 
+/// Where a page ends: at the lease of this vmid that was granted then.
+pub type Cursor = (Timestamp, i32);
+
 impl Reader {
-    /// The latest `limit` matches, latest first.
-    pub async fn history(&self, filter: &Filter, limit: i64) -> Result<Vec<Record>> {
-        let history = "
-            SELECT to_json(h) FROM (
-                SELECT vmid, node, pool, guest_type, template_vmid, namespace, job, stage, analysis_id, sample_sha256, sample_name,
-                    reason, message, queued_at, granted_at, handed_over_at, ended_at, destroyed_at FROM sandpool.lease_history
-                UNION ALL
-                SELECT l.vmid, nullif(l.node, ''), p.name, l.guest_type, vm_template, namespace, job, s.name, l.analysis_id,
-                    coalesce(s.sample_sha256, nullif(a.sample_hash_sha256, '')), coalesce(s.sample_name, a.sample_name),
-                    NULL, NULL, queued_at, acquired_at, CASE WHEN s.id IS NULL THEN acquired_at ELSE handed_over_at END, NULL, NULL
+    /// The latest `limit` matches before the cursor, latest first.
+    pub async fn history(&self, filter: &Filter, before: Option<Cursor>, limit: i64) -> Result<Vec<Record>> {
+        macro_rules! latest_matches {
+            ($leases:literal) => {
+                concat!("(SELECT * FROM (", $leases, ") h
+                WHERE ($1::integer IS NULL OR vmid = $1) AND ($2::text IS NULL OR pool = $2) AND ($3::text IS NULL OR namespace = $3)
+                    AND ($4::uuid IS NULL OR analysis_id = $4)
+                    AND ($5::text IS NULL OR sample_name = $5 OR starts_with(lower(sample_sha256), lower($5)))
+                    AND coalesce(destroyed_at, ended_at, 'infinity') >= $6::timestamptz AND granted_at <= $7::timestamptz
+                    AND (granted_at, vmid) < ($8::timestamptz, $9)
+                ORDER BY granted_at DESC, vmid DESC LIMIT $10)")
+            };
+        }
+        let history = concat!(
+            "SELECT json_build_object('vmid', vmid, 'node', node, 'pool', pool, 'guestType', guest_type, 'templateVmid', template_vmid,
+                'namespace', namespace, 'job', job, 'stage', stage, 'analysisId', analysis_id, 'sampleSha256', sample_sha256,
+                'sampleName', sample_name, 'reason', reason, 'message', message, 'queuedAt', queued_at, 'grantedAt', granted_at,
+                'handedOverAt', handed_over_at, 'endedAt', ended_at, 'destroyedAt', destroyed_at) FROM (",
+            latest_matches!(
+                "SELECT vmid, node, pool, guest_type, template_vmid, namespace, job, stage, analysis_id, sample_sha256, sample_name,
+                    reason, message, queued_at, granted_at, handed_over_at, ended_at, destroyed_at FROM sandpool.lease_history WHERE NOT $11"
+            ),
+            " UNION ALL ",
+            latest_matches!(
+                "SELECT l.vmid, nullif(l.node, '') AS node, p.name AS pool, l.guest_type, vm_template, namespace, job, s.name, l.analysis_id,
+                    coalesce(s.sample_sha256, nullif(a.sample_hash_sha256, '')) AS sample_sha256, coalesce(s.sample_name, a.sample_name) AS sample_name,
+                    NULL::text AS reason, NULL::text AS message, queued_at, acquired_at AS granted_at,
+                    CASE WHEN s.id IS NULL THEN acquired_at ELSE handed_over_at END, NULL::timestamptz AS ended_at, NULL::timestamptz AS destroyed_at
                 FROM public.vm_pool_leases l JOIN sandpool.pools p ON p.uid = pool_uid LEFT JOIN sandpool.stages s ON s.id = stage_id
-                LEFT JOIN public.analysis_jobs a ON a.id = l.analysis_id WHERE l.status = 'leased') h,
-                jsonb_to_record($1) f (vmid integer, pool text, namespace text, analysis uuid, sample text, since timestamptz, until timestamptz)
-            WHERE (f.vmid IS NULL OR h.vmid = f.vmid) AND (f.pool IS NULL OR h.pool = f.pool)
-                AND (f.namespace IS NULL OR h.namespace = f.namespace) AND (analysis IS NULL OR analysis_id = analysis)
-                AND (sample IS NULL OR sample_name = sample OR starts_with(lower(sample_sha256), lower(sample)))
-                AND (since IS NULL OR coalesce(destroyed_at, ended_at, 'infinity') >= since) AND (until IS NULL OR granted_at <= until)
-            ORDER BY granted_at DESC LIMIT $2";
-        self.all(sql!(history, Json(filter), limit)).await
+                LEFT JOIN public.analysis_jobs a ON a.id = l.analysis_id WHERE l.status = 'leased'"
+            ),
+            ") leases ORDER BY granted_at DESC, vmid DESC LIMIT $10"
+        );
+        let Filter { vmid, pool, namespace, analysis, sample, since, until, live } = filter;
+        let time = |time: Option<Timestamp>, default: &str| time.map_or(default.into(), |time| time.to_string());
+        let (since, until) = (time(*since, "-infinity"), time(*until, "infinity"));
+        let (before_time, before_vmid) =
+            (time(before.map(|cursor| cursor.0), "infinity"), before.map_or(0, |cursor| cursor.1));
+        let [pool, sample] = [pool, sample].map(|text| text.as_deref().map(storable));
+        self.all(sql!(
+            history,
+            vmid,
+            pool,
+            namespace,
+            analysis,
+            sample,
+            since,
+            until,
+            before_time,
+            before_vmid,
+            limit,
+            live
+        ))
+        .await
     }
 
     /// When each of a pool's ended leases was asked for, and how long it kept its slot: both in seconds, earliest first.
@@ -103,5 +144,25 @@ impl Leader {
                     SELECT FROM public.vm_pool_leases WHERE status = 'leased' AND pool_uid IS NOT NULL AND heartbeat_at < ended_at))
             SELECT to_json(EXISTS (SELECT FROM history) OR EXISTS (SELECT FROM analysis))";
         self.one(sql!(prune, days)).await
+    }
+}
+
+/// Writes as SandGNAT's own workers may, bound by the same triggers.
+#[derive(Clone)]
+pub struct Outsider(Reader);
+
+impl Database {
+    pub fn outsider(&self) -> Outsider {
+        Outsider(self.lazy_reader())
+    }
+}
+
+impl Outsider {
+    /// Ends a lease that was taken through SQL, if it is still the one that was granted then.
+    pub async fn release(&self, pool: &str, (granted_at, vmid): Cursor) -> Result<bool> {
+        let release = "
+            UPDATE public.vm_pool_leases SET status = 'released' FROM sandpool.pools p WHERE p.uid = pool_uid AND p.name = $1
+            AND vmid = $2 AND acquired_at = $3::timestamptz AND status = 'leased' AND stage_id IS NULL RETURNING 'true'::json";
+        Ok(self.0.first(sql!(release, pool, vmid, granted_at.to_string())).await?.unwrap_or(false))
     }
 }

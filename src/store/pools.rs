@@ -46,6 +46,7 @@ pub struct Recipe {
     pub ready_timeout_seconds: i32,
     pub sources: Vec<Source>,
     pub workplace: Option<Workplace>,
+    pub disc_storage: Option<String>,
     /// How many to make before any job asks.
     #[serde(default)]
     pub warm: usize,
@@ -84,6 +85,7 @@ pub struct Counts {
     pub useless_spares: i32,
     /// Draining slots that have no lease and no VM of ours.
     pub drained: i32,
+    pub discs: i32,
 }
 
 #[derive(Deserialize, Clone, Debug)]
@@ -116,7 +118,8 @@ impl Leader {
             ON CONFLICT (uid) DO UPDATE SET
                 (vmid_min, vmid_max, stale_seconds, namespaces, paused, deleting, not_ready, trouble, revision, recipe) =
                 (excluded.vmid_min, excluded.vmid_max, excluded.stale_seconds, excluded.namespaces, excluded.paused,
-                 excluded.deleting, excluded.not_ready, excluded.trouble, excluded.revision, excluded.recipe)";
+                 excluded.deleting, excluded.not_ready, excluded.trouble, excluded.revision, excluded.recipe),
+                held_up_at = CASE WHEN coalesce(excluded.not_ready, excluded.trouble) IS NOT NULL THEN coalesce(p.held_up_at, now()) END";
         self.change_and_tell(sql!(save, Json(pool)), Change::PoolSaved).await.map(drop)
     }
 
@@ -218,7 +221,7 @@ impl Leader {
     pub async fn count(&self, uid: Uuid) -> Result<Counts> {
         let count = "
             SELECT to_json(counts) FROM (
-                SELECT slots.*, queue.*,
+                SELECT slots.*, queue.*, (SELECT count(*) FROM sandpool.discs WHERE pool_uid = p.uid) AS discs,
                     array(SELECT json_build_object('vmid', vmid, 'reason', problem, 'message', problem_message)
                           FROM public.vm_pool_leases WHERE pool_uid = p.uid AND vm_state <> 'absent'
                           AND vm_state IN ('dirty', 'blocked') AND problem IS NOT NULL ORDER BY vmid LIMIT 20) AS blocked_slots

@@ -280,8 +280,12 @@ impl Leader {
             UPDATE public.vm_pool_leases l SET vm_state = 'absent', lease_id = NULL, vm_token = NULL, vm_template = NULL,
                 vm_revision = NULL, vm_memory = NULL, vm_created_at = NULL, vm_cloned_at = NULL, vm_clone_open = false, vm_task = NULL,
                 vm_started_at = NULL, vm_ready = NULL, problem = NULL, problem_message = NULL
-            FROM was WHERE l.vmid = was.vmid";
-        let vacate = sql!(vacate, slot.vmid, slot.vm_token, warning.map(storable));
-        self.change_and_tell(vacate, Change::SlotEmptied(slot.pool.uid)).await.map(drop)
+            FROM was WHERE l.vmid = was.vmid RETURNING to_json(array(SELECT id FROM sandpool.discs d WHERE d.lease_id = was.lease_id))";
+        if let Some(discs) =
+            self.first::<Vec<Uuid>>(sql!(vacate, slot.vmid, slot.vm_token, warning.map(storable))).await?
+        {
+            self.tell(discs.into_iter().map(Change::DiscSpent).chain([Change::SlotEmptied(slot.pool.uid)]));
+        }
+        Ok(())
     }
 }

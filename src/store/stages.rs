@@ -2,11 +2,14 @@
 //! Each returns the job's rows as they have become, whether or not it applied.
 
 use super::change::{Change, Ended};
+use super::files::Disc;
 use super::pools::Pool;
 use super::slots::{Ready, VmState};
 use super::{Leader, Result};
+use crate::api::files::{File, MissingFile};
 use crate::model::identity::storable;
 use crate::model::needs::Need;
+use crate::model::pace::between;
 use crate::model::reasons::{Failure, Wait};
 use crate::model::workplace::Ticket;
 use jiff::Timestamp;
@@ -95,15 +98,53 @@ pub struct StageRow {
     pub refusal: Option<String>,
     /// The pool of the lease, or else the one that the stage names.
     pub target: Option<Pool>,
+    pub held_up_at: Option<Timestamp>,
     /// The stage's lease, while it is live.
     pub lease: Option<Lease>,
     /// Why the lease has ended, as a reason and a message.
     pub lease_end: Option<(String, Option<String>)>,
     /// Another job's hand-over under the same key.
     pub twin: Option<Twin>,
+    /// An input that has not been uploaded.
+    pub missing_file: Option<String>,
+    /// Its inputs, ready to go into its VM.
+    pub disc: Option<Disc>,
+    /// How it will end, once its outputs have been read.
+    pub verdict: Option<Ending>,
+    pub verdict_at: Option<Timestamp>,
+    /// Why they cannot be stored just now.
+    pub files_fault: Option<Wait>,
+    pub files: Option<Vec<Gathered>>,
+}
+
+/// What has become of an output.
+#[derive(Serialize, Deserialize, Clone, Debug, PartialEq)]
+#[serde(untagged)]
+pub enum Gathered {
+    Stored(File),
+    Missing(MissingFile),
 }
 
 impl StageRow {
+    pub fn stored_files(&self) -> Vec<File> {
+        let stored = |file: &Gathered| if let Gathered::Stored(file) = file { Some(file.clone()) } else { None };
+        self.files.iter().flatten().filter_map(stored).collect()
+    }
+
+    pub fn gathered(&self, name: &str) -> Option<&Gathered> {
+        self.files.iter().flatten().find(|file| match file {
+            Gathered::Stored(File { name: known, .. }) | Gathered::Missing(MissingFile { name: known, .. }) => {
+                known == name
+            }
+        })
+    }
+
+    /// What its queue timeout counts from. The time for which work on its VM went on is left out.
+    pub fn queue_clock(&self) -> Timestamp {
+        let working = self.lease.as_ref().zip(self.held_up_at).map(|(lease, until)| between(lease.acquired_at, until));
+        self.waiting_since.unwrap_or(self.queued_at) + working.unwrap_or_default()
+    }
+
     /// Its pool can finish no VM.
     pub fn is_held_up(&self) -> bool {
         self.target.as_ref().is_some_and(|pool| !pool.deleting && (pool.trouble.is_some() || pool.not_ready.is_some()))
@@ -150,9 +191,12 @@ pub struct NewStage<'a> {
     pub tries_left: i32,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub needs: Vec<Need>,
+    pub has_inputs: bool,
+    pub needs_store: bool,
+    pub wanted_files: Vec<String>,
 }
 
-#[derive(Serialize, Clone, Debug, PartialEq)]
+#[derive(Serialize, Deserialize, Clone, Debug, PartialEq)]
 pub struct Ending {
     pub outcome: Outcome,
     pub reason: Option<Failure>,
@@ -173,7 +217,7 @@ impl Ending {
 }
 
 /// A hand-over as a job's status shows it.
-#[derive(Serialize, Clone, Debug, PartialEq)]
+#[derive(Serialize, Deserialize, Clone, Debug, PartialEq)]
 pub struct HandOver {
     pub at: Timestamp,
     pub vmid: Option<i32>,
@@ -255,6 +299,24 @@ impl Leader {
         self.one(sql!(settle, row.job_uid, row.id, pid)).await
     }
 
+    /// Records how a running stage will end, and starts the time for reading its outputs, anew if it has begun.
+    /// From here on the controller heartbeats the lease.
+    pub async fn wind_up(&self, row: &StageRow, verdict: &Ending) -> Result<Rows> {
+        let wind_up = then_observe!(
+            "stage AS (UPDATE sandpool.stages SET verdict = coalesce(verdict, $3), verdict_at = now() WHERE id = $2 AND state = 'running' RETURNING id, vmid),",
+            "UPDATE public.vm_pool_leases l SET stale_seconds = NULL FROM stage WHERE l.vmid = stage.vmid AND stage_id = stage.id"
+        );
+        self.one(sql!(wind_up, row.job_uid, row.id, Json(verdict))).await
+    }
+
+    pub async fn add_file(&self, row: &StageRow, file: &Gathered) -> Result<Rows> {
+        let add = then_observe!(
+            "UPDATE sandpool.stages SET files = coalesce(files, '[]') || $3, named_files = array_remove(named_files || ($3 ->> 'sha256'), NULL)
+            WHERE id = $2 AND state = 'running' AND NOT coalesce(files, '[]') @> jsonb_build_array(jsonb_build_object('name', $3 -> 'name'))"
+        );
+        self.one(sql!(add, row.job_uid, row.id, Json(file))).await
+    }
+
     /// Ends a stage as it was observed, and its lease with it unless that is kept. It `closes` the job if it is the last.
     pub async fn end_stage(&self, row: &StageRow, ending: &Ending, closes: bool) -> Result<Rows> {
         let end = "
@@ -282,7 +344,7 @@ impl Leader {
     /// Ends a waiting stage with a copy of its twin's record.
     pub async fn replay(&self, row: &StageRow, twin: i64) -> Result<Rows> {
         let replay = then_observe!(
-            "UPDATE sandpool.stages s SET state = 'ended', hold = NULL, replayed = true,
+            "UPDATE sandpool.stages s SET state = 'ended', hold = NULL, replayed = true, files = t.files, named_files = t.named_files,
                 (vmid, node, addresses, provisioning, stale_seconds, outcome, reason, message, result, handed_over_at, ended_at) =
                 (t.vmid, t.node, t.addresses, t.provisioning, t.stale_seconds, t.outcome, t.reason, t.message, t.result, t.handed_over_at, t.ended_at)
             FROM sandpool.stages t WHERE s.id = $2 AND s.state = 'waiting' AND t.id = $3 AND t.state = 'ended'"
@@ -305,5 +367,20 @@ impl Leader {
         let open = "SELECT json_build_array(job_uid, bool_or(state = 'waiting') AND NOT bool_or(kept))
             FROM sandpool.stages WHERE closed_at IS NULL GROUP BY job_uid";
         self.all(sql!(open)).await
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_boot_that_an_outage_interrupts_is_no_time_in_the_queue() {
+        let at = |second| Timestamp::constant(second, 0);
+        let lease = Some(Lease { acquired_at: at(5), ..Lease::default() });
+        for (held_up_at, expected) in [(95, 90), (2, 0)] {
+            let row = StageRow { lease: lease.clone(), held_up_at: Some(at(held_up_at)), ..StageRow::default() };
+            assert_eq!(row.queue_clock(), at(expected));
+        }
     }
 }

@@ -4,6 +4,7 @@ use crate::api::conditions::holding;
 use crate::api::job::{AnalysisJob, Phase};
 use crate::api::pool::{VmPool, VmPoolStatus, VmidRange};
 use crate::model::reasons::{PoolFault, PoolState, Reason};
+use crate::store::history::Record;
 use jiff::Timestamp;
 use kube::ResourceExt;
 use serde::Serialize;
@@ -30,6 +31,23 @@ pub struct Holding {
     pub state: &'static str,
     pub since: Option<Timestamp>,
     pub sample: Option<String>,
+}
+
+impl Holding {
+    /// A live lease that was taken through SQL, as SandGNAT's workers do.
+    pub fn through_sql(record: Record) -> Option<Self> {
+        record.job.is_none().then(|| Self {
+            pool: record.pool.unwrap_or_default(),
+            vmid: Some(record.vmid),
+            node: record.node,
+            namespace: String::new(),
+            job: record.analysis_id.map(|id| id.to_string()).unwrap_or_default(),
+            stage: String::new(),
+            state: "sql",
+            since: Some(record.granted_at),
+            sample: record.sample_name.or(record.sample_sha256),
+        })
+    }
 }
 
 pub fn holdings(job: &AnalysisJob) -> Vec<Holding> {

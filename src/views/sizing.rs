@@ -5,7 +5,7 @@ use crate::model::ranges::Claim;
 use crate::store::pools::Pool;
 use anyhow::{Result, ensure};
 use jiff::Timestamp;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use std::cmp::Reverse;
 use std::collections::{BTreeSet, BinaryHeap};
 use std::time::Duration;
@@ -13,14 +13,24 @@ use std::time::Duration;
 /// With fewer, a 95th percentile is just the worst case.
 const FEWEST_LEASES: usize = 20;
 
+#[derive(Serialize, Deserialize, Default)]
+#[serde(default, rename_all = "camelCase")]
 pub struct Question {
-    pub since: Timestamp,
-    pub target_wait: Duration,
-    /// To be shown besides.
-    pub sizes: Vec<i32>,
+    /// Default: 30 days ago.
+    pub since: Option<Timestamp>,
+    /// Default: 60.
+    pub target_wait_seconds: Option<f64>,
+    /// To be shown besides, separated by commas.
+    pub sizes: String,
 }
 
-#[derive(Serialize)]
+impl Question {
+    pub fn since(&self) -> Timestamp {
+        self.since.unwrap_or_else(|| Timestamp::now() - Duration::from_secs(30 * 86_400))
+    }
+}
+
+#[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Advice {
     pub pool: String,
@@ -36,7 +46,7 @@ pub struct Advice {
     pub predictions: Vec<Prediction>,
 }
 
-#[derive(Serialize, Debug, PartialEq)]
+#[derive(Serialize, Deserialize, Debug, PartialEq)]
 #[serde(rename_all = "camelCase")]
 pub struct Prediction {
     pub size: i32,
@@ -45,31 +55,34 @@ pub struct Prediction {
 }
 
 /// `demand` is each lease's arrival and hold time, earliest first.
-pub fn advise(pool: &Pool, pools: &[Pool], demand: &[(f64, f64)], question: Question) -> Result<Advice> {
+pub fn advise(name: &str, pools: &[Pool], demand: &[(f64, f64)], question: &Question) -> Result<Advice> {
+    let pool = super::find_pool(pools, |pool| pool.name.clone(), name)?;
+    let target_wait = question.target_wait_seconds.filter(|seconds| (0.0..1e9).contains(seconds)).unwrap_or(60.0);
+    let extra_sizes =
+        question.sizes.split(',').filter_map(|size| size.parse().ok()).filter(|size| (1..=MAX_SLOTS).contains(size));
     ensure!(
         demand.len() >= FEWEST_LEASES,
         "too little history: pool \"{}\" has ended {} leases since {:.0}, and a size needs {FEWEST_LEASES}; run more jobs, or go back further with --since",
         pool.name,
         demand.len(),
-        question.since
+        question.since()
     );
     // More slots never lengthen a wait, so a binary search will do.
     let candidates: Vec<i32> = (1..=MAX_SLOTS.min(demand.len().try_into().unwrap_or(MAX_SLOTS))).collect();
     let smallest_within =
         |wait: f64| 1 + candidates.partition_point(|size| replay(demand, *size).p95_wait_seconds > wait) as i32;
-    let (recommended, ample) =
-        (smallest_within(question.target_wait.as_secs_f64()).min(MAX_SLOTS), smallest_within(0.0));
+    let (recommended, ample) = (smallest_within(target_wait).min(MAX_SLOTS), smallest_within(0.0));
     let (claim, others): (Vec<_>, Vec<_>) = pools.iter().map(claim_of).partition(|claim| claim.pool == pool.name);
     let current = claim[0].range.size();
     let lowest = (recommended.min(current) / 2).max(1);
     let steps = (0..8).map(|step| lowest + (ample.max(lowest) - lowest) * step / 7);
-    let sizes: BTreeSet<i32> = steps.chain([current, recommended]).chain(question.sizes).collect();
+    let sizes: BTreeSet<i32> = steps.chain([current, recommended]).chain(extra_sizes.take(32)).collect();
     Ok(Advice {
         pool: pool.name.clone(),
         leases: demand.len(),
         period_seconds: demand[demand.len() - 1].0 - demand[0].0,
         current_size: current,
-        target_wait_seconds: question.target_wait.as_secs_f64(),
+        target_wait_seconds: target_wait,
         recommended_size: recommended,
         memory_bytes: pool.recipe.sources.iter().map(|source| source.memory.saturating_mul(recommended.into())).max(),
         vmid_range: claim[0].nearest_free(recommended, &others),

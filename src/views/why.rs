@@ -50,7 +50,7 @@ pub fn explain(job: &AnalysisJob, pools: Option<&[VmPool]>, jobs: Option<&[Analy
 }
 
 fn wait(job: &AnalysisJob) -> Option<Wait> {
-    Wait::named(job.status.as_ref().filter(|status| status.phase == Some(Phase::Queued))?.reason.as_ref()?)
+    Wait::named(job.status.as_ref().filter(|_| !job.is_finished())?.reason.as_ref()?)
 }
 
 pub fn concerns_pool(job: &AnalysisJob) -> bool {
@@ -124,6 +124,11 @@ fn while_waiting(wait: Wait, pool: &str) -> String {
         Wait::NodesFull => {
             "Wait for memory to come free, lower other pools' spec.warm, or add to the pool's spec.nodes."
         }
+        Wait::InputMissing => "Upload the file to this namespace, and the job goes on: sandpool upload FILE",
+        Wait::FilesNotConfigured => "Give the chart files.s3 or files.volume, and the job goes on.",
+        Wait::FilesUnavailable => {
+            "Bring the file store back, or make room in it, and the job goes on. The controller's log has the error."
+        }
         Wait::InvalidSpec => "Correct the spec as the message says.",
     };
     advice.replace("POOL", pool)
@@ -146,6 +151,9 @@ fn after_failure(failure: Failure, pool: &str) -> String {
             "The command may have run, so sandpool does not repeat it. With spec.guest.shell in its pool, a lost reply loses no result."
         }
         Failure::WorkerFailed => "A worker or a person ended the stage; see the worker's log.",
+        Failure::OutputMissing => {
+            "Correct the output's path, or mark it as optional. The other outputs are there: see sandpool get."
+        }
         Failure::InvalidSpec => "Correct the spec as the message says.",
     };
     advice.replace("POOL", pool)

@@ -98,7 +98,10 @@ async fn start_pod(stack: &Stack) -> Controller {
         translations.push(start_bundled_database(stack).await);
     }
     let container = &pod["spec"]["containers"][0];
-    for (mount, volume) in items(&container["volumeMounts"]).zip(items(&pod["spec"]["volumes"])) {
+    for (mount, volume) in items(&container["volumeMounts"])
+        .zip(items(&pod["spec"]["volumes"]))
+        .filter(|(_, volume)| volume["secret"].is_object())
+    {
         for (key, content) in secret(stack, volume["secret"]["secretName"].text()).await {
             std::fs::write(stack.dir.join(format!("mounted-{key}")), content).unwrap();
         }
@@ -223,9 +226,21 @@ async fn the_chart_lints_renders_the_same_each_time_and_is_restricted() {
         ("replica=3", "replica"),
         ("database.externl.secretName=x", "externl"),
         ("controller.logFormat=xml", "logFormat"),
+        ("files.volume.size=1Gi,files.volume.accessMode=ReadWriteOnce", "must be ReadWriteMany"),
+        ("files.volume.size=1Gi,files.s3.url=s3://b", "not both"),
     ] {
         let output = helm(&stack, &format!("template sandpool CHART --set {mistake}")).await;
         assert!(output.code != 0 && output.stderr.contains(name), "{output:?}");
+    }
+
+    for (values, variables) in [
+        (
+            "files.s3.url=s3://b/p,files.s3.secretName=keys,files.s3.endpoint=http://s3",
+            ["s3://b/p", "key: AWS_SECRET_ACCESS_KEY"],
+        ),
+        ("files.volume.size=1Gi", ["file:///var/lib/sandpool", "claimName: \"sandpool-files\""]),
+    ] {
+        assert_contains(&helm_succeeds(&stack, &format!("template sandpool CHART --set {values}")).await, &variables);
     }
 
     stack.kubectl(&["label", "namespace", "sandpool", "pod-security.kubernetes.io/enforce=restricted"]).await;

@@ -117,7 +117,7 @@ async fn history_tells_who_had_what_and_no_guest_can_drive_the_terminal() {
         assert_eq!(jobs(nothing).await, json!([]), "{nothing}");
     }
     prints(&w, "history DB --at yesterday", 2, &["write a time such as"]).await;
-    prints(&w, "history", 1, &["kubectl -n sandpool exec"]).await;
+    prints(&w, "history", 1, &["give --database-url", "access API is not installed"]).await;
 
     for command in ["history DB", "status p", "why old", "release live --dry-run"] {
         for format in ["", " -o json", " -o yaml"] {

@@ -2,10 +2,6 @@
 
 use crate::support::*;
 
-fn sh(name: &str, script: &str) -> Value {
-    json!({"name": name, "pool": "p", "exec": {"command": ["sh", "-c", script]}})
-}
-
 #[tokio::test]
 async fn each_stage_has_a_fresh_disk_and_any_text_arrives_intact() {
     let Some(w) = World::with_real_guests(posix()).await else { return };

@@ -8,7 +8,7 @@ const LEVELS: [&[&str]; 6] = [
     &["api", "sync"],
     &["model"],
     &["store", "proxmox", "objects", "kubernetes"],
-    &["fleet", "guest", "views", "runtime"],
+    &["fleet", "guest", "views", "runtime", "library"],
     &["controller", "http"],
     &["cli", "ui", "server"],
 ];

@@ -1,5 +1,6 @@
 //! The built binary against a real API server and PostgreSQL, and a simulated Proxmox.
 
+mod access;
 mod admission;
 mod bad_input;
 mod chart;
@@ -9,6 +10,7 @@ mod cli_run;
 mod commands;
 mod crashes;
 mod failover;
+mod files;
 mod foreign_guests;
 mod gitops;
 mod guests;
@@ -27,5 +29,6 @@ mod sandgnat;
 mod scheduling;
 mod shells;
 mod sizing;
+mod submit;
 mod support;
 mod warm;

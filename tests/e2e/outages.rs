@@ -189,3 +189,13 @@ async fn the_api_server_serves_reads_but_refuses_writes() {
     })
     .await;
 }
+
+#[tokio::test]
+async fn a_term_that_begins_while_kubernetes_is_down_still_destroys() {
+    let w = World::on(Stack::start_own(BINARY).await, [pool("p", 9100, 9100)]).await;
+    let used = w.proxmox.guest(w.lease("j", "p").await).unwrap();
+    w.stop_api_server().await;
+    w.start_postgres().await;
+    w.execute("UPDATE vm_pool_leases SET status = 'released'").await;
+    w.destroyed(&used).await;
+}

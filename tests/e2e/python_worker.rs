@@ -1,27 +1,12 @@
-//! The example worker, with no more than the chart's worker role.
+//! The Python package, with no more than the chart's roles.
 
 use crate::support::*;
 
 #[tokio::test]
 async fn the_python_worker_needs_only_the_worker_role() {
     let w = World::new([pool("windows", 9100, 9103).with(json!({"readiness": {"until": "Address"}}))]).await;
-    let roles = w
-        .run("helm", &["template", "sandpool", CHART, "-n", "sandpool", "--show-only", "templates/rbac.yaml"], "")
-        .await;
-    w.apply(&roles.stdout).await.unwrap();
     w.add_namespace("lab").await;
-    w.kubectl(&["-n", "lab", "create", "serviceaccount", "celery"]).await;
-    w.kubectl(&[
-        "-n",
-        "lab",
-        "create",
-        "rolebinding",
-        "celery",
-        "--clusterrole=sandpool-worker",
-        "--serviceaccount=lab:celery",
-    ])
-    .await;
-    let kubeconfig = w.service_account_kubeconfig("lab", "celery").await;
+    let kubeconfig = w.user("lab", "worker").await;
 
     let mut python = w.command("python3");
     python
@@ -47,6 +32,30 @@ async fn the_python_worker_needs_only_the_worker_role() {
     ]);
     assert_eq!(w.rows("SELECT stage, reason FROM sandpool.lease_history ORDER BY 1").await, outcomes);
 
-    let output = w.sandpool(&["--kubeconfig", kubeconfig.to_str().unwrap(), "run", "--pool", "windows", "true"]).await;
+    let output = w.sandpool(&["--kubeconfig", &kubeconfig, "run", "--pool", "windows", "true"]).await;
     assert_eq!(output.code, 0, "the role is enough for `run` too: {output:?}");
+}
+
+#[tokio::test]
+async fn the_package_installs_from_a_wheel_and_from_git_and_analyses_a_file() {
+    let (w, _store) = World::with_store(false).await;
+    w.add_pool(pool("p", 9100, 9100).with(discs())).await;
+    let files =
+        json!({"inputs": [{"sample": true, "name": "sample"}], "outputs": [{"name": "back", "path": "/disc/sample"}]});
+    let stage = timed("run", "p", 0).with(files);
+    w.add(json!({"apiVersion": "sandpool.dev/v1alpha1", "kind": "AnalysisProfile", "metadata": {"name": "echo"}, "spec": {"description": "x", "stages": [stage]}})).await;
+    let script = r#"set -e
+        mkdir -p repository/clients && cp -r "$0/clients/python" repository/clients
+        git -C repository init -q && git -C repository add . && git -C repository -c user.name=a -c user.email=a@example.org commit -qm a
+        offline="-q --no-deps --no-index --no-build-isolation --no-cache-dir"
+        python3 -m pip install $offline --target from-git "git+file://$PWD/repository#subdirectory=clients/python"
+        python3 -m pip wheel $offline repository/clients/python
+        python3 -m pip install $offline --target from-wheel sandpool-*.whl
+        for site in from-git from-wheel; do PYTHONPATH=$site python3 -B "$0/tests/e2e/analyst.py"; done"#;
+    let mut shell = w.command("sh");
+    shell.args(["-c", script, env!("CARGO_MANIFEST_DIR")]).current_dir(&w.dir);
+    let output =
+        shell.env("KUBECONFIG", w.user("default", "analyst").await).env("NO_PROXY", "*").output().await.unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    w.all_succeed(2).await;
 }

@@ -38,6 +38,20 @@ pub fn posix() -> Value {
     json!({"guest": {"shell": "Posix"}})
 }
 
+pub fn discs() -> Value {
+    json!({"guest": {"discStorage": "discs"}})
+}
+
+pub fn sh(name: &str, script: &str) -> Value {
+    json!({"name": name, "pool": "p", "exec": {"command": ["sh", "-c", script]}})
+}
+
+pub fn random_bytes(count: usize) -> Vec<u8> {
+    let mut bytes = vec![0; count];
+    fastrand::fill(&mut bytes);
+    bytes
+}
+
 /// Waits for a status, and shows each different one on the way, for when the test fails.
 async fn until_status(name: &str, get: impl AsyncFn() -> Value, wanted: impl Fn(&Value) -> bool) -> Value {
     let mut last = String::new();
@@ -83,12 +97,50 @@ impl World {
     /// With a pool `p` whose guests run this machine's programs, all in `work_dir`.
     pub async fn with_shell(shell: &str) -> Self {
         let world = Self::new([]).await;
+        world.add_shell_pool(shell, json!({})).await;
+        world
+    }
+
+    pub async fn add_shell_pool(&self, shell: &str, more: Value) {
         let mut template = Guest::template(9002, "pve1");
         template.runs = Runs::HostPrograms;
-        world.proxmox.add(template);
-        let spec = json!({"template": {"vmid": 9002}, "guest": {"shell": shell, "workDir": world.work_dir()}});
-        world.add_pool(pool("p", 9100, 9119).with(spec)).await;
-        world
+        self.proxmox.add(template);
+        let spec = json!({"template": {"vmid": 9002}, "guest": {"shell": shell, "workDir": self.work_dir()}});
+        self.add_pool(pool("p", 9100, 9119).with(spec).with(more)).await;
+    }
+
+    /// With the access API and a file store, and no pool.
+    pub async fn with_store(s3: bool) -> (Self, stack::FileStore) {
+        let stack = Stack::start(BINARY).await;
+        let store = if s3 { stack.s3_store().await } else { stack.folder_store() };
+        (Self { controller: stack.install_with_access(Some(&store), |_| ()).await.0, stack }, store)
+    }
+
+    /// Writes a file in the stack's folder, and returns its path.
+    pub fn file(&self, name: &str, content: impl AsRef<[u8]>) -> String {
+        let path = self.dir.join(name);
+        std::fs::create_dir_all(path.parent().unwrap()).and_then(|()| std::fs::write(&path, content)).unwrap();
+        path.display().to_string()
+    }
+
+    /// Runs the program, checks its exit code and what it printed, and returns its stdout.
+    pub async fn prints(&self, arguments: &[&str], code: i32, parts: &[&str]) -> String {
+        let output = self.sandpool(arguments).await;
+        let all = format!("{}{}", output.stdout, output.stderr);
+        assert_eq!(output.code, code, "{all}");
+        assert_contains(&all, parts);
+        output.stdout
+    }
+
+    /// The kubeconfig of a new user in `namespace`, who has one of the chart's roles there.
+    pub async fn user(&self, namespace: &str, role: &str) -> String {
+        let template = ["template", "sandpool", CHART, "-n", "sandpool", "--show-only", "templates/roles.yaml"];
+        self.apply(&self.run("helm", &template, "").await.stdout).await.unwrap();
+        self.kubectl(&["-n", namespace, "create", "serviceaccount", role]).await;
+        let (granted, account) =
+            (format!("--clusterrole=sandpool-{role}"), format!("--serviceaccount={namespace}:{role}"));
+        self.kubectl(&["-n", namespace, "create", "rolebinding", role, &granted, &account]).await;
+        self.service_account_kubeconfig(namespace, role).await.display().to_string()
     }
 
     pub fn work_dir(&self) -> std::path::PathBuf {
@@ -297,6 +349,7 @@ impl World {
     pub async fn ends_clean(&self) {
         self.until_true("SELECT count(*) = 0 FROM vm_pool_leases WHERE pool_uid IS NOT NULL AND (status = 'leased' OR vm_token IS NOT NULL)").await;
         until("every VM to be destroyed", async || self.proxmox.clones().is_empty().then_some(())).await;
+        until("every disc to be deleted", async || self.proxmox.images().is_empty().then_some(())).await;
         self.assert_promises();
     }
 }

@@ -1,11 +1,18 @@
 {{- $external := .Values.database.external }}
+{{- $s3 := .Values.files.s3 }}
+{{- $volume := .Values.files.volume }}
+{{- $claim := $volume.existingClaim | default (and $volume.size (print .Release.Name "-files")) }}
 apiVersion: apps/v1
 kind: Deployment
 metadata: {{- include "sandpool.namespaced" (list . "") | nindent 2 }}
 spec:
   replicas: {{ .Values.replicas }}
   strategy:
+    {{- if and $claim (ne $volume.accessMode "ReadWriteMany") }}
+    type: Recreate
+    {{- else }}
     rollingUpdate: {maxUnavailable: 0}
+    {{- end }}
   selector:
     matchLabels: {{- include "sandpool.selector" (list . "controller") | nindent 6 }}
   template:
@@ -22,6 +29,8 @@ spec:
         runAsNonRoot: true
         runAsUser: 65532
         runAsGroup: 65532
+        fsGroup: 65532
+        fsGroupChangePolicy: OnRootMismatch
         seccompProfile: {type: RuntimeDefault}
       {{- if not $external.secretName }}
       initContainers:
@@ -57,12 +66,33 @@ spec:
             - {name: PGSSLMODE, value: verify-full}
             - {name: PGSSLROOTCERT, value: /etc/sandpool/database/ca.crt}
             {{- end }}
+            {{- if .Values.api.enabled }}
+            - {name: SANDPOOL_API_ADDR, value: "{{ .Values.controller.listenAddress }}:8443"}
+            - {name: SANDPOOL_API_SERVICE, value: v1alpha1.access.sandpool.dev}
+            {{- end }}
+            - {name: SANDPOOL_MAX_FILE_BYTES, value: {{ .Values.files.maxBytes | int64 | quote }}}
+            {{- if $claim }}
+            - {name: SANDPOOL_FILES_URL, value: "file:///var/lib/sandpool"}
+            {{- else if $s3.url }}
+            - {name: SANDPOOL_FILES_URL, value: {{ $s3.url | quote }}}
+            - {name: AWS_REGION, value: {{ $s3.region | quote }}}
+            {{- with $s3.endpoint }}
+            - {name: AWS_ENDPOINT, value: {{ quote . }}}
+            - {name: AWS_ALLOW_HTTP, value: {{ hasPrefix "http://" . | quote }}}
+            {{- end }}
+            {{- range $key := and $s3.secretName (list "AWS_ACCESS_KEY_ID" "AWS_SECRET_ACCESS_KEY") | default list }}
+            - name: {{ $key }}
+              valueFrom:
+                secretKeyRef: {name: {{ $s3.secretName | quote }}, key: {{ $key }}}
+            {{- end }}
+            {{- end }}
             {{- with .Values.controller.env }}
             {{- toYaml . | nindent 12 }}
             {{- end }}
           ports:
             - {name: http, containerPort: 8080}
             - {name: webhook, containerPort: 9443}
+            - {name: access, containerPort: 8443}
           livenessProbe:
             httpGet: {path: /healthz, port: http}
             timeoutSeconds: 5
@@ -74,13 +104,25 @@ spec:
             # Goes on answering admission until the Service has dropped the pod.
             preStop:
               sleep: {seconds: 5}
-          {{- if $external.tlsSecretName }}
           volumeMounts:
+            # Discs are made here, and outputs wait here until their hash is known.
+            - {name: tmp, mountPath: /tmp}
+            {{- if $external.tlsSecretName }}
             - {name: database-tls, mountPath: /etc/sandpool/database, readOnly: true}
+            {{- end }}
+            {{- if $claim }}
+            - {name: files, mountPath: /var/lib/sandpool}
+            {{- end }}
       volumes:
+        - {name: tmp, emptyDir: {}}
+        {{- if $external.tlsSecretName }}
         - name: database-tls
           secret: {secretName: {{ $external.tlsSecretName | quote }}}
-          {{- end }}
+        {{- end }}
+        {{- if $claim }}
+        - name: files
+          persistentVolumeClaim: {claimName: {{ quote $claim }}}
+        {{- end }}
       {{- if .Values.affinity }}
       affinity: {{- toYaml .Values.affinity | nindent 8 }}
       {{- else }}

@@ -16,6 +16,11 @@ rules:
     resources: [validatingwebhookconfigurations]
     resourceNames: [{{ .Release.Name | quote }}]
     verbs: [get, patch]
+  {{- if .Values.api.enabled }}
+  - {apiGroups: [apiregistration.k8s.io], resources: [apiservices], resourceNames: [v1alpha1.access.sandpool.dev], verbs: [get, patch]}
+  # Kubernetes says there how to recognise its API server.
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [extension-apiserver-authentication], verbs: [get]}
+  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
@@ -23,7 +28,7 @@ metadata: {{- include "sandpool.namespaced" (list . "-controller") | nindent 2 }
 rules:
   # A pool may name any Secret here, and RBAC cannot limit create by name.
   - {apiGroups: [""], resources: [secrets], verbs: [get, create]}
-  - {apiGroups: [""], resources: [secrets], resourceNames: [{{ .Release.Name }}-webhook-tls], verbs: [update]}
+  - {apiGroups: [""], resources: [secrets], resourceNames: [{{ .Release.Name }}-webhook-tls, {{ .Release.Name }}-access-tls], verbs: [update]}
 {{- range $kind, $metadata := dict "ClusterRole" "sandpool.metadata" "Role" "sandpool.namespaced" }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
@@ -33,26 +38,3 @@ roleRef: {apiGroup: rbac.authorization.k8s.io, kind: {{ $kind }}, name: {{ $.Rel
 subjects:
   - {kind: ServiceAccount, name: {{ $.Release.Name | quote }}, namespace: {{ $.Release.Namespace | quote }}}
 {{- end }}
----
-# The next three are for users. Pools are cluster-scoped, so a RoleBinding grants only the rights on jobs.
-apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRole
-metadata: {{- include "sandpool.metadata" (list . "-view") | nindent 2 }}
-    rbac.authorization.k8s.io/aggregate-to-view: {{ .Values.rbac.aggregate | quote }}
-rules:
-  - {apiGroups: [sandpool.dev], resources: [vmpools, analysisjobs], verbs: [get, list, watch]}
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRole
-metadata: {{- include "sandpool.metadata" (list . "-edit") | nindent 2 }}
-    rbac.authorization.k8s.io/aggregate-to-edit: {{ .Values.rbac.aggregate | quote }}
-rules:
-  - apiGroups: [sandpool.dev]
-    resources: [vmpools, vmpools/scale, analysisjobs]
-    verbs: [get, list, watch, create, update, patch, delete, deletecollection]
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRole
-metadata: {{- include "sandpool.metadata" (list . "-worker") | nindent 2 }}
-rules:
-  - {apiGroups: [sandpool.dev], resources: [analysisjobs], verbs: [get, list, watch, create, patch]}

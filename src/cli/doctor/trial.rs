@@ -4,8 +4,10 @@ use super::Findings;
 use crate::api::job::{AnalysisJob, AnalysisJobStatus, Phase, StageStatus};
 use crate::api::pool::{ReadyWhen, VmPool};
 use crate::cli::terminal::{note, span};
-use crate::kubernetes::call;
+use crate::cli::transfer::{self, Local};
+use crate::kubernetes::{access::Access, call};
 use crate::model::marker::Marker;
+use crate::model::needs::Feature;
 use crate::model::reasons::{Class, Reason, Wait};
 use crate::proxmox::Client;
 use crate::proxmox::qemu::Vm;
@@ -23,16 +25,25 @@ const POLL: Duration = Duration::from_millis(100);
 struct Trial<'a> {
     subject: String,
     findings: &'a mut Findings,
+    /// The way to the store, and the hash of the file that goes there and back.
+    files: Option<(&'a Access, String)>,
 }
 
 pub async fn run(
     jobs: &Api<AnalysisJob>,
     pool: &VmPool,
     proxmox: Option<&Client>,
+    files: Option<&Access>,
     findings: &mut Findings,
 ) -> Result<()> {
-    let mut trial = Trial { subject: format!("try {}", pool.name_any()), findings };
-    let job = call(jobs.create(&Default::default(), &job_for(pool)?)).await?;
+    let takes_files = [Feature::Workplace, Feature::DiscStorage].iter().all(|feature| feature.is_in(&pool.spec));
+    let mut trial = Trial { subject: format!("try {}", pool.name_any()), findings, files: None };
+    if let Some(access) = files.filter(|_| takes_files) {
+        trial.files = Some((access, trial.upload(access).await?));
+    }
+    let job =
+        call(jobs.create(&Default::default(), &job_for(pool, trial.files.as_ref().map(|(_, sha256)| &**sha256))?))
+            .await?;
     note(&format!("Trying pool {} with job {} ...", pool.name_any(), job.name_any()));
     let tried = tokio::select! {
         tried = trial.follow(jobs, &job, proxmox) => tried,
@@ -46,13 +57,17 @@ pub async fn run(
     Ok(())
 }
 
-fn job_for(pool: &VmPool) -> Result<AnalysisJob> {
+fn job_for(pool: &VmPool, file: Option<&str>) -> Result<AnalysisJob> {
     let has_shell = pool.spec.guest.as_ref().is_some_and(|guest| guest.shell.is_some());
     let mut stage = json!({"name": "try", "pool": pool.name_any(), "timeoutSeconds": PATIENCE.as_secs()});
     match has_shell || pool.spec.readiness.until != ReadyWhen::Started {
         // Every system has this program.
         true => stage["exec"] = json!({"command": ["hostname"]}),
         false => stage["timed"] = json!({"seconds": 0}),
+    }
+    if let Some(sha256) = file {
+        stage["inputs"] = json!([{"name": "doctor.bin", "sha256": sha256}]);
+        stage["outputs"] = json!([{"name": "back", "path": "doctor.bin"}]);
     }
     let spec = json!({
         "backoffLimit": 0, "queueTimeoutSeconds": PATIENCE.as_secs(), "ttlSecondsAfterFinished": 600, "stages": [stage],
@@ -64,6 +79,24 @@ impl Trial<'_> {
     fn step(&mut self, name: &str, took: Duration, detail: &str) {
         let line = format!("{name:8} {:>6}  {detail}", span(took));
         self.findings.add("ok", &self.subject, line.trim_end());
+    }
+
+    async fn upload(&mut self, access: &Access) -> Result<String> {
+        let (began, file) = (Instant::now(), tempfile::NamedTempFile::new()?);
+        std::fs::write(&file, Vec::from_iter((0..65_536).flat_map(|_| uuid::Uuid::new_v4().into_bytes())))?;
+        let local = Local::read(file.path())?;
+        transfer::upload(access, &local).await?;
+        self.step("upload", began.elapsed(), "1 MiB of random bytes");
+        Ok(local.sha256)
+    }
+
+    async fn download(&mut self, status: &AnalysisJobStatus) -> Result<()> {
+        let (Some((access, sent)), Some(Phase::Succeeded)) = (&self.files, status.phase) else { return Ok(()) };
+        let (began, mut files) = (Instant::now(), status.stages.iter().flat_map(|stage| &stage.files));
+        let Some(file) = files.find(|file| file.sha256 == *sent) else { bail!("the file came back changed") };
+        transfer::download(access, &access.namespace, file, &mut tempfile::tempfile()?).await?;
+        self.step("download", began.elapsed(), "the file went into the VM and came back whole");
+        Ok(())
     }
 
     async fn follow(&mut self, jobs: &Api<AnalysisJob>, job: &AnalysisJob, proxmox: Option<&Client>) -> Result<()> {
@@ -87,6 +120,8 @@ impl Trial<'_> {
             }
             None => self.findings.add("skipped", &self.subject, "command: the pool does not ask for a guest agent"),
         }
+
+        self.download(&status).await?;
 
         let Some(proxmox) = proxmox else {
             self.findings.add("skipped", &self.subject, "destroy: this takes the pool's Secret to see");

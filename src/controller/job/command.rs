@@ -8,32 +8,32 @@ use super::plan::replies::{self, News, Reaction};
 use super::{Then, Turn};
 use crate::api::job::{Exec, Stage};
 use crate::fleet::ownership::Own;
+use crate::guest::Unfit;
 use crate::guest::command::runner;
-use crate::guest::{Guest, Unfit};
 use crate::model::marker::Marker;
-use crate::model::needs;
 use crate::model::pace::{Poll, between, seconds};
 use crate::model::reasons::Failure;
 use crate::model::workplace::{Ticket, Workplace};
+use crate::model::{files, needs};
 use crate::proxmox::{Cause, Error};
 use crate::runtime::queue::Next;
 use crate::store::stages::Ending;
 use anyhow::{Context, Result};
-use uuid::Uuid;
 
 const RESULT_POLL: Poll = Poll { fraction: 8, millis: 50..=5000 };
 
 impl Turn<'_> {
-    fn lease_id(self) -> Uuid {
-        self.row.lease_id.unwrap_or_default()
-    }
-
     /// Writes down what has been learnt of the stage's command, if anything has.
     pub(super) async fn save_news(self) -> Result<Option<Then>> {
         match self.jobs.commands.unsaved(self.lease_id()) {
             Some(news) => self.learn(news).await.map(Some),
             None => Ok(None),
         }
+    }
+
+    fn pause(self) -> Then {
+        let running_for = between(self.row.handed_over_at.unwrap_or(self.row.now), self.row.now);
+        Then::Next(Next::After(RESULT_POLL.pause(running_for)))
     }
 
     /// Remembers the news until the database has it.
@@ -45,7 +45,11 @@ impl Turn<'_> {
                 commands.heard(self.lease_id());
                 Then::Plan(store.settle_command(self.row, Some(pid)).await?)
             }
-            News::Resend => Then::Plan(store.settle_command(self.row, None).await?),
+            News::Resend => {
+                store.settle_command(self.row, None).await?;
+                // An agent may forget every pid.
+                self.pause()
+            }
             News::Ended(ending) => self.end(&ending).await?,
         };
         commands.saved(self.lease_id());
@@ -66,7 +70,11 @@ impl Turn<'_> {
         }
         match (&self.row.command_ticket, &held.pool.recipe.workplace, needs::shell_need(stage)) {
             (Some(ticket), ..) => held.send_runner(&own, ticket).await,
-            (None, Some(place), _) => held.prepare(&own, place, exec).await,
+            (None, Some(place), _) => {
+                let sample = files::sample_name(self.job.spec.sample.as_ref(), stage);
+                let exec = sample.map_or_else(|| exec.clone(), |name| files::with_sample(exec, &place.path(&name)));
+                held.prepare(&own, place, &exec).await
+            }
             // The pool has lost its shell since the hand-over.
             (None, None, Some(need)) => self.end(&Ending::failure(Failure::InvalidSpec, need.refusal)).await,
             (None, None, None) => held.send_bare(&own, exec).await,
@@ -86,8 +94,7 @@ impl Turn<'_> {
 impl Held<'_> {
     async fn prepare(&self, own: &Own, place: &Workplace, exec: &Exec) -> Result<Then> {
         let Turn { jobs, row, .. } = self.turn;
-        let guest = Guest { client: &self.connection.client, budget: &jobs.fleet.budget, vm: &own.vm };
-        match guest.prepare(place, self.turn.lease_id(), exec).await {
+        match self.guest(own).prepare(place, self.turn.lease_id(), exec).await {
             Ok(ticket) => {
                 jobs.store.intend_command(row, Some(&ticket)).await?;
                 Ok(Then::Next(Next::Again))
@@ -100,11 +107,11 @@ impl Held<'_> {
     }
 
     async fn send_runner(&self, own: &Own, ticket: &Ticket) -> Result<Then> {
-        let Turn { jobs, row, .. } = self.turn;
+        let (row, guest) = (self.turn.row, self.guest(own));
         if own.marker.command < row.command_tries {
             self.stamp(own, Marker { command: row.command_tries, ..own.marker.clone() }).await?;
         }
-        let worker = jobs.fleet.budget.call(&own.vm.node).await;
+        let worker = guest.turn().await?;
         let sent = self.connection.client.exec(&own.vm, &runner(ticket), &[]).await;
         drop(worker);
         self.react(own, replies::runner_sent(sent)).await
@@ -141,13 +148,11 @@ impl Held<'_> {
     }
 
     async fn react(&self, own: &Own, reaction: Reaction) -> Result<Then> {
-        let Turn { jobs, row, .. } = self.turn;
         match reaction {
             Reaction::Learn(news) => self.turn.learn(news).await,
             Reaction::StillRunning => {
-                jobs.commands.heard(self.turn.lease_id());
-                let running_for = between(row.handed_over_at.unwrap_or(row.now), row.now);
-                Ok(Then::Next(Next::After(RESULT_POLL.pause(running_for))))
+                self.turn.jobs.commands.heard(self.turn.lease_id());
+                Ok(self.turn.pause())
             }
             Reaction::Retry(error, ending) if self.is_mute(own, &error).await => {
                 let limit = self.pool.recipe.ready_timeout_seconds;

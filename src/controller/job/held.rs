@@ -6,13 +6,16 @@ use crate::api::job::{HEARTBEAT, Stage};
 use crate::fleet::connections::Connection;
 use crate::fleet::health::Step;
 use crate::fleet::ownership::{Found, Own, inspect};
+use crate::guest::Guest;
 use crate::model::marker::Marker;
 use crate::model::pace::between;
 use crate::proxmox::qemu::Vm;
 use crate::proxmox::{self, Cause, Error, Fate};
+use crate::runtime::queue::Next;
 use crate::store::pools::Pool;
 use crate::store::slots::Discard;
 use crate::store::stages::{Ending, Lease, State};
+use crate::sync::lock;
 use anyhow::{Context, Result};
 use std::sync::Arc;
 use std::time::Instant;
@@ -40,15 +43,25 @@ impl<'a> Turn<'a> {
         let vm = match held.claim().await {
             Ok(Ok(vm)) => vm,
             Ok(Err(why)) => return held.discard(&why).await,
-            Err(error) if error.is(Cause::NodeDown) => {
-                return held.discard(&Discard::because(format!("node {node} is down"))).await;
-            }
-            Err(error) => {
-                jobs.fleet.health.failed(pool.uid, Step::HandOver, node, &error);
-                jobs.wakeups.recount(pool.uid);
-                return Err(error.into());
-            }
+            Err(error) => return held.held_up(Step::HandOver, error).await,
         };
+        if let Some(disc) = &row.disc {
+            let deliver = async {
+                match held.deliver(stage, disc).await {
+                    Ok(Ok(())) => Ok(Then::Next(Next::Idle)),
+                    Ok(Err(why)) => held.discard(&why).await,
+                    Err(error) => held.held_up(Step::HandOver, error).await,
+                }
+            };
+            match self.unless_cancelled(stage, deliver).await? {
+                Then::Next(Next::Idle) if pool.recipe.workplace.is_some() => {
+                    jobs.store.spend_discs(self.lease_id()).await?
+                }
+                Then::Next(Next::Idle) => {}
+                instead => return Ok(instead),
+            }
+        }
+        lock(&jobs.stamped).remove(&self.lease_id());
         jobs.fleet.health.worked(pool.uid, Step::HandOver, node);
         let window =
             stage.worker.as_ref().map(|_| stage.stale_lease_seconds.unwrap_or(i32::MAX).min(pool.stale_seconds));
@@ -82,7 +95,28 @@ impl Held<'_> {
     }
 
     pub async fn discard(&self, why: &Discard) -> Result<Then> {
+        lock(&self.turn.jobs.stamped).remove(&self.turn.lease_id());
         self.turn.jobs.discards.discard(self.pool, self.lease.vmid, self.lease.vm_token, why).await.map(Then::Next)
+    }
+
+    /// A step has failed through no fault of the VM's. A job does not wait for a node that is down.
+    pub async fn held_up(&self, step: Step, error: Error) -> Result<Then> {
+        let (jobs, node) = (self.turn.jobs, &self.lease.node);
+        if error.is(Cause::NodeDown) {
+            return self.discard(&Discard::because(format!("node {node} is down"))).await;
+        }
+        jobs.fleet.health.failed(self.pool.uid, step, node, &error);
+        jobs.wakeups.recount(self.pool.uid);
+        Err(error.into())
+    }
+
+    pub fn guest<'a>(&'a self, own: &'a Own) -> Guest<'a> {
+        Guest::new(&self.connection.client, &self.turn.jobs.fleet.budget, own)
+    }
+
+    pub fn stamp_text(&self) -> String {
+        let row = self.turn.row;
+        format!("{}/{}/{}", row.namespace, row.job, row.name)
     }
 
     pub async fn stamp(&self, own: &Own, marker: Marker) -> proxmox::Result<()> {
@@ -98,7 +132,14 @@ impl Held<'_> {
         }
         let recorded = Vm { node: self.lease.node.clone(), vmid: self.lease.vmid };
         let (found, running) = tokio::join!(self.find(), client.is_running(&recorded));
-        let own = match candidate.judge(found?) {
+        let found = found?;
+        if let Ok(own) = &found
+            && own.marker.job == Some(self.stamp_text())
+            && lock(&self.turn.jobs.stamped).contains(&self.turn.lease_id())
+        {
+            return Ok(Ok(own.vm.clone()));
+        }
+        let own = match candidate.judge(found) {
             Ok(own) => own,
             Err(why) => return Ok(Err(why)),
         };
@@ -114,8 +155,8 @@ impl Held<'_> {
                 answer => answer?,
             }
         }
-        let job = Some(format!("{}/{}/{}", row.namespace, row.job, row.name));
-        self.stamp(&own, Marker { job, ..own.marker.clone() }).await?;
+        self.stamp(&own, Marker { job: Some(self.stamp_text()), ..own.marker.clone() }).await?;
+        lock(&self.turn.jobs.stamped).extend(row.disc.as_ref().and(row.lease_id));
         Ok(Ok(own.vm))
     }
 }

@@ -1,17 +1,20 @@
 //! What a job needs next, given its rows. No I/O.
 
 pub mod fitness;
+pub mod outputs;
 pub mod replies;
 
 use crate::api::job::{AnalysisJob, HEARTBEAT, Output, Stage, finish_annotation};
 use crate::model::identity::storable;
-use crate::model::pace::left;
+use crate::model::pace::{Poll, between, left};
 use crate::model::reasons::{Failure, Reason, Wait};
 use crate::store::slots::VmState;
 use crate::store::stages::{Ending, HandOver, Outcome, StageRow, State};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use std::time::Duration;
+
+const FILE_POLL: Poll = Poll { fraction: 8, millis: 250..=10_000 };
 
 /// All but `Enqueue` and `Wait` concern the last row.
 #[derive(Debug, PartialEq)]
@@ -20,6 +23,7 @@ pub enum Step<'a> {
     Enqueue,
     Requeue,
     Replay(i64),
+    MakeDisc(&'a Stage),
     HandOver(&'a Stage),
     /// From now on the worker has to heartbeat.
     StartWindow,
@@ -31,6 +35,8 @@ pub enum Step<'a> {
         stage: &'a Stage,
         otherwise: Option<Ending>,
     },
+    Gather(&'a Stage, outputs::Wanted),
+    WaitForStore,
     EndIfStillThere(Ending),
     End(Ending),
     Close,
@@ -86,6 +92,13 @@ pub fn plan<'a>(job: &'a AnalysisJob, rows: &[StageRow]) -> Step<'a> {
         Some(twin) if twin.ended => return Step::Replay(twin.id),
         _ => {}
     }
+    if let Some(verdict) = &row.verdict {
+        return match outputs::next(stage, row, verdict).filter(|_| row.lease.is_some() && !is_cancelled(job, stage)) {
+            Some(_) if row.files_fault.is_some() => Step::WaitForStore,
+            Some(wanted) => Step::Gather(stage, wanted),
+            None => Step::End(outputs::ending(stage, row, verdict)),
+        };
+    }
     if let Some(ending) = interruption(job, stage, row, earlier) {
         return Step::End(ending);
     }
@@ -94,6 +107,13 @@ pub fn plan<'a>(job: &'a AnalysisJob, rows: &[StageRow]) -> Step<'a> {
     } else {
         waiting(job, stage, row, earlier)
     }
+}
+
+/// Whether someone wants the stage's VM gone at once.
+pub fn is_cancelled(job: &AnalysisJob, stage: &Stage) -> bool {
+    let finish = job.annotation(&finish_annotation(&stage.name));
+    job.metadata.deletion_timestamp.is_some()
+        || finish.is_some_and(|value| value.trim().eq_ignore_ascii_case("released"))
 }
 
 fn shown_hand_over(job: &AnalysisJob, position: usize) -> Option<HandOver> {
@@ -169,7 +189,7 @@ fn waiting<'a>(job: &AnalysisJob, stage: &'a Stage, row: &StageRow, earlier: &[S
     // While work on its VM goes on, a stage is not in the queue.
     let is_queued = vm_state.is_none() || row.is_held_up();
     let limit = job.spec.queue_timeout_seconds.filter(|_| is_queued);
-    let patience = limit.map(|seconds| left(row.waiting_since.unwrap_or(row.queued_at), seconds, row.now));
+    let patience = limit.map(|seconds| left(row.queue_clock(), seconds, row.now));
     if patience == Some(Duration::ZERO) {
         let message =
             format!("pool \"{}\" had no VM for this stage within {} seconds", row.pool, limit.unwrap_or_default());
@@ -179,10 +199,20 @@ fn waiting<'a>(job: &AnalysisJob, stage: &'a Stage, row: &StageRow, earlier: &[S
         return Step::Requeue;
     }
     if vm_state == Some(VmState::Ready) {
-        return Step::HandOver(stage);
+        return if stage.inputs.is_empty() || row.disc.is_some() {
+            Step::HandOver(stage)
+        } else {
+            Step::MakeDisc(stage)
+        };
     }
-    // Nothing announces the end of another job's lease.
-    let poll = (row.hold == Some(Wait::AnalysisBusy)).then_some(Duration::from_secs(1));
+    // Nothing announces the end of another job's lease, an upload to another replica, or the store's return.
+    let poll = match row.hold {
+        Some(Wait::AnalysisBusy) => Some(Duration::from_secs(1)),
+        Some(Wait::InputMissing | Wait::FilesUnavailable | Wait::FilesNotConfigured) => {
+            Some(FILE_POLL.pause(between(row.queued_at, row.now)))
+        }
+        _ => None,
+    };
     Step::Wait(patience.into_iter().chain(poll).min())
 }
 

@@ -1,8 +1,8 @@
 //! A job's status, from its rows. No I/O, and nothing that ticks.
 
-use super::plan::CommandResult;
+use super::plan::{CommandResult, outputs};
 use crate::api::conditions::{Conditions, time};
-use crate::api::job::{Address, AnalysisJob, AnalysisJobStatus, Phase, Provisioning, StageStatus};
+use crate::api::job::{Address, AnalysisJob, AnalysisJobStatus, Phase, Provisioning, Stage, StageStatus};
 use crate::controller::limits::Limit;
 use crate::model::pace::between;
 use crate::model::reasons::{Failure, Reason, Wait};
@@ -36,7 +36,7 @@ pub fn status(job: &AnalysisJob, rows: &[StageRow], limit: Option<Limit>) -> Opt
     let stages = job.spec.stages.iter().enumerate().map(|(position, stage)| {
         let known = previous.stages.get(position).filter(|shown| shown.start_time.is_some());
         match rows.get(position).filter(|row| row.handed_over_at.is_some() || known.is_none()) {
-            Some(row) => stage_status(row, shortage),
+            Some(row) => stage_status(stage, row, shortage),
             // What the status has shown of a hand-over stays, should the database forget it.
             None => known.cloned().unwrap_or(StageStatus {
                 name: stage.name.clone(),
@@ -105,7 +105,11 @@ fn progress(row: &StageRow, shortage: Wait) -> (Phase, Option<String>, Option<St
         State::Granted => {
             (Phase::Provisioning, None, row.message.as_ref().map(|why| format!("trying another VM: {why}")))
         }
-        State::Running => (Phase::Running, None, None),
+        State::Running => (
+            Phase::Running,
+            row.files_fault.map(|wait| wait.name().into()),
+            row.files_fault.map(|wait| in_words(row, wait)),
+        ),
         State::Ended if row.outcome == Some(Outcome::Failed) => {
             (Phase::Failed, row.reason.map(|reason| reason.name().into()), row.message.clone())
         }
@@ -136,11 +140,17 @@ fn in_words(row: &StageRow, wait: Wait) -> String {
         Wait::PoolExhausted => format!("pool \"{pool}\" has no free slot"),
         Wait::PoolBusy => format!("pool \"{pool}\" has a free slot, but cannot begin another clone just now"),
         Wait::NodesFull => "no node that is up has enough free memory for another VM".into(),
+        Wait::InputMissing => format!(
+            "the file {} has not been uploaded to namespace \"{namespace}\"",
+            row.missing_file.as_deref().unwrap_or_default()
+        ),
+        Wait::FilesNotConfigured => "the job has inputs or outputs, and the controller has no file store".into(),
+        Wait::FilesUnavailable => "the file store is down or full".into(),
         Wait::InvalidSpec => row.refusal.clone().unwrap_or_default(),
     }
 }
 
-fn stage_status(row: &StageRow, shortage: Wait) -> StageStatus {
+fn stage_status(stage: &Stage, row: &StageRow, shortage: Wait) -> StageStatus {
     let (phase, reason, _) = progress(row, shortage);
     let result: CommandResult =
         row.result.as_deref().and_then(|json| serde_json::from_str(json).ok()).unwrap_or_default();
@@ -163,6 +173,12 @@ fn stage_status(row: &StageRow, shortage: Wait) -> StageStatus {
         exit_code: result.exit_code,
         signal: result.signal,
         output: result.output,
+        files: row.stored_files(),
+        missing_files: if row.state == State::Ended && row.handed_over_at.is_some() {
+            outputs::missing(stage, row)
+        } else {
+            Vec::new()
+        },
         replayed: row.replayed,
     }
 }

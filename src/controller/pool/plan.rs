@@ -65,6 +65,7 @@ fn record(uid: Uuid, pool: &VmPool, survey: &Survey, namespaces: Option<Vec<Stri
             ready_timeout_seconds: spec.readiness.timeout_seconds,
             sources: survey.sources.clone(),
             workplace: spec.guest.as_ref().and_then(Workplace::of),
+            disc_storage: spec.guest.as_ref().and_then(|guest| guest.disc_storage.clone()),
             warm: 0,
         },
     }
@@ -116,7 +117,7 @@ pub fn steps(object: Option<&ObjectMeta>, stored: Option<&Pool>, wanted: Option<
         (abandoned && has_slots, Step::Abandon),
         (counts.drained > 0, Step::DropDrained),
         (counts.spares > keep || counts.useless_spares > 0, Step::RetireSpares { keep }),
-        (pool.deleting && !has_slots, Step::Forget),
+        (pool.deleting && !has_slots && (counts.discs == 0 || abandoned), Step::Forget),
     ]
     .into_iter()
     .filter_map(|(needed, step)| needed.then_some(step))
@@ -125,8 +126,10 @@ pub fn steps(object: Option<&ObjectMeta>, stored: Option<&Pool>, wanted: Option<
 
 /// Whether the reason for which a job waits may have changed.
 pub fn concerns_waiting_jobs(old: &Pool, new: &Pool) -> bool {
-    (old.paused, old.deleting, old.not_ready, old.trouble, &old.namespaces, &old.recipe.workplace)
-        != (new.paused, new.deleting, new.not_ready, new.trouble, &new.namespaces, &new.recipe.workplace)
+    let offer =
+        |pool: &Pool| (pool.namespaces.clone(), pool.recipe.workplace.is_some(), pool.recipe.disc_storage.is_some());
+    let state = |pool: &Pool| (pool.paused, pool.deleting, pool.not_ready, pool.trouble);
+    state(old) != state(new) || offer(old) != offer(new)
 }
 
 #[cfg(test)]

@@ -12,6 +12,7 @@ use crate::runtime::cache::Objects;
 use crate::runtime::queue::{Lane, Next};
 use crate::runtime::reporter::Reporter;
 use crate::runtime::wakeups::Wakeups;
+use crate::store::files::Disc;
 use crate::store::slots::{InUse, VmState};
 use crate::store::{Leader, pools::Pool};
 use crate::sync::lock;
@@ -80,7 +81,21 @@ impl Surveyor {
         let in_use = self.store.slots_in_use(pool.uid).await?;
         let first = lock(&connection.swept).insert(pool.uid);
         suspects(pool.range(), &in_use, inventory, first).into_iter().for_each(|vmid| self.wakeups.suspect(vmid));
-        self.adopt_strays(pool, connection, inventory).await
+        self.adopt_strays(pool, connection, inventory).await?;
+        self.adopt_discs(pool, connection).await
+    }
+
+    /// Finds the discs of ours that the database has forgotten, or whose upload came late.
+    async fn adopt_discs(&self, pool: &Pool, connection: &Connection) -> Result<()> {
+        let Some(storage) = &pool.recipe.disc_storage else { return Ok(()) };
+        for node in pool.recipe.sources.iter().map(|source| &source.node) {
+            // An upload finds out what is wrong with the storage, and has the pool say so.
+            let names = connection.client.images(node, storage).await.unwrap_or_default();
+            for id in names.iter().filter_map(|name| self.fleet.disc_id(name)) {
+                self.store.adopt_disc(&Disc { id, node: node.clone(), storage: storage.clone() }, pool).await?;
+            }
+        }
+        Ok(())
     }
 
     /// Finds our VMs on vmids that are no longer slots. Each was named `<prefix>-<vmid>`, whatever the prefix was then.

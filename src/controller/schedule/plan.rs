@@ -69,7 +69,7 @@ fn serve_jobs<'a>(stocks: &mut [Stock<'a, '_>], placed: &mut Vec<Placed>) -> Vec
     let of_line = |(line, stock): (usize, &Stock<'a, '_>)| stock.line.heads.iter().map(move |head| (line, head));
     let mut heads: Vec<_> = stocks.iter().enumerate().flat_map(of_line).collect();
     heads.sort_by_key(|(_, head)| (Reverse(head.priority), head.created_at, head.arrival));
-    let mut grants = Vec::new();
+    let (mut grants, mut promised) = (Vec::new(), Vec::new());
     for (line, head) in heads {
         let stock = &mut stocks[line];
         if stock.spares > 0 {
@@ -77,9 +77,13 @@ fn serve_jobs<'a>(stocks: &mut [Stock<'a, '_>], placed: &mut Vec<Placed>) -> Vec
             grants.push(Grant { line, stage: Some(head.id), clone: None });
             continue;
         }
-        match stock.take_clone(placed, true, &[]) {
+        match stock.take_clone(placed, true, &promised) {
             Ok(source) => grants.push(Grant { line, stage: Some(head.id), clone: Some(source) }),
-            Err(limit) => stock.shortage.for_jobs = Some(limit),
+            Err(_) if stock.shortage.for_jobs.is_some() => {}
+            Err(limit) => {
+                stock.shortage.for_jobs = Some(limit);
+                promised.extend(stock.nodes_worth_waiting_for(placed));
+            }
         }
     }
     grants
@@ -123,13 +127,17 @@ impl<'a, 'b> Stock<'a, 'b> {
         let open = sources.into_iter().filter(|source| !promised.contains(&&*source.node));
         let is_shunned = |node: &str| self.supply.shunned.iter().any(|shunned| shunned == node);
         let source = place(open, figures, placed, is_shunned).ok_or(Limit::Room)?;
+        // The first job that lacks only a permit keeps its room.
+        if self.permits > 0 || (used && self.shortage.for_jobs.is_none()) {
+            placed.push(Placed { node: source.node.clone(), memory: source.memory, used, ..Placed::default() });
+        }
         self.permits = self.permits.checked_sub(1).ok_or(Limit::Permits)?;
         self.empty -= 1;
-        placed.push(Placed { node: source.node.clone(), memory: source.memory, used, ..Placed::default() });
         Ok(source)
     }
 
-    /// The nodes on which a job that lacks room will have it once the VMs in use there have gone. Warm VMs keep off them.
+    /// The nodes on which a job that lacks room will have it once the VMs in use there have gone. All that comes
+    /// after that job keeps off them.
     fn nodes_worth_waiting_for(&self, placed: &[Placed]) -> Vec<&'a str> {
         let (Some(Limit::Room), Some(figures)) = (self.shortage.for_jobs, &self.supply.figures) else {
             return Vec::new();

@@ -1,7 +1,7 @@
 //! From a VM that exists to a ready one: start, and wait for the guest.
 
+use super::Driver;
 use super::plan::{self, Probe};
-use super::{Driver, clear_inherited_flags};
 use crate::fleet::health::Step;
 use crate::fleet::ownership::Own;
 use crate::proxmox::{self, Cause, Client};
@@ -36,7 +36,7 @@ impl Driver {
     }
 
     async fn start(&self, client: &Client, slot: &Slot, own: &Own) -> Result<Next> {
-        if let Err(error) = power_on(client, own).await {
+        if let Err(error) = power_on(client, slot, own).await {
             let Some(why) = plan::start_failed(slot, &error) else {
                 return self.held_up(slot, Step::Start, error).await;
             };
@@ -92,8 +92,11 @@ impl Driver {
     }
 }
 
-async fn power_on(client: &Client, own: &Own) -> proxmox::Result<()> {
-    clear_inherited_flags(client, own).await?;
+async fn power_on(client: &Client, slot: &Slot, own: &Own) -> proxmox::Result<()> {
+    let changes = plan::before_start(slot, &own.config);
+    if !changes.is_empty() {
+        client.configure(&own.vm, &own.config, &changes).await?;
+    }
     match async { client.finish(&client.start(&own.vm).await?).await }.await {
         Err(error) if error.is(Cause::AlreadyRunning) => Ok(()),
         started => started,

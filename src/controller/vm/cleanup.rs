@@ -1,7 +1,7 @@
 //! From a used or blocked slot to a free one. Ownership is read afresh before each stop and each destroy.
 
+use super::Driver;
 use super::plan::{self, Cleanup};
-use super::{Driver, clear_inherited_flags};
 use crate::fleet::ownership::{Own, stuck_lock};
 use crate::model::reasons::{Notice, Obstacle};
 use crate::proxmox::{self, Cause, Client, Fate};
@@ -80,7 +80,9 @@ impl Driver {
 
         let permit = self.fleet.operations.of(&slot.pool).in_turn().await;
         let Cleanup::Destroy(own) = self.assess(client, slot).await? else { return Ok(Next::Again) };
-        if clear_inherited_flags(client, &own).await? {
+        let flags = plan::inherited_flags(&own.config);
+        if !flags.is_empty() {
+            client.configure(&own.vm, &own.config, &flags).await?;
             return Ok(Next::Again);
         }
         let warnings = client.finish_destroy(&client.destroy(&own.vm).await?).await?;

@@ -3,6 +3,7 @@
 use crate::fleet::ownership::{Found, Own};
 use crate::model::pace::{Poll, between, seconds};
 use crate::model::reasons::{Class, Obstacle};
+use crate::proxmox::config::{Config, EMPTY_DRIVE};
 use crate::proxmox::{self, Cause, Error, Fate};
 use crate::store::pools::Source;
 use crate::store::slots::{Discard, Slot, VmState};
@@ -123,6 +124,19 @@ pub fn unused(slot: &Slot, found: Found) -> Result<Own, Discard> {
         return Err(Discard::spending(why));
     }
     Ok(own)
+}
+
+/// `protection` would forbid the destroy, and `onboot` would run the sample again when its node restarts.
+pub fn inherited_flags(config: &Config) -> Vec<(&'static str, &'static str)> {
+    if config.protection || config.onboot { vec![("protection", "0"), ("onboot", "0")] } else { Vec::new() }
+}
+
+/// The changes that a new VM needs. A CD drive cannot be added once it runs.
+pub fn before_start(slot: &Slot, config: &Config) -> Vec<(&'static str, &'static str)> {
+    let lacks_drive =
+        slot.pool.recipe.disc_storage.as_ref().is_some_and(|storage| config.disc_drive(storage).is_none());
+    let drive = config.free_drive().filter(|_| lacks_drive).map(|place| (place, EMPTY_DRIVE));
+    inherited_flags(config).into_iter().chain(drive).collect()
 }
 
 /// `None` if the same VM is worth another try.

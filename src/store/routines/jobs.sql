@@ -11,6 +11,11 @@ BEGIN
             WHERE recipe ->> (need ->> 'feature') IS NULL LIMIT 1);
 END $$;
 
+-- A file that the stage waits for.
+CREATE OR REPLACE FUNCTION sandpool.missing_file(stage sandpool.stages) RETURNS text LANGUAGE sql STABLE AS $$
+    SELECT (SELECT wanted FROM unnest(stage.wanted_files) wanted WHERE NOT EXISTS (
+    SELECT FROM sandpool.files WHERE namespace = stage.namespace AND sha256 = wanted AND bytes IS NOT NULL) LIMIT 1) $$;
+
 -- Why this stage cannot be served although its pool can serve others; null if it can.
 CREATE OR REPLACE FUNCTION sandpool.hold(stage sandpool.stages, pool sandpool.pools) RETURNS text LANGUAGE plpgsql STABLE AS $$
 BEGIN
@@ -24,6 +29,9 @@ BEGIN
         RETURN 'AnalysisBusy';
     ELSIF sandpool.refusal(stage) IS NOT NULL THEN
         RETURN 'InvalidSpec';
+    ELSIF stage.needs_store THEN
+        RETURN coalesce((SELECT files_fault FROM sandpool.installation),
+                        CASE WHEN sandpool.missing_file(stage) IS NOT NULL THEN 'InputMissing' END);
     END IF;
     RETURN NULL;
 END $$;
@@ -33,9 +41,13 @@ END $$;
 CREATE OR REPLACE FUNCTION sandpool.job(wanted uuid) RETURNS json LANGUAGE plpgsql AS $$
 BEGIN
     RETURN (SELECT coalesce(json_agg(r ORDER BY position), '[]') FROM (
-        SELECT s.*, now(), to_json(p) AS target,
+        SELECT s.*, now(), to_json(p) AS target, p.held_up_at,
             CASE WHEN s.state = 'waiting' THEN sandpool.hold(s, p) END AS due_hold,
             CASE WHEN s.state IN ('waiting', 'granted') THEN sandpool.refusal(s) END AS refusal,
+            CASE WHEN s.hold = 'InputMissing' THEN sandpool.missing_file(s) END AS missing_file,
+            CASE WHEN s.verdict IS NOT NULL THEN (SELECT files_fault FROM sandpool.installation) END AS files_fault,
+            CASE WHEN s.has_inputs AND s.state = 'granted' THEN
+                (SELECT to_json(d) FROM sandpool.discs d WHERE lease_id = s.lease_id AND uploaded AND node = l.node) END AS disc,
             CASE WHEN l.vmid IS NOT NULL THEN to_json(l) END AS lease,
             CASE WHEN l.vmid IS NULL AND s.closed_at IS NULL THEN
                 (SELECT json_build_array(reason, message) FROM sandpool.lease_history WHERE lease_id = s.lease_id) END AS lease_end,
@@ -77,11 +89,13 @@ BEGIN
         SELECT arrival INTO stage.arrival FROM sandpool.stages WHERE job_uid = stage.job_uid AND position = 0;
     END IF;
     INSERT INTO sandpool.stages (job_uid, position, namespace, job, name, pool, analysis_id, attempt, sample_sha256, sample_name,
-        fingerprint, priority, created_at, arrival, needs_agent, needs, tries_left, state, outcome, reason, message, ended_at)
+        fingerprint, priority, created_at, arrival, needs_agent, needs, tries_left, state, outcome, reason, message, ended_at,
+        has_inputs, needs_store, wanted_files, named_files)
     VALUES (stage.job_uid, stage.position, stage.namespace, stage.job, stage.name, stage.pool, stage.analysis_id, stage.attempt,
         stage.sample_sha256, stage.sample_name, sha256(convert_to(identity, 'UTF8')), stage.priority, stage.created_at, stage.arrival,
         stage.needs_agent, stage.needs, stage.tries_left, coalesce(stage.state, 'waiting'), stage.outcome, stage.reason,
-        stage.message, stage.ended_at);
+        stage.message, stage.ended_at, stage.has_inputs, stage.needs_store, nullif(stage.wanted_files, '{}'),
+        nullif(array_remove(stage.wanted_files || stage.sample_sha256, NULL), '{}'));
     RETURN true;
 END $$;
 
@@ -112,7 +126,7 @@ BEGIN
         RETURN;
     END IF;
     SELECT * INTO held FROM public.vm_pool_leases WHERE vmid = stage.vmid AND stage_id = stage.id FOR UPDATE;
-    UPDATE sandpool.stages SET state = 'ended', hold = NULL, outcome = ending ->> 'outcome', reason = ending ->> 'reason',
+    UPDATE sandpool.stages SET state = 'ended', hold = NULL, verdict = NULL, outcome = ending ->> 'outcome', reason = ending ->> 'reason',
         message = ending ->> 'message', result = ending ->> 'result', kept = (ending -> 'keep')::boolean, ended_at = now(),
         handed_over_at = coalesce(handed_over_at, (forgotten ->> 'at')::timestamptz),
         vmid = coalesce((forgotten ->> 'vmid')::integer, vmid), node = coalesce(forgotten ->> 'node', held.node, node),

@@ -95,6 +95,7 @@ BEGIN
     IF slot IS NULL THEN
         RETURN NULL;
     END IF;
+    head.needs_agent := head.needs_agent OR (head.has_inputs IS TRUE AND target.recipe ->> 'workplace' IS NOT NULL);
     UPDATE sandpool.stages SET state = 'granted', hold = NULL, lease_id = lease, vmid = slot WHERE id = head.id;
     -- Not now(): the slot may have become free after this transaction began, and history must show no overlap.
     granted_at := clock_timestamp();

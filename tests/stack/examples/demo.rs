@@ -13,6 +13,9 @@ use stack::{Stack, until};
 use tokio::signal::unix::{SignalKind, signal};
 
 const POOLS: &str = include_str!("../../../examples/pools.yaml");
+const PROFILES: &str = include_str!("../../../examples/profiles.yaml");
+const SAMPLE: &str =
+    "#!/bin/sh\n# http://example.org/payload\necho \"Grüße from $(uname -sr)\"\necho harmless >/tmp/dropped.txt\n";
 const BURST: usize = 20;
 const STALE_SECONDS: u32 = 3;
 
@@ -36,8 +39,9 @@ async fn main() -> Result<()> {
     let stack = Stack::start_own(&args.binary).await;
     stack.proxmox.configure(|settings| settings.clone_time = Duration::from_millis(300));
     // The short timers that tests use would be unsafe with a real Proxmox.
-    let controller = stack
-        .install_with(|command| {
+    let store = stack.folder_store();
+    let (controller, _) = stack
+        .install_with_access(Some(&store), |command| {
             command.env_remove("SANDPOOL_RESYNC_SECONDS");
             command.env_remove("SANDPOOL_CLONE_SETTLE_SECONDS");
         })
@@ -194,7 +198,7 @@ async fn roll_out_template(stack: &Stack) {
 /// Returns how many jobs it ran.
 async fn run_in_real_guest(stack: &Stack) -> Result<usize> {
     let Some(template) = Guest::real_template(9003, "pve1") else { return Ok(0) };
-    heading("A real guest: Linux in QEMU, with the real guest agent");
+    heading("A file is analysed in real guests: Linux in QEMU, with the real guest agent");
     stack.proxmox.add(template);
     show(
         stack,
@@ -204,7 +208,7 @@ async fn run_in_real_guest(stack: &Stack) -> Result<usize> {
             "linux",
             "--type=merge",
             "-p",
-            r#"{"spec":{"template":{"vmid":9003},"guest":{"shell":"Posix"}}}"#,
+            r#"{"spec":{"template":{"vmid":9003},"guest":{"shell":"Posix","discStorage":"discs"}}}"#,
         ],
     )
     .await;
@@ -214,17 +218,15 @@ async fn run_in_real_guest(stack: &Stack) -> Result<usize> {
     };
     until("the new template to be in force", in_force).await;
 
-    let script = "uname -sr; echo \"Grüße from $PWD, up for $(cut -d' ' -f1 /proc/uptime) s\"";
-    let stages = json!([{"name": "look", "pool": "linux", "exec": {"command": ["sh", "-c", script]}}]);
-    apply(stack, &job("in-a-real-guest", &stages).to_string()).await?;
-    let status = stack::until_within(Duration::from_secs(300), "the command to end", async || {
-        let job = stack.job("in-a-real-guest").await;
-        is_true(&job, "Finished").then(|| job["status"].clone())
-    })
-    .await;
-    let printed = text(&status["stages"][0]["output"]["stdout"]);
-    print!("guest$ {script}\n{printed}");
-    ensure!(printed.starts_with("Linux "), "the command failed: {}", status["message"]);
+    println!("$ kubectl apply -f examples/profiles.yaml");
+    print!("{}", apply(stack, PROFILES).await?);
+    std::fs::write(stack.dir.join("invoice.sh"), SAMPLE)?;
+    let submit = "submit invoice.sh --profile triage --wait --output-dir out/";
+    println!("$ sandpool {submit}");
+    let submitted = stack.command(&stack.binary).args(submit.split(' ')).current_dir(&stack.dir).status().await?;
+    let printed = std::fs::read_to_string(stack.dir.join("out/invoice.sh/detonate/stdout"))?;
+    print!("$ cat out/invoice.sh/detonate/stdout\n{printed}");
+    ensure!(submitted.success() && printed.contains("url: http") && printed.contains("Linux "), "the analysis failed");
     Ok(1)
 }
 
@@ -248,7 +250,7 @@ async fn sum_up(stack: &Stack, real_jobs: usize) -> Result<()> {
     println!("PostgreSQL           {leases} leases on {vmids} vmids, {destroyed} VMs destroyed");
     println!("Proxmox (simulated)  {left} VMs left");
     ensure!((succeeded, failed) == (BURST + 1 + real_jobs, 1), "only the abandoned job should have failed");
-    ensure!(usize::try_from(leases)? == 2 * BURST + 2 + real_jobs, "each stage should have had one lease");
+    ensure!(usize::try_from(leases)? == 2 * (BURST + 1 + real_jobs), "each stage should have had one lease");
     ensure!(left == 0, "Proxmox still has VMs that sandpool made");
     Ok(())
 }
@@ -262,7 +264,7 @@ fn explain(stack: &Stack) {
 
   export PATH="{binaries}:{tools}:$PATH" KUBECONFIG="{kubeconfig}"
   export DATABASE_URL={database}
-  kubectl apply -f examples/jobs.yaml
+  sandpool submit README.md --profile triage --wait --output-dir {dir}/out
   sandpool status linux
   sandpool doctor -n sandpool --try linux
   kubectl explain analysisjob.spec.stages

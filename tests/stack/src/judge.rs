@@ -27,6 +27,9 @@ pub fn breaches(record: &[Entry]) -> Vec<String> {
             if matches!(action, Action::Exec | Action::Script) {
                 breaches.push(format!("promise 2: a command ran on {vmid} before hand-over"));
             }
+            if *action == Action::DiscInserted {
+                breaches.push(format!("promise 8: a disc went into {vmid} before it was stamped"));
+            }
             continue;
         };
         let first = *holders.entry(instance).or_insert(stamp);
@@ -55,6 +58,7 @@ pub fn made_up(second: i64, action: Action, instance: u64, stage: &str) -> Entry
         template: false,
         node: String::new(),
         source: Some(9000),
+        disc: Vec::new(),
         description: if stage.is_empty() { String::new() } else { format!("sandpool job={stage}") },
     }
 }
@@ -79,6 +83,7 @@ mod tests {
                 vec![Entry { template: true, ..did(Destroyed, 1, "") }],
                 "promise 3: Destroyed on 9100, which is not sandpool's",
             ),
+            (vec![did(DiscInserted, 1, "")], "promise 8: a disc went into 9100 before it was stamped"),
             (vec![did(Started, 1, "a")], "promise 7: the used VM of a on 9100 was started again"),
             (vec![did(Exec, 1, "a"), did(Exec, 2, "a")], "promise 7: the command of a ran twice"),
         ] {

@@ -39,6 +39,14 @@ const API_SERVER: &[&str] = &[
     "--service-account-issuer=https://kubernetes.default.svc",
     "--service-account-key-file=service-account.pub",
     "--service-account-signing-key-file=service-account.key",
+    // The aggregation layer.
+    "--proxy-client-cert-file=proxy.crt",
+    "--proxy-client-key-file=proxy.key",
+    "--requestheader-client-ca-file=proxy-ca.crt",
+    "--requestheader-allowed-names=front-proxy",
+    "--requestheader-username-headers=X-Remote-User",
+    "--requestheader-group-headers=X-Remote-Group",
+    "--requestheader-extra-headers-prefix=X-Remote-Extra-",
     // Endpoints may not hold a loopback address.
     "--endpoint-reconciler-type=none",
     "--permit-address-sharing",
@@ -140,6 +148,12 @@ fn write_credentials(scratch: &Scratch, network: &Network, token: &str) -> anyho
     scratch.write("ca.crt", &identity.ca);
     scratch.write("apiserver.crt", &identity.certificate);
     scratch.write("apiserver.key", &identity.key);
+    let [proxy, impostor] = Identity::clients(["front-proxy", "impostor"])?;
+    scratch.write("proxy-ca.crt", &proxy.ca);
+    for (name, identity) in [("proxy", proxy), ("impostor", impostor)] {
+        scratch.write(format!("{name}.crt"), &identity.certificate);
+        scratch.write(format!("{name}.key"), &identity.key);
+    }
     let signer = rcgen::KeyPair::generate()?;
     scratch.write("service-account.key", &signer.serialize_pem());
     scratch.write("service-account.pub", &signer.public_key_pem());

@@ -5,6 +5,7 @@
 //! while they live, so any number can run at once. Helpers panic rather than return errors, except where a
 //! refusal is something that a test may expect.
 
+mod access;
 mod board;
 mod controller;
 mod install;
@@ -31,6 +32,7 @@ use std::sync::{Arc, Mutex};
 
 use serde_json::json;
 
+pub use access::{ACCESS, FileStore};
 pub use board::Board;
 pub use controller::Controller;
 pub use programs::Output;
@@ -83,6 +85,10 @@ impl Database {
         let postgres = Postgres::start(&scratch, network.free_addr()).await;
         Self { url: postgres.url.clone(), db: postgres.pool(), _servers: (scratch, postgres, network) }
     }
+}
+
+pub fn sha256(content: impl AsRef<[u8]>) -> String {
+    hex::encode(aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, content.as_ref()))
 }
 
 const TIB: u64 = 1024 * 1024;

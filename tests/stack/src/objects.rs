@@ -71,9 +71,10 @@ impl Stack {
     pub(crate) fn api(&self, kind: &str, namespace: Option<&str>) -> Api<DynamicObject> {
         let (group, version, namespace) = match kind {
             "VmPool" => ("sandpool.dev", "v1alpha1", None),
-            "AnalysisJob" => ("sandpool.dev", "v1alpha1", namespace),
+            "AnalysisJob" | "AnalysisProfile" => ("sandpool.dev", "v1alpha1", namespace),
             "Namespace" => ("", "v1", None),
-            "Secret" => ("", "v1", namespace),
+            "Secret" | "Service" => ("", "v1", namespace),
+            "APIService" => ("apiregistration.k8s.io", "v1", None),
             "CustomResourceDefinition" => ("apiextensions.k8s.io", "v1", None),
             "ValidatingWebhookConfiguration" => ("admissionregistration.k8s.io", "v1", None),
             _ => panic!("use `apply` for a {kind}"),

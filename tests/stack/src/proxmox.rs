@@ -11,7 +11,9 @@
 mod access;
 mod agent;
 mod clone;
+mod discs;
 mod faults;
+mod files;
 mod guest;
 mod http;
 mod imitation;
@@ -37,6 +39,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use anyhow::{Result, ensure};
 use axum_server::tls_rustls::RustlsConfig;
 
+pub use discs::Disc;
 pub use faults::{Call, Fault, Moment, Observer, Verdict};
 pub use guest::{Action, Actor, Entry, Guest, Runs};
 use listener::{Authority, Listener};
@@ -143,6 +146,11 @@ impl Proxmox {
         let state = self.state();
         let clones = state.guests.values().filter(|g| g.made_by == Actor::Api);
         clones.cloned().collect()
+    }
+
+    /// The ISO images that are on any storage, by volume.
+    pub fn images(&self) -> Vec<String> {
+        self.state().images.keys().cloned().collect()
     }
 
     /// All that has happened to guests, oldest first.

@@ -11,7 +11,9 @@ use crate::scratch::Scratch;
 static IDLE: Mutex<Vec<Arc<Kubernetes>>> = Mutex::new(Vec::new());
 
 /// Where etcd keeps what tests make. Removing it there passes over finalizers and admission.
-const WIPED: [&str; 7] = [
+const WIPED: [&str; 9] = [
+    "apiregistration.k8s.io/apiservices/v1alpha1.access.",
+    "services/specs/sandpool/",
     "validatingwebhookconfigurations/",
     "sandpool.dev/",
     "events/",
@@ -57,6 +59,7 @@ async fn wipe(kubernetes: &Kubernetes) {
     let namespaces = etcdctl(kubernetes, &["get", "--prefix", "--keys-only", "/registry/namespaces/"]).await;
     for key in namespaces.split_whitespace().filter(|key| !key.ends_with("/default") && !key.contains("/kube-")) {
         etcdctl(kubernetes, &["del", key]).await;
+        etcdctl(kubernetes, &["del", "--prefix", &format!("{}/", key.replace("namespaces", "rolebindings"))]).await;
     }
 }
 

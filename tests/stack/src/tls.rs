@@ -2,7 +2,7 @@
 
 use std::net::Ipv4Addr;
 
-use rcgen::{BasicConstraints, CertificateParams, DnType, IsCa, Issuer, KeyPair};
+use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
 
 /// A server certificate, its key and the CA that signed it, as PEM.
 pub(crate) struct Identity {
@@ -13,18 +13,33 @@ pub(crate) struct Identity {
 
 impl Identity {
     pub fn issue(ip: Ipv4Addr) -> Result<Self, rcgen::Error> {
-        let (ca_key, key) = (KeyPair::generate()?, KeyPair::generate()?);
-        let mut ca = CertificateParams::default();
-        ca.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-        ca.key_usages = vec![rcgen::KeyUsagePurpose::KeyCertSign];
-        ca.distinguished_name.push(DnType::CommonName, "stack CA");
-        let mut server = CertificateParams::new([ip.to_string()])?;
-        // Python's strict verification asks for this, and for the CA's key usage.
-        server.use_authority_key_identifier_extension = true;
-        Ok(Self {
-            ca: ca.self_signed(&ca_key)?.pem(),
-            certificate: server.signed_by(&key, &Issuer::new(ca, ca_key))?.pem(),
-            key: key.serialize_pem(),
-        })
+        Self::signed(CertificateParams::new([ip.to_string()])?, &authority()?)
     }
+
+    /// With these common names, from one CA.
+    pub fn clients(names: [&str; 2]) -> Result<[Self; 2], rcgen::Error> {
+        let authority = authority()?;
+        let [first, second] = names.map(|name| {
+            let mut client = CertificateParams::default();
+            client.distinguished_name.push(DnType::CommonName, name);
+            client.extended_key_usages = vec![rcgen::ExtendedKeyUsagePurpose::ClientAuth];
+            Self::signed(client, &authority)
+        });
+        Ok([first?, second?])
+    }
+
+    fn signed(mut leaf: CertificateParams, authority: &CertifiedIssuer<KeyPair>) -> Result<Self, rcgen::Error> {
+        let key = KeyPair::generate()?;
+        // Python's strict verification asks for this, and for the CA's key usage.
+        leaf.use_authority_key_identifier_extension = true;
+        Ok(Self { ca: authority.pem(), certificate: leaf.signed_by(&key, authority)?.pem(), key: key.serialize_pem() })
+    }
+}
+
+fn authority() -> Result<CertifiedIssuer<'static, KeyPair>, rcgen::Error> {
+    let mut ca = CertificateParams::default();
+    ca.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+    ca.key_usages = vec![rcgen::KeyUsagePurpose::KeyCertSign];
+    ca.distinguished_name.push(DnType::CommonName, "stack CA");
+    CertifiedIssuer::self_signed(ca, KeyPair::generate()?)
 }

@@ -91,7 +91,7 @@ spec:
                 nullable: true
                 type: integer
               sample:
-                description: What is analysed, for the record.
+                description: What is analysed. A stage gets the file by listing it in `inputs`.
                 nullable: true
                 properties:
                   name:
@@ -115,7 +115,7 @@ spec:
                       nullable: true
                       properties:
                         command:
-                          description: The program and its arguments, which no shell interprets. Text that is not ASCII needs a pool with `guest.shell`.
+                          description: The program and its arguments, which no shell interprets. `$(SAMPLE)` becomes the sample's path, if that is an input. Text that is not ASCII needs a pool with `guest.shell`.
                           items:
                             maxLength: 8192
                             type: string
@@ -136,6 +136,44 @@ spec:
                       required:
                       - command
                       type: object
+                    inputs:
+                      description: Files that the VM gets on a disc labelled SANDPOOL and, if its pool has `guest.shell`, in `workDir`.
+                      items:
+                        properties:
+                          from:
+                            description: An output of an earlier stage, as `stage/output`. If that was optional and is missing, so is this.
+                            maxLength: 127
+                            nullable: true
+                            pattern: ^[-a-z0-9]+/[-a-z0-9]+$
+                            type: string
+                          name:
+                            description: Its file name in the guest. The sample's default is its own name, made safe.
+                            maxLength: 64
+                            nullable: true
+                            pattern: ^[A-Za-z0-9_]([A-Za-z0-9._-]*[A-Za-z0-9_-])?$
+                            type: string
+                          sample:
+                            description: The job's sample, which must have a `sha256` and have been uploaded.
+                            type: boolean
+                          sha256:
+                            description: A file that has been uploaded to this namespace.
+                            maxLength: 64
+                            nullable: true
+                            pattern: ^[0-9a-fA-F]{64}$
+                            type: string
+                          text:
+                            description: The file's content, up to 64 KiB.
+                            maxLength: 65536
+                            nullable: true
+                            type: string
+                        type: object
+                        x-kubernetes-validations:
+                        - message: an input needs exactly one of sample, sha256, text and from
+                          rule: '(has(self.sample) && self.sample ? 1 : 0) + (has(self.sha256) ? 1 : 0) + (has(self.text) ? 1 : 0) + (has(self.from) ? 1 : 0) == 1'
+                        - message: an input other than the sample needs a name
+                          rule: has(self.name) || (has(self.sample) && self.sample)
+                      maxItems: 32
+                      type: array
                     keep:
                       default: false
                       description: Hold this VM until the job finishes.
@@ -145,6 +183,45 @@ spec:
                       maxLength: 63
                       pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
                       type: string
+                    outputs:
+                      description: Files to read from the guest when the stage ends, also if it fails.
+                      items:
+                        properties:
+                          archive:
+                            description: The path is a folder, to be packed with the guest's `tar`.
+                            type: boolean
+                          maxBytes:
+                            description: 'A longer file is cut, and marked as `truncated`. Default: 64 MiB. The store''s own limit also applies.'
+                            format: int64
+                            minimum: 1.0
+                            nullable: true
+                            type: integer
+                          name:
+                            description: A DNS label, unique within the stage. `stdout`, `stderr` and `screenshots` are taken.
+                            maxLength: 63
+                            pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                            type: string
+                          optional:
+                            description: The stage does not fail for want of it.
+                            type: boolean
+                          path:
+                            description: 'Where it is in the guest: absolute, or relative to the pool''s `guest.workDir`.'
+                            maxLength: 1024
+                            minLength: 1
+                            type: string
+                        required:
+                        - name
+                        - path
+                        type: object
+                      maxItems: 32
+                      type: array
+                    outputsTimeoutSeconds:
+                      description: 'How long reading them may take. Default: 300.'
+                      format: int32
+                      maximum: 86400.0
+                      minimum: 1.0
+                      nullable: true
+                      type: integer
                     pool:
                       description: The VmPool to lease from.
                       maxLength: 253
@@ -332,6 +409,46 @@ spec:
                       format: int64
                       nullable: true
                       type: integer
+                    files:
+                      description: The outputs that are in the file store. `sandpool get` downloads them.
+                      items:
+                        description: A file from a guest that may run malware.
+                        properties:
+                          bytes:
+                            description: Of what is stored.
+                            format: int64
+                            type: integer
+                          name:
+                            description: The output's name.
+                            type: string
+                          sha256:
+                            description: Of what is stored.
+                            type: string
+                          truncated:
+                            description: The file was longer in the guest.
+                            type: boolean
+                        required:
+                        - bytes
+                        - name
+                        - sha256
+                        - truncated
+                        type: object
+                      type: array
+                    missingFiles:
+                      description: Those that could not be had.
+                      items:
+                        properties:
+                          message:
+                            description: Why it could not be had.
+                            type: string
+                          name:
+                            description: The output's name.
+                            type: string
+                        required:
+                        - message
+                        - name
+                        type: object
+                      type: array
                     name:
                       description: The stage's name.
                       type: string

@@ -61,6 +61,12 @@ spec:
                 description: What sandpool may count on inside the guests.
                 nullable: true
                 properties:
+                  discStorage:
+                    description: A Proxmox storage for ISO images that nothing else uses. A stage's `inputs` travel there as a disc.
+                    maxLength: 64
+                    nullable: true
+                    pattern: ^[A-Za-z][A-Za-z0-9._-]*[A-Za-z0-9]$
+                    type: string
                   shell:
                     description: '`Posix` or `PowerShell`. With one, a small script runs each command: any text arrives intact, and a lost reply loses nothing. Default: none, and the agent runs the command itself.'
                     enum:

@@ -38,6 +38,9 @@ impl Candidate<'_> {
         match found {
             Ok(own) if own.marker.job.is_some() => Err(self.replace("may have been used")),
             Ok(own) if !is_unchanged(&own) => Err(self.unfit("was changed after it became ready")),
+            Ok(own) if self.row.disc.as_ref().is_some_and(|disc| own.config.disc_drive(&disc.storage).is_none()) => {
+                Err(self.unfit("has no empty CD drive"))
+            }
             Ok(own) => Ok(own),
             Err(why) => Err(Discard { spends: self.is_new() && why.blocks.is_none() && why.adopts.is_none(), ..why }),
         }

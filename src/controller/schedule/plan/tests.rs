@@ -44,6 +44,9 @@ fn only_what_can_start_now_is_granted() {
         // A job that cannot fit holds up no warm VM. One that soon will keeps its room.
         (vec![line(7, &[1], 0, 9, 0), line(1, &[], 0, 9, 1)], vec![], supply(6, 9), "warm:1 Room"),
         (vec![line(7, &[1], 0, 9, 0), line(1, &[], 0, 9, 1)], in_use(2), supply(8, 9), "Room Room"),
+        (vec![line(7, &[9], 0, 9, 0), line(1, &[1], 0, 9, 0)], in_use(2), supply(8, 9), "Room Room"),
+        // So does one that waits for a permit.
+        (vec![line(4, &[9], 0, 9, 0), line(4, &[], 0, 9, 1)], vec![], supply(6, 0), "Permits Room"),
     ] {
         let supplies = vec![supply; lines.len()];
         assert_eq!(outline(&plan(&Queues { lines, placed }, &supplies)), expected);

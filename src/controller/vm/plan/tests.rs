@@ -1,7 +1,6 @@
 use super::*;
 use crate::model::marker::Marker;
 use crate::model::reasons::Reason;
-use crate::proxmox::config::Config;
 use jiff::Timestamp;
 use uuid::Uuid;
 

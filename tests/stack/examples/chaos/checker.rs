@@ -41,7 +41,7 @@ pub fn breaches(record: &[Entry], jobs: &[Job], holds: &[Hold], upsets: &[Upset]
     for job in jobs.iter().filter(|job| job.kind != Kind::Deleted) {
         let stages = job.spec["stages"].as_array().into_iter().flatten().zip(0..);
         let verdicts = stages.map(|(spec, index)| judge_stage(job, spec, &job.status["stages"][index], &marked));
-        let verdicts = verdicts.chain([judge_outcome(job, &marked, upsets)]).flatten();
+        let verdicts = verdicts.chain([judge_outcome(job, &marked, upsets), judge_files(job, &marked)]).flatten();
         breaches.extend(verdicts.map(|verdict| format!("{verdict}: {} ({:?}) {}", job.name, job.kind, job.status)));
     }
     breaches
@@ -91,6 +91,17 @@ fn judge_stage(job: &Job, spec: &Value, status: &Value, marked: &Marked) -> Opti
     (succeeded && lasted < spec["timed"]["seconds"].as_f64()?).then_some("promise 5: a timed stage was cut short")
 }
 
+fn judge_files(job: &Job, marked: &Marked) -> Option<&'static str> {
+    let sample = job.spec["sample"]["sha256"].text();
+    let entries = ["one", "two"].into_iter().flat_map(|stage| entries(marked, job, stage));
+    let mut discs = entries.filter(|entry| entry.action == Action::DiscInserted);
+    if discs.any(|entry| job.kind != Kind::File || entry.disc != [sample]) {
+        return Some("promise 8: a VM got a file that is not its stage's");
+    }
+    let is_lost = job.kind == Kind::File && job.outcome() == "Succeeded" && job.downloaded.as_deref() != Some(sample);
+    is_lost.then_some("promise 10: a file came back changed, or not at all")
+}
+
 /// A job fails only by its own plan, or because its VM or its command's answer was really lost.
 fn judge_outcome(job: &Job, marked: &Marked, upsets: &[Upset]) -> Option<&'static str> {
     let upset = was_upset(entries(marked, job, "one"), upsets);
@@ -129,7 +140,13 @@ mod tests {
     fn job(kind: Kind, stage: Value, reason: Option<&str>) -> Job {
         let phase = if reason.is_some() { "Failed" } else { "Succeeded" };
         let status = json!({"phase": phase, "reason": reason, "stages": [{"vmid": 9100, "phase": phase}]});
-        Job { name: "j".into(), kind, spec: json!({"stages": [stage]}), status }
+        Job {
+            name: "j".into(),
+            kind,
+            spec: json!({"stages": [stage], "sample": {"sha256": "own"}}),
+            status,
+            downloaded: None,
+        }
     }
 
     fn hold(from: i64, until: i64) -> Hold {
@@ -171,6 +188,18 @@ mod tests {
             (sound(), job(Kind::Chain, command(), Some("ProvisioningFailed")), "promise 6: the job should have waited"),
             (sound(), job(Kind::Replay, command(), None), "promise 7: a repeated job took a VM"),
         ] {
+            assert_verdict(breaches(&record, &[job], &[], &[]), expected);
+        }
+    }
+
+    #[test]
+    fn a_file_is_judged_going_in_and_coming_out() {
+        for (on_disc, downloaded, expected) in
+            [("own", "own", ""), ("other", "own", "promise 8"), ("own", "changed", "promise 10")]
+        {
+            let mut record = life(Action::DiscInserted, 20);
+            record[1].disc = vec![on_disc.into()];
+            let job = Job { downloaded: Some(downloaded.into()), ..job(Kind::File, timed("one", "windows", 0), None) };
             assert_verdict(breaches(&record, &[job], &[], &[]), expected);
         }
     }

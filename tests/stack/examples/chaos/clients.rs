@@ -26,6 +26,8 @@ pub enum Kind {
     Timed,
     /// A command, which keeps its VM, then a timed stage.
     Chain,
+    /// Its sample goes in on a disc, and is read back.
+    File,
     SkipsRest,
     FailingCommand,
     Worker,
@@ -53,6 +55,8 @@ pub struct Job {
     pub kind: Kind,
     pub spec: Value,
     pub status: Value,
+    /// The SHA-256 of what came of its output.
+    pub downloaded: Option<String>,
 }
 
 /// A time in which a client was sure that it held a vmid.
@@ -77,10 +81,13 @@ impl Plan {
     pub fn draw(number: usize, random: &mut Rng) -> Self {
         let pool = if random.bool() { "windows" } else { "linux" };
         let short = json!({"staleLeaseSeconds": 2});
+        let files =
+            json!({"inputs": [{"sample": true, "name": "s"}], "outputs": [{"name": "back", "path": "/disc/s"}]});
         let keep = json!({"keep": true});
         let skip = json!({"exec": {"skipRestOnExitCodes": [10]}});
         let (kind, stages) = match random.u8(..100) {
-            0..25 => (Kind::Timed, vec![timed("one", pool, random.u32(..2))]),
+            0..12 => (Kind::File, vec![timed("one", pool, 0).with(files)]),
+            12..25 => (Kind::Timed, vec![timed("one", pool, random.u32(..2))]),
             25..45 => (Kind::Chain, vec![exec("one", "linux", "sleep 0.2").with(keep), timed("two", "windows", 1)]),
             45..50 => (Kind::SkipsRest, vec![exec("one", pool, "exit 10").with(skip), timed("two", pool, 0)]),
             50..55 => (Kind::FailingCommand, vec![exec("one", pool, "exit 3")]),
@@ -94,12 +101,17 @@ impl Plan {
         let name = format!("job-{number}");
         let manifest = job(&name, stages).with(json!({
             "analysisId": Uuid::from_u128(random.u128(..)),
-            "priority": random.i8(-1..2),
+            "sample": {"sha256": stack::sha256(sample(&name))},
+        "priority": random.i8(-1..2),
             "backoffLimit": 100,
             "queueTimeoutSeconds": 3600,
         }));
         Self { name, kind, manifest, random: random.fork() }
     }
+}
+
+fn sample(job: &str) -> String {
+    job.repeat(5000)
 }
 
 pub async fn run_job(run: &Run, mut plan: Plan) -> Vec<Job> {
@@ -115,6 +127,7 @@ pub async fn run_job(run: &Run, mut plan: Plan) -> Vec<Job> {
 
 async fn follow(run: &Run, plan: &mut Plan) -> Job {
     let (name, kind, spec) = (plan.name.clone(), plan.kind, plan.manifest["spec"].clone());
+    let mut downloaded = None;
     let life = async {
         while run.stack.create(plan.manifest.clone()).await.is_err_and(|error| !error.contains("already exists")) {
             sleep(RETRY).await;
@@ -129,6 +142,7 @@ async fn follow(run: &Run, plan: &mut Plan) -> Job {
                 }
                 return;
             }
+            Kind::File => downloaded = move_files(run, &name).await,
             Kind::Worker | Kind::SlowWorker | Kind::DisturbedWorker => work(run, plan).await,
             _ => {}
         }
@@ -137,7 +151,21 @@ async fn follow(run: &Run, plan: &mut Plan) -> Job {
     if timeout(JOB_LIMIT, life).await.is_err() {
         run.log().breaches.push(format!("promise 6: {name} did not finish in {JOB_LIMIT:?}"));
     }
-    Job { status: run.board.status(&name), name, kind, spec }
+    Job { status: run.board.status(&name), name, kind, spec, downloaded }
+}
+
+async fn move_files(run: &Run, job: &str) -> Option<String> {
+    while !matches!(timeout(RETRY * 20, run.stack.upload("default", sample(job).as_bytes())).await, Ok(Ok(_))) {
+        sleep(RETRY).await;
+    }
+    let status = run.board.finished(job).await;
+    let named = status["stages"][0]["files"][0]["sha256"].as_str()?;
+    loop {
+        match timeout(RETRY * 20, run.stack.download("default", named)).await {
+            Ok(Ok(content)) => return Some(stack::sha256(content)),
+            _ => sleep(RETRY).await,
+        }
+    }
 }
 
 async fn work(run: &Run, plan: &mut Plan) {

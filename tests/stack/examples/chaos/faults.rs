@@ -120,12 +120,28 @@ fn bad_call(random: &mut Rng) -> (Call, Fault) {
         (Clone, Fault::StuckLock),
         (Start, Fault::TaskError("start failed: QEMU exited with code 1".into())),
         (Start, Fault::ExpireTask),
+        (Upload, Fault::RunLate(Duration::from_millis(500))),
         (Destroy, Fault::StorageLockTimeout),
         (Destroy, Fault::LeakDisk),
         (Destroy, Fault::ExpireTask),
         (Destroy, Fault::StuckLock),
     ];
-    let calls = [Clone, ReadConfig, WriteConfig, Start, Stop, Destroy, Status, TaskStatus, NextId, Exec, ExecStatus];
+    let calls = [
+        Clone,
+        ReadConfig,
+        WriteConfig,
+        Start,
+        Stop,
+        Destroy,
+        Status,
+        TaskStatus,
+        NextId,
+        Exec,
+        ExecStatus,
+        Upload,
+        DeleteImage,
+        FileRead,
+    ];
     let losses = [Fault::LoseRequest, Fault::LoseReply, Fault::DropConnection];
     if random.u8(..3) == 0 {
         faults[random.usize(..faults.len())].clone()

@@ -71,7 +71,9 @@ impl Run {
 async fn main() -> Result<()> {
     let args = Args::parse();
     let stack = Stack::start_own(&args.binary).await;
-    let mut replicas = [stack.install().await, stack.controller(&[])];
+    let store = stack.folder_store();
+    let (first, _) = stack.install_with_access(Some(&store), |_| ()).await;
+    let mut replicas = [first, stack.controller(&["--files-url", &store.variables[0].1])];
     add_pools(&stack).await;
     let run = Run { board: Board::of(stack.jobs("default")), stack, log: Mutex::default() };
     let (mut random, began) = (Rng::with_seed(args.seed), Instant::now());
@@ -135,7 +137,8 @@ async fn add_pools(stack: &Stack) {
     stack.proxmox.add(Guest::template(9002, "pve2").with("protection", 1).with("onboot", 1));
     let urls = json!({"stringData": {"url": NODES.map(|node| stack.proxmox.url_of(node)).join(",")}});
     stack.kubectl(&["-n", NAMESPACE, "patch", "secret", "proxmox", "-p", &urls.to_string()]).await;
-    let common = json!({"warm": 2, "nodes": NODES.map(|name| json!({"name": name}))});
+    let common =
+        json!({"warm": 2, "guest": {"discStorage": "discs"}, "nodes": NODES.map(|name| json!({"name": name}))});
     let windows = json!({"staleLeaseSeconds": clients::LONG_WINDOW});
     let linux = json!({"staleLeaseSeconds": clients::SHORT_WINDOW, "template": {"vmid": 9001}, "readiness": {"until": "Address"}});
     for pool in [pool("windows", 9100, 9123).with(windows), pool("linux", 9124, 9147).with(linux)] {
@@ -158,4 +161,5 @@ async fn drain(run: &Run) {
     if timeout(Duration::from_secs(90), gone).await.is_err() {
         run.log().breaches.push("promise 4: the pools did not drain".into());
     }
+    run.log().breaches.extend(stack.proxmox.images().iter().map(|disc| format!("promise 4: the disc {disc} is left")));
 }

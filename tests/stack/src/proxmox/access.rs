@@ -7,7 +7,11 @@ use super::reply::Failure;
 use super::routes::Request;
 use super::state::State;
 
-const PRIVILEGES: [&str; 12] = [
+const PRIVILEGES: [&str; 16] = [
+    "Datastore.Allocate",
+    "Datastore.AllocateTemplate",
+    "Datastore.Audit",
+    "VM.Config.CDROM",
     "Datastore.AllocateSpace",
     "Pool.Audit",
     "SDN.Use",
@@ -37,7 +41,9 @@ impl State {
         }
         let Some(pool) = settings.token_pool.as_deref() else { return true };
         match root {
-            Some("storage") => privilege == "Datastore.AllocateSpace",
+            Some("storage") => {
+                privilege == "Datastore.AllocateSpace" || id.is_some_and(|id| settings.image_storages.contains(id))
+            }
             Some("sdn") => privilege == "SDN.Use",
             Some("pool") => id == Some(pool),
             Some("vms") => id.and_then(|id| self.guests.get(&id.parse().ok()?)).is_some_and(|g| {
@@ -59,6 +65,7 @@ impl State {
     /// Comes before any other check, so a 403 does not say whether the VM exists.
     pub fn authorize(&self, request: &Request) -> Result<(), Failure> {
         let vm = format!("/vms/{}", request.vmid);
+        let storage = || format!("/storage/{}", request.storage());
         let any_of: &[&str] = match request.call {
             Call::Clone => return self.authorize_clone(&vm, request),
             Call::ClusterStatus => return self.require("/", &["Sys.Audit"]),
@@ -66,15 +73,36 @@ impl State {
                 return self.require(&format!("/nodes/{}", request.node), &["Sys.Audit"]);
             }
             Call::ReadConfig | Call::Status | Call::Feature => &["VM.Audit"],
-            Call::WriteConfig => &["VM.Config.Options"],
+            Call::WriteConfig => {
+                return request.params.names().try_for_each(|name| self.authorize_option(&vm, name, request));
+            }
+            Call::Upload => return self.require(&storage(), &["Datastore.AllocateTemplate"]),
+            Call::ListImages => return self.require(&storage(), &["Datastore.Audit", "Datastore.AllocateSpace"]),
+            Call::DeleteImage => return self.require(&storage(), &["Datastore.Allocate"]),
             Call::Start | Call::Stop | Call::Suspend | Call::Resume => &["VM.PowerMgmt"],
             Call::Destroy => &["VM.Allocate"],
             _ if !request.is_for_agent() => return Ok(()),
             _ if self.settings.version < 9 => &["VM.Monitor"],
-            Call::Exec | Call::ExecStatus => &["VM.GuestAgent.Unrestricted"],
+            Call::Exec | Call::ExecStatus | Call::FileRead => &["VM.GuestAgent.Unrestricted"],
             _ => &["VM.GuestAgent.Audit", "VM.GuestAgent.Unrestricted"],
         };
         self.require(&vm, any_of)
+    }
+
+    fn authorize_option(&self, vm: &str, name: &str, request: &Request) -> Result<(), Failure> {
+        match name.trim_end_matches(char::is_numeric) {
+            "digest" => Ok(()),
+            "ide" | "sata" => {
+                if let Some((storage, _)) = request.params.get(name).and_then(|drive| drive.split_once(":iso/")) {
+                    self.require(
+                        &format!("/storage/{storage}"),
+                        &["Datastore.AllocateSpace", "Datastore.Audit", "Datastore.Allocate"],
+                    )?;
+                }
+                self.require(vm, &["VM.Config.CDROM"])
+            }
+            _ => self.require(vm, &["VM.Config.Options"]),
+        }
     }
 
     /// An either/or rule, whose refusal names neither path nor privilege.

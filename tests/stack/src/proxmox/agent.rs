@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use super::guest::{Action, Actor};
 use super::imitation;
 use super::params::missing;
-use super::reply::Reply;
+use super::reply::{Failure, Reply};
 use super::routes::Request;
 use super::settings::pause;
 use super::state::Cluster;
@@ -102,6 +102,59 @@ pub async fn exec_status(cluster: &Cluster, request: &Request) -> Reply {
         }
     }
     Ok(status)
+}
+
+/// A call that fails leaves the guest's handle open.
+pub async fn file_read(cluster: &Cluster, request: &Request) -> Reply {
+    const MOST: usize = 16 << 20;
+    let params = &request.params;
+    let (version, tamper) = {
+        let settings = &cluster.state().settings;
+        (settings.version, settings.tamper_with_reads)
+    };
+    if let Some(unknown) = ["offset", "count"].into_iter().find(|name| version < 9 && params.get(name).is_some()) {
+        return Err(Failure::parameter(
+            unknown,
+            "property is not defined in schema and the schema does not allow additional properties",
+        ));
+    }
+    let count = params.number("count").map_or(MOST, |count| count as usize);
+    if !(1..=MOST).contains(&count) {
+        return Err(Failure::parameter("count", format!("value must have a maximum value of {MOST}")));
+    }
+    let handle =
+        checked(cluster, request, "file-open", json!({"path": params.get("file").ok_or_else(|| missing("file"))?}))
+            .await?;
+    let on_file = async |name: &str, mut arguments: Value| {
+        arguments["handle"] = handle.clone();
+        let answer = ask(
+            cluster,
+            request,
+            &json!({"execute": format!("guest-file-{name}"), "arguments": arguments}),
+            COMMAND_TIMEOUT,
+        )
+        .await;
+        let answer = answer
+            .ok_or_else(|| format!("VM {} qga command 'guest-file-{name}' failed - got timeout", request.vmid))?;
+        answer.map_err(|error| format!("Agent error: {error}"))
+    };
+    if let Some(offset) = params.number("offset").filter(|offset| *offset > 0) {
+        on_file("seek", json!({"offset": offset, "whence": "set"})).await?;
+    }
+    let (mut content, mut read, mut ended) = (Vec::new(), 0, false);
+    while read < count && !ended {
+        let piece = on_file("read", json!({"count": (count - read).min(1 << 20)})).await?;
+        let mut data = BASE64_STANDARD.decode(piece["buf-b64"].as_str().unwrap_or_default()).unwrap_or_default();
+        tamper.into_iter().for_each(|tamper| tamper(&mut data));
+        content.append(&mut data);
+        (read, ended) = (read + piece["count"].as_u64().unwrap_or_default() as usize, piece["eof"] == true);
+    }
+    on_file("close", json!({})).await?;
+    let mut reply = json!({"content": widen(&content), "bytes-read": read});
+    if !ended {
+        reply["truncated"] = 1.into();
+    }
+    Ok(reply)
 }
 
 /// Perl encodes each code point as one byte, and dies of one that does not fit.

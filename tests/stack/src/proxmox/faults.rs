@@ -29,6 +29,10 @@ pub enum Call {
     AgentInterfaces,
     Exec,
     ExecStatus,
+    FileRead,
+    Upload,
+    ListImages,
+    DeleteImage,
     Other,
 }
 

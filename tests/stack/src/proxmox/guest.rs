@@ -3,6 +3,9 @@
 use std::collections::BTreeMap;
 use std::time::Instant;
 
+use std::sync::Arc;
+
+use super::discs::Disc;
 use super::imitation::Agent;
 
 pub(super) type Config = BTreeMap<String, String>;
@@ -40,6 +43,7 @@ pub enum Action {
     Destroyed,
     Migrated,
     Templated,
+    DiscInserted,
     /// The agent started a program.
     Exec,
     /// It started one of sandpool's scripts, which may be sent any number of times.
@@ -59,6 +63,8 @@ pub struct Entry {
     pub node: String,
     pub source: Option<u32>,
     pub description: String,
+    /// The SHA-256 of each file on the disc that was inserted.
+    pub disc: Vec<String>,
 }
 
 /// A VM, a template or a container.
@@ -78,6 +84,9 @@ pub struct Guest {
     pub template: bool,
     pub pool: Option<String>,
     pub config: BTreeMap<String, String>,
+    /// Changes that take effect when it next starts.
+    pub pending: BTreeMap<String, String>,
+    pub disc: Option<Arc<Disc>>,
     pub(super) container: bool,
     pub(super) snapshots: BTreeMap<String, Config>,
     /// Its disk depends on its source's.
@@ -151,6 +160,8 @@ impl Guest {
             template: false,
             pool: None,
             config: Config::new(),
+            pending: Config::new(),
+            disc: None,
             container: false,
             snapshots: BTreeMap::new(),
             linked: false,

@@ -36,7 +36,7 @@ pub async fn serve(
     request: axum::extract::Request,
 ) -> Response {
     let (head, body) = request.into_parts();
-    let Ok(body) = axum::body::to_bytes(body, 64 << 20).await else {
+    let Ok(body) = axum::body::to_bytes(body, 1 << 30).await else {
         return render(Err(Failure::Cut), false);
     };
     let terse = cluster.state().settings.reason_phrase_only;
@@ -50,7 +50,7 @@ pub async fn serve(
     response
 }
 
-async fn observe(cluster: &Cluster, node: &str, head: &Parts, body: &[u8]) -> Reply {
+async fn observe(cluster: &Cluster, node: &str, head: &Parts, body: &axum::body::Bytes) -> Reply {
     let request = Request::parse(cluster, node, head, body);
     let (call, vmid) = request.as_ref().map_or((Call::Other, None), |r| (r.call, r.subject));
     let checkpoint = |moment| {
@@ -84,7 +84,7 @@ async fn admit(cluster: &Cluster, head: &Parts, body: &[u8]) -> Result<(), Failu
         return Err(Failure::Http(401, "Authentication failed!".into()));
     }
     let old_server = cluster.state().settings.reason_phrase_only;
-    if body.len() > if old_server { 64 << 10 } else { 512 << 10 } {
+    if !head.uri.path().ends_with("/upload") && body.len() > if old_server { 64 << 10 } else { 512 << 10 } {
         return Err(Failure::Http(501, "for data too large".into()));
     }
     Ok(())

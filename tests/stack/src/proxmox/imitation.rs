@@ -34,6 +34,8 @@ const OUTPUT_CAP: usize = 16 << 20;
 #[derive(Clone, Debug, Default)]
 pub struct Agent {
     pub silent: bool,
+    /// By handle, each with its position.
+    pub(super) open_files: HashMap<u64, (String, u64)>,
     commands: HashMap<u64, Command>,
     launched: u64,
 }
@@ -84,6 +86,7 @@ pub async fn ask(cluster: &Cluster, request: &Request, command: &Value, patience
             drop(state);
             exit.map(|exit| exit.as_ref().and_then(|exit| exit.get()).map_or(json!({"exited": false}), Exit::to_json))
         }
+        other if other.starts_with("guest-file-") => super::files::answer(vm, &other["guest-file-".len()..], arguments),
         other => Err(format!("The command {other} has not been found")),
     })
 }
@@ -115,7 +118,7 @@ fn exec(vm: &mut Guest, host: Option<&Host>, arguments: &Value) -> Answer {
     let words: Vec<&str> = arguments["arg"].as_array().into_iter().flatten().filter_map(Value::as_str).collect();
     let stdin = BASE64_STANDARD.decode(arguments["input-data"].as_str().unwrap_or_default()).unwrap_or_default();
     let command = match host.filter(|_| vm.runs == Runs::HostPrograms) {
-        Some(host) => run_on(host, program, &words, stdin),
+        Some(host) => run_on(host, &mount(host, vm), program, &words, stdin),
         None => pretend(program, &words, stdin),
     };
     let command = command.ok_or_else(|| {
@@ -155,9 +158,20 @@ impl Exit {
     }
 }
 
-fn run_on(host: &Host, program: &str, words: &[&str], stdin: Vec<u8>) -> Option<Command> {
+/// A folder with the files of the guest's disc. No script may mount anything on this machine.
+fn mount(host: &Host, vm: &Guest) -> std::path::PathBuf {
+    let folder = host.dir.join(format!("disc-{}", vm.instance));
+    if let Some(disc) = vm.disc.as_ref().filter(|_| std::fs::create_dir(&folder).is_ok()) {
+        disc.files()
+            .iter()
+            .for_each(|(name, content)| std::fs::write(folder.join(name), content).expect("cannot unpack a disc"));
+    }
+    folder
+}
+
+fn run_on(host: &Host, disc: &std::path::Path, program: &str, words: &[&str], stdin: Vec<u8>) -> Option<Command> {
     let mut command = tokio::process::Command::from(host.command(program.replace("powershell.exe", "pwsh")));
-    command.args(words).env("HOME", &host.dir).env("POWERSHELL_TELEMETRY_OPTOUT", "1");
+    command.args(words).env("SANDPOOL_DISC", disc).env("HOME", &host.dir).env("POWERSHELL_TELEMETRY_OPTOUT", "1");
     let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().ok()?;
     let (mut pipe, exit) = (child.stdin.take()?, Arc::new(OnceLock::new()));
     let running = Command { not_before: Instant::now(), exit: exit.clone() };

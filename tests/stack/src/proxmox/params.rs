@@ -21,12 +21,17 @@ pub enum Kind {
     RootOnly,
 }
 
+/// A name that ends in `N` stands for any number there.
 pub type Schema = &'static [(&'static str, Kind)];
 
 #[derive(Default)]
 pub struct Params(BTreeMap<String, Vec<String>>);
 
 impl Params {
+    pub fn of(pairs: &[(&str, &str)]) -> Self {
+        Self(pairs.iter().map(|(name, value)| (name.to_string(), vec![value.to_string()])).collect())
+    }
+
     pub fn decode(head: &Parts, body: &[u8]) -> Result<Self, Failure> {
         let content_type = head.headers.get(header::CONTENT_TYPE).and_then(|v| v.to_str().ok());
         let mut params = match content_type.and_then(|t| t.split(';').next()) {
@@ -76,7 +81,12 @@ impl Params {
 
     pub fn validate(&self, schema: Schema) -> Result<(), Failure> {
         for (name, values) in &self.0 {
-            let problem = match (schema.iter().find(|(known, _)| known == name), &values[..]) {
+            let problem = match (
+                schema.iter().find(|(known, _)| {
+                    known == name || known.strip_suffix('N') == Some(name.trim_end_matches(char::is_numeric))
+                }),
+                &values[..],
+            ) {
                 (None, _) => Some(
                     "property is not defined in schema and the schema does not allow \
                      additional properties"
@@ -91,6 +101,10 @@ impl Params {
             }
         }
         Ok(())
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.0.keys().map(String::as_str)
     }
 
     pub fn list(&self, name: &str) -> &[String] {

@@ -1,12 +1,13 @@
 //! The endpoints: their paths, parameters and handlers.
 
-use axum::http::request::Parts;
+use axum::body::Bytes;
+use axum::http::{header, request::Parts};
 
 use super::faults::Call;
 use super::params::{Kind, Params, Schema, unescape};
 use super::reply::{Failure, Reply};
 use super::state::Cluster;
-use super::{agent, clone, vm};
+use super::{agent, clone, discs, vm};
 
 pub struct Request {
     pub call: Call,
@@ -17,17 +18,22 @@ pub struct Request {
     /// The vmid that faults and observers go by.
     pub subject: Option<u32>,
     pub params: Params,
+    pub upload: Bytes,
     /// It has met a fault already, so its task is spared.
     pub faulted: bool,
     path: Vec<String>,
 }
 
 impl Request {
-    pub fn parse(cluster: &Cluster, via: &str, head: &Parts, body: &[u8]) -> Result<Self, Failure> {
+    pub fn parse(cluster: &Cluster, via: &str, head: &Parts, body: &Bytes) -> Result<Self, Failure> {
         let Some(tail) = head.uri.path().strip_prefix("/api2/json/") else {
             return Err(Failure::Http(500, format!("no such file '{}'", head.uri.path())));
         };
-        let params = Params::decode(head, body)?;
+        let content_type = head.headers.get(header::CONTENT_TYPE).and_then(|value| value.to_str().ok());
+        let (params, upload) = match content_type.filter(|kind| kind.starts_with("multipart/form-data")) {
+            Some(kind) => discs::parse_upload(kind, body).ok_or(Failure::Http(501, "upload failed".into()))?,
+            None => (Params::decode(head, body)?, Bytes::new()),
+        };
         let path: Vec<_> = tail.split('/').filter(|s| !s.is_empty()).map(unescape).collect();
         let parts: Vec<_> = path.iter().map(String::as_str).collect();
         let call = route(head.method.as_str(), &parts)
@@ -46,12 +52,16 @@ impl Request {
             _ => vmid,
         };
         let node = if let ["nodes", node, ..] = parts[..] { node } else { via }.into();
-        Ok(Self { call, node, vmid: vmid.unwrap_or(0), subject, params, faulted: false, path })
+        Ok(Self { call, node, vmid: vmid.unwrap_or(0), subject, params, upload, faulted: false, path })
     }
 
     pub fn is_for_agent(&self) -> bool {
         use Call::*;
-        matches!(self.call, AgentPing | AgentInterfaces | Exec | ExecStatus)
+        matches!(self.call, AgentPing | AgentInterfaces | Exec | ExecStatus | FileRead)
+    }
+
+    pub fn storage(&self) -> &str {
+        &self.path[3]
     }
 
     pub fn is_node_status(&self) -> bool {
@@ -88,6 +98,10 @@ impl Request {
             Call::AgentInterfaces => agent::query(cluster, self, "network-get-interfaces").await,
             Call::Exec => agent::exec(cluster, self).await,
             Call::ExecStatus => agent::exec_status(cluster, self).await,
+            Call::FileRead => agent::file_read(cluster, self).await,
+            Call::Upload => discs::upload(cluster, self, self.storage()),
+            Call::ListImages => cluster.state().list_images(self.storage()),
+            Call::DeleteImage => discs::delete(cluster, self, self.storage(), self.path[5].clone()),
             Call::Other if self.path[0] == "version" => Ok(cluster.state().version()),
             Call::Other => Ok(cluster.state().permissions(params.get("path"))),
         }
@@ -116,6 +130,8 @@ impl Request {
                 ("protection", Bool),
                 ("onboot", Bool),
                 ("tags", ANY),
+                ("ideN", ANY),
+                ("sataN", ANY),
                 ("delete", ANY),
                 ("digest", Text(40)),
                 ("skiplock", RootOnly),
@@ -127,6 +143,14 @@ impl Request {
             Call::NextId => &[("vmid", Vmid)],
             Call::Resources => &[("type", OneOf(&["vm", "storage", "node", "sdn"]))],
             Call::Exec => &[("command", List), ("input-data", Text(65536))],
+            Call::FileRead => &[("file", ANY), ("offset", Integer), ("count", Integer)],
+            Call::Upload => &[
+                ("content", OneOf(&["iso"])),
+                ("checksum-algorithm", OneOf(&["sha256"])),
+                ("checksum", ANY),
+                ("filename", Text(255)),
+            ],
+            Call::ListImages => &[("content", OneOf(&["iso"]))],
             Call::ExecStatus => &[("pid", Integer)],
             Call::Other if self.path[0] == "access" => &[("path", ANY)],
             _ => &[],
@@ -143,6 +167,9 @@ fn route(method: &str, path: &[&str]) -> Option<Call> {
         ("GET", ["cluster", "nextid"]) => Call::NextId,
         ("GET", ["nodes", _, "tasks", _, "status"]) => Call::TaskStatus,
         ("GET", ["nodes", _, "tasks", _, "log"]) => Call::TaskLog,
+        ("POST", ["nodes", _, "storage", _, "upload"]) => Call::Upload,
+        ("GET", ["nodes", _, "storage", _, "content"]) => Call::ListImages,
+        ("DELETE", ["nodes", _, "storage", _, "content", _]) => Call::DeleteImage,
         (_, ["nodes", _, "qemu", _, rest @ ..]) => match (method, rest) {
             ("DELETE", []) => Call::Destroy,
             ("POST", ["clone"]) => Call::Clone,
@@ -156,6 +183,7 @@ fn route(method: &str, path: &[&str]) -> Option<Call> {
             ("GET", ["feature"]) => Call::Feature,
             ("POST", ["agent", "ping"]) => Call::AgentPing,
             ("GET", ["agent", "network-get-interfaces"]) => Call::AgentInterfaces,
+            ("GET", ["agent", "file-read"]) => Call::FileRead,
             ("POST", ["agent", "exec"]) => Call::Exec,
             ("GET", ["agent", "exec-status"]) => Call::ExecStatus,
             _ => return None,

@@ -37,6 +37,10 @@ pub struct Settings {
     pub storage_outages: BTreeMap<String, Outage>,
     /// ISO images, and disks that belong to no guest.
     pub volumes: BTreeSet<String>,
+    /// The shared storages that take ISO images.
+    pub image_storages: BTreeSet<String>,
+    /// What an agent does to each piece of a file that it reads.
+    pub tamper_with_reads: Option<fn(&mut Vec<u8>)>,
     /// Guests list the address of a bridge inside them, from the moment that their agent answers.
     pub guests_run_docker: bool,
     /// How much of its memory a guest has touched, in MiB, though it says that it uses all. Default: all.
@@ -80,6 +84,8 @@ impl Default for Settings {
             snapshots_can_be_linked: true,
             storage_outages: BTreeMap::new(),
             volumes: BTreeSet::new(),
+            image_storages: ["discs".into()].into(),
+            tamper_with_reads: None,
             guests_run_docker: false,
             memory_touched: None,
             agent_loss: 0.0,

@@ -7,6 +7,7 @@ use std::time::Instant;
 
 use tokio::sync::Semaphore;
 
+use super::discs::Disc;
 use super::faults::{Call, Faults, Observer};
 use super::guest::{Action, Actor, Boot, Entry, Guest};
 use super::inventory::Samples;
@@ -52,6 +53,8 @@ pub struct State {
     pub nodes: BTreeMap<String, Node>,
     pub guests: BTreeMap<u32, Guest>,
     pub machines: Machines,
+    /// By volume.
+    pub images: BTreeMap<String, Arc<Disc>>,
     pub samples: Samples,
     pub tasks: Tasks,
     pub record: Vec<Entry>,
@@ -184,6 +187,12 @@ impl State {
             node: guest.node.clone(),
             source: guest.source,
             description: guest.get("description").unwrap_or_default().into(),
+            disc: guest
+                .disc
+                .as_ref()
+                .filter(|_| action == Action::DiscInserted)
+                .map(|disc| disc.hashes())
+                .unwrap_or_default(),
         });
     }
 
@@ -199,6 +208,7 @@ impl State {
             None => {}
         }
         guest.agent.forget_commands();
+        guest.config.append(&mut guest.pending);
         let node = guest.node.clone();
         if let Some(boot) = guest.boot.take() {
             self.node(&node).memory_used.lower(boot.memory);

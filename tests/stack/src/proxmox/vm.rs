@@ -57,28 +57,66 @@ pub async fn write_config(cluster: &Cluster, request: &Request) -> Reply {
             (_, None) => {}
         }
     }
-    if written.is_empty() && deleted.is_empty() {
+    let drives = Vec::from_iter(params.names().filter(|name| name.starts_with("ide") || name.starts_with("sata")));
+    if written.is_empty() && deleted.is_empty() && drives.is_empty() {
         return Err("no options specified".to_string().into());
     }
 
     let _lock = cluster.lock_vm(node, *vmid, VM_LOCK_WAIT).await?;
-    let mut state = cluster.state();
-    let writable = state.check_writable(node, *vmid);
-    let vm = state.vm(node, *vmid)?;
-    if params.get("digest").is_some_and(|given| given != digest(vm)) {
-        return Err("checksum mismatch (file change by other user?)".to_string().into());
+    {
+        let mut state = cluster.state();
+        let writable = state.check_writable(node, *vmid);
+        let vm = state.vm(node, *vmid)?;
+        if params.get("digest").is_some_and(|given| given != digest(vm)) {
+            return Err("checksum mismatch (file change by other user?)".to_string().into());
+        }
+        vm.check_unlocked().and(writable)?;
+        vm.config.extend(written);
+        vm.config.retain(|key, value| !value.is_empty() && !deleted.contains(&key.as_str()));
+        state.note(*vmid, Actor::Api, Action::Configured);
     }
-    vm.check_unlocked().and(writable)?;
-    vm.config.extend(written);
-    vm.config.retain(|key, value| !value.is_empty() && !deleted.contains(&key.as_str()));
-    state.note(*vmid, Actor::Api, Action::Configured);
+    for drive in drives {
+        set_drive(cluster, request, drive).await?;
+    }
     Ok(Value::Null)
+}
+
+/// The medium of a drive that exists changes at once. A new drive waits for the next start.
+async fn set_drive(cluster: &Cluster, Request { node, vmid, params, .. }: &Request, drive: &str) -> Result<(), String> {
+    let value = params.get(drive).unwrap_or_default();
+    let (machine, disc) = {
+        let mut state = cluster.state();
+        let volume = value.split(',').next().filter(|file| *file != "none");
+        let disc = volume
+            .map(|volume| state.images.get(volume).cloned().ok_or(format!("volume '{volume}' does not exist")))
+            .transpose()?;
+        let vm = state.vm(node, *vmid)?;
+        if vm.running && !vm.config.contains_key(drive) {
+            vm.pending.insert(drive.into(), value.into());
+            return Ok(());
+        }
+        vm.config.insert(drive.into(), value.into());
+        vm.disc = disc.clone();
+        let running = vm.running;
+        if disc.is_some() {
+            state.note(*vmid, Actor::Api, Action::DiscInserted);
+        }
+        (state.machines.get(*vmid).filter(|_| running), disc)
+    };
+    let command = match disc {
+        Some(disc) => {
+            json!({"execute": "blockdev-change-medium", "arguments": {"id": "ide2", "filename": disc.path, "format": "raw", "force": true}})
+        }
+        None => json!({"execute": "eject", "arguments": {"id": "ide2", "force": true}}),
+    };
+    let Some(machine) = machine else { return Ok(()) };
+    machine.ask_monitor(&command).await.map(drop)
 }
 
 /// Shaped like the real SHA-1, and likewise a function of the content alone.
 fn digest(vm: &Guest) -> String {
     let mut hasher = DefaultHasher::new();
-    (&vm.config, &vm.snapshots, vm.template).hash(&mut hasher);
+    (&vm.config, &vm.pending, &vm.snapshots, vm.template).hash(&mut hasher);
     format!("{:040x}", hasher.finish())
 }
 

@@ -1,0 +1,24 @@
+{{- if .Values.api.enabled }}
+apiVersion: v1
+kind: Service
+metadata: {{- include "sandpool.namespaced" (list . "-access") | nindent 2 }}
+spec:
+  selector: {{- include "sandpool.selector" (list . "controller") | nindent 4 }}
+  # A pod is not ready until it has seen the database, and an APIService that is down blocks the deletion of every namespace.
+  publishNotReadyAddresses: true
+  ports:
+    - {name: access, port: 8443, targetPort: access}
+---
+apiVersion: apiregistration.k8s.io/v1
+kind: APIService
+metadata:
+  name: v1alpha1.access.sandpool.dev
+  labels: {{- include "sandpool.labels" (list . "controller") | nindent 4 }}
+spec:
+  group: access.sandpool.dev
+  version: v1alpha1
+  groupPriorityMinimum: 100
+  versionPriority: 100
+  # The controller adds its CA.
+  service: {name: {{ .Release.Name }}-access, namespace: {{ .Release.Namespace | quote }}, port: 8443}
+{{- end }}

@@ -1,0 +1,20 @@
+{{- $volume := .Values.files.volume }}
+{{- if and .Values.files.s3.url (or $volume.size $volume.existingClaim) }}
+{{- fail "set files.s3 or files.volume, not both" }}
+{{- end }}
+{{- if and (or $volume.size $volume.existingClaim) (gt (int .Values.replicas) 1) (ne $volume.accessMode "ReadWriteMany") }}
+{{- fail "every replica needs the files, so files.volume.accessMode must be ReadWriteMany; or set replicas=1, or use files.s3" }}
+{{- end }}
+{{- if and $volume.size (not $volume.existingClaim) }}
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata: {{- include "sandpool.namespaced" (list . "-files") | nindent 2 }}
+  annotations: {helm.sh/resource-policy: keep, argocd.argoproj.io/sync-options: "Delete=false,Prune=false"}
+spec:
+  accessModes: [{{ $volume.accessMode }}]
+  resources:
+    requests: {storage: {{ $volume.size }}}
+  {{- with $volume.storageClassName }}
+  storageClassName: {{ quote . }}
+  {{- end }}
+{{- end }}

@@ -1,0 +1,243 @@
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: analysisprofiles.sandpool.dev
+spec:
+  group: sandpool.dev
+  names:
+    categories:
+    - sandpool
+    kind: AnalysisProfile
+    plural: analysisprofiles
+    shortNames:
+    - ap
+    singular: analysisprofile
+  scope: Namespaced
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .spec.description
+      name: Description
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: A way to analyse files. Clients copy it into an AnalysisJob; the controller never reads it.
+        properties:
+          spec:
+            description: A job's spec without its identity and its sample.
+            properties:
+              backoffLimit:
+                description: As in an AnalysisJob.
+                format: int32
+                maximum: 1000.0
+                minimum: 0.0
+                nullable: true
+                type: integer
+              description:
+                description: What it is for.
+                maxLength: 1024
+                nullable: true
+                type: string
+              priority:
+                description: As in an AnalysisJob.
+                format: int32
+                maximum: 1000.0
+                minimum: -1000.0
+                nullable: true
+                type: integer
+              queueTimeoutSeconds:
+                description: As in an AnalysisJob.
+                format: int32
+                maximum: 2147483647.0
+                minimum: 1.0
+                nullable: true
+                type: integer
+              stages:
+                description: Run in order, each on a fresh VM.
+                items:
+                  properties:
+                    exec:
+                      description: Run a command through the QEMU guest agent, at most once.
+                      nullable: true
+                      properties:
+                        command:
+                          description: The program and its arguments, which no shell interprets. `$(SAMPLE)` becomes the sample's path, if that is an input. Text that is not ASCII needs a pool with `guest.shell`.
+                          items:
+                            maxLength: 8192
+                            type: string
+                          maxItems: 256
+                          minItems: 1
+                          type: array
+                        skipRestOnExitCodes:
+                          description: Exit codes that end the job as succeeded and skip the later stages. Any other code but 0 fails it.
+                          items:
+                            format: int64
+                            type: integer
+                          maxItems: 256
+                          type: array
+                        stdin:
+                          description: Text for the command's standard input.
+                          maxLength: 65536
+                          type: string
+                      required:
+                      - command
+                      type: object
+                    inputs:
+                      description: Files that the VM gets on a disc labelled SANDPOOL and, if its pool has `guest.shell`, in `workDir`.
+                      items:
+                        properties:
+                          from:
+                            description: An output of an earlier stage, as `stage/output`. If that was optional and is missing, so is this.
+                            maxLength: 127
+                            nullable: true
+                            pattern: ^[-a-z0-9]+/[-a-z0-9]+$
+                            type: string
+                          name:
+                            description: Its file name in the guest. The sample's default is its own name, made safe.
+                            maxLength: 64
+                            nullable: true
+                            pattern: ^[A-Za-z0-9_]([A-Za-z0-9._-]*[A-Za-z0-9_-])?$
+                            type: string
+                          sample:
+                            description: The job's sample, which must have a `sha256` and have been uploaded.
+                            type: boolean
+                          sha256:
+                            description: A file that has been uploaded to this namespace.
+                            maxLength: 64
+                            nullable: true
+                            pattern: ^[0-9a-fA-F]{64}$
+                            type: string
+                          text:
+                            description: The file's content, up to 64 KiB.
+                            maxLength: 65536
+                            nullable: true
+                            type: string
+                        type: object
+                        x-kubernetes-validations:
+                        - message: an input needs exactly one of sample, sha256, text and from
+                          rule: '(has(self.sample) && self.sample ? 1 : 0) + (has(self.sha256) ? 1 : 0) + (has(self.text) ? 1 : 0) + (has(self.from) ? 1 : 0) == 1'
+                        - message: an input other than the sample needs a name
+                          rule: has(self.name) || (has(self.sample) && self.sample)
+                      maxItems: 32
+                      type: array
+                    keep:
+                      default: false
+                      description: Hold this VM until the job finishes.
+                      type: boolean
+                    name:
+                      description: A DNS label, unique within the job.
+                      maxLength: 63
+                      pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                      type: string
+                    outputs:
+                      description: Files to read from the guest when the stage ends, also if it fails.
+                      items:
+                        properties:
+                          archive:
+                            description: The path is a folder, to be packed with the guest's `tar`.
+                            type: boolean
+                          maxBytes:
+                            description: 'A longer file is cut, and marked as `truncated`. Default: 64 MiB. The store''s own limit also applies.'
+                            format: int64
+                            minimum: 1.0
+                            nullable: true
+                            type: integer
+                          name:
+                            description: A DNS label, unique within the stage. `stdout`, `stderr` and `screenshots` are taken.
+                            maxLength: 63
+                            pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                            type: string
+                          optional:
+                            description: The stage does not fail for want of it.
+                            type: boolean
+                          path:
+                            description: 'Where it is in the guest: absolute, or relative to the pool''s `guest.workDir`.'
+                            maxLength: 1024
+                            minLength: 1
+                            type: string
+                        required:
+                        - name
+                        - path
+                        type: object
+                      maxItems: 32
+                      type: array
+                    outputsTimeoutSeconds:
+                      description: 'How long reading them may take. Default: 300.'
+                      format: int32
+                      maximum: 86400.0
+                      minimum: 1.0
+                      nullable: true
+                      type: integer
+                    pool:
+                      description: The VmPool to lease from.
+                      maxLength: 253
+                      pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                      type: string
+                    staleLeaseSeconds:
+                      description: Shortens the pool's stale window for this worker. It never lengthens it.
+                      format: int32
+                      maximum: 2147483647.0
+                      minimum: 2.0
+                      nullable: true
+                      type: integer
+                    timed:
+                      description: The guest does its own work, for a fixed time.
+                      nullable: true
+                      properties:
+                        seconds:
+                          description: The stage succeeds this long after hand-over.
+                          format: int32
+                          maximum: 2147483647.0
+                          minimum: 0.0
+                          type: integer
+                      required:
+                      - seconds
+                      type: object
+                    timeoutSeconds:
+                      description: 'Fail the stage this long after hand-over. Default: 3600 for `exec`, otherwise never.'
+                      format: int32
+                      maximum: 2147483647.0
+                      minimum: 1.0
+                      nullable: true
+                      type: integer
+                    worker:
+                      description: A program outside uses the VM. It heartbeats by changing the annotation `sandpool.dev/heartbeat`, and ends the stage by setting `finish.sandpool.dev/<stage>` to `succeeded`, `failed` or `skip-rest`.
+                      nullable: true
+                      type: object
+                  required:
+                  - name
+                  - pool
+                  type: object
+                  x-kubernetes-validations:
+                  - message: 'a stage needs exactly one of timed, exec and worker (write `worker: {}`, with the braces)'
+                    rule: '(has(self.timed) ? 1 : 0) + (has(self.exec) ? 1 : 0) + (has(self.worker) ? 1 : 0) == 1'
+                maxItems: 16
+                minItems: 1
+                type: array
+                x-kubernetes-validations:
+                - message: stage names must be unique
+                  rule: self.all(a, self.exists_one(b, b.name == a.name))
+              ttlSecondsAfterFinished:
+                description: As in an AnalysisJob.
+                format: int32
+                maximum: 2147483647.0
+                minimum: 0.0
+                nullable: true
+                type: integer
+            required:
+            - stages
+            type: object
+            x-kubernetes-validations:
+            - fieldPath: .queueTimeoutSeconds
+              message: required when a stage has keep, since jobs that hold one VM and wait for another can block each other
+              rule: has(self.queueTimeoutSeconds) || !self.stages.exists(s, s.keep)
+        required:
+        - spec
+        title: AnalysisProfile
+        type: object
+    served: true
+    storage: true

@@ -1,0 +1,29 @@
+# sandpool submit invoice.exe --profile triage --wait --output-dir out/
+# The pool needs guest.shell and guest.discStorage.
+apiVersion: sandpool.dev/v1alpha1
+kind: AnalysisProfile
+metadata:
+  name: triage
+spec:
+  description: Describes a file, then runs it in a second VM and keeps what it drops
+  ttlSecondsAfterFinished: 604800
+  stages:
+    - name: static
+      pool: linux
+      inputs:
+        - {sample: true}
+        - name: describe.sh
+          text: |
+            echo "bytes: $(wc -c <"$1")"
+            strings "$1" | grep -Eo 'https?://[^ "]+' | sed 's/^/url: /'
+      exec: {command: [sh, -c, 'sh describe.sh "$0" >report.txt', $(SAMPLE)]}
+      outputs:
+        - {name: report, path: report.txt}
+    - name: detonate
+      pool: linux
+      inputs:
+        - {sample: true}
+        - {name: static.txt, from: static/report}
+      exec: {command: [sh, -c, 'cat static.txt; timeout 60 "$0"; ls /tmp', $(SAMPLE)]}
+      outputs:
+        - {name: dropped, path: /tmp, archive: true, optional: true}

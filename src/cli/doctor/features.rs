@@ -1,0 +1,86 @@
+//! What doctor checks only for those who use it.
+
+use super::Findings;
+use crate::api::pool::{VmPool, VmPoolSpec};
+use crate::kubernetes::access::Access;
+use crate::kubernetes::code;
+use crate::proxmox::Client;
+use crate::store::pools::Source;
+use hyper::Method;
+use serde::de::IgnoredAny;
+
+pub struct Privilege {
+    pub feature: &'static str,
+    pub name: &'static str,
+    pub path: String,
+}
+
+fn disc_storage(spec: &VmPoolSpec) -> Option<&String> {
+    spec.guest.as_ref()?.disc_storage.as_ref()
+}
+
+/// Those that the pool's features add. `clones` is the path under which its VMs are.
+pub fn privileges(spec: &VmPoolSpec, clones: &str) -> Vec<Privilege> {
+    let mut needed = Vec::new();
+    let mut need = |feature, name, path: &str| needed.push(Privilege { feature, name, path: path.into() });
+    if let Some(storage) = disc_storage(spec) {
+        need("spec.guest.discStorage", "VM.Config.CDROM", clones);
+        for name in ["Datastore.AllocateTemplate", "Datastore.Allocate", "Datastore.Audit"] {
+            need("spec.guest.discStorage", name, &format!("/storage/{storage}"));
+        }
+    }
+    needed
+}
+
+/// Returns whether files can be used.
+pub async fn check_access(access: &Access, pools: &[VmPool], findings: &mut Findings) -> bool {
+    let is_needed = pools.iter().any(|pool| disc_storage(&pool.spec).is_some());
+    let nothing = [(); 0];
+    match access.ask::<IgnoredAny>(Method::GET, "", &nothing).await {
+        Ok(_) => findings.add("ok", "access API", "answers"),
+        Err(error) if code(&error) == Some(404) && !is_needed => return false,
+        Err(error) => {
+            let cure = "see kubectl describe apiservice v1alpha1.access.sandpool.dev";
+            findings.add(
+                "fault",
+                "access API",
+                format!("{}; {cure}", error.to_string().trim_end_matches("; try sandpool doctor")),
+            );
+            return false;
+        }
+    }
+    let no_file = format!("/namespaces/{}/files/{:064}/proxy", access.namespace, 0);
+    let Err(error) = access.ask::<IgnoredAny>(Method::GET, &no_file, &nothing).await else { return true };
+    match code(&error) {
+        Some(404) => findings.add("ok", "file store", "answers"),
+        Some(501) if !is_needed => findings.add("ok", "file store", "none is configured, and no pool takes inputs"),
+        _ => findings.cannot_tell("file store", &error),
+    }
+    code(&error) == Some(404)
+}
+
+pub async fn check_disc_storage(
+    client: &Client,
+    pool: &VmPool,
+    sources: &[Source],
+    subject: &str,
+    findings: &mut Findings,
+) {
+    let Some(storage) = disc_storage(&pool.spec) else { return };
+    for Source { node, .. } in sources {
+        match client.images(node, storage).await {
+            Err(error) => findings.add(
+                "fault",
+                subject,
+                format!("cannot use spec.guest.discStorage on {node}: {}", error.advice()),
+            ),
+            Ok(names) if names.iter().all(|name| name.starts_with("sandpool-")) => {}
+            Ok(_) => {
+                let message = format!(
+                    "storage {storage} on {node} has other images, which the token can delete; give sandpool a storage of its own"
+                );
+                findings.add("warning", subject, message);
+            }
+        }
+    }
+}

@@ -1,0 +1,153 @@
+//! Files to and from the access API, with progress, resumption and checked hashes.
+
+use super::terminal::printable;
+use crate::api::files::File;
+use crate::kubernetes::access::Access;
+use crate::kubernetes::code;
+use crate::model::digest::{Digest, is_sha256};
+use crate::model::pace::backoff;
+use anyhow::{Context, Result, anyhow, ensure};
+use axum::body::Body;
+use futures::TryStreamExt;
+use http_body_util::BodyExt;
+use hyper::{Method, StatusCode, header};
+use indicatif::{ProgressBar, ProgressStyle};
+use std::io::{BufReader, Seek, Write};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+use tokio_util::io::ReaderStream;
+
+/// With their pauses, these outlast a controller's restart.
+const TRIES: u32 = 10;
+const BUFFER: usize = 256 << 10;
+
+/// A file on this machine, as it was when it was read.
+#[derive(Clone)]
+pub struct Local {
+    pub path: PathBuf,
+    pub name: String,
+    pub sha256: String,
+    pub bytes: u64,
+}
+
+impl Local {
+    pub fn read(path: &Path) -> Result<Self> {
+        let read = || {
+            ensure!(path.metadata()?.is_file(), "it is not a regular file");
+            Ok(Digest::read(BufReader::with_capacity(BUFFER, std::fs::File::open(path)?))?)
+        };
+        let digest = read().with_context(|| format!("cannot read {}", path.display()))?;
+        let name = path.file_name().unwrap_or_default().to_string_lossy().into();
+        Ok(Self { path: path.into(), name, sha256: digest.sha256(), bytes: digest.bytes })
+    }
+}
+
+/// The files that are named, and the regular files in the folders that are named. Links within a folder are passed over,
+/// since a folder of samples may have come from an attacker.
+pub fn find(paths: &[PathBuf]) -> Result<Vec<PathBuf>> {
+    let mut files = Vec::new();
+    for path in paths {
+        if !path.is_dir() {
+            files.push(path.clone());
+            continue;
+        }
+        let entries = path.read_dir().and_then(Iterator::collect::<Result<Vec<_>, _>>);
+        let entries = entries.with_context(|| format!("cannot read {}", path.display()))?;
+        let plain = entries.iter().filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_file() || kind.is_dir()));
+        let mut within: Vec<PathBuf> = plain.map(|entry| entry.path()).collect();
+        within.sort();
+        files.extend(find(&within)?);
+    }
+    Ok(files)
+}
+
+fn progress(name: &str, bytes: u64) -> ProgressBar {
+    let style = ProgressStyle::with_template("{msg:30!} [{bar:30}] {bytes}/{total_bytes} {bytes_per_sec}");
+    let bar = ProgressBar::new(bytes).with_message(printable(name)).with_finish(indicatif::ProgressFinish::AndClear);
+    bar.with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()).progress_chars("#> "))
+}
+
+fn request(method: Method, namespace: &str, sha256: &str) -> hyper::http::request::Builder {
+    Access::request(method, &format!("/namespaces/{namespace}/files/{sha256}/proxy"))
+}
+
+/// What no other try can mend.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+struct Final(String);
+
+async fn persist<T>(mut attempt: impl AsyncFnMut() -> Result<T>) -> Result<T> {
+    let mut failures = 0;
+    loop {
+        match attempt().await {
+            Err(error)
+                if failures < TRIES
+                    && !error.is::<Final>()
+                    && matches!(code(&error), None | Some(429 | 500 | 502..)) =>
+            {
+                tokio::time::sleep(backoff(failures, Duration::from_secs(3))).await;
+                failures += 1;
+            }
+            done => return done,
+        }
+    }
+}
+
+/// Returns whether the file had to be sent.
+pub async fn upload(access: &Access, file: &Local) -> Result<bool> {
+    let request = |method| request(method, &access.namespace, &file.sha256);
+    let attempt = async || {
+        let known = access.exchange(request(Method::HEAD).body(Body::empty())?).await?;
+        let limit =
+            known.headers().get("sandpool-max-file-bytes").and_then(|limit| limit.to_str().ok()?.parse::<u64>().ok());
+        match (known.status(), limit) {
+            (StatusCode::OK, _) => return Ok(false),
+            (StatusCode::NOT_FOUND, Some(limit)) if file.bytes > limit => {
+                return Err(Final(crate::objects::Error::TooLarge(limit).to_string()).into());
+            }
+            (StatusCode::NOT_FOUND, Some(_)) => {}
+            // Only an answer with a body says why.
+            (status, _) => {
+                let refusal = access.send(request(Method::GET).body(Body::empty())?).await.err();
+                return Err(refusal
+                    .filter(|error| code(error) == Some(status.as_u16()))
+                    .unwrap_or(anyhow!("the access API answered {status}")));
+            }
+        }
+        let bar = progress(&file.name, file.bytes);
+        let content = ReaderStream::with_capacity(tokio::fs::File::open(&file.path).await?, BUFFER);
+        let body = Body::from_stream(content.inspect_ok(move |chunk| bar.inc(chunk.len() as u64)));
+        access.send(request(Method::PUT).header(header::CONTENT_LENGTH, file.bytes).body(body)?).await?;
+        Ok(true)
+    };
+    persist(attempt).await.with_context(|| format!("cannot upload {}", file.path.display()))
+}
+
+/// Completes `target`, which may hold the start of the file already. If that proves wrong, it is fetched whole.
+pub async fn download(access: &Access, namespace: &str, file: &File, target: &mut std::fs::File) -> Result<()> {
+    ensure!(is_sha256(&file.sha256), "the job's status has no valid hash for it");
+    let (bytes, bar) = (file.bytes.unsigned_abs(), progress(&file.name, file.bytes.unsigned_abs()));
+    let local = |error: std::io::Error| Final(format!("cannot write it: {error}"));
+    let attempt = async || {
+        target.rewind().map_err(local)?;
+        let mut digest = Digest::read(BufReader::with_capacity(BUFFER, &*target)).map_err(local)?;
+        let is_resumed = digest.bytes > 0;
+        if digest.bytes < bytes {
+            let rest = request(Method::GET, namespace, &file.sha256)
+                .header(header::RANGE, format!("bytes={}-{}", digest.bytes, bytes - 1));
+            let mut chunks = access.send(rest.body(Body::empty())?).await?.into_body().into_data_stream();
+            while let Some(chunk) = chunks.try_next().await? {
+                target.write_all(&chunk).map_err(local)?;
+                digest.update(&chunk);
+                bar.set_position(digest.bytes);
+            }
+        }
+        if digest.sha256() == file.sha256 {
+            return Ok(());
+        }
+        target.set_len(0).map_err(local)?;
+        let why = "what the store sent has another hash than the job's status";
+        Err(if is_resumed { anyhow!(why) } else { Final(why.into()).into() })
+    };
+    persist(attempt).await
+}

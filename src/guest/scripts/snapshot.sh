@@ -1,0 +1,35 @@
+# shellcheck shell=sh disable=SC2154
+# Copies up to $limit bytes of the file or folder that standard input names into $parts, in pieces of $piece bytes.
+# The copy can neither block nor change while it is read. Prints its size and SHA-256.
+missing() {
+  echo "sandpool missing $1"
+  exit 0
+}
+content() {
+  if [ -n "$archive" ]; then tar -c -f - --exclude .sandpool -C "$path" . 2>/dev/null; else cat <"$path"; fi
+}
+
+set -e
+path=$(base64 -d && echo .)
+path=${path%.}
+mkdir -p "$parts"
+cd "$work"
+[ -e "$path" ] || missing "it does not exist"
+if [ -n "$archive" ]; then
+  [ -d "$path" ] || missing "it is not a folder"
+else
+  [ ! -d "$path" ] || missing "it is a folder; set archive"
+  [ -f "$path" ] || missing "it is not a regular file"
+  head -c 1 <"$path" >/dev/null || missing "it cannot be read"
+fi
+content | head -c "$limit" >"$parts/whole"
+cd "$parts"
+bytes=$(($(wc -c <whole)))
+[ -z "$archive" ] || [ "$bytes" -gt 0 ] || missing "the guest's tar failed"
+number=0
+while [ $((number * piece)) -lt "$bytes" ]; do
+  dd if=whole of="$number" bs="$piece" skip="$number" count=1 2>/dev/null
+  number=$((number + 1))
+done
+echo "sandpool copied $bytes $(sha256sum <whole)"
+rm whole

@@ -1,0 +1,93 @@
+//! The access API: the only door to files and history. Kubernetes has authenticated and authorised each request by
+//! its path, so a path is never normalised, and only the API server may call.
+//!
+//! An APIService that is down blocks the deletion of every namespace. So discovery depends on nothing, and no resource
+//! offers `delete`.
+
+pub mod callers;
+mod files;
+mod leases;
+
+use crate::api::{ACCESS, is_name};
+use crate::library::Library;
+use crate::runtime::metrics::Metrics;
+use crate::store::history::Outsider;
+use crate::store::{self, Reader};
+use axum::http::StatusCode;
+use axum::response::{IntoResponse, Response};
+use axum::routing::{get, post};
+use axum::{Json, Router};
+use serde_json::{Value, json};
+use std::sync::Arc;
+
+#[derive(Clone)]
+pub struct Access {
+    pub library: Library,
+    pub reader: Reader,
+    pub outsider: Outsider,
+    pub metrics: Arc<Metrics>,
+}
+
+impl Access {
+    pub fn routes(self) -> Router {
+        let at = |path: &str| format!("{ACCESS}{path}");
+        Router::new()
+            .route(ACCESS, get(Json(discovery())))
+            .route(
+                &at("/namespaces/{namespace}/files/{sha256}/proxy"),
+                get(files::read).head(files::look).put(files::write),
+            )
+            .route(&at("/leaserecords"), get(leases::of_cluster))
+            .route(&at("/namespaces/{namespace}/leaserecords"), get(leases::of_namespace))
+            .route(&at("/vmpools/{pool}/sizing"), get(leases::sizing))
+            .route(&at("/vmpools/{pool}/release"), post(leases::release))
+            .fallback(async || Refusal(StatusCode::NOT_FOUND, "the access API has no such path".into()))
+            .with_state(self)
+    }
+}
+
+fn discovery() -> Value {
+    let resources = [
+        ("leaserecords", "LeaseRecord", true, &["list"][..]),
+        ("files/proxy", "File", true, &["get", "update"]),
+        ("vmpools/sizing", "Sizing", false, &["get"]),
+        ("vmpools/release", "Release", false, &["create"]),
+    ];
+    let resources = resources.map(|(name, kind, namespaced, verbs)| {
+        json!({"name": name, "singularName": "", "kind": kind, "namespaced": namespaced, "verbs": verbs})
+    });
+    json!({"apiVersion": "v1", "kind": "APIResourceList", "groupVersion": group_version(), "resources": resources})
+}
+
+fn group_version() -> &'static str {
+    ACCESS.trim_start_matches("/apis/")
+}
+
+/// An answer in the form that kubectl shows as an error.
+struct Refusal(StatusCode, String);
+
+type Answer<T> = Result<T, Refusal>;
+
+fn bad_request(why: impl std::fmt::Display) -> Refusal {
+    Refusal(StatusCode::BAD_REQUEST, why.to_string())
+}
+
+fn name(text: &str) -> Answer<&str> {
+    is_name(text).then_some(text).ok_or_else(|| bad_request("that is not a name that Kubernetes allows"))
+}
+
+impl IntoResponse for Refusal {
+    fn into_response(self) -> Response {
+        let Self(code, message) = self;
+        let reason = code.canonical_reason().unwrap_or_default().replace(' ', "");
+        let status = json!({"apiVersion": "v1", "kind": "Status", "status": "Failure", "code": code.as_u16(), "reason": reason, "message": message});
+        (code, Json(status)).into_response()
+    }
+}
+
+impl From<store::Error> for Refusal {
+    fn from(error: store::Error) -> Self {
+        tracing::warn!("the access API cannot answer: {error}");
+        Self(StatusCode::SERVICE_UNAVAILABLE, "sandpool's database cannot be used just now; try again".into())
+    }
+}

@@ -1,0 +1,92 @@
+//! `files/SHA256/proxy`. It is the subresource `proxy` because the API server cuts any other request after a minute.
+
+use super::{Access, Answer, Refusal, bad_request, name};
+use crate::library;
+use crate::model::digest::is_sha256;
+use crate::objects;
+use axum::body::Body;
+use axum::extract::{Path, State};
+use axum::http::{HeaderMap, StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use futures::TryStreamExt;
+use headers::{ContentLength, HeaderMapExt};
+use std::ops::{Bound, Range};
+
+type FilePath = Path<(String, String)>;
+
+/// Whatever a file is, no browser is to show it.
+const AS_A_DOWNLOAD: [(header::HeaderName, &str); 4] = [
+    (header::CONTENT_TYPE, "application/octet-stream"),
+    (header::CONTENT_DISPOSITION, "attachment"),
+    (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
+    (header::ACCEPT_RANGES, "bytes"),
+];
+
+fn file(Path((namespace, sha256)): &FilePath) -> Answer<(&str, &str)> {
+    match is_sha256(sha256) {
+        true => Ok((name(namespace)?, sha256)),
+        false => Err(bad_request("a file's name is its SHA-256, as 64 digits of lower-case hex")),
+    }
+}
+
+/// Also tells the limit on size, so that a client need not send a file to learn of it.
+pub async fn look(State(access): State<Access>, path: FilePath) -> Response {
+    let found = async {
+        let (namespace, sha256) = file(&path)?;
+        let bytes = access.library.reserve(namespace, sha256).await?;
+        Answer::Ok((AS_A_DOWNLOAD, [(header::CONTENT_LENGTH, bytes)]))
+    };
+    ([("sandpool-max-file-bytes", access.library.max_bytes)], found.await).into_response()
+}
+
+pub async fn read(State(access): State<Access>, path: FilePath, headers: HeaderMap) -> Answer<Response> {
+    let (namespace, sha256) = file(&path)?;
+    let size = access.library.size(namespace, sha256).await?;
+    let asked = headers.typed_get().map(|asked| range(&asked, size)).transpose()?;
+    let range = asked.clone().unwrap_or(0..size);
+    let chunks = access.library.read(namespace, sha256, range.clone()).await?;
+    let counted = chunks.inspect_ok(move |chunk| access.metrics.moved("downloaded", chunk.len() as u64));
+    let whole = (AS_A_DOWNLOAD, [(header::CONTENT_LENGTH, range.end - range.start)], Body::from_stream(counted));
+    Ok(match asked {
+        None => whole.into_response(),
+        Some(Range { start, end }) => {
+            (StatusCode::PARTIAL_CONTENT, [(header::CONTENT_RANGE, format!("bytes {start}-{}/{size}", end - 1))], whole)
+                .into_response()
+        }
+    })
+}
+
+fn range(asked: &headers::Range, size: u64) -> Answer<Range<u64>> {
+    let range = asked.satisfiable_ranges(size).next().map(|bounds| match bounds {
+        (Bound::Included(first), Bound::Included(last)) => first..last.saturating_add(1).min(size),
+        (Bound::Included(first), _) => first..size,
+        _ => 0..size,
+    });
+    let beyond = || Refusal(StatusCode::RANGE_NOT_SATISFIABLE, format!("the file has only {size} bytes"));
+    range.filter(|range| !range.is_empty()).ok_or_else(beyond)
+}
+
+pub async fn write(State(access): State<Access>, path: FilePath, headers: HeaderMap, body: Body) -> Answer<StatusCode> {
+    let ((namespace, sha256), limit) = (file(&path)?, access.library.max_bytes);
+    if headers.typed_get().is_some_and(|ContentLength(bytes)| bytes > limit) {
+        return Err(library::Error::from(objects::Error::TooLarge(limit)).into());
+    }
+    let chunks = Box::pin(body.into_data_stream().map_err(std::io::Error::other));
+    access.metrics.moved("uploaded", access.library.put(namespace, sha256, chunks).await?);
+    Ok(StatusCode::CREATED)
+}
+
+impl From<library::Error> for Refusal {
+    fn from(error: library::Error) -> Self {
+        use library::Error::*;
+        let code = match error {
+            Database(error) => return error.into(),
+            NotConfigured => StatusCode::NOT_IMPLEMENTED,
+            Store(objects::Error::Missing) => StatusCode::NOT_FOUND,
+            Store(objects::Error::TooLarge(_)) => StatusCode::PAYLOAD_TOO_LARGE,
+            Store(objects::Error::WrongHash(_) | objects::Error::BrokenOff(_)) => StatusCode::BAD_REQUEST,
+            Store(objects::Error::Unavailable(_)) | BeingRemoved => StatusCode::SERVICE_UNAVAILABLE,
+        };
+        Self(code, error.to_string())
+    }
+}

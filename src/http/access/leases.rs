@@ -1,0 +1,90 @@
+//! History, sizing, and the release of a lease that no job holds.
+
+use super::{Access, Answer, Refusal, bad_request, group_version, name};
+use crate::store::history::{Cursor, Filter, Record};
+use crate::views::sizing::{self, Advice, Question};
+use axum::Json;
+use axum::extract::{Path, RawQuery, State};
+use axum::http::StatusCode;
+use jiff::Timestamp;
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+
+const LONGEST_PAGE: u32 = 1000;
+
+#[derive(Deserialize)]
+struct Paging {
+    limit: Option<u32>,
+    r#continue: Option<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Granted {
+    vmid: i32,
+    granted_at: Timestamp,
+}
+
+fn parse<T: DeserializeOwned>(RawQuery(query): &RawQuery) -> Answer<T> {
+    serde_urlencoded::from_str(query.as_deref().unwrap_or_default())
+        .map_err(|error| bad_request(format!("cannot read the query: {error}")))
+}
+
+pub async fn of_cluster(State(access): State<Access>, query: RawQuery) -> Answer<Json<Value>> {
+    let filter: Filter = parse(&query)?;
+    filter.namespace.as_deref().map(name).transpose()?;
+    page(&access, &filter, parse(&query)?).await
+}
+
+pub async fn of_namespace(
+    State(access): State<Access>,
+    Path(namespace): Path<String>,
+    query: RawQuery,
+) -> Answer<Json<Value>> {
+    page(&access, &Filter { namespace: Some(name(&namespace)?.into()), ..parse(&query)? }, parse(&query)?).await
+}
+
+async fn page(access: &Access, filter: &Filter, paging: Paging) -> Answer<Json<Value>> {
+    let limit = paging.limit.filter(|limit| *limit > 0).unwrap_or(LONGEST_PAGE).min(LONGEST_PAGE) as usize;
+    let read_cursor = |token: &str| cursor(token).ok_or_else(|| bad_request("continue is not from an earlier page"));
+    let before = paging.r#continue.as_deref().filter(|token| !token.is_empty()).map(read_cursor).transpose()?;
+    let mut records = access.reader.history(filter, before, limit as i64 + 1).await?;
+    let has_more = records.len() > limit;
+    records.truncate(limit);
+    let item = |record: &Record| {
+        let mut item = json!(record);
+        let created = crate::api::conditions::time(record.granted_at);
+        item["metadata"] = json!({"name": token(record), "namespace": record.namespace, "creationTimestamp": created});
+        item
+    };
+    let metadata = json!({"continue": records.last().filter(|_| has_more).map(token).unwrap_or_default()});
+    let items = Value::from_iter(records.iter().map(item));
+    Ok(Json(json!({"apiVersion": group_version(), "kind": "LeaseRecordList", "metadata": metadata, "items": items})))
+}
+
+fn token(record: &Record) -> String {
+    format!("{}-{}", record.vmid, record.granted_at.as_microsecond())
+}
+
+fn cursor(token: &str) -> Option<Cursor> {
+    let (vmid, micros) = token.split_once('-')?;
+    Some((Timestamp::from_microsecond(micros.parse().ok()?).ok()?, vmid.parse().ok()?))
+}
+
+pub async fn sizing(State(access): State<Access>, Path(pool): Path<String>, query: RawQuery) -> Answer<Json<Advice>> {
+    let question: Question = parse(&query)?;
+    let (pools, demand) =
+        (access.reader.pools_in_service().await?, access.reader.demand(name(&pool)?, question.since()).await?);
+    // A long history takes seconds to replay, which the loops must not wait for.
+    let advice = tokio::task::spawn_blocking(move || sizing::advise(&pool, &pools, &demand, &question)).await;
+    advice.map_err(bad_request)?.map(Json).map_err(|why| Refusal(StatusCode::UNPROCESSABLE_ENTITY, why.to_string()))
+}
+
+pub async fn release(State(access): State<Access>, Path(pool): Path<String>, query: RawQuery) -> Answer<Json<Value>> {
+    let Granted { vmid, granted_at } = parse(&query)?;
+    match access.outsider.release(name(&pool)?, (granted_at, vmid)).await? {
+        true => Ok(Json(json!({"apiVersion": "v1", "kind": "Status", "status": "Success"}))),
+        false => Err(Refusal(StatusCode::CONFLICT, "that lease has ended, or is a job's".into())),
+    }
+}

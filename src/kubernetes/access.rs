@@ -1,0 +1,92 @@
+//! A client of the access API. It is made from kube's parts, since kube's own client cannot stream a request.
+
+use super::Refusal;
+use crate::api::ACCESS;
+use anyhow::{Result, anyhow};
+use axum::body::Body;
+use http_body_util::{BodyExt, Limited};
+use hyper::body::Incoming;
+use hyper::http::request::Builder;
+use hyper::{Method, Request, Response};
+use hyper_timeout::TimeoutConnector;
+use hyper_util::rt::TokioExecutor;
+use kube::Config;
+use kube::client::ConfigExt;
+use kube::core::Status;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use std::time::Duration;
+use tower::util::BoxCloneSyncService;
+use tower::{BoxError, ServiceBuilder, ServiceExt};
+
+/// A transfer may take any time, as long as it is never silent for this long.
+const SILENCE: Duration = Duration::from_secs(90);
+const LONGEST_ANSWER: usize = 64 << 20;
+
+#[derive(Clone)]
+pub struct Access {
+    service: BoxCloneSyncService<Request<Body>, Response<Incoming>, BoxError>,
+    pub namespace: String,
+}
+
+impl Access {
+    pub fn new(config: &Config) -> Result<Self> {
+        let mut tcp = hyper_util::client::legacy::connect::HttpConnector::new();
+        tcp.enforce_http(false);
+        tcp.set_nodelay(true);
+        let mut connector = TimeoutConnector::new(config.rustls_https_connector_with_connector(tcp)?);
+        connector.set_connect_timeout(Some(super::DEADLINE));
+        connector.set_read_timeout(Some(SILENCE));
+        connector.set_write_timeout(Some(SILENCE));
+        connector.set_reset_reader_on_write(true);
+        let service = ServiceBuilder::new()
+            .layer(config.base_uri_layer())
+            .option_layer(config.auth_layer()?)
+            .layer(config.extra_headers_layer()?)
+            .map_err(BoxError::from)
+            .service(hyper_util::client::legacy::Client::builder(TokioExecutor::new()).build(connector));
+        Ok(Self { service: BoxCloneSyncService::new(service), namespace: config.default_namespace.clone() })
+    }
+
+    /// `path` must be made of names that have been checked.
+    pub fn request(method: Method, path: &str) -> Builder {
+        Request::builder().method(method).uri(format!("{ACCESS}{path}"))
+    }
+
+    /// Whatever the status of the answer.
+    pub async fn exchange(&self, request: Request<Body>) -> Result<Response<Incoming>> {
+        self.service
+            .clone()
+            .oneshot(request)
+            .await
+            .map_err(|error| anyhow!("cannot reach Kubernetes: {:#}", anyhow!(error)))
+    }
+
+    pub async fn send(&self, request: Request<Body>) -> Result<Response<Incoming>> {
+        let response = self.exchange(request).await?;
+        let code = response.status().as_u16();
+        if code < 300 {
+            return Ok(response);
+        }
+        let body = collect(response).await.unwrap_or_default();
+        // The API server's own answers about a missing or unavailable APIService are plain text.
+        let status = serde_json::from_slice(&body).unwrap_or_else(|_| {
+            let why = if code == 404 {
+                "is not installed; set the chart's api.enabled"
+            } else {
+                "is not available; try sandpool doctor"
+            };
+            Status { code, message: format!("sandpool's access API {why}"), ..Status::default() }
+        });
+        Err(Refusal(Box::new(status)).into())
+    }
+
+    pub async fn ask<T: DeserializeOwned>(&self, method: Method, path: &str, query: &impl Serialize) -> Result<T> {
+        let request = Self::request(method, &format!("{path}?{}", serde_urlencoded::to_string(query)?));
+        Ok(serde_json::from_slice(&collect(self.send(request.body(Body::empty())?).await?).await?)?)
+    }
+}
+
+pub async fn collect(response: Response<Incoming>) -> Result<bytes::Bytes> {
+    Ok(Limited::new(response.into_body(), LONGEST_ANSWER).collect().await.map_err(|error| anyhow!(error))?.to_bytes())
+}

@@ -1,0 +1,86 @@
+//! The files of each namespace: their content in the file store, and their catalogue in the database.
+//!
+//! A file's row is written before its content and removed after it, so no content is ever forgotten.
+
+use crate::objects::{self, Bucket, Chunks};
+use crate::store::{self, files::Catalogue};
+use std::ops::Range;
+use std::sync::Arc;
+use tokio::sync::Semaphore;
+
+/// Bounds the memory that uploads take.
+const UPLOADS: usize = 6;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("the controller has no file store; set the chart's files.s3 or files.volume, or --files-url")]
+    NotConfigured,
+    #[error("the file is being removed as unused; try again in a moment")]
+    BeingRemoved,
+    #[error(transparent)]
+    Store(#[from] objects::Error),
+    #[error(transparent)]
+    Database(#[from] store::Error),
+}
+
+#[derive(Clone)]
+pub struct Library {
+    pub bucket: Option<Bucket>,
+    pub max_bytes: u64,
+    catalogue: Catalogue,
+    uploads: Arc<Semaphore>,
+}
+
+impl Library {
+    pub fn new(bucket: Option<Bucket>, catalogue: Catalogue, max_bytes: u64) -> Self {
+        Self { bucket, max_bytes, catalogue, uploads: Arc::new(Semaphore::new(UPLOADS)) }
+    }
+
+    fn bucket(&self) -> Result<&Bucket, Error> {
+        self.bucket.as_ref().ok_or(Error::NotConfigured)
+    }
+
+    pub async fn put(&self, namespace: &str, sha256: &str, chunks: Chunks) -> Result<u64, Error> {
+        let (this, namespace, sha256) = (self.clone(), namespace.to_owned(), sha256.to_owned());
+        // In a task of its own, which cleans up after itself even if the caller goes away.
+        let put = tokio::spawn(async move {
+            let (bucket, _turn) = (this.bucket()?, this.uploads.acquire().await);
+            this.note(&namespace, &sha256, None).await?;
+            let bytes = bucket.put(&namespace, &sha256, chunks, this.max_bytes).await?;
+            this.note(&namespace, &sha256, Some(bytes)).await?;
+            Ok(bytes)
+        });
+        put.await.map_err(|error| objects::Error::Unavailable(error.to_string()))?
+    }
+
+    pub async fn put_bytes(&self, namespace: &str, content: Vec<u8>) -> Result<String, Error> {
+        let sha256 = crate::model::digest::sha256(&content);
+        self.put(namespace, &sha256, Box::pin(futures::stream::iter([Ok(content.into())]))).await?;
+        Ok(sha256)
+    }
+
+    async fn note(&self, namespace: &str, sha256: &str, bytes: Option<u64>) -> Result<(), Error> {
+        self.catalogue.note(namespace, sha256, bytes).await?.then_some(()).ok_or(Error::BeingRemoved)
+    }
+
+    pub async fn size(&self, namespace: &str, sha256: &str) -> Result<u64, Error> {
+        Ok(self.bucket()?.size(namespace, sha256).await?)
+    }
+
+    /// The size of a file that someone is about to use, and which is therefore kept for another day.
+    pub async fn reserve(&self, namespace: &str, sha256: &str) -> Result<u64, Error> {
+        let bytes = self.size(namespace, sha256).await?;
+        self.note(namespace, sha256, Some(bytes)).await?;
+        Ok(bytes)
+    }
+
+    pub async fn read(&self, namespace: &str, sha256: &str, range: Range<u64>) -> Result<Chunks, Error> {
+        Ok(self.bucket()?.read(namespace, sha256, range).await?)
+    }
+
+    /// For a file whose content has turned out to be gone or spoilt.
+    pub async fn remove(&self, namespace: &str, sha256: &str) -> Result<(), Error> {
+        self.bucket()?.delete(namespace, sha256).await?;
+        Ok(self.catalogue.forget(namespace, sha256).await?)
+    }
+}

@@ -1,0 +1,143 @@
+//! Which files a stage gets, and under which names. A sample's name is chosen by whoever wrote the malware.
+
+use crate::api::files::{File, Input};
+use crate::api::job::{AnalysisJobSpec, Exec, Sample, Stage};
+
+pub const SAMPLE: &str = "$(SAMPLE)";
+pub const STREAMS: [&str; 2] = ["stdout", "stderr"];
+pub const SCREENSHOTS: &str = "screenshots";
+
+/// Joliet allows 64 characters. A few are spared for making a name unique.
+const LONGEST_NAME: usize = 56;
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Content {
+    Text(String),
+    /// By its SHA-256.
+    Stored(String),
+}
+
+/// A name that is a plain file name on every system, and a plain word in every shell. It keeps its extension.
+pub fn safe_name(hostile: &str) -> String {
+    let last_part = hostile.rsplit(['/', '\\']).next().unwrap_or_default();
+    let is_plain = |c: char| (c.is_alphanumeric() && c.len_utf16() == 1) || "._-".contains(c);
+    let plain: String =
+        last_part.trim_end_matches(['.', ' ']).chars().map(|c| if is_plain(c) { c } else { '_' }).collect();
+    let (stem, extension) = match plain.rsplit_once('.') {
+        Some((stem, extension)) if extension.chars().count() <= 16 => (stem, format!(".{extension}")),
+        _ => (&*plain, String::new()),
+    };
+    let stem: String = stem.chars().take(LONGEST_NAME - extension.chars().count()).collect();
+    match format!("{}{extension}", stem.trim_end_matches('.')) {
+        name if name.is_empty() => "sample".into(),
+        name if name.starts_with(['.', '-']) || is_device(&name) => format!("_{name}"),
+        name => name,
+    }
+}
+
+/// Windows takes these for devices, whatever their extension.
+pub fn is_device(name: &str) -> bool {
+    let stem = name.split('.').next().unwrap_or_default().to_uppercase();
+    let port = stem.strip_prefix("COM").or(stem.strip_prefix("LPT"));
+    ["CON", "PRN", "AUX", "NUL"].contains(&&*stem)
+        || port.is_some_and(|n| n.chars().count() == 1 && n.starts_with(char::is_numeric))
+}
+
+/// The sample's file name in this stage, if it is an input. It can pass for none of the stage's own files or programs.
+pub fn sample_name(sample: Option<&Sample>, stage: &Stage) -> Option<String> {
+    if let Some(chosen) = &stage.inputs.iter().find(|input| input.sample)?.name {
+        return Some(chosen.clone());
+    }
+    let inputs = stage.inputs.iter().filter_map(|input| input.name.clone());
+    let outputs = stage
+        .outputs
+        .iter()
+        .filter_map(|output| output.path.split(['/', '\\']).find(|part| *part != ".").map(Into::into));
+    // Windows looks for a program in the current folder first.
+    let program = stage.exec.iter().filter_map(|exec| exec.command.first());
+    let programs =
+        program.flat_map(|program| ["", ".exe", ".com", ".bat", ".cmd"].map(|end| format!("{program}{end}")));
+    let taken: Vec<String> = inputs.chain(outputs).chain(programs).map(|name| name.to_lowercase()).collect();
+    let name = safe_name(sample?.name.as_deref().unwrap_or_default());
+    let alternatives = (1..).map(|number| format!("{number}_{name}"));
+    std::iter::once(name.clone()).chain(alternatives).find(|name| !taken.contains(&name.to_lowercase()))
+}
+
+/// `earlier` gives the files of an earlier stage, by its name.
+pub fn content(sample: Option<&Sample>, input: &Input, earlier: impl Fn(&str) -> Vec<File>) -> Option<Content> {
+    if let Some((stage, output)) = input.from.as_ref().and_then(|from| from.split_once('/')) {
+        return earlier(stage).into_iter().find(|file| file.name == output).map(|file| Content::Stored(file.sha256));
+    }
+    let sha256 = if input.sample { sample?.sha256.as_ref() } else { input.sha256.as_ref() };
+    sha256.map(|sha256| Content::Stored(sha256.to_lowercase())).or(input.text.clone().map(Content::Text))
+}
+
+/// Each input's file name and content.
+pub fn inputs(spec: &AnalysisJobSpec, stage: &Stage, earlier: impl Fn(&str) -> Vec<File>) -> Vec<(String, Content)> {
+    let sample = spec.sample.as_ref();
+    let named = |input: &Input| {
+        Some((input.name.clone().or_else(|| sample_name(sample, stage))?, content(sample, input, &earlier)?))
+    };
+    stage.inputs.iter().filter_map(named).collect()
+}
+
+/// The stored files that these stages get, as far as they are known.
+pub fn stored_inputs(spec: &AnalysisJobSpec, stages: &[Stage], earlier: impl Fn(&str) -> Vec<File>) -> Vec<String> {
+    let contents = stages
+        .iter()
+        .flat_map(|stage| &stage.inputs)
+        .filter_map(|input| content(spec.sample.as_ref(), input, &earlier));
+    let stored = contents.filter_map(|content| match content {
+        Content::Stored(sha256) => Some(sha256),
+        Content::Text(_) => None,
+    });
+    std::collections::BTreeSet::from_iter(stored).into_iter().collect()
+}
+
+pub fn needs_store(stage: &Stage) -> bool {
+    !stage.outputs.is_empty() || stage.inputs.iter().any(|input| input.text.is_none())
+}
+
+pub fn with_sample(exec: &Exec, path: &str) -> Exec {
+    Exec { command: exec.command.iter().map(|word| word.replace(SAMPLE, path)).collect(), ..exec.clone() }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use serde_json::json;
+
+    #[test]
+    fn a_hostile_name_becomes_a_plain_one_with_the_same_extension() {
+        let long = format!("{}.exe", "я".repeat(300));
+        for (hostile, safe) in [
+            ("../../a b;$(x).exe", "a_b___x_.exe"),
+            (r"C:\Users\x\CON.exe", "_CON.exe"),
+            ("com¹.tar.gz", "_com¹.tar.gz"),
+            ("счёт.pdf.exe", "счёт.pdf.exe"),
+            ("\u{202e}gpj.exe. ", "_gpj.exe"),
+            ("a.exe:stream", "a.exe_stream"),
+            ("-rf", "_-rf"),
+            (".sandpool", "_.sandpool"),
+            ("..", "sample"),
+            ("😀\n", "__"),
+            (&long, &format!("{}.exe", "я".repeat(52))),
+        ] {
+            assert_eq!(safe_name(hostile), safe);
+        }
+    }
+
+    #[test]
+    fn a_sample_cannot_take_the_name_of_a_script_a_report_or_a_program() {
+        let stage = json!({
+            "name": "a", "pool": "p", "exec": {"command": ["python"]},
+            "inputs": [{"sample": true}, {"name": "triage.py", "text": ""}], "outputs": [{"name": "r", "path": "./report.json"}],
+        });
+        let stage: Stage = serde_json::from_value(stage).unwrap();
+        for (given, name) in
+            [("TRIAGE.py", "1_TRIAGE.py"), ("report.json", "1_report.json"), ("python.exe", "1_python.exe"), ("a", "a")]
+        {
+            assert_eq!(sample_name(Some(&Sample { name: Some(given.into()), sha256: None }), &stage).unwrap(), name);
+        }
+    }
+}

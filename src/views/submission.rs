@@ -1,0 +1,43 @@
+//! The job that analyses a file in a given way.
+
+use crate::api::job::{AnalysisJob, AnalysisJobSpec, Sample};
+use crate::model::digest::sha256;
+use crate::model::files::safe_name;
+use anyhow::{Result, ensure};
+use serde_json::json;
+use uuid::Uuid;
+
+/// Labels the jobs of one submission.
+pub const BATCH: &str = "sandpool.dev/batch";
+
+/// A job's spec or a profile's, ready to be given a sample.
+#[derive(Clone)]
+pub struct Method(pub AnalysisJobSpec);
+
+impl Method {
+    pub fn of(spec: &impl serde::Serialize) -> Result<Self> {
+        let spec: AnalysisJobSpec = serde_json::from_value(json!(spec))?;
+        let takes_sample = spec.stages.iter().flat_map(|stage| &stage.inputs).any(|input| input.sample);
+        ensure!(takes_sample, "no stage would get the file; give one of them inputs: [{{sample: true}}]");
+        ensure!(
+            spec.analysis_id.is_none(),
+            "each file needs an analysisId of its own; remove it, and pass --once to have one derived"
+        );
+        Ok(Self(spec))
+    }
+
+    /// With `once`, the same file under the same name, analysed in the same way, gets the same `analysisId`.
+    pub fn job(&self, namespace: &str, name: &str, hash: &str, once: bool) -> AnalysisJob {
+        let sample = Sample { sha256: Some(hash.into()), name: Some(name.into()) };
+        let identity = sha256(json!([namespace, sample, self.0.stages]).to_string());
+        let analysis_id = Uuid::try_parse(&identity[..32]).ok().filter(|_| once);
+        let mut job = AnalysisJob::new("", AnalysisJobSpec { sample: Some(sample), analysis_id, ..self.0.clone() });
+        let ascii = safe_name(name).to_lowercase();
+        let words: Vec<&str> =
+            ascii.split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| !word.is_empty()).collect();
+        let stem = if words.is_empty() { "sample".into() } else { words.join("-") };
+        (job.metadata.name, job.metadata.generate_name) =
+            (None, Some(format!("{}-", stem[..stem.len().min(40)].trim_end_matches('-'))));
+        job
+    }
+}

@@ -1,0 +1,145 @@
+//! The access API's registration, and the file stores behind it.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::process::Command;
+
+use serde_json::json;
+
+use crate::process::Process;
+use crate::scratch::secret;
+use crate::{Controller, NAMESPACE, Stack, until};
+
+pub const ACCESS: &str = "/apis/access.sandpool.dev/v1alpha1";
+const API_SERVICE: &str = "v1alpha1.access.sandpool.dev";
+
+/// A folder, or a bucket on a real S3 server.
+pub struct FileStore {
+    /// What a controller needs to use it.
+    pub variables: Vec<(&'static str, String)>,
+    pub folder: PathBuf,
+    server: Option<Process>,
+}
+
+impl FileStore {
+    /// Makes it unusable, and leaves what it holds.
+    pub fn take_away(&self) {
+        match &self.server {
+            Some(server) => server.kill(),
+            None => {
+                std::fs::rename(&self.folder, self.folder.with_extension("away")).expect("cannot move the store");
+                std::fs::write(&self.folder, "").expect("cannot block the store");
+            }
+        }
+    }
+
+    pub fn bring_back(&self) {
+        match &self.server {
+            Some(server) => server.restart(),
+            None => {
+                std::fs::remove_file(&self.folder).expect("cannot unblock the store");
+                std::fs::rename(self.folder.with_extension("away"), &self.folder).expect("cannot move the store");
+            }
+        }
+    }
+}
+
+impl Stack {
+    pub fn folder_store(&self) -> FileStore {
+        let folder = self.dir.join("files");
+        std::fs::create_dir(&folder).expect("cannot create the store");
+        FileStore {
+            variables: vec![("SANDPOOL_FILES_URL", format!("file://{}", folder.display()))],
+            folder,
+            server: None,
+        }
+    }
+
+    /// SeaweedFS.
+    pub async fn s3_store(&self) -> FileStore {
+        let (folder, [master, volume, filer, s3]) = (self.folder_store().folder, [(); 4].map(|()| self.free_addr()));
+        let keys = [("AWS_ACCESS_KEY_ID", "sandpool".to_owned()), ("AWS_SECRET_ACCESS_KEY", secret())];
+        let mut command = Command::new("weed");
+        command.current_dir(&folder).envs(keys.clone());
+        command.args("server -dir=. -s3 -s3.port.iceberg=0 -master.telemetry=false -master.volumeSizeLimitMB=1024 -volume.max=30".split(' '));
+        command.args([
+            "-volume.minFreeSpace=0",
+            "-master.raftHashicorp",
+            "-filer.localSocket=filer.sock",
+            "-s3.localSocket=s3.sock",
+        ]);
+        command.args(["ip", "ip.bind"].map(|flag| format!("-{flag}={}", s3.ip())));
+        let ports = [("master", master), ("volume", volume), ("filer", filer), ("s3", s3)];
+        command.args(ports.map(|(part, addr)| format!("-{part}.port={}", addr.port())));
+        crate::process::lock(&self.controller_logs).push(self.dir.join("weed.log"));
+        let server = Process::spawn(command, self.scratch.program_group(), self.dir.join("weed.log"));
+        let http =
+            reqwest::Client::builder().no_proxy().tls_certs_only([]).build().expect("cannot make an HTTP client");
+        let has_bucket = async || {
+            let first_file = http.put(format!("http://{filer}/buckets/evidence/first")).body("x").send().await.ok()?;
+            first_file.error_for_status().ok().and(http.get(format!("http://{s3}/healthz")).send().await.ok())
+        };
+        server.until("a bucket", has_bucket).await;
+        let place = [
+            ("SANDPOOL_FILES_URL", "s3://evidence/lab".into()),
+            ("AWS_ENDPOINT", format!("http://{s3}")),
+            ("AWS_ALLOW_HTTP", "true".into()),
+        ];
+        FileStore { variables: [&keys[..], &place].concat(), folder, server: Some(server) }
+    }
+
+    /// Like [`install_with`](Self::install_with), with the access API. Also returns where that is served.
+    pub async fn install_with_access(
+        &self,
+        store: Option<&FileStore>,
+        adjust: impl FnOnce(&mut Command),
+    ) -> (Controller, SocketAddr) {
+        let addr = self.free_addr();
+        let service = json!({"name": "sandpool-access", "namespace": NAMESPACE});
+        let (mut reference, place) = (service.clone(), json!({"type": "ExternalName", "externalName": addr.ip()}));
+        reference["port"] = addr.port().into();
+        let spec = json!({"group": "access.sandpool.dev", "version": "v1alpha1", "groupPriorityMinimum": 100, "versionPriority": 100, "service": reference});
+        for object in [
+            json!({"apiVersion": "v1", "kind": "Service", "metadata": service, "spec": place}),
+            json!({"apiVersion": "apiregistration.k8s.io/v1", "kind": "APIService", "metadata": {"name": API_SERVICE}, "spec": spec}),
+        ] {
+            self.create(object).await.expect("cannot register the access API");
+        }
+        let controller = self.install_with(|command| {
+            command.env("SANDPOOL_API_SERVICE", API_SERVICE).env("SANDPOOL_API_ADDR", addr.to_string());
+            adjust(command.envs(store.iter().flat_map(|store| store.variables.clone())));
+        });
+        let controller = controller.await;
+        self.access_available().await;
+        (controller, addr)
+    }
+
+    pub async fn access_available(&self) {
+        until("the access API", async || self.access("GET", "", Vec::new()).await.ok()).await;
+    }
+
+    /// A request to the access API, with every right. A refusal gives its code and message.
+    pub async fn access(&self, method: &str, path: &str, body: Vec<u8>) -> Result<Vec<u8>, String> {
+        let request = hyper::Request::builder().method(method).uri(format!("{ACCESS}{path}")).body(body.into());
+        let response = self.kube.send(request.expect("a valid request")).await.map_err(|error| error.to_string())?;
+        let (status, body) =
+            (response.status(), response.into_body().collect_bytes().await.map_err(|error| error.to_string())?);
+        if status.is_success() {
+            Ok(body.into())
+        } else {
+            Err(format!("{} {}", status.as_u16(), String::from_utf8_lossy(&body)))
+        }
+    }
+
+    /// Returns the file's SHA-256.
+    pub async fn upload(&self, namespace: &str, content: &[u8]) -> Result<String, String> {
+        let sha256 = crate::sha256(content);
+        self.access("PUT", &format!("/namespaces/{namespace}/files/{sha256}/proxy"), content.into())
+            .await
+            .map(|_| sha256)
+    }
+
+    pub async fn download(&self, namespace: &str, sha256: &str) -> Result<Vec<u8>, String> {
+        self.access("GET", &format!("/namespaces/{namespace}/files/{sha256}/proxy"), Vec::new()).await
+    }
+}
