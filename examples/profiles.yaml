@@ -1,5 +1,15 @@
 # sandpool submit invoice.exe --profile triage --wait --output-dir out/
-# The pool needs guest.shell and guest.discStorage.
+apiVersion: sandpool.dev/v1alpha1
+kind: VmPool
+metadata:
+  name: triage
+spec:
+  guestType: linux
+  vmidRange: {min: 9300, max: 9307}
+  template: {vmid: 9003}
+  # Files need both. docs/proxmox.md makes the storage.
+  guest: {shell: Posix, discStorage: sandpool-iso}
+---
 apiVersion: sandpool.dev/v1alpha1
 kind: AnalysisProfile
 metadata:
@@ -9,7 +19,7 @@ spec:
   ttlSecondsAfterFinished: 604800
   stages:
     - name: static
-      pool: linux
+      pool: triage
       inputs:
         - {sample: true}
         - name: describe.sh
@@ -20,7 +30,7 @@ spec:
       outputs:
         - {name: report, path: report.txt}
     - name: detonate
-      pool: linux
+      pool: triage
       inputs:
         - {sample: true}
         - {name: static.txt, from: static/report}

@@ -38,7 +38,7 @@ async fn a_real_guest_moves_large_files_through_lost_replies_and_a_killed_leader
     w.add_pool(pool("p", 9100, 9101).with(json!({"template": {"vmid": 9002}})).with(posix()).with(discs())).await;
     w.proxmox.configure(|settings| settings.agent_loss = 0.2);
     let sample = random_bytes(64 << 20);
-    let script = "head -c 16777216 $(SAMPLE) >out.bin; mkfifo pipe; ls *.exe; wc -c <$(SAMPLE)";
+    let script = "head -c 16777216 $(SAMPLE) >out.bin; mkfifo pipe; echo *.exe; wc -c <$(SAMPLE)";
     let optional = json!({"optional": true});
     let outputs = [
         output("out", "out.bin"),

@@ -200,26 +200,9 @@ async fn run_in_real_guest(stack: &Stack) -> Result<usize> {
     let Some(template) = Guest::real_template(9003, "pve1") else { return Ok(0) };
     heading("A file is analysed in real guests: Linux in QEMU, with the real guest agent");
     stack.proxmox.add(template);
-    show(
-        stack,
-        &[
-            "patch",
-            "vmpool",
-            "linux",
-            "--type=merge",
-            "-p",
-            r#"{"spec":{"template":{"vmid":9003},"guest":{"shell":"Posix","discStorage":"discs"}}}"#,
-        ],
-    )
-    .await;
-    let in_force = async || {
-        let pool = stack.pool("linux").await;
-        (pool["status"]["observedGeneration"] == pool["metadata"]["generation"]).then_some(())
-    };
-    until("the new template to be in force", in_force).await;
-
     println!("$ kubectl apply -f examples/profiles.yaml");
     print!("{}", apply(stack, PROFILES).await?);
+    until("its pool", async || is_true(&stack.pool("triage").await, "Ready").then_some(())).await;
     std::fs::write(stack.dir.join("invoice.sh"), SAMPLE)?;
     let submit = "submit invoice.sh --profile triage --wait --output-dir out/";
     println!("$ sandpool {submit}");
@@ -266,7 +249,7 @@ fn explain(stack: &Stack) {
   export DATABASE_URL={database}
   sandpool submit README.md --profile triage --wait --output-dir {dir}/out
   sandpool status linux
-  sandpool doctor -n sandpool --try linux
+  sandpool doctor -n sandpool --try triage
   kubectl explain analysisjob.spec.stages
   psql "$DATABASE_URL" -c 'TABLE vm_pool_leases'
   tail -f {dir}/controller-1.log

@@ -84,7 +84,7 @@ impl Default for Settings {
             snapshots_can_be_linked: true,
             storage_outages: BTreeMap::new(),
             volumes: BTreeSet::new(),
-            image_storages: ["discs".into()].into(),
+            image_storages: ["discs".into(), "sandpool-iso".into()].into(),
             tamper_with_reads: None,
             guests_run_docker: false,
             memory_touched: None,

@@ -116,7 +116,9 @@ async fn set_drive(cluster: &Cluster, Request { node, vmid, params, .. }: &Reque
 /// Shaped like the real SHA-1, and likewise a function of the content alone.
 fn digest(vm: &Guest) -> String {
     let mut hasher = DefaultHasher::new();
-    (&vm.config, &vm.pending, &vm.snapshots, vm.template).hash(&mut hasher);
+    // The digests in `tests/released` depend on this.
+    (&vm.config, &vm.snapshots, vm.template).hash(&mut hasher);
+    vm.pending.iter().for_each(|change| change.hash(&mut hasher));
     format!("{:040x}", hasher.finish())
 }
 
