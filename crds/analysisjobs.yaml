@@ -136,6 +136,26 @@ spec:
                       required:
                       - command
                       type: object
+                    hold:
+                      description: Keep the VM after the stage, unplugged and paused, if its pool allows that.
+                      nullable: true
+                      properties:
+                        seconds:
+                          description: For how long after the stage.
+                          format: int32
+                          maximum: 2592000.0
+                          minimum: 1.0
+                          type: integer
+                        when:
+                          default: Failed
+                          description: '`Failed` or `Always`.'
+                          enum:
+                          - Failed
+                          - Always
+                          type: string
+                      required:
+                      - seconds
+                      type: object
                     inputs:
                       description: Files that the VM gets on a disc labelled SANDPOOL and, if its pool has `guest.shell`, in `workDir`.
                       items:
@@ -176,7 +196,7 @@ spec:
                       type: array
                     keep:
                       default: false
-                      description: Hold this VM until the job finishes.
+                      description: Keep this VM until the job finishes.
                       type: boolean
                     name:
                       description: A DNS label, unique within the job.
@@ -227,6 +247,18 @@ spec:
                       maxLength: 253
                       pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                       type: string
+                    screenshots:
+                      description: Keep the frames of the VM's screen that differ, at most 200 and always the last, as the output `screenshots`.
+                      nullable: true
+                      properties:
+                        everySeconds:
+                          default: 5
+                          description: How often the screen is looked at.
+                          format: int32
+                          maximum: 86400.0
+                          minimum: 1.0
+                          type: integer
+                      type: object
                     staleLeaseSeconds:
                       description: Shortens the pool's stale window for this worker. It never lengthens it.
                       format: int32
@@ -404,6 +436,22 @@ spec:
                       format: date-time
                       nullable: true
                       type: string
+                    consoles:
+                      description: The last 20 consoles that were opened on its VM.
+                      items:
+                        properties:
+                          time:
+                            description: When.
+                            format: date-time
+                            type: string
+                          user:
+                            description: Who opened it, as Kubernetes knows them.
+                            type: string
+                        required:
+                        - time
+                        - user
+                        type: object
+                      type: array
                     exitCode:
                       description: The command's exit code.
                       format: int64
@@ -434,6 +482,15 @@ spec:
                         - truncated
                         type: object
                       type: array
+                    heldUntil:
+                      description: Its VM is held, and will be destroyed at this time.
+                      format: date-time
+                      nullable: true
+                      type: string
+                    holdMessage:
+                      description: Why a hold was not made, or is shorter than was asked for.
+                      nullable: true
+                      type: string
                     missingFiles:
                       description: Those that could not be had.
                       items:

@@ -97,6 +97,64 @@ spec:
                 x-kubernetes-validations:
                 - message: guestType is immutable; create another pool
                   rule: self == oldSelf
+              holds:
+                description: 'Lets jobs have their VMs held after a stage, unplugged and paused. Default: no holds.'
+                nullable: true
+                properties:
+                  max:
+                    default: 1
+                    description: How many VMs may be held at once. A hold never takes the last slot.
+                    format: int32
+                    maximum: 100000.0
+                    minimum: 1.0
+                    type: integer
+                  maxSeconds:
+                    default: 86400
+                    description: A longer hold is cut to this.
+                    format: int32
+                    maximum: 2592000.0
+                    minimum: 1.0
+                    type: integer
+                type: object
+              isolation:
+                description: 'What a VM may be connected to. One that breaks this is never started or handed out, and is stopped if it runs. Default: no check.'
+                nullable: true
+                properties:
+                  allow:
+                    description: Keys of a VM's config to let through all the same, such as `hookscript` or `hostpci0`.
+                    items:
+                      maxLength: 32
+                      pattern: ^[a-z][a-z_]*[0-9]*$
+                      type: string
+                    maxItems: 64
+                    type: array
+                  firewall:
+                    default: false
+                    description: Also demand Proxmox's firewall on each card, on the VM and on the cluster.
+                    type: boolean
+                  networks:
+                    default: []
+                    description: Every network card must be on one of these. With none, a VM may have no card.
+                    items:
+                      properties:
+                        bridge:
+                          description: A bridge or an SDN vnet.
+                          maxLength: 32
+                          pattern: ^[A-Za-z0-9][-A-Za-z0-9_.]*$
+                          type: string
+                        vlan:
+                          description: 'The tag that the card must have. Default: it must have none.'
+                          format: int32
+                          maximum: 4094.0
+                          minimum: 1.0
+                          nullable: true
+                          type: integer
+                      required:
+                      - bridge
+                      type: object
+                    maxItems: 32
+                    type: array
+                type: object
               namespaceSelector:
                 description: 'The namespaces whose jobs may lease from this pool. Default: all.'
                 nullable: true
@@ -387,6 +445,11 @@ spec:
               free:
                 default: 0
                 description: Slots that can be granted now, warm ones included.
+                format: int32
+                type: integer
+              held:
+                default: 0
+                description: Those of them whose VM is held after its stage.
                 format: int32
                 type: integer
               leased:

@@ -1,5 +1,6 @@
 # A Windows pool for detonation and a Linux pool for static analysis, with 8 slots each.
 # Both reach Proxmox through the Secret `proxmox` in the controller's namespace.
+# docs/proxmox.md builds the bridge vmbr9, which leads nowhere.
 apiVersion: sandpool.dev/v1alpha1
 kind: VmPool
 metadata:
@@ -9,6 +10,8 @@ spec:
   vmidRange: {min: 9100, max: 9107}
   template: {vmid: 9000}
   staleLeaseSeconds: 1800
+  isolation:
+    networks: [{bridge: vmbr9}]
   proxmox:
     namePrefix: sandgnat
 ---
@@ -21,5 +24,7 @@ spec:
   vmidRange: {min: 9200, max: 9207}
   template: {vmid: 9001}
   staleLeaseSeconds: 600
+  isolation:
+    networks: [{bridge: vmbr9}]
   proxmox:
     namePrefix: sandgnat-static

@@ -9,6 +9,9 @@ spec:
   template: {vmid: 9003}
   # Files need both. docs/proxmox.md makes the storage.
   guest: {shell: Posix, discStorage: sandpool-iso}
+  isolation:
+    networks: [{bridge: vmbr9}]
+  holds: {maxSeconds: 86400, max: 2}
 ---
 apiVersion: sandpool.dev/v1alpha1
 kind: AnalysisProfile
@@ -37,3 +40,5 @@ spec:
       exec: {command: [sh, -c, 'cat static.txt; timeout 60 "$0"; ls /tmp', $(SAMPLE)]}
       outputs:
         - {name: dropped, path: /tmp, archive: true, optional: true}
+      screenshots: {everySeconds: 5}
+      hold: {when: Failed, seconds: 3600}

@@ -63,6 +63,19 @@ sandpool_use() {
   export PATH=$prefix/bin:$PATH
 }
 
+# Puts the given PyPI packages on PYTHONPATH, for the python3 that is on PATH.
+sandpool_use_pypi() {
+  local prefix
+  prefix=$SANDPOOL_CACHE/pypi-$({ echo "$*" && python3 --version; } | sha256sum | cut -c1-12)
+  (
+    umask 022
+    flock 9 || exit
+    [[ -e $prefix/.complete ]] && exit
+    python3 -m pip install --quiet --root-user-action ignore --upgrade --target "$prefix" "$@" >&2 && touch "$prefix/.complete"
+  ) 9>"$SANDPOOL_CACHE/lock" || return
+  export PYTHONPATH=$prefix${PYTHONPATH:+:$PYTHONPATH}
+}
+
 sandpool_servers() {
   local program
   case ${SANDPOOL_SERVERS:-conda} in

@@ -3,6 +3,7 @@
 #![expect(clippy::duplicated_attributes, reason = "it takes two printer columns of one type for a mistake")]
 
 pub mod conditions;
+pub mod containment;
 pub mod files;
 pub mod job;
 pub mod pool;

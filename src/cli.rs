@@ -1,6 +1,7 @@
 //! The command line: a file per command.
 
 mod check;
+mod console;
 mod controller;
 mod crds;
 mod database_password;
@@ -8,11 +9,15 @@ mod doctor;
 mod family;
 mod get;
 mod history;
+mod hold;
 mod import;
+mod lease;
 mod manifest;
 mod options;
 mod release;
 mod run;
+mod screenshot;
+mod shell;
 mod size;
 mod status;
 mod submit;
@@ -49,6 +54,10 @@ enum Command {
     Get(get::Arguments),
     Upload(upload::Arguments),
     Run(run::Arguments),
+    Shell(shell::Arguments),
+    Console(console::Arguments),
+    Screenshot(screenshot::Arguments),
+    Hold(hold::Arguments),
     Status(status::Arguments),
     Why(why::Arguments),
     Release(release::Arguments),
@@ -82,6 +91,10 @@ pub async fn main() -> ExitCode {
             return run::run(arguments, cluster).await.unwrap_or_else(|error| fail(&error, run::OWN_FAILURE));
         }
         Command::Submit(arguments) => submit::run(arguments, cluster).await,
+        Command::Shell(arguments) => shell::run(arguments, cluster).await,
+        Command::Console(arguments) => console::run(arguments, cluster).await,
+        Command::Screenshot(arguments) => screenshot::run(arguments, cluster).await,
+        Command::Hold(arguments) => hold::run(arguments, cluster).await,
         Command::Get(arguments) => get::run(arguments, cluster).await,
         Command::Upload(arguments) => upload::run(arguments, cluster).await,
         Command::Status(arguments) => status::run(arguments, cluster).await,

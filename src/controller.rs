@@ -1,5 +1,6 @@
 //! The loops. Each observes, plans in a pure `plan`, acts and reports. They meet in PostgreSQL.
 
+mod camera;
 mod discards;
 mod janitor;
 mod job;

@@ -3,6 +3,7 @@
 pub mod budget;
 pub mod capacity;
 pub mod connections;
+pub mod containment;
 pub mod health;
 pub mod operations;
 pub mod ownership;

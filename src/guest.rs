@@ -3,6 +3,7 @@
 pub mod command;
 pub mod disc;
 pub mod files;
+pub mod screen;
 mod script;
 
 pub use script::Unfit;

@@ -19,6 +19,7 @@ mod server;
 mod store;
 mod sync;
 mod views;
+mod wire;
 
 #[doc(hidden)]
 pub use cli::main;

@@ -2,10 +2,13 @@
 
 pub mod digest;
 pub mod files;
+pub mod frames;
 pub mod identity;
+pub mod isolation;
 pub mod marker;
 pub mod needs;
 pub mod pace;
+pub mod properties;
 pub mod ranges;
 pub mod reasons;
 pub mod workplace;

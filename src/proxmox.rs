@@ -5,7 +5,9 @@ mod cause;
 pub mod cluster;
 pub mod config;
 mod credentials;
+mod display;
 mod error;
+pub mod network;
 pub mod qemu;
 mod quorum;
 pub mod storage;
@@ -18,7 +20,7 @@ pub use credentials::Credentials;
 pub use error::{Error, Fate, Result, brief};
 pub use tail::text_tail;
 
-use reqwest::{Method, RequestBuilder, Response, Url};
+use reqwest::{Method, RequestBuilder, Response, StatusCode, Url};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer};
 use serde_json::Value;
@@ -136,7 +138,11 @@ impl Client {
             return Err(Error::not_sent("this controller is no longer the leader"));
         }
         let response = request.send().await.map_err(Error::in_transit)?;
-        if response.status().is_success() { Ok(response) } else { Err(Error::of_reply(response).await) }
+        if response.status().is_success() || response.status() == StatusCode::SWITCHING_PROTOCOLS {
+            Ok(response)
+        } else {
+            Err(Error::of_reply(response).await)
+        }
     }
 }
 

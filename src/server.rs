@@ -1,6 +1,7 @@
 //! The wiring of `sandpool controller`: the servers of every replica, and the loops of the one that leads.
 
 use crate::controller::Controller;
+use crate::fleet::connections::Connections;
 use crate::http::access::{Access, callers::Callers};
 use crate::http::certificate::{Keeper, Registration};
 use crate::http::probes::{self, Progress};
@@ -92,8 +93,10 @@ pub async fn run(settings: Settings, kube: kube::Client, namespace: String, data
     };
     let access = async {
         let Some(service) = settings.api_service else { return Ok(()) };
+        let connections = Arc::new(Connections::new(kube.clone(), &namespace, resync, metrics.clone(), Arc::default()));
         let routes =
-            Access { library, reader: database.lazy_reader(), outsider: database.outsider(), metrics }.routes();
+            Access { library, connections, reader: database.lazy_reader(), outsider: database.outsider(), metrics }
+                .routes();
         let (callers, unwatched) = (Arc::new(Callers::default()), SetOnce::new());
         let keeper =
             Keeper::new(&kube, &namespace, Registration::ApiService(service), resync).admitting(callers.clone());

@@ -9,15 +9,33 @@ macro_rules! sql {
     ($statement:expr $(, $parameter:expr)* $(,)?) => { sqlx::query($statement)$(.bind($parameter))* };
 }
 
+/// A statement that makes a change to the job `$1`, and then reads its rows.
+macro_rules! then_observe {
+    ($change:literal) => {
+        then_observe!("", $change)
+    };
+    ($earlier:literal, $change:literal) => {
+        concat!(
+            "WITH ",
+            $earlier,
+            " changed AS (",
+            $change,
+            " RETURNING 1) SELECT sandpool.job($1) FROM (SELECT count(*) FROM changed) c"
+        )
+    };
+}
+
 pub mod change;
 pub mod files;
 pub mod history;
+mod holds;
 pub mod leader;
 pub mod pools;
 pub mod reaping;
 pub mod reservations;
 pub mod schedule;
 mod schema;
+pub mod screens;
 pub mod slots;
 pub mod stages;
 #[cfg(test)]

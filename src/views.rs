@@ -1,6 +1,7 @@
 //! What people ask about pools and jobs, worked out once for whatever shows it. Nothing here renders.
 
 pub mod fleet;
+pub mod holding;
 pub mod sizing;
 pub mod submission;
 pub mod why;

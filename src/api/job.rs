@@ -1,6 +1,7 @@
 //! The `AnalysisJob` resource. Doc comments here are what `kubectl explain` prints.
 
 use super::conditions::{Condition, Time};
+use super::containment::{Console, Hold, Screenshots};
 use super::files::{File, Input, MissingFile, OutputFile};
 use super::{DNS_LABEL, DNS_NAME, SHA256, never_observed, number};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
@@ -137,7 +138,7 @@ pub struct Stage {
     /// A program outside uses the VM. It heartbeats by changing the annotation `sandpool.dev/heartbeat`, and ends the stage by setting `finish.sandpool.dev/<stage>` to `succeeded`, `failed` or `skip-rest`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub worker: Option<Worker>,
-    /// Hold this VM until the job finishes.
+    /// Keep this VM until the job finishes.
     #[serde(default)]
     pub keep: bool,
     /// Fail the stage this long after hand-over. Default: 3600 for `exec`, otherwise never.
@@ -160,6 +161,12 @@ pub struct Stage {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 1, max = 86_400))]
     pub outputs_timeout_seconds: Option<i32>,
+    /// Keep the frames of the VM's screen that differ, at most 200 and always the last, as the output `screenshots`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub screenshots: Option<Screenshots>,
+    /// Keep the VM after the stage, unplugged and paused, if its pool allows that.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub hold: Option<Hold>,
 }
 
 impl Stage {
@@ -297,6 +304,15 @@ pub struct StageStatus {
     /// Those that could not be had.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub missing_files: Vec<MissingFile>,
+    /// Its VM is held, and will be destroyed at this time.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub held_until: Option<Time>,
+    /// Why a hold was not made, or is shorter than was asked for.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub hold_message: Option<String>,
+    /// The last 20 consoles that were opened on its VM.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub consoles: Vec<Console>,
     /// The stage took no VM: this is the record of an earlier job with the same analysisId and attempt.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub replayed: bool,

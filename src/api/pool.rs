@@ -1,5 +1,6 @@
 //! The `VmPool` resource. Doc comments here are what `kubectl explain` prints.
 
+use super::containment::{Holds, Isolation};
 use super::{DNS_LABEL, DNS_NAME, conditions::Condition, never_observed, number};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use kube::{CustomResource, KubeSchema};
@@ -76,6 +77,12 @@ pub struct VmPoolSpec {
     /// What sandpool may count on inside the guests.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub guest: Option<GuestSettings>,
+    /// What a VM may be connected to. One that breaks this is never started or handed out, and is stopped if it runs. Default: no check.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub isolation: Option<Isolation>,
+    /// Lets jobs have their VMs held after a stage, unplugged and paused. Default: no holds.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub holds: Option<Holds>,
     /// The namespaces whose jobs may lease from this pool. Default: all.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub namespace_selector: Option<LabelSelector>,
@@ -267,6 +274,9 @@ pub struct VmPoolStatus {
     /// Slots under lease, draining ones included.
     #[serde(default)]
     pub leased: i32,
+    /// Those of them whose VM is held after its stage.
+    #[serde(default)]
+    pub held: i32,
     /// Slots that can be granted now, warm ones included.
     #[serde(default)]
     pub free: i32,

@@ -223,6 +223,7 @@ async fn check_proxmox(client: &Client, pool: &VmPool, subject: &str, findings: 
         findings.add("fault", subject, format!("cannot read the token's privileges: {error}"));
     }
     features::check_disc_storage(client, pool, &survey.sources, subject, findings).await;
+    features::check_isolation(client, pool, &survey.sources, subject, findings).await;
     check_guests(client, pool, &inventory, subject, findings).await;
 }
 

@@ -7,6 +7,8 @@ use crate::api::files::File;
 use crate::api::is_name;
 use crate::api::job::AnalysisJob;
 use crate::kubernetes::access::Access;
+use crate::model::files::SCREENSHOTS;
+use crate::model::frames::{Index, MOST_FRAMES};
 use anyhow::{Context, Result, bail, ensure};
 use indicatif::HumanBytes;
 use kube::ResourceExt;
@@ -47,7 +49,7 @@ pub struct Arguments {
     output: Output,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, Clone, Copy)]
 pub struct Evidence<'a> {
     stage: &'a str,
     #[serde(flatten)]
@@ -114,6 +116,9 @@ pub async fn save(
 ) -> Result<Vec<PathBuf>> {
     std::fs::create_dir_all(folder).with_context(|| format!("cannot create {}", folder.display()))?;
     let namespace = job.namespace().unwrap_or_default();
+    let frames = frames(access, &namespace, files).await?;
+    let files =
+        &Vec::from_iter(files.iter().copied().chain(frames.iter().map(|(stage, file)| Evidence { stage, file })));
     if zip {
         let path = folder.join(format!("{}.zip", job.name_any()));
         return save_zip(access, &namespace, files, folder, &path).await.map(|()| vec![path]);
@@ -124,6 +129,22 @@ pub async fn save(
         saved.push(path.with_context(|| format!("cannot download {}", evidence.title()))?);
     }
     Ok(saved)
+}
+
+/// The frames that the indexes among these files name, each with its stage.
+async fn frames<'a>(access: &Access, namespace: &str, files: &[Evidence<'a>]) -> Result<Vec<(&'a str, File)>> {
+    let mut frames = Vec::new();
+    for Evidence { stage, file } in files.iter().filter(|evidence| evidence.file.name == SCREENSHOTS) {
+        let mut content = tempfile::tempfile()?;
+        download(access, namespace, file, &mut content).await?;
+        content.rewind()?;
+        let index: Index = serde_json::from_reader(std::io::BufReader::new(content))?;
+        for (frame, number) in index.frames.into_iter().zip(1..=MOST_FRAMES) {
+            let name = format!("{SCREENSHOTS}.{number:03}.png");
+            frames.push((*stage, File { name, sha256: frame.sha256, bytes: frame.bytes, truncated: false }));
+        }
+    }
+    Ok(frames)
 }
 
 /// A folder within the one that the user chose. A link could lead out of that.

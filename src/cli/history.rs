@@ -1,7 +1,7 @@
 //! `sandpool history`
 
 use super::options::{Cluster, DatabaseUrl, moment};
-use super::terminal::{Output, cell, note, table};
+use super::terminal::{Output, cell, note, table, viewers};
 use crate::kubernetes::{access::Access, code};
 use crate::store::history::{Filter, Record};
 use anyhow::Result;
@@ -115,13 +115,15 @@ fn row(lease: &Record) -> [String; 7] {
         .flatten()
         .cloned()
         .reduce(|path, part| path + "/" + &part);
+    let held = lease.held_at.map(|at| format!(", held from {}", time(at))).unwrap_or_default();
+    let viewers = viewers(lease.consoles.as_deref().unwrap_or_default());
     let hash = lease.sample_sha256.as_ref().map(|hash| hash.chars().take(12).collect::<String>());
     [
         lease.vmid.to_string(),
         cell(lease.pool.as_ref()),
         time(lease.granted_at),
         cell(lease.ended_at.map(time)),
-        lease.reason.clone().unwrap_or("(live)".into()),
+        format!("{}{held}{viewers}", lease.reason.as_deref().unwrap_or("(live)")),
         cell(job.or(lease.analysis_id.map(|id| id.to_string()))),
         cell(hash.into_iter().chain(lease.sample_name.clone()).reduce(|hash, name| hash + " " + &name)),
     ]

@@ -3,13 +3,14 @@
 use super::options::{self, Cluster};
 use super::status::{holdings_table, leases_through_sql};
 use super::terminal::{self, Output, counted, note};
+use crate::api::containment::hold_annotation;
 use crate::api::job::{AnalysisJob, finish_annotation};
 use crate::kubernetes::{annotate, code};
 use crate::views::fleet::{Holding, holdings};
 use anyhow::{Result, bail, ensure};
 use kube::{Api, ResourceExt};
 
-/// End leases by hand: their jobs fail, and their VMs are destroyed
+/// End leases and holds by hand: their VMs are destroyed, and jobs that were using them fail
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("which").required(true))]
 #[command(
@@ -49,20 +50,27 @@ pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
         pool.as_ref().is_none_or(|pool| lease.pool == *pool)
             && arguments.vmid.is_none_or(|vmid| lease.vmid == Some(vmid))
     };
-    jobs.retain(|job| holdings(job).iter().any(selected));
+    let is_held = |lease: &Holding| lease.held_until.is_some();
+    let held_by = |job: &AnalysisJob| {
+        let held = holdings(job).into_iter().filter(|lease| is_held(lease) && selected(lease));
+        Vec::from_iter(held.map(|lease| (job.clone(), lease)))
+    };
+    let holds: Vec<(AnalysisJob, Holding)> = jobs.iter().flat_map(held_by).collect();
+    jobs.retain(|job| holdings(job).iter().any(|lease| !is_held(lease) && selected(lease)));
     let mut others =
         if arguments.job.is_none() { leases_through_sql(&cluster, &access, pool.as_deref()).await } else { Vec::new() };
     others.retain(selected);
     ensure!(
-        jobs.len() + others.len() > 0,
+        jobs.len() + holds.len() + others.len() > 0,
         "no job holds such a lease; sandpool status POOL lists the leases, and kubectl delete removes a job that waits"
     );
 
     // A job that fails loses all its leases, so all are shown.
-    let of_jobs: Vec<Holding> = jobs.iter().flat_map(holdings).collect();
-    let leases: Vec<&Holding> = of_jobs.iter().chain(&others).collect();
+    let of_jobs: Vec<Holding> = jobs.iter().flat_map(holdings).filter(|lease| !is_held(lease)).collect();
+    let leases: Vec<&Holding> = of_jobs.iter().chain(holds.iter().map(|(_, lease)| lease)).chain(&others).collect();
     arguments.output.print(&leases, || holdings_table(leases.iter().copied()))?;
-    let mut effect = format!("{} and destroy {}", counted(jobs.len(), "job"), counted(of_jobs.len(), "VM"));
+    let mut effect =
+        format!("{} and destroy {}", counted(jobs.len(), "job"), counted(of_jobs.len() + holds.len(), "VM"));
     if !others.is_empty() {
         effect += &format!(", and end {} taken through SQL, whose VMs stay", counted(others.len(), "lease"));
     }
@@ -94,6 +102,12 @@ pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
                 failures += 1;
             }
         }
+    }
+    for (job, lease) in &holds {
+        let ended =
+            annotate(&Api::namespaced(kube.clone(), &lease.namespace), job, &hold_annotation(&lease.stage), "0").await;
+        failures += usize::from(ended.is_err());
+        note(&format!("{}: {}", lease.job, ended.map_or_else(|error| error.to_string(), |_| "hold ended".into())));
     }
     for Holding { pool, vmid, since, .. } in &others {
         let (path, query) = (format!("/vmpools/{pool}/release"), serde_json::json!({"vmid": vmid, "grantedAt": since}));

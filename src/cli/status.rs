@@ -35,7 +35,9 @@ pub fn holdings_table<'a>(leases: impl IntoIterator<Item = &'a Holding>) -> Vec<
     let row = |l: &Holding| {
         let (job, since) =
             (format!("{}/{}", l.namespace, l.job).trim_start_matches('/').into(), cell(l.since.map(terminal::age)));
-        [cell(l.vmid), cell(l.node.as_ref()), job, l.stage.clone(), l.state.into(), since, cell(l.sample.as_ref())]
+        let until = l.held_until.map(|until| format!(" until {until}")).unwrap_or_default();
+        let state = format!("{}{until}{}", l.state, terminal::viewers(&l.consoles));
+        [cell(l.vmid), cell(l.node.as_ref()), job, l.stage.clone(), state, since, cell(l.sample.as_ref())]
     };
     table(["VMID", "NODE", "JOB", "STAGE", "STATE", "FOR", "SAMPLE"], leases.into_iter().map(row))
 }

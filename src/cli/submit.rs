@@ -5,6 +5,7 @@ use super::manifest::{Rules, objects, read_text};
 use super::options::{self, Cluster, object_name};
 use super::terminal::{Output, cell, counted, note, table};
 use super::transfer::{self, Local};
+use crate::api::containment::{Hold, HoldWhen};
 use crate::api::job::{AnalysisJob, Phase};
 use crate::api::profile::AnalysisProfile;
 use crate::kubernetes::access::Access;
@@ -50,6 +51,9 @@ pub struct Arguments {
     /// Show the earlier result for a file that has been analysed in this way under this name
     #[arg(long)]
     once: bool,
+    /// Hold the VM of a stage that fails, for an hour or for this long
+    #[arg(long, value_name = "DURATION", value_parser = options::duration, num_args = 0..=1, require_equals = true, default_missing_value = "1h")]
+    hold: Option<Duration>,
     /// Wait until the jobs have finished
     #[arg(long, short)]
     wait: bool,
@@ -83,6 +87,14 @@ pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
     let (kube, access) = cluster.connect_with_access().await?;
     let mut method = method(&arguments, &kube).await?;
     method.0.priority = arguments.priority.unwrap_or(method.0.priority);
+    if let Some(length) = arguments.hold {
+        let hold = Hold { when: HoldWhen::Failed, seconds: length.as_secs() as i32 };
+        method
+            .0
+            .stages
+            .iter_mut()
+            .for_each(|stage| stage.hold = Some(Hold { seconds: hold.seconds, ..stage.hold.unwrap_or(hold) }));
+    }
     check_pools(&kube, &method).await?;
     let paths = transfer::find(&arguments.paths)?;
     ensure!(!paths.is_empty(), "there are no files there");
@@ -154,7 +166,9 @@ fn method_in(path: &Path) -> Result<Method> {
 async fn check_pools(kube: &kube::Client, method: &Method) -> Result<()> {
     let Ok(pools) = options::pools(kube).await else { return Ok(()) };
     for stage in &method.0.stages {
-        options::find_pool(&pools, &stage.pool)?;
+        if options::find_pool(&pools, &stage.pool)?.spec.holds.is_none() && stage.hold.is_some() {
+            note(&format!("Pool {} allows no holds, so the VM of stage {} will not be held.", stage.pool, stage.name));
+        }
     }
     for need in needs::needs(&method.job("", "", "", false).spec, 0) {
         ensure!(need.feature.is_in(&options::find_pool(&pools, &need.pool)?.spec), "{}", need.refusal);

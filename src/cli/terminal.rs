@@ -1,5 +1,6 @@
 //! Everything that the commands print goes through here, so that no guest or sample name can drive the terminal.
 
+use crate::api::containment::Console;
 use anyhow::Result;
 use serde::Serialize;
 use std::io::{IsTerminal, Write};
@@ -113,4 +114,10 @@ pub fn age(since: jiff::Timestamp) -> String {
 
 pub fn counted(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+/// Who has opened a VM's console, as the end of a cell.
+pub fn viewers(consoles: &[Console]) -> String {
+    let users = std::collections::BTreeSet::from_iter(consoles.iter().map(|console| &*console.user));
+    if users.is_empty() { String::new() } else { format!(", console by {}", Vec::from_iter(users).join(" and ")) }
 }

@@ -53,6 +53,7 @@ fn text(job: &AnalysisJob, why: &Explanation) -> Vec<Line> {
             format!("Queue:  place {first} to {last} of {length}")
         })
     }));
+    lines.extend(why.remarks.iter().map(|remark| plain(format!("Note:   {remark}"))));
     if shown.replayed {
         lines.push(plain("Replay: this is the record of an earlier job with the same analysisId and attempt"));
     }

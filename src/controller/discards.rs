@@ -30,6 +30,7 @@ impl Discards {
         match (why.blocks, &why.adopts) {
             (Some(obstacle), _) => self.reporter.warn_of_pool(pool, obstacle, &why.message),
             (None, Some(_)) => self.reporter.warn_of_pool(pool, Notice::LeakedVm, &why.message),
+            (None, None) if why.breach => self.reporter.warn_of_pool(pool, Notice::IsolationBroken, &why.message),
             (None, None) => tracing::info!(vmid, "giving up on a VM: {}", why.message),
         }
         Ok(Next::Again)

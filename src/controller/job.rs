@@ -1,8 +1,9 @@
 //! The job reconciler: takes a job through its stages, and reports on it.
 
 mod command;
-mod held;
+mod hold;
 mod inputs;
+mod leased;
 mod memory;
 mod outputs;
 mod plan;
@@ -10,10 +11,11 @@ mod report;
 
 pub use memory::Commands;
 
+use super::camera::Photographer;
 use super::discards::Discards;
 use super::limits::Limits;
 use crate::api::files::File;
-use crate::api::job::{AnalysisJob, AnalysisJobStatus, Phase, Stage};
+use crate::api::job::{AnalysisJob, AnalysisJobStatus, Stage};
 use crate::fleet::Fleet;
 use crate::kubernetes::{self, call, code};
 use crate::library::Library;
@@ -22,7 +24,7 @@ use crate::model::{files, identity, needs};
 use crate::runtime::cache::{Object, Objects, version};
 use crate::runtime::leadership::Reach;
 use crate::runtime::metrics::Metrics;
-use crate::runtime::queue::Next;
+use crate::runtime::queue::{Lane, Next};
 use crate::runtime::reporter::Reporter;
 use crate::runtime::wakeups::Wakeups;
 use crate::store::Leader;
@@ -53,6 +55,7 @@ pub struct Reconciler {
     pub commands: Arc<Commands>,
     pub reach: Arc<Reach>,
     pub library: Library,
+    pub photographer: Arc<Photographer>,
     /// The leases whose VMs this term has stamped and has not yet tried to hand over. Any other stamped VM may have been used.
     pub stamped: Mutex<HashSet<Uuid>>,
 }
@@ -64,7 +67,7 @@ enum Then {
     Next(Next),
 }
 
-/// One step on a job's last row.
+/// One step on one of a job's rows.
 #[derive(Clone, Copy)]
 struct Turn<'a> {
     jobs: &'a Reconciler,
@@ -88,6 +91,9 @@ impl Reconciler {
             };
             let step = plan::plan(job, &rows);
             let is_settled = step == Step::Wait(None);
+            if plan::takes_frames(job, &rows) {
+                self.wakeups.cameras.wake_if_idle(Lane::Urgent, uid);
+            }
             let next = match self.take(uid, job, &rows, step).await {
                 Ok(Then::Plan(newer)) => {
                     rows = newer;
@@ -147,6 +153,12 @@ impl Reconciler {
             (Step::Gather(stage, wanted), Some(turn)) => {
                 return turn.unless_cancelled(stage, turn.gather(stage, wanted)).await;
             }
+            (Step::Hold(ending, seconds), Some(turn)) => return Box::pin(turn.hold(ending, seconds)).await,
+            (Step::ResizeHold { position, seconds, message }, _) => {
+                store.resize_hold(&rows[position], seconds, message.as_deref()).await?
+            }
+            (Step::Wake(position), Some(turn)) => return Box::pin(Turn { row: &rows[position], ..turn }.wake()).await,
+            (Step::EndHold(position), _) => store.end_hold(&rows[position]).await?,
             (Step::WaitForStore, Some(turn)) => return turn.wait_for_store().await,
             (Step::SendCommand(stage), Some(turn)) => return turn.send_command(stage).await,
             (Step::Collect { stage, otherwise }, Some(turn)) => return turn.collect(stage, otherwise).await,
@@ -201,9 +213,9 @@ impl Reconciler {
         if has_news {
             self.wakeups.jobs.wake(uid);
         }
-        if status.phase == Some(Phase::Failed) && !job.is_finished() {
-            let (reason, message) = (status.reason.unwrap_or_default(), status.message.unwrap_or_default());
-            self.reporter.warn::<AnalysisJob>(job.meta(), &reason, &message);
+        for report::Notable { is_grave, reason, note } in report::notable(job, &status) {
+            let post = if is_grave { Reporter::warn::<AnalysisJob> } else { Reporter::tell::<AnalysisJob> };
+            post(&self.reporter, job.meta(), &reason, &note);
         }
         Ok(Reported::Now)
     }
@@ -233,16 +245,22 @@ impl Reconciler {
 
     /// Ends the leases of a job that the cache lacks, once the API server confirms that it is gone.
     async fn end_vanished(&self, rows: &[StageRow]) -> Result<Next> {
-        let Some(row) = rows.last().filter(|row| row.closed_at.is_none()) else { return Ok(Next::Idle) };
+        let held = rows.iter().find(|row| row.hold_end().is_some());
+        let Some(row) = held.or(rows.last().filter(|row| row.closed_at.is_none())) else { return Ok(Next::Idle) };
         let live = call(self.reporter.job_api(&row.namespace).get_metadata_opt(&row.job)).await?;
         if live.is_some_and(|live| kubernetes::uid(&live) == Some(row.job_uid)) {
             return Ok(SOON);
         }
         let rows = match row.state {
+            State::Ended if held.is_some() => self.store.end_hold(row).await?,
             State::Ended => self.store.close_job(row, row.outcome == Some(Outcome::SkipRest)).await?,
             _ => self.store.end_stage(row, &plan::deleted(), true).await?,
         };
-        Ok(if rows.iter().all(|row| row.closed_at.is_some()) { Next::Idle } else { Next::Again })
+        Ok(if rows.iter().all(|row| row.closed_at.is_some() && row.hold_end().is_none()) {
+            Next::Idle
+        } else {
+            Next::Again
+        })
     }
 
     /// A job that has begun keeps what it has, since a newer controller may be able to read it.
@@ -273,12 +291,12 @@ impl Turn<'_> {
         self.row.lease_id.unwrap_or_default()
     }
 
-    /// Ends the stage, but first has its outputs read if there are any.
+    /// Ends the stage, but first has its outputs read and its VM held, if that is wanted.
     async fn end(self, ending: &Ending) -> Result<Then> {
         let Self { jobs, job, rows, row } = self;
         let stage =
             job.spec.stages.get(rows.len() - 1).filter(|_| row.state == State::Running && row.verdict.is_none());
-        if stage.is_some_and(|stage| plan::outputs::are_due(stage, row, ending, jobs.library.bucket.is_some())) {
+        if stage.is_some_and(|stage| plan::winds_up(job, stage, row, ending, jobs.library.bucket.is_some())) {
             return Ok(Then::Plan(jobs.store.wind_up(row, ending).await?));
         }
         crate::sync::lock(&jobs.stamped).remove(&self.lease_id());

@@ -1,5 +1,6 @@
 //! One term of leadership: the loops are built, each with what it uses, and run until the term ends.
 
+use super::camera::Photographer;
 use super::discards::Discards;
 use super::janitor::Janitor;
 use super::schedule::Scheduler;
@@ -58,6 +59,7 @@ struct Loops {
     driver: Arc<vm::Driver>,
     scheduler: Scheduler,
     janitor: Arc<Janitor>,
+    photographer: Arc<Photographer>,
 }
 
 impl Controller {
@@ -69,7 +71,8 @@ impl Controller {
         let told = wakeups.clone();
         let store = self.database.leader(term, move |change| told.changed(change));
         let this = Term { controller: self, store, objects, wakeups };
-        let Loops { pools, surveyor, jobs, driver, scheduler, janitor } = this.loops(term.installation, mandate);
+        let Loops { pools, surveyor, jobs, driver, scheduler, janitor, photographer } =
+            this.loops(term.installation, mandate);
         let (objects, wakeups) = (&this.objects, &this.wakeups);
 
         // Before any job is told that there is no store. A slow store delays only the jobs that need it.
@@ -85,13 +88,14 @@ impl Controller {
         let vm_loop = wakeups.vms.run(|vmid, failures| this.account("vm", driver.clone().drive(vmid, failures)));
         let disc_loop =
             wakeups.discs.run(|id, failures| this.account("disc", janitor.clone().delete_disc(id, failures)));
+        let camera_loop = wakeups.cameras.run(|job, _| this.account("camera", photographer.clone().follow(job)));
         let job_loop = async {
             objects.jobs.listed().await;
             wakeups.jobs.run(|uid, _| this.account("job", jobs.clone().reconcile(uid))).await;
         };
         let other_writers = async {
             loop {
-                wakeups.ended_through_sql(listener.next().await?);
+                wakeups.notified(listener.next().await?);
             }
         };
         // A command's pid or result that is on its way to the database cannot be had again.
@@ -104,7 +108,7 @@ impl Controller {
             lost = other_writers => lost,
             () = job_loop => Ok(()),
             () = wind_down => Ok(()),
-            _ = async { tokio::join!(this.watch(), this.keep_time(), pool_loops, vm_loop, disc_loop, this.resync(), this.prune(&janitor), this.watch_store(&janitor)) } => Ok(()),
+            _ = async { tokio::join!(this.watch(), this.keep_time(), pool_loops, vm_loop, disc_loop, camera_loop, this.resync(), this.prune(&janitor), this.watch_store(&janitor)) } => Ok(()),
         }
     }
 }
@@ -136,6 +140,12 @@ impl Term<'_> {
             wakeups: wakeups.clone(),
             reporter: reporter.clone(),
             results: Default::default(),
+        });
+        let photographer = Arc::new(Photographer {
+            store: store.clone(),
+            fleet: fleet.clone(),
+            objects: objects.clone(),
+            library: controller.library.clone(),
         });
         Loops {
             scheduler: Scheduler::new(
@@ -169,6 +179,7 @@ impl Term<'_> {
                 commands: controller.commands.clone(),
                 reach: controller.reach.clone(),
                 library: controller.library.clone(),
+                photographer: photographer.clone(),
                 stamped: Default::default(),
             }),
             janitor: Arc::new(Janitor {
@@ -190,6 +201,7 @@ impl Term<'_> {
                 timers: vm::Timers { resync: *resync, clone_settle: controller.clone_settle },
             }),
             surveyor,
+            photographer,
         }
     }
 

@@ -9,10 +9,10 @@ pub use plan::Timers;
 
 use super::discards::Discards;
 use super::orders::Orders;
-use crate::fleet::Fleet;
 use crate::fleet::connections::Connection;
 use crate::fleet::health::Step;
-use crate::fleet::ownership::{Found, inspect};
+use crate::fleet::ownership::{Found, Own, inspect};
+use crate::fleet::{Fleet, containment};
 use crate::proxmox::{self, Cause, Client};
 use crate::runtime::metrics::Metrics;
 use crate::runtime::queue::Next;
@@ -52,7 +52,7 @@ impl Driver {
                 Work::Clone(order) => self.clone_vm(&slot, order).await?,
                 Work::AwaitClone(task) => self.resume_clone(&slot, task).await?,
                 Work::Discard(why) => self.discard(&slot, &why).await?,
-                Work::Boot => self.boot(&slot).await?,
+                Work::Boot => self.boot(&slot, suspect).await?,
                 Work::Clean => self.clean(&slot, failures).await?,
                 Work::Verify => self.verify(&slot).await?,
                 Work::Rest => Next::Idle,
@@ -75,12 +75,21 @@ impl Driver {
             Check::Discard(why) => return self.discard(slot, &why).await,
             Check::Ours(own) => own,
         };
+        if let Some(why) = self.breach(&connection.client, slot, &own).await? {
+            return self.discard(slot, &why).await;
+        }
         if own.vm.node != slot.node {
             self.store.relocate(slot, &own.vm.node).await?;
         }
         let unfit = !slot.leased && (own.marker.job.is_some() || !connection.client.is_running(&own.vm).await?);
         // Conditional, since a job may have been handed the VM meanwhile.
         Ok(if unfit && self.store.retire_spare(slot).await? { Next::Again } else { Next::Idle })
+    }
+
+    async fn breach(&self, client: &Client, slot: &Slot, own: &Own) -> proxmox::Result<Option<Discard>> {
+        let breach = containment::breach(client, slot.pool.recipe.isolation.as_ref(), &own.vm).await?;
+        // A VM that is in breach from the start would otherwise be cloned again for ever.
+        Ok(breach.map(|breach| Discard { spends: slot.vm_ready.is_none(), ..Discard::breaching(slot.vmid, &breach) }))
     }
 
     async fn connection(&self, slot: &Slot) -> Result<Arc<Connection>> {

@@ -1,6 +1,7 @@
 //! Whether a pool can make VMs, and where: its token, templates and nodes, as Proxmox has them.
 
-use super::health;
+use super::{containment, health};
+use crate::api::containment::Isolation;
 use crate::api::pool::{Node, ReadyWhen, Template, VmPoolSpec};
 use crate::model::reasons::{Class, PoolFault, Reason};
 use crate::proxmox::cluster::Inventory;
@@ -20,6 +21,7 @@ pub struct Inputs {
     resource_pool: Option<String>,
     until: ReadyWhen,
     has_shell: bool,
+    isolation: Option<Isolation>,
 }
 
 impl Inputs {
@@ -30,6 +32,7 @@ impl Inputs {
             nodes: spec.nodes.clone(),
             resource_pool: spec.proxmox.resource_pool.clone(),
             until: spec.readiness.until,
+            isolation: spec.isolation.clone(),
             has_shell: spec.guest.as_ref().is_some_and(|guest| guest.shell.is_some()),
         }
     }
@@ -212,6 +215,14 @@ async fn examine(
     }
     if inputs.until == ReadyWhen::Address && !config.cards().iter().any(|card| card.plugged_in) {
         return refuse("has no network card that is plugged in, so no address; add one, or change spec.readiness");
+    }
+    let breach = match (&inputs.isolation, snapshot) {
+        (Some(rule), Some(_)) => containment::breach_in_snapshot(client, rule, source, &config).await?,
+        (rule, _) => containment::breach(client, rule.as_ref(), source).await?,
+    };
+    if let Some(breach) = breach {
+        let message = format!("template {vmid} breaks spec.isolation: {breach}; correct the template, or the rule");
+        return Err(Fault::new(PoolFault::NotIsolated, message));
     }
     let linkable = client.linkable(source, snapshot).await?;
     // A clone copies a TPM's state, whatever this says of it.

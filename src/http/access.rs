@@ -1,4 +1,4 @@
-//! The access API: the only door to files and history. Kubernetes has authenticated and authorised each request by
+//! The access API: the only door to files, screens and history. Kubernetes has authenticated and authorised each request by
 //! its path, so a path is never normalised, and only the API server may call.
 //!
 //! An APIService that is down blocks the deletion of every namespace. So discovery depends on nothing, and no resource
@@ -7,16 +7,20 @@
 pub mod callers;
 mod files;
 mod leases;
+mod screens;
 
 use crate::api::{ACCESS, is_name};
+use crate::fleet::connections::Connections;
 use crate::library::Library;
 use crate::runtime::metrics::Metrics;
 use crate::store::history::Outsider;
 use crate::store::{self, Reader};
+use axum::extract::RawQuery;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Json, Router};
+use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use std::sync::Arc;
 
@@ -25,6 +29,8 @@ pub struct Access {
     pub library: Library,
     pub reader: Reader,
     pub outsider: Outsider,
+    /// This replica's own, for screens.
+    pub connections: Arc<Connections>,
     pub metrics: Arc<Metrics>,
 }
 
@@ -37,6 +43,8 @@ impl Access {
                 &at("/namespaces/{namespace}/files/{sha256}/proxy"),
                 get(files::read).head(files::look).put(files::write),
             )
+            .route(&at("/namespaces/{namespace}/analysisjobs/{job}/screenshot"), get(screens::screenshot))
+            .route(&at("/namespaces/{namespace}/analysisjobs/{job}/console"), get(screens::console))
             .route(&at("/leaserecords"), get(leases::of_cluster))
             .route(&at("/namespaces/{namespace}/leaserecords"), get(leases::of_namespace))
             .route(&at("/vmpools/{pool}/sizing"), get(leases::sizing))
@@ -50,6 +58,8 @@ fn discovery() -> Value {
     let resources = [
         ("leaserecords", "LeaseRecord", true, &["list"][..]),
         ("files/proxy", "File", true, &["get", "update"]),
+        ("analysisjobs/screenshot", "Screenshot", true, &["get"]),
+        ("analysisjobs/console", "Console", true, &["get"]),
         ("vmpools/sizing", "Sizing", false, &["get"]),
         ("vmpools/release", "Release", false, &["create"]),
     ];
@@ -74,6 +84,11 @@ fn bad_request(why: impl std::fmt::Display) -> Refusal {
 
 fn name(text: &str) -> Answer<&str> {
     is_name(text).then_some(text).ok_or_else(|| bad_request("that is not a name that Kubernetes allows"))
+}
+
+fn parse<T: DeserializeOwned>(RawQuery(query): &RawQuery) -> Answer<T> {
+    serde_urlencoded::from_str(query.as_deref().unwrap_or_default())
+        .map_err(|error| bad_request(format!("cannot read the query: {error}")))
 }
 
 impl IntoResponse for Refusal {

@@ -2,6 +2,7 @@
 
 use super::Refusal;
 use crate::api::ACCESS;
+use crate::wire::{rfb, websocket};
 use anyhow::{Result, anyhow};
 use axum::body::Body;
 use http_body_util::{BodyExt, Limited};
@@ -9,7 +10,7 @@ use hyper::body::Incoming;
 use hyper::http::request::Builder;
 use hyper::{Method, Request, Response};
 use hyper_timeout::TimeoutConnector;
-use hyper_util::rt::TokioExecutor;
+use hyper_util::rt::{TokioExecutor, TokioIo};
 use kube::Config;
 use kube::client::ConfigExt;
 use kube::core::Status;
@@ -79,6 +80,29 @@ impl Access {
             Status { code, message: format!("sandpool's access API {why}"), ..Status::default() }
         });
         Err(Refusal(Box::new(status)).into())
+    }
+
+    fn screen(namespace: &str, job: &str, stage: Option<&str>, how: &str) -> Result<Request<Body>> {
+        let path = format!(
+            "/namespaces/{namespace}/analysisjobs/{job}/{how}?{}",
+            serde_urlencoded::to_string([("stage", stage)])?
+        );
+        Ok(Self::request(Method::GET, &path).body(Body::empty())?)
+    }
+
+    /// A PNG. The names must have been checked.
+    pub async fn screenshot(&self, namespace: &str, job: &str, stage: Option<&str>) -> Result<bytes::Bytes> {
+        collect(self.send(Self::screen(namespace, job, stage, "screenshot")?).await?).await
+    }
+
+    /// An RFB session that has been logged in to.
+    pub async fn console(&self, namespace: &str, job: &str, stage: Option<&str>) -> Result<websocket::Stream> {
+        let mut request = Self::screen(namespace, job, stage, "console")?;
+        request.headers_mut().extend(websocket::offer());
+        let connection = hyper::upgrade::on(self.send(request).await?).await?;
+        let mut stream = websocket::client(TokioIo::new(connection)).await;
+        rfb::log_in(&mut stream, None).await?;
+        Ok(stream)
     }
 
     pub async fn ask<T: DeserializeOwned>(&self, method: Method, path: &str, query: &impl Serialize) -> Result<T> {

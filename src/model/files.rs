@@ -95,7 +95,7 @@ pub fn stored_inputs(spec: &AnalysisJobSpec, stages: &[Stage], earlier: impl Fn(
 }
 
 pub fn needs_store(stage: &Stage) -> bool {
-    !stage.outputs.is_empty() || stage.inputs.iter().any(|input| input.text.is_none())
+    !stage.outputs.is_empty() || stage.screenshots.is_some() || stage.inputs.iter().any(|input| input.text.is_none())
 }
 
 pub fn with_sample(exec: &Exec, path: &str) -> Exec {

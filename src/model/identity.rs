@@ -19,7 +19,12 @@ pub fn sample(spec: &AnalysisJobSpec) -> (Option<String>, Option<String>) {
 /// What a later job must repeat to be shown this stage's record. Its hash is the stage's fingerprint.
 pub fn of_stage(spec: &AnalysisJobSpec, stage: &Stage) -> String {
     let (sha256, name) = sample(spec);
-    json!([sha256, name, stage]).to_string()
+    json!([sha256, name, work_of(stage)]).to_string()
+}
+
+/// A hold changes nothing of what a stage does.
+pub fn work_of(stage: &Stage) -> Stage {
+    Stage { hold: None, ..stage.clone() }
 }
 
 /// A VM of another revision than its pool's is outdated.

@@ -64,14 +64,14 @@ reasons! {
     /// Why a job failed.
     Failure {
         Definite: LeaseExpired, LeaseReleased, VmLost, ProvisioningFailed, QueueTimeout, StageTimeout, CommandFailed,
-            ResultLost, WorkerFailed, OutputMissing, InvalidSpec;
+            ResultLost, WorkerFailed, OutputMissing, IsolationBroken, InvalidSpec;
     }
     /// Why a pool can make no VM, or none on some node.
     PoolFault {
         Transient: ProxmoxUnreachable, NodeDown;
         Waiting: StorageOffline, StorageFull, VmLocked;
         Stalled: SecretMissing, SecretInvalid, TokenRefused, CertificateUntrusted, TemplateMissing, TemplateUnusable,
-            StorageDisabled, DiscStorageUnusable, SlotsBlocked, NodeUnknown, RangeOverlap, InvalidSpec;
+            StorageDisabled, DiscStorageUnusable, NotIsolated, SlotsBlocked, NodeUnknown, RangeOverlap, InvalidSpec;
     }
     /// How a sound pool is doing.
     PoolState {
@@ -86,7 +86,7 @@ reasons! {
     }
     /// What only an Event tells.
     Notice {
-        Transient: LeakedVm, WritesRefused;
+        Transient: LeakedVm, WritesRefused, IsolationBroken, VmHeld, HoldRefused, ConsoleOpened;
         Stalled: LeakedDisk, Abandoned;
     }
 }

@@ -1,6 +1,7 @@
-//! A VM's config, and the property strings in it.
+//! A VM's config.
 
 use super::flag;
+use crate::model::properties::{Properties, family, is_on};
 use serde::Deserialize;
 use serde_json::Value;
 use std::collections::BTreeMap;
@@ -21,28 +22,6 @@ pub struct Config {
     pub options: BTreeMap<String, Value>,
 }
 
-/// An option's value, such as `virtio=BC:24:11:00:00:01,bridge=vmbr0`.
-struct Properties(String);
-
-impl Properties {
-    fn of(value: &Value) -> Self {
-        Self(value.as_str().map_or_else(|| value.to_string(), Into::into))
-    }
-
-    fn get(&self, key: &str) -> Option<&str> {
-        self.0.split(',').find_map(|property| property.strip_prefix(key)?.strip_prefix('='))
-    }
-
-    /// The one property of an option that may be written without its key.
-    fn main(&self, key: &str) -> Option<&str> {
-        self.get(key).or(self.0.split(',').find(|property| !property.contains('=')))
-    }
-}
-
-fn is_on(value: Option<&str>) -> bool {
-    value.is_some_and(|value| ["1", "on", "yes", "true"].contains(&&*value.to_lowercase()))
-}
-
 pub fn is_mac(text: &str) -> bool {
     text.len() == 17 && text.chars().all(|c| c.is_ascii_hexdigit() || c == ':')
 }
@@ -57,7 +36,7 @@ pub struct Card {
 
 impl Config {
     fn option(&self, key: &str) -> Properties {
-        self.options.get(key).map_or(Properties(String::new()), Properties::of)
+        self.options.get(key).map(Properties::of).unwrap_or_default()
     }
 
     pub fn memory_bytes(&self) -> i64 {
@@ -85,14 +64,21 @@ impl Config {
         places.into_iter().find(|place| !self.options.contains_key(*place))
     }
 
+    pub fn has_display(&self) -> bool {
+        self.option("vga").main("type") != Some("none")
+    }
+
+    /// Each network card's key and value.
+    pub fn card_options(&self) -> impl Iterator<Item = (&str, Properties)> {
+        self.options.iter().filter(|(key, _)| family(key) == "net").map(|(key, value)| (&**key, Properties::of(value)))
+    }
+
     pub fn cards(&self) -> Vec<Card> {
-        let is_card = |key: &str| key.strip_prefix("net").is_some_and(|number| number.parse::<u8>().is_ok());
-        let cards = self.options.iter().filter(|(key, _)| is_card(key)).map(|(_, value)| Properties::of(value));
         let card = |card: Properties| Card {
             mac: card.0.split([',', '=']).find(|word| is_mac(word)).unwrap_or_default().to_lowercase(),
             plugged_in: !is_on(card.get("link_down")),
         };
-        cards.map(card).collect()
+        self.card_options().map(|(_, value)| card(value)).collect()
     }
 }
 

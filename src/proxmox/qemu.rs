@@ -24,6 +24,14 @@ pub struct Linkable {
     pub nodes: Vec<String>,
 }
 
+/// An option as it is now, and as it will be once the VM has been restarted.
+#[derive(Deserialize)]
+pub struct Setting {
+    pub key: String,
+    pub value: Option<Value>,
+    pub pending: Option<Value>,
+}
+
 pub struct CloneOrder<'a> {
     pub target: &'a Vm,
     pub snapshot: Option<&'a str>,
@@ -33,7 +41,7 @@ pub struct CloneOrder<'a> {
 }
 
 impl Client {
-    async fn on_vm<T: DeserializeOwned>(
+    pub(super) async fn on_vm<T: DeserializeOwned>(
         &self,
         name: &'static str,
         method: Method,
@@ -48,6 +56,10 @@ impl Client {
     pub async fn config(&self, vm: &Vm, snapshot: Option<&str>) -> Result<Config> {
         let which = snapshot.map_or(("current", "1"), |name| ("snapshot", name));
         self.on_vm("read_config", Method::GET, vm, &["config"], &[which]).await
+    }
+
+    pub async fn settings(&self, vm: &Vm) -> Result<Vec<Setting>> {
+        self.on_vm("read_pending", Method::GET, vm, &["pending"], &[]).await
     }
 
     /// Refused if the config is no longer the one that was `seen`.
@@ -79,6 +91,15 @@ impl Client {
 
     pub async fn stop(&self, vm: &Vm) -> Result<String> {
         self.on_vm("stop", Method::POST, vm, &["status", "stop"], &[]).await
+    }
+
+    /// Its memory stays in use.
+    pub async fn pause(&self, vm: &Vm) -> Result<String> {
+        self.on_vm("pause", Method::POST, vm, &["status", "suspend"], &[]).await
+    }
+
+    pub async fn resume(&self, vm: &Vm) -> Result<String> {
+        self.on_vm("resume", Method::POST, vm, &["status", "resume"], &[]).await
     }
 
     /// Destroys whatever holds the vmid: Proxmox takes no precondition.

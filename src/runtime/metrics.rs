@@ -1,6 +1,7 @@
 //! Prometheus metrics. A label's value is a pool's name or one of a fixed set of words.
 
 use crate::model::reasons::{Failure, Reason};
+use crate::proxmox::Supervisor;
 use crate::store::pools::Counts;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
@@ -11,7 +12,7 @@ use std::time::Duration;
 
 type Labels<const N: usize> = [(&'static str, String); N];
 
-const STATES: [&str; 7] = ["leased", "free", "warm", "cleaning", "draining", "outdated", "blocked"];
+const STATES: [&str; 8] = ["leased", "held", "free", "warm", "cleaning", "draining", "outdated", "blocked"];
 const CONDITIONS: [&str; 4] = ["Ready", "Stalled", "Saturated", "Degraded"];
 
 fn lease_ends() -> impl Iterator<Item = &'static str> {
@@ -21,6 +22,7 @@ fn lease_ends() -> impl Iterator<Item = &'static str> {
 pub struct Metrics {
     registry: Registry,
     pub leader: Gauge,
+    pub consoles: Counter,
     capacity: Family<Labels<1>, Gauge>,
     slots: Family<Labels<2>, Gauge>,
     conditions: Family<Labels<2>, Gauge>,
@@ -58,6 +60,7 @@ impl Metrics {
         let r = &mut registry;
         let metrics = Self {
             leader: add(r, "leader", "1 on the replica that leads", Gauge::default()),
+            consoles: add(r, "consoles", "Consoles that were opened through this replica", Counter::default()),
             capacity: add(r, "pool_capacity", "The size of the pool's range", Family::default()),
             slots: add(
                 r,
@@ -111,11 +114,11 @@ impl Metrics {
     }
 
     pub fn pool(&self, pool: &str, capacity: i32, counts: &Counts, holds: impl Fn(&str) -> bool) {
-        let Counts { leased, free, warm, cleaning, draining, outdated, blocked, .. } = *counts;
+        let Counts { leased, held, free, warm, cleaning, draining, outdated, blocked, .. } = *counts;
         self.capacity.get_or_create(&of(pool)).set(capacity.into());
         self.queued.get_or_create(&of(pool)).set(counts.queued.into());
         self.oldest_wait.get_or_create(&of(pool)).set(counts.oldest_wait as i64);
-        for (state, count) in STATES.iter().zip([leased, free, warm, cleaning, draining, outdated, blocked]) {
+        for (state, count) in STATES.iter().zip([leased, held, free, warm, cleaning, draining, outdated, blocked]) {
             self.slots.get_or_create(&of_and(pool, "state", state)).set(count.into());
         }
         for condition in CONDITIONS {
@@ -167,11 +170,6 @@ impl Metrics {
         self.destroy_warnings.get_or_create(&of(pool)).inc();
     }
 
-    pub fn called(&self, call: &str, outcome: &str, time: Duration) {
-        self.calls.get_or_create(&[("call", call.into()), ("outcome", outcome.into())]).inc();
-        self.call_time.get_or_create(&[("call", call.into())]).observe(time.as_secs_f64());
-    }
-
     pub fn moved(&self, direction: &str, bytes: u64) {
         self.file_bytes.get_or_create(&[("direction", direction.into())]).inc_by(bytes);
     }
@@ -180,5 +178,12 @@ impl Metrics {
         self.reconciles
             .get_or_create(&[("loop", name.into()), ("result", if ok { "ok" } else { "error" }.into())])
             .inc();
+    }
+}
+
+impl Supervisor for Metrics {
+    fn called(&self, call: &'static str, outcome: &'static str, time: Duration) {
+        self.calls.get_or_create(&[("call", call.into()), ("outcome", outcome.into())]).inc();
+        self.call_time.get_or_create(&[("call", call.into())]).observe(time.as_secs_f64());
     }
 }

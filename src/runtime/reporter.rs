@@ -64,10 +64,20 @@ impl Reporter {
         self.warn::<VmPool>(&meta, reason.name(), note);
     }
 
-    /// Logs what needs attention, and posts it as an Event if it can: nothing depends on one.
+    /// Logs what needs attention, and posts it as an Event.
     pub fn warn<K: Kind>(&self, about: &ObjectMeta, reason: &str, note: &str) {
-        let name = about.name.as_deref().unwrap_or_default();
-        tracing::warn!(kind = %K::kind(&()), namespace = about.namespace, name, reason, "{note}");
+        tracing::warn!(kind = %K::kind(&()), namespace = about.namespace, name = about.name, reason, "{note}");
+        self.post::<K>("Warning", about, reason, note);
+    }
+
+    /// The same, for what is only worth a record.
+    pub fn tell<K: Kind>(&self, about: &ObjectMeta, reason: &str, note: &str) {
+        tracing::info!(kind = %K::kind(&()), namespace = about.namespace, name = about.name, reason, "{note}");
+        self.post::<K>("Normal", about, reason, note);
+    }
+
+    /// If it can: nothing depends on an Event.
+    fn post<K: Kind>(&self, gravity: &str, about: &ObjectMeta, reason: &str, note: &str) {
         let regarding = ObjectReference {
             api_version: Some(K::api_version(&()).into()),
             kind: Some(K::kind(&()).into()),
@@ -79,7 +89,7 @@ impl Reporter {
         let event = Event {
             metadata: ObjectMeta { name: Some(format!("sandpool.{}", Uuid::new_v4())), ..Default::default() },
             event_time: Some(MicroTime(jiff::Timestamp::now())),
-            type_: Some("Warning".into()),
+            type_: Some(gravity.into()),
             action: Some("Reconcile".into()),
             reason: Some(reason.into()),
             note: Some(note[..note.floor_char_boundary(1024)].into()),

@@ -4,7 +4,7 @@ use super::cache::{Object, Objects, version};
 use super::metrics::Metrics;
 use super::queue::{Lane, Queue};
 use crate::api::job::{AnalysisJob, Phase};
-use crate::store::change::{Change, Ended};
+use crate::store::change::{Change, Ended, Notification};
 use crate::sync::lock;
 use kube::{Resource, ResourceExt};
 use std::collections::HashSet;
@@ -33,6 +33,8 @@ pub struct Wakeups {
     pub jobs: Queue<Uuid>,
     pub vms: Queue<i32>,
     pub discs: Queue<Uuid>,
+    /// By job.
+    pub cameras: Queue<Uuid>,
     cues: Mutex<HashSet<Cue>>,
     cued: Notify,
     /// Settled slots that the driver is to compare with Proxmox all the same.
@@ -49,6 +51,7 @@ impl Wakeups {
             jobs: Queue::new(resync),
             vms: Queue::new(resync * 3),
             discs: Queue::new(resync * 3),
+            cameras: Queue::new(resync * 3),
             cues: Mutex::default(),
             cued: Notify::new(),
             suspects: Mutex::default(),
@@ -69,7 +72,7 @@ impl Wakeups {
                 self.recount_named(&pool);
                 self.cue(Cue::Queued(pool));
             }
-            Change::LeftQueue(pool) => self.recount_named(&pool),
+            Change::Recount(pool) => self.recount_named(&pool),
             Change::Deferred(job) => self.jobs.wake(job),
             Change::Granted { pool, job, ready: true, .. } | Change::VmChanged { pool, holder: job } => {
                 job.into_iter().for_each(|job| self.jobs.wake(job));
@@ -105,10 +108,15 @@ impl Wakeups {
         self.recount(pool_uid);
     }
 
-    /// A lease that another writer has ended may have had no VM of ours, so its slot may be empty already.
-    pub fn ended_through_sql(&self, ended: Ended) {
-        self.cue(Cue::SlotFreed(ended.pool_uid));
-        self.lease_ended(ended);
+    pub fn notified(&self, notification: Notification) {
+        match notification {
+            // It may have had no VM of ours, so its slot may be empty already.
+            Notification::LeaseEnded(ended) => {
+                self.cue(Cue::SlotFreed(ended.pool_uid));
+                self.lease_ended(ended);
+            }
+            Notification::ConsoleOpened { console_of } => self.jobs.wake(console_of),
+        }
     }
 
     /// After a listing, the jobs that would be served first are looked at first.

@@ -11,7 +11,8 @@ pub enum Change {
     SlotsGivenUp,
     /// A stage has joined the queue of the pool of this name, or moved in it.
     Queued(String),
-    LeftQueue(String),
+    /// Only the counts of the pool of this name have changed.
+    Recount(String),
     /// The scheduler has found that this job is not eligible.
     Deferred(Uuid),
     /// A slot has been given to a job, or to a warm VM.
@@ -45,4 +46,12 @@ pub struct Ended {
     /// Set unless it was the job itself that ended the lease.
     pub job_uid: Option<Uuid>,
     pub reason: String,
+}
+
+/// What another writer has done.
+#[derive(Deserialize)]
+#[serde(untagged)]
+pub enum Notification {
+    LeaseEnded(Ended),
+    ConsoleOpened { console_of: Uuid },
 }

@@ -2,6 +2,7 @@
 
 use super::pools::Pool;
 use super::{Database, Leader, Reader, Result};
+use crate::api::containment::Console;
 use crate::model::identity::storable;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -29,6 +30,9 @@ pub struct Record {
     pub handed_over_at: Option<Timestamp>,
     pub ended_at: Option<Timestamp>,
     pub destroyed_at: Option<Timestamp>,
+    /// When its stage ended, if its VM was held after that.
+    pub held_at: Option<Timestamp>,
+    pub consoles: Option<Vec<Console>>,
 }
 
 /// A record must match every field that is set.
@@ -70,14 +74,16 @@ impl Reader {
             "SELECT json_build_object('vmid', vmid, 'node', node, 'pool', pool, 'guestType', guest_type, 'templateVmid', template_vmid,
                 'namespace', namespace, 'job', job, 'stage', stage, 'analysisId', analysis_id, 'sampleSha256', sample_sha256,
                 'sampleName', sample_name, 'reason', reason, 'message', message, 'queuedAt', queued_at, 'grantedAt', granted_at,
-                'handedOverAt', handed_over_at, 'endedAt', ended_at, 'destroyedAt', destroyed_at) FROM (",
+                'handedOverAt', handed_over_at, 'endedAt', ended_at, 'destroyedAt', destroyed_at, 'consoles', sandpool.consoles_of(lease_id),
+                'heldAt', (SELECT ended_at FROM sandpool.stages WHERE lease_id = leases.lease_id AND held_until IS NOT NULL)) FROM (",
             latest_matches!(
-                "SELECT vmid, node, pool, guest_type, template_vmid, namespace, job, stage, analysis_id, sample_sha256, sample_name,
+                "SELECT lease_id, vmid, node, pool, guest_type, template_vmid, namespace, job, stage, analysis_id, sample_sha256, sample_name,
                     reason, message, queued_at, granted_at, handed_over_at, ended_at, destroyed_at FROM sandpool.lease_history WHERE NOT $11"
             ),
             " UNION ALL ",
             latest_matches!(
-                "SELECT l.vmid, nullif(l.node, '') AS node, p.name AS pool, l.guest_type, vm_template, namespace, job, s.name, l.analysis_id,
+                "SELECT l.lease_id, l.vmid, nullif(l.node, '') AS node, p.name AS pool, l.guest_type, vm_template, namespace, job, s.name,
+                    coalesce(s.analysis_id, l.analysis_id) AS analysis_id,
                     coalesce(s.sample_sha256, nullif(a.sample_hash_sha256, '')) AS sample_sha256, coalesce(s.sample_name, a.sample_name) AS sample_name,
                     NULL::text AS reason, NULL::text AS message, queued_at, acquired_at AS granted_at,
                     CASE WHEN s.id IS NULL THEN acquired_at ELSE handed_over_at END, NULL::timestamptz AS ended_at, NULL::timestamptz AS destroyed_at
@@ -132,11 +138,12 @@ impl Leader {
             WITH horizon AS (SELECT now() - $1 * interval '1 day' AS at),
             history AS (
                 DELETE FROM sandpool.lease_history WHERE lease_id IN (
-                    SELECT lease_id FROM sandpool.lease_history WHERE ended_at < (SELECT at FROM horizon) LIMIT 2000) RETURNING 1),
+                    SELECT lease_id FROM sandpool.lease_history WHERE ended_at < (SELECT at FROM horizon) LIMIT 2000) RETURNING lease_id),
+            console AS (DELETE FROM sandpool.consoles WHERE lease_id IN (SELECT lease_id FROM history)),
             analysis AS (
                 DELETE FROM sandpool.analyses WHERE id IN (
                     SELECT id FROM sandpool.analyses a, horizon WHERE created_at < at AND NOT EXISTS (
-                        SELECT FROM sandpool.stages WHERE analysis_id = a.id AND (closed_at IS NULL OR closed_at >= at))
+                        SELECT FROM sandpool.stages WHERE analysis_id = a.id AND (closed_at IS NULL OR greatest(closed_at, held_until) >= at))
                     LIMIT 2000 FOR UPDATE OF a SKIP LOCKED) RETURNING id),
             stage AS (DELETE FROM sandpool.stages WHERE analysis_id IN (SELECT id FROM analysis)),
             outage AS (
@@ -149,7 +156,7 @@ impl Leader {
 
 /// Writes as SandGNAT's own workers may, bound by the same triggers.
 #[derive(Clone)]
-pub struct Outsider(Reader);
+pub struct Outsider(pub(super) Reader);
 
 impl Database {
     pub fn outsider(&self) -> Outsider {

@@ -1,9 +1,9 @@
 //! Leadership, which is an advisory lock and an epoch.
 //!
-//! The advisory locks of the class 1935765092 are: 1 the lead, 2 the fence, 3 admission, 4 migration, and 5, which each
-//! stand-by shares while it is fit to lead.
+//! The advisory locks of the class 1935765092 are: 1 the lead, 2 the fence, 3 admission, 4 migration, 5, which each
+//! stand-by shares while it is fit to lead, and 6 the count of holds.
 
-use super::change::{Change, Ended};
+use super::change::{Change, Notification};
 use super::{DEADLINE, Database, Error, Leader, Reader, Result, fetch, within};
 use serde::Deserialize;
 use sqlx::{PgConnection, postgres::PgListener};
@@ -11,7 +11,11 @@ use std::sync::Arc;
 use std::time::Duration;
 use uuid::Uuid;
 
-const ROUTINES: &str = concat!(include_str!("routines/jobs.sql"), include_str!("routines/schedule.sql"));
+const ROUTINES: &str = concat!(
+    include_str!("routines/holds.sql"),
+    include_str!("routines/jobs.sql"),
+    include_str!("routines/schedule.sql")
+);
 
 /// PostgreSQL frees the lock of a leader that has been silent for this long.
 pub const LOCK_EXPIRY: Duration = Duration::from_secs(10);
@@ -40,7 +44,7 @@ impl Database {
         Leader { reader: Reader(self.open(8, Some(term.epoch))), listener: Arc::new(listener) }
     }
 
-    /// Hears of the leases that other writers end.
+    /// Hears of what other writers do.
     pub async fn listen(&self) -> Result<Listener> {
         let own = Self(self.0.clone().application_name("sandpool-listener")).open(1, None);
         within(DEADLINE, async {
@@ -53,10 +57,10 @@ impl Database {
 }
 
 impl Listener {
-    pub async fn next(&mut self) -> Result<Ended> {
+    pub async fn next(&mut self) -> Result<Notification> {
         loop {
-            if let Ok(ended) = serde_json::from_str(self.0.recv().await?.payload()) {
-                return Ok(ended);
+            if let Ok(notification) = serde_json::from_str(self.0.recv().await?.payload()) {
+                return Ok(notification);
             }
         }
     }

@@ -2,6 +2,7 @@
 
 use super::change::Change;
 use super::{Leader, Result};
+use crate::api::containment::{Holds, Isolation};
 use crate::api::pool::VmidRange;
 use crate::model::reasons::{Obstacle, PoolFault};
 use crate::model::workplace::Workplace;
@@ -47,6 +48,8 @@ pub struct Recipe {
     pub sources: Vec<Source>,
     pub workplace: Option<Workplace>,
     pub disc_storage: Option<String>,
+    pub isolation: Option<Isolation>,
+    pub holds: Option<Holds>,
     /// How many to make before any job asks.
     #[serde(default)]
     pub warm: usize,
@@ -69,6 +72,7 @@ pub struct Counts {
     /// Slots whose draining flag disagrees with the stored range.
     pub misplaced: i32,
     pub leased: i32,
+    pub held: i32,
     pub free: i32,
     pub warm: i32,
     pub queued: i32,
@@ -222,6 +226,8 @@ impl Leader {
         let count = "
             SELECT to_json(counts) FROM (
                 SELECT slots.*, queue.*, (SELECT count(*) FROM sandpool.discs WHERE pool_uid = p.uid) AS discs,
+                    (SELECT count(*) FROM public.vm_pool_leases JOIN sandpool.stages s ON s.id = stage_id
+                     WHERE pool_uid = p.uid AND status = 'leased' AND s.state = 'ended' AND held_until IS NOT NULL) AS held,
                     array(SELECT json_build_object('vmid', vmid, 'reason', problem, 'message', problem_message)
                           FROM public.vm_pool_leases WHERE pool_uid = p.uid AND vm_state <> 'absent'
                           AND vm_state IN ('dirty', 'blocked') AND problem IS NOT NULL ORDER BY vmid LIMIT 20) AS blocked_slots

@@ -4,7 +4,7 @@ use super::change::{Change, Ended};
 use super::pools::Pool;
 use super::{Leader, Result};
 use crate::model::identity::storable;
-use crate::model::reasons::{Obstacle, Reason};
+use crate::model::reasons::{Failure, Obstacle, Reason};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use sqlx::types::Json;
@@ -83,11 +83,17 @@ pub struct Discard {
     pub unused_only: bool,
     /// Proxmox has certainly not begun the clone, so there is nothing to clean up.
     pub never_made: bool,
+    /// It breaks its pool's isolation.
+    pub breach: bool,
 }
 
 impl Discard {
     pub fn because(message: impl Into<String>) -> Self {
         Self { message: message.into(), ..Self::default() }
+    }
+
+    pub fn breaching(vmid: i32, breach: &str) -> Self {
+        Self { breach: true, ..Self::because(format!("VM {vmid} breaks its pool's isolation: {breach}")) }
     }
 
     pub fn spending(message: impl Into<String>) -> Self {
@@ -226,14 +232,14 @@ impl Leader {
     }
 
     /// Gives up on the VM with this token, and returns whether the slot still had it. A stage that was handed it loses
-    /// its lease as `VmLost`; one that was not goes back to its place in the queue, or fails if that was its last try.
+    /// its lease; one that was not goes back to its place in the queue, or fails if that was its last try.
     /// Time spent on making the VM is no time in the queue, and a try that is paid for starts the queue's clock anew,
     /// once the pool has had its `rest`.
     pub async fn discard(&self, vmid: i32, token: Option<Uuid>, why: &Discard, rest: Duration) -> Result<bool> {
         let discard = "
             WITH stage AS (
                 SELECT id, job_uid, state, pool, $4 AND tries_left = 0 AS last_try,
-                    CASE WHEN state <> 'granted' THEN 'VmLost' WHEN $4 THEN 'ProvisioningFailed' ELSE 'Requeued' END AS reason
+                    CASE WHEN state <> 'granted' THEN $11 WHEN $4 THEN 'ProvisioningFailed' ELSE 'Requeued' END AS reason
                 FROM sandpool.stages WHERE id = (SELECT stage_id FROM public.vm_pool_leases WHERE vmid = $1) FOR UPDATE),
             remains AS (SELECT coalesce($6, CASE WHEN NOT $9 THEN $2::uuid END) AS token),
             slot AS (
@@ -259,10 +265,12 @@ impl Leader {
             SELECT json_build_array(pool_uid, (
                 SELECT json_build_object('pool_uid', pool_uid, 'pool', pool, 'vmid', $1, 'job_uid', job_uid, 'reason', reason) FROM stage))
             FROM slot";
-        let Discard { message, spends, blocks, adopts, unused_only, never_made } = why;
+        let Discard { message, spends, blocks, adopts, unused_only, never_made, breach } = why;
+        let loss = if *breach { Failure::IsolationBroken } else { Failure::VmLost }.name();
         let (message, blocks, rest) = (storable(message), blocks.map(Reason::name), rest.as_secs_f64());
         let (adopted, node) = adopts.clone().unzip();
-        let discard = sql!(discard, vmid, token, message, spends, blocks, adopted, node, unused_only, never_made, rest);
+        let discard =
+            sql!(discard, vmid, token, message, spends, blocks, adopted, node, unused_only, never_made, rest, loss);
         let Some((pool, ended)) = self.first::<(Uuid, Option<Ended>)>(discard).await? else { return Ok(false) };
         self.tell(ended.map(Change::LeaseEnded).into_iter().chain([Change::VmDiscarded { pool, vmid }]));
         Ok(true)

@@ -6,7 +6,9 @@ use super::files::Disc;
 use super::pools::Pool;
 use super::slots::{Ready, VmState};
 use super::{Leader, Result};
+use crate::api::containment::Console;
 use crate::api::files::{File, MissingFile};
+use crate::model::frames::Frame;
 use crate::model::identity::storable;
 use crate::model::needs::Need;
 use crate::model::pace::between;
@@ -16,22 +18,6 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use sqlx::types::Json;
 use uuid::Uuid;
-
-/// A statement that makes a change to the job `$1`, and then reads its rows.
-macro_rules! then_observe {
-    ($change:literal) => {
-        then_observe!("", $change)
-    };
-    ($earlier:literal, $change:literal) => {
-        concat!(
-            "WITH ",
-            $earlier,
-            " changed AS (",
-            $change,
-            " RETURNING 1) SELECT sandpool.job($1) FROM (SELECT count(*) FROM changed) c"
-        )
-    };
-}
 
 /// One for each stage that a job has reached, in order.
 pub type Rows = Vec<StageRow>;
@@ -115,6 +101,11 @@ pub struct StageRow {
     /// Why they cannot be stored just now.
     pub files_fault: Option<Wait>,
     pub files: Option<Vec<Gathered>>,
+    pub frames: Option<Vec<Frame>>,
+    pub held_until: Option<Timestamp>,
+    pub hold_message: Option<String>,
+    pub hold_woken: Option<bool>,
+    pub consoles: Option<Vec<Console>>,
 }
 
 /// What has become of an output.
@@ -129,6 +120,11 @@ impl StageRow {
     pub fn stored_files(&self) -> Vec<File> {
         let stored = |file: &Gathered| if let Gathered::Stored(file) = file { Some(file.clone()) } else { None };
         self.files.iter().flatten().filter_map(stored).collect()
+    }
+
+    /// Until when its VM is held, if it is.
+    pub fn hold_end(&self) -> Option<Timestamp> {
+        self.held_until.filter(|_| self.state == State::Ended && self.lease.is_some())
     }
 
     pub fn gathered(&self, name: &str) -> Option<&Gathered> {
@@ -207,12 +203,19 @@ pub struct Ending {
     pub keep: bool,
     /// Record a hand-over that the database had forgotten, so that the stage is not run again.
     pub forgotten_hand_over: Option<HandOver>,
+    /// Its VM is unplugged and paused, and the lease goes on for this long.
+    pub hold_seconds: Option<i32>,
+    pub hold_message: Option<String>,
 }
 
 impl Ending {
+    pub fn of(outcome: Outcome) -> Self {
+        let (reason, message, result, forgotten_hand_over, hold_seconds, hold_message) = Default::default();
+        Self { outcome, reason, message, result, keep: false, forgotten_hand_over, hold_seconds, hold_message }
+    }
+
     pub fn failure(reason: Failure, message: impl AsRef<str>) -> Self {
-        let (reason, message) = (Some(reason), Some(storable(message.as_ref())));
-        Self { outcome: Outcome::Failed, reason, message, result: None, keep: false, forgotten_hand_over: None }
+        Self { reason: Some(reason), message: Some(storable(message.as_ref())), ..Self::of(Outcome::Failed) }
     }
 }
 
@@ -334,10 +337,10 @@ impl Leader {
         self.ending(last, sql!(close, last.job_uid, last.id, succeeded)).await
     }
 
-    async fn ending(&self, row: &StageRow, query: super::Query<'_>) -> Result<Rows> {
+    pub(super) async fn ending(&self, row: &StageRow, query: super::Query<'_>) -> Result<Rows> {
         let (ended, rows): (Vec<Ended>, _) = self.one(query).await?;
         self.tell(ended.into_iter().map(Change::LeaseEnded));
-        self.tell((row.state == State::Waiting).then(|| Change::LeftQueue(row.pool.clone())));
+        self.tell((row.state == State::Waiting || row.verdict.is_some()).then(|| Change::Recount(row.pool.clone())));
         Ok(rows)
     }
 
@@ -350,7 +353,7 @@ impl Leader {
             FROM sandpool.stages t WHERE s.id = $2 AND s.state = 'waiting' AND t.id = $3 AND t.state = 'ended'"
         );
         let rows = self.one(sql!(replay, row.job_uid, row.id, twin)).await?;
-        self.tell([Change::LeftQueue(row.pool.clone())]);
+        self.tell([Change::Recount(row.pool.clone())]);
         Ok(rows)
     }
 
@@ -362,10 +365,14 @@ impl Leader {
         self.all(sql!(waiting, pool)).await
     }
 
-    /// Every job that is not closed, and whether all it does is wait.
+    /// Every job that is not closed or has a VM held, and whether all it does is wait.
     pub async fn open_jobs(&self) -> Result<Vec<(Uuid, bool)>> {
-        let open = "SELECT json_build_array(job_uid, bool_or(state = 'waiting') AND NOT bool_or(kept))
-            FROM sandpool.stages WHERE closed_at IS NULL GROUP BY job_uid";
+        let open = "
+            SELECT json_build_array(job_uid, bool_or(state = 'waiting') AND NOT bool_or(kept OR held_until IS NOT NULL)) FROM (
+                SELECT job_uid, state, kept, held_until FROM sandpool.stages WHERE closed_at IS NULL
+                UNION ALL
+                SELECT job_uid, state, kept, held_until FROM sandpool.stages s JOIN public.vm_pool_leases l USING (lease_id)
+                WHERE held_until IS NOT NULL AND l.status = 'leased') open GROUP BY job_uid";
         self.all(sql!(open)).await
     }
 }

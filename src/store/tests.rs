@@ -119,7 +119,7 @@ async fn an_outdated_observation_changes_nothing() {
     assert!(!rig.store.intend_command(&running, None).await.unwrap());
     let timed_out = Ending::failure(Failure::QueueTimeout, "");
     assert_eq!(rig.store.end_stage(&queued, &timed_out, true).await.unwrap()[0].state, State::Running);
-    assert_eq!((rig.state(&slot).await, rig.told()), (VmState::Ready, "LeftQueue".into()));
+    assert_eq!((rig.state(&slot).await, rig.told()), (VmState::Ready, "Recount".into()));
 }
 
 #[tokio::test]

@@ -1,6 +1,7 @@
 //! The pools, their problems, and who holds their VMs.
 
 use crate::api::conditions::holding;
+use crate::api::containment::Console;
 use crate::api::job::{AnalysisJob, Phase};
 use crate::api::pool::{VmPool, VmPoolStatus, VmidRange};
 use crate::model::reasons::{PoolFault, PoolState, Reason};
@@ -31,6 +32,10 @@ pub struct Holding {
     pub state: &'static str,
     pub since: Option<Timestamp>,
     pub sample: Option<String>,
+    #[serde(rename = "heldUntil", skip_serializing_if = "Option::is_none")]
+    pub held_until: Option<Timestamp>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub consoles: Vec<Console>,
 }
 
 impl Holding {
@@ -46,14 +51,18 @@ impl Holding {
             state: "sql",
             since: Some(record.granted_at),
             sample: record.sample_name.or(record.sample_sha256),
+            held_until: None,
+            consoles: Vec::new(),
         })
     }
 }
 
 pub fn holdings(job: &AnalysisJob) -> Vec<Holding> {
-    let shown = job.status.iter().filter(|_| !job.is_finished()).flat_map(|status| &status.stages);
+    let shown = job.status.iter().flat_map(|status| &status.stages);
     let held = job.spec.stages.iter().zip(shown).filter_map(|(stage, shown)| {
         let state = match shown.phase? {
+            _ if shown.held_until.is_some() => "held",
+            _ if job.is_finished() => return None,
             Phase::Provisioning => "provisioning",
             Phase::Running => "running",
             Phase::Succeeded if stage.keep && !shown.replayed => "kept",
@@ -67,6 +76,8 @@ pub fn holdings(job: &AnalysisJob) -> Vec<Holding> {
             job: job.name_any(),
             stage: stage.name.clone(),
             state,
+            held_until: shown.held_until.as_ref().map(|time| time.0),
+            consoles: shown.consoles.clone(),
             since: shown.start_time.as_ref().map(|time| time.0),
             sample: job.spec.sample.as_ref().and_then(|sample| sample.name.clone().or(sample.sha256.clone())),
         })

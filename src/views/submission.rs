@@ -3,6 +3,7 @@
 use crate::api::job::{AnalysisJob, AnalysisJobSpec, Sample};
 use crate::model::digest::sha256;
 use crate::model::files::safe_name;
+use crate::model::identity::work_of;
 use anyhow::{Result, ensure};
 use serde_json::json;
 use uuid::Uuid;
@@ -29,7 +30,8 @@ impl Method {
     /// With `once`, the same file under the same name, analysed in the same way, gets the same `analysisId`.
     pub fn job(&self, namespace: &str, name: &str, hash: &str, once: bool) -> AnalysisJob {
         let sample = Sample { sha256: Some(hash.into()), name: Some(name.into()) };
-        let identity = sha256(json!([namespace, sample, self.0.stages]).to_string());
+        let work = Vec::from_iter(self.0.stages.iter().map(work_of));
+        let identity = sha256(json!([namespace, sample, work]).to_string());
         let analysis_id = Uuid::try_parse(&identity[..32]).ok().filter(|_| once);
         let mut job = AnalysisJob::new("", AnalysisJobSpec { sample: Some(sample), analysis_id, ..self.0.clone() });
         let ascii = safe_name(name).to_lowercase();

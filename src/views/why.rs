@@ -1,6 +1,6 @@
 //! Why a job waits or failed, and what to do about it.
 
-use crate::api::job::{self, AnalysisJob, Phase, Stage, finish_annotation};
+use crate::api::job::{self, AnalysisJob, Phase, Stage, StageStatus, finish_annotation};
 use crate::api::pool::VmPool;
 use crate::model::reasons::{Failure, Reason, Wait};
 use kube::ResourceExt;
@@ -20,6 +20,8 @@ pub struct Explanation {
     pub pool_message: Option<String>,
     pub queue: Option<Place>,
     pub output: Option<job::Output>,
+    /// What there is to say of holds and consoles.
+    pub remarks: Vec<String>,
     pub advice: String,
 }
 
@@ -34,11 +36,13 @@ pub struct Place {
 /// `pools` and `jobs` are all that there are, if they may be seen.
 pub fn explain(job: &AnalysisJob, pools: Option<&[VmPool]>, jobs: Option<&[AnalysisJob]>) -> Explanation {
     let (status, stage) = (job.status.clone().unwrap_or_default(), current_stage(job));
+    let remarks = status.stages.iter().flat_map(|shown| remarks(job, shown)).collect();
     let shown = status.stages.into_iter().find(|shown| Some(&shown.name) == status.stage.as_ref());
     Explanation {
         namespace: job.namespace().unwrap_or_default(),
         job: job.name_any(),
         advice: advice(job, stage),
+        remarks,
         output: shown.and_then(|shown| shown.output),
         phase: status.phase,
         stage: status.stage,
@@ -47,6 +51,18 @@ pub fn explain(job: &AnalysisJob, pools: Option<&[VmPool]>, jobs: Option<&[Analy
         pool_message: pools.filter(|_| concerns_pool(job)).and_then(|pools| readiness(pools, stage?)),
         queue: jobs.filter(|_| is_in_line(job)).map(|jobs| place(job, jobs)),
     }
+}
+
+fn remarks(job: &AnalysisJob, shown: &StageStatus) -> Vec<String> {
+    let vm = format!("VM {} of stage {}", shown.vmid.unwrap_or_default(), shown.name);
+    let look = format!("sandpool -n {} console {}", job.namespace().unwrap_or_default(), job.name_any());
+    let held = shown.held_until.iter().map(|until| format!("{vm} is held until {}; to see it: {look}", until.0));
+    let message = shown.hold_message.iter().map(|message| format!("the hold of {vm}: {message}"));
+    let consoles = shown
+        .consoles
+        .iter()
+        .map(|console| format!("{} opened the console of {vm} at {}", console.user, console.time.0));
+    held.chain(message).chain(consoles).collect()
 }
 
 fn wait(job: &AnalysisJob) -> Option<Wait> {
@@ -153,6 +169,9 @@ fn after_failure(failure: Failure, pool: &str) -> String {
         Failure::WorkerFailed => "A worker or a person ended the stage; see the worker's log.",
         Failure::OutputMissing => {
             "Correct the output's path, or mark it as optional. The other outputs are there: see sandpool get."
+        }
+        Failure::IsolationBroken => {
+            "The sample may have reached what it should not. See in Proxmox who changed the VM."
         }
         Failure::InvalidSpec => "Correct the spec as the message says.",
     };

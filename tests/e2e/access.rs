@@ -59,11 +59,6 @@ async fn s3_stores_only_whole_files_of_the_right_hash() {
     refuses_bad_uploads(true).await;
 }
 
-fn peak_mib(pid: u32) -> u64 {
-    let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
-    status.split("VmHWM:").nth(1).unwrap().split_whitespace().next().unwrap().parse::<u64>().unwrap() / 1024
-}
-
 #[tokio::test]
 async fn a_gibibyte_passes_in_little_memory() {
     let (w, _store) = World::with_store(true).await;

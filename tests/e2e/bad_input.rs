@@ -6,7 +6,11 @@ use stack::proxmox::{TOKEN_ID, TOKEN_SECRET};
 #[test]
 fn the_checked_in_crds_are_what_the_binary_prints() {
     let printed = std::process::Command::new(BINARY).arg("crds").output().unwrap().stdout;
-    let files = concat!(include_str!("../../crds/vmpools.yaml"), include_str!("../../crds/analysisjobs.yaml"));
+    let files = concat!(
+        include_str!("../../crds/vmpools.yaml"),
+        include_str!("../../crds/analysisjobs.yaml"),
+        include_str!("../../crds/analysisprofiles.yaml")
+    );
     assert!(printed == files.as_bytes(), "crds/ has drifted from src/api; run scripts/crds");
 }
 

@@ -125,7 +125,8 @@ async fn outputs_are_read_after_a_timeout_and_a_lying_agent_gets_nothing_stored(
     let stage = &w.failed("slow", "StageTimeout", "2 seconds").await["stages"][0];
     assert_eq!(file(stage, "report")["sha256"], sha256("so far\n"));
 
-    let lies: [(fn(&mut Vec<u8>), _); 2] = [
+    type Lie = fn(&mut Vec<u8>);
+    let lies: [(Lie, _); 2] = [
         (|piece| piece.truncate(1), "not what it said it had"),
         (|piece| piece.resize(8 << 20, 0), "more than was asked for"),
     ];

@@ -6,7 +6,7 @@ use std::path::Path;
 
 const LEVELS: [&[&str]; 6] = [
     &["api", "sync"],
-    &["model"],
+    &["model", "wire"],
     &["store", "proxmox", "objects", "kubernetes"],
     &["fleet", "guest", "views", "runtime", "library"],
     &["controller", "http"],

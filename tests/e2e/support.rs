@@ -46,6 +46,15 @@ pub fn sh(name: &str, script: &str) -> Value {
     json!({"name": name, "pool": "p", "exec": {"command": ["sh", "-c", script]}})
 }
 
+pub fn peak_mib(pid: u32) -> u64 {
+    let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
+    status.split("VmHWM:").nth(1).unwrap().split_whitespace().next().unwrap().parse::<u64>().unwrap() / 1024
+}
+
+pub fn isolated() -> Value {
+    json!({"isolation": {"networks": [{"bridge": "vmbr9"}]}})
+}
+
 pub fn random_bytes(count: usize) -> Vec<u8> {
     let mut bytes = vec![0; count];
     fastrand::fill(&mut bytes);

@@ -32,3 +32,12 @@ rules:
   - {apiGroups: [sandpool.dev], resources: [vmpools, analysisprofiles], verbs: [get, list, watch]}
   - {apiGroups: [access.sandpool.dev], resources: [leaserecords], verbs: [list]}
   - {apiGroups: [access.sandpool.dev], resources: [files/proxy], verbs: [get, update]}
+  - {apiGroups: [access.sandpool.dev], resources: [analysisjobs/screenshot], verbs: [get]}
+---
+# A console has a keyboard.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata: {{- include "sandpool.metadata" (list . "-console") | nindent 2 }}
+rules:
+  - {apiGroups: [sandpool.dev], resources: [analysisjobs], verbs: [get, list]}
+  - {apiGroups: [access.sandpool.dev], resources: [analysisjobs/console, analysisjobs/screenshot], verbs: [get]}

@@ -5,9 +5,11 @@ use crate::api::pool::{VmPool, VmPoolSpec};
 use crate::kubernetes::access::Access;
 use crate::kubernetes::code;
 use crate::proxmox::Client;
+use crate::proxmox::network::Bridge;
 use crate::store::pools::Source;
 use hyper::Method;
 use serde::de::IgnoredAny;
+use std::collections::BTreeSet;
 
 pub struct Privilege {
     pub feature: &'static str,
@@ -28,6 +30,13 @@ pub fn privileges(spec: &VmPoolSpec, clones: &str) -> Vec<Privilege> {
         for name in ["Datastore.AllocateTemplate", "Datastore.Allocate", "Datastore.Audit"] {
             need("spec.guest.discStorage", name, &format!("/storage/{storage}"));
         }
+    }
+    if spec.holds.is_some() {
+        need("spec.holds", "VM.Config.Network", clones);
+        need("spec.holds", "VM.Console", clones);
+    }
+    if spec.isolation.as_ref().is_some_and(|isolation| isolation.firewall) {
+        need("spec.isolation.firewall", "Sys.Audit", "/");
     }
     needed
 }
@@ -82,5 +91,44 @@ pub async fn check_disc_storage(
                 findings.add("warning", subject, message);
             }
         }
+    }
+}
+
+pub async fn check_isolation(
+    client: &Client,
+    pool: &VmPool,
+    sources: &[Source],
+    subject: &str,
+    findings: &mut Findings,
+) {
+    let Some(isolation) = &pool.spec.isolation else {
+        return findings.add("warning", subject, "nothing checks what its VMs can reach; set spec.isolation");
+    };
+    for Source { node, .. } in sources.iter().filter(|_| !isolation.networks.is_empty()) {
+        let bridges = match client.bridges(node).await {
+            Ok(bridges) => bridges,
+            Err(error) => {
+                return findings.add("skipped", subject, format!("cannot list the bridges of {node}: {error}"));
+            }
+        };
+        for name in BTreeSet::from_iter(isolation.networks.iter().map(|network| &network.bridge)) {
+            let (verdict, finding) = judge_bridge(bridges.iter().find(|bridge| bridge.iface == *name));
+            findings.add(verdict, subject, format!("bridge {name} on {node} {finding}"));
+        }
+    }
+}
+
+fn judge_bridge(bridge: Option<&Bridge>) -> (&'static str, String) {
+    let Some(bridge) = bridge else { return ("warning", "does not exist, or the token lacks SDN.Use on it".into()) };
+    let ports = Some(bridge.bridge_ports.trim()).filter(|ports| !["", "none"].contains(ports));
+    let uplink = ports.map(|ports| format!("has the uplink {ports}, so guests reach whatever that does"));
+    let address = bridge
+        .cidr
+        .iter()
+        .chain(&bridge.cidr6)
+        .map(|address| format!("gives the host the address {address}, which guests can reach"));
+    match Vec::from_iter(uplink.into_iter().chain(address)) {
+        ways if ways.is_empty() => ("ok", "shows no uplink and no address of the host".into()),
+        ways => ("warning", format!("{}; see docs/proxmox.md for one that does not", ways.join(", and "))),
     }
 }

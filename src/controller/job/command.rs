@@ -3,7 +3,7 @@
 //! The intent is committed before the command is sent. Without a shell it is withdrawn only if the command certainly
 //! did not reach the guest. With one, it holds the ticket that lets the guest run the command once however often it is asked.
 
-use super::held::Held;
+use super::leased::Leased;
 use super::plan::replies::{self, News, Reaction};
 use super::{Then, Turn};
 use crate::api::job::{Exec, Stage};
@@ -58,32 +58,32 @@ impl Turn<'_> {
 
     pub(super) async fn send_command(self, stage: &Stage) -> Result<Then> {
         let exec = stage.exec.as_ref().context("the stage has no command")?;
-        let held = self.held().await?;
-        let own = match held.find().await? {
+        let leased = self.leased().await?;
+        let own = match leased.find().await? {
             Ok(own) => own,
-            Err(why) => return held.discard(&why).await,
+            Err(why) => return leased.discard(&why).await,
         };
         if own.marker.command > self.row.command_tries {
             return self
                 .end(&Ending::failure(Failure::ResultLost, "the command was sent, but the database has forgotten it"))
                 .await;
         }
-        match (&self.row.command_ticket, &held.pool.recipe.workplace, needs::shell_need(stage)) {
-            (Some(ticket), ..) => held.send_runner(&own, ticket).await,
+        match (&self.row.command_ticket, &leased.pool.recipe.workplace, needs::shell_need(stage)) {
+            (Some(ticket), ..) => leased.send_runner(&own, ticket).await,
             (None, Some(place), _) => {
                 let sample = files::sample_name(self.job.spec.sample.as_ref(), stage);
                 let exec = sample.map_or_else(|| exec.clone(), |name| files::with_sample(exec, &place.path(&name)));
-                held.prepare(&own, place, &exec).await
+                leased.prepare(&own, place, &exec).await
             }
             // The pool has lost its shell since the hand-over.
             (None, None, Some(need)) => self.end(&Ending::failure(Failure::InvalidSpec, need.refusal)).await,
-            (None, None, None) => held.send_bare(&own, exec).await,
+            (None, None, None) => leased.send_bare(&own, exec).await,
         }
     }
 
     /// Asks for the command's result, and if there is none to be had now, ends the stage `otherwise`.
     pub(super) async fn collect(self, stage: &Stage, otherwise: Option<Ending>) -> Result<Then> {
-        match (async { self.held().await?.ask_for_result(stage).await }.await, otherwise) {
+        match (async { self.leased().await?.ask_for_result(stage).await }.await, otherwise) {
             (then @ Ok(Then::Plan(_) | Then::Next(Next::Again)), _) | (then, None) => then,
             (Err(error), _) if self.jobs.commands.unsaved(self.lease_id()).is_some() => Err(error),
             (_, Some(timed_out)) => self.end(&timed_out).await,
@@ -91,7 +91,7 @@ impl Turn<'_> {
     }
 }
 
-impl Held<'_> {
+impl Leased<'_> {
     async fn prepare(&self, own: &Own, place: &Workplace, exec: &Exec) -> Result<Then> {
         let Turn { jobs, row, .. } = self.turn;
         match self.guest(own).prepare(place, self.turn.lease_id(), exec).await {

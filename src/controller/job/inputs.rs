@@ -1,6 +1,6 @@
 //! A stage's inputs: onto a disc before the VM is touched, and into the VM only once it is stamped.
 
-use super::held::Held;
+use super::leased::Leased;
 use super::{Then, Turn};
 use crate::api::job::Stage;
 use crate::fleet::health::Step;
@@ -43,22 +43,22 @@ impl Turn<'_> {
     }
 
     pub(super) async fn make_disc(self, stage: &Stage) -> Result<Then> {
-        let (held, jobs) = (self.held().await?, self.jobs);
-        let (pool, node) = (held.pool, &held.lease.node);
+        let (leased, jobs) = (self.leased().await?, self.jobs);
+        let (pool, node) = (leased.pool, &leased.lease.node);
         let _turn = jobs.fleet.budget.upload(node).await;
         let image = match burn(&jobs.library, &self.row.namespace, self.inputs(stage)).await {
             Ok(image) => image,
-            Err(unmade) => return held.discard(&self.without_disc(unmade).await?).await,
+            Err(unmade) => return leased.discard(&self.without_disc(unmade).await?).await,
         };
         let storage = pool.recipe.disc_storage.clone().unwrap_or_default();
         let disc = Disc { id: Uuid::new_v4(), node: node.clone(), storage };
-        jobs.store.intend_disc(&disc, pool, held.lease.vmid, self.lease_id()).await?;
-        match held.connection.client.upload_image(node, &disc.storage, &jobs.fleet.disc_name(disc.id), &image).await {
+        jobs.store.intend_disc(&disc, pool, leased.lease.vmid, self.lease_id()).await?;
+        match leased.connection.client.upload_image(node, &disc.storage, &jobs.fleet.disc_name(disc.id), &image).await {
             Ok(()) => jobs.fleet.health.worked(pool.uid, Step::Upload, node),
             Err(error) if error.class() == Class::Definite => {
-                return held.discard(&Discard::spending(format!("cannot upload its disc: {error}"))).await;
+                return leased.discard(&Discard::spending(format!("cannot upload its disc: {error}"))).await;
             }
-            Err(error) => return held.held_up(Step::Upload, error).await,
+            Err(error) => return leased.held_up(Step::Upload, error).await,
         }
         jobs.metrics.moved("in", image.bytes);
         jobs.store.disc_uploaded(&disc).await?;
@@ -124,7 +124,7 @@ async fn download(library: &Library, namespace: &str, sha256: &str, file: &mut t
     if digest.sha256() == sha256 { Ok(()) } else { Err(Unmade::Lost(sha256.into())) }
 }
 
-impl Held<'_> {
+impl Leased<'_> {
     /// Puts the disc in the drive. With a shell, its files are copied and it is taken out again.
     pub async fn deliver(&self, stage: &Stage, disc: &Disc) -> proxmox::Result<Result<(), Discard>> {
         let image = volume(&disc.storage, &self.turn.jobs.fleet.disc_name(disc.id));

@@ -5,7 +5,10 @@ use super::{SOON, Then, Turn};
 use crate::api::files::{DEFAULT_MAX_BYTES, File, MissingFile, OutputFile};
 use crate::api::job::Stage;
 use crate::guest::files::{Sink, Unread};
+use crate::guest::screen::Camera;
 use crate::library;
+use crate::model::files::SCREENSHOTS;
+use crate::model::frames::Index;
 use crate::model::identity::storable;
 use crate::model::pace::backoff;
 use crate::proxmox::Error;
@@ -18,31 +21,23 @@ use tokio_util::io::ReaderStream;
 /// A file's name in the store is its hash, so it waits in a nameless file until that is known.
 type Spool = Sink<tokio::fs::File>;
 
+fn missing(name: String, why: &str) -> Gathered {
+    Gathered::Missing(MissingFile { name, message: storable(why) })
+}
+
 impl Turn<'_> {
     pub(super) async fn gather(self, stage: &Stage, wanted: Wanted) -> Result<Then> {
-        let (library, namespace) = (&self.jobs.library, &self.row.namespace);
         self.jobs.wakeups.jobs.step_aside(self.row.job_uid);
-        let stored = match wanted {
-            Wanted::Known { name, text } => {
-                let bytes = text.len() as i64;
-                library.put_bytes(namespace, text.into()).await.map(|sha256| File {
-                    name,
-                    sha256,
-                    bytes,
-                    truncated: false,
-                })
-            }
+        let gathered = match wanted {
+            Wanted::Known { name, text } => self.store_text(name, text).await,
+            Wanted::Screenshots => self.index_frames().await,
             Wanted::InGuest(output) => match self.read_in_time(stage, &output).await {
-                Ok(spool) => self.store_spool(output.name, spool).await,
-                Err(why) => {
-                    return self
-                        .add(Gathered::Missing(MissingFile { name: output.name, message: storable(&why) }))
-                        .await;
-                }
+                Ok(spool) => self.store_spool(output.name, spool).await.map(Gathered::Stored),
+                Err(why) => Ok(missing(output.name, &why)),
             },
         };
-        match stored {
-            Ok(file) => self.add(Gathered::Stored(file)).await,
+        match gathered {
+            Ok(file) => Ok(Then::Plan(self.jobs.store.add_file(self.row, &file).await?)),
             Err(library::Error::Database(error)) => Err(error.into()),
             Err(error) => {
                 self.store_failed(&error).await?;
@@ -59,8 +54,22 @@ impl Turn<'_> {
         Ok(Then::Next(SOON))
     }
 
-    async fn add(self, file: Gathered) -> Result<Then> {
-        Ok(Then::Plan(self.jobs.store.add_file(self.row, &file).await?))
+    async fn store_text(self, name: String, text: String) -> Result<Gathered, library::Error> {
+        let bytes = text.len() as i64;
+        let sha256 = self.jobs.library.put_bytes(&self.row.namespace, text.into()).await?;
+        Ok(Gathered::Stored(File { name, sha256, bytes, truncated: false }))
+    }
+
+    /// Takes the last frame first.
+    async fn index_frames(self) -> Result<Gathered, library::Error> {
+        let (photographer, earlier) = (&self.jobs.photographer, self.row.frames.clone());
+        let frames = match photographer.shoot(&mut Camera::default(), self.row).await {
+            Ok(png) => photographer.keep(self.row, png).await?.and_then(|mut rows| rows.pop()?.frames).or(earlier),
+            Err(unseen) if earlier.is_none() => return Ok(missing(SCREENSHOTS.into(), &unseen.to_string())),
+            Err(_) => earlier,
+        };
+        let index = serde_json::json!(Index { frames: frames.unwrap_or_default() });
+        self.store_text(SCREENSHOTS.into(), format!("{index:#}\n")).await
     }
 
     async fn store_spool(
@@ -93,13 +102,13 @@ impl Turn<'_> {
     }
 
     async fn read(self, output: &OutputFile) -> Result<Spool, Unread> {
-        let held = self.held().await.map_err(Error::not_sent)?;
-        let own = held.find().await?.map_err(|why| Unread::Missing(why.message))?;
+        let leased = self.leased().await.map_err(Error::not_sent)?;
+        let own = leased.find().await?.map_err(|why| Unread::Missing(why.message))?;
         let limit = output.max_bytes.map_or(DEFAULT_MAX_BYTES, i64::unsigned_abs).min(self.jobs.library.max_bytes);
         let mut spool = Sink::new(tokio::fs::File::from(tempfile::tempfile()?), limit);
-        match self.row.command_ticket.as_ref().map(|ticket| &ticket.place).or(held.pool.recipe.workplace.as_ref()) {
-            Some(place) => held.guest(&own).fetch(place, &output.path, output.archive, &mut spool).await?,
-            None => held.guest(&own).fetch_bare(&output.path, &mut spool).await?,
+        match self.row.command_ticket.as_ref().map(|ticket| &ticket.place).or(leased.pool.recipe.workplace.as_ref()) {
+            Some(place) => leased.guest(&own).fetch(place, &output.path, output.archive, &mut spool).await?,
+            None => leased.guest(&own).fetch_bare(&output.path, &mut spool).await?,
         }
         spool.writer.flush().await?;
         spool.writer.rewind().await?;

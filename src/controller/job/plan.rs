@@ -1,6 +1,7 @@
 //! What a job needs next, given its rows. No I/O.
 
 pub mod fitness;
+pub mod holds;
 pub mod outputs;
 pub mod replies;
 
@@ -16,7 +17,7 @@ use std::time::Duration;
 
 const FILE_POLL: Poll = Poll { fraction: 8, millis: 250..=10_000 };
 
-/// All but `Enqueue` and `Wait` concern the last row.
+/// A step concerns the last row, unless it names the position of another.
 #[derive(Debug, PartialEq)]
 pub enum Step<'a> {
     /// Queue the first stage that has no row.
@@ -37,6 +38,16 @@ pub enum Step<'a> {
     },
     Gather(&'a Stage, outputs::Wanted),
     WaitForStore,
+    /// Unplug and pause the VM, then end the stage with a hold of so many seconds.
+    Hold(Ending, i32),
+    ResizeHold {
+        position: usize,
+        seconds: i32,
+        message: Option<String>,
+    },
+    /// Resume a held VM for its console.
+    Wake(usize),
+    EndHold(usize),
     EndIfStillThere(Ending),
     End(Ending),
     Close,
@@ -56,7 +67,7 @@ pub struct CommandResult {
 
 pub fn success(stage: &Stage, outcome: Outcome) -> Ending {
     let keep = stage.keep && outcome == Outcome::Succeeded;
-    Ending { outcome, reason: None, message: None, result: None, keep, forgotten_hand_over: None }
+    Ending { keep, ..Ending::of(outcome) }
 }
 
 pub fn deleted() -> Ending {
@@ -68,6 +79,39 @@ pub fn has_more(job: &AnalysisJob, rows: &[StageRow]) -> bool {
 }
 
 pub fn plan<'a>(job: &'a AnalysisJob, rows: &[StageRow]) -> Step<'a> {
+    holds::next(job, rows).unwrap_or_else(|| match current_stage(job, rows) {
+        Step::Wait(delay) => Step::Wait(delay.into_iter().chain(holds::time_left(rows)).min()),
+        step => step,
+    })
+}
+
+pub fn takes_frames(job: &AnalysisJob, rows: &[StageRow]) -> bool {
+    let current = rows.iter().zip(&job.spec.stages).next_back();
+    current
+        .is_some_and(|(row, stage)| stage.screenshots.is_some() && row.state == State::Running && row.verdict.is_none())
+}
+
+/// Whether a running stage that ends in this way has more to do with its VM first.
+pub fn winds_up(job: &AnalysisJob, stage: &Stage, row: &StageRow, ending: &Ending, has_store: bool) -> bool {
+    let is_wanted_gone = matches!(ending.reason, Some(Failure::LeaseReleased | Failure::VmLost));
+    let has_work = outputs::are_due(stage, row, ending, has_store) || holds::wish(job, stage, ending).is_some();
+    row.lease.is_some() && !is_wanted_gone && has_work
+}
+
+fn winding_up<'a>(job: &AnalysisJob, stage: &'a Stage, row: &StageRow, verdict: &Ending) -> Step<'a> {
+    let ending = outputs::ending(stage, row, verdict);
+    if row.lease.is_none() || is_cancelled(job, stage) {
+        return Step::End(ending);
+    }
+    match (outputs::next(stage, row, verdict), holds::wish(job, stage, &ending)) {
+        (Some(_), _) if row.files_fault.is_some() => Step::WaitForStore,
+        (Some(wanted), _) => Step::Gather(stage, wanted),
+        (None, Some(Ok(seconds))) => Step::Hold(ending, seconds),
+        (None, refusal) => Step::End(Ending { hold_message: refusal.and_then(Result::err), ..ending }),
+    }
+}
+
+fn current_stage<'a>(job: &'a AnalysisJob, rows: &[StageRow]) -> Step<'a> {
     let stages = &job.spec.stages;
     let more = has_more(job, rows);
     let Some((row, earlier)) = rows.split_last() else { return if more { Step::Enqueue } else { Step::Wait(None) } };
@@ -93,11 +137,7 @@ pub fn plan<'a>(job: &'a AnalysisJob, rows: &[StageRow]) -> Step<'a> {
         _ => {}
     }
     if let Some(verdict) = &row.verdict {
-        return match outputs::next(stage, row, verdict).filter(|_| row.lease.is_some() && !is_cancelled(job, stage)) {
-            Some(_) if row.files_fault.is_some() => Step::WaitForStore,
-            Some(wanted) => Step::Gather(stage, wanted),
-            None => Step::End(outputs::ending(stage, row, verdict)),
-        };
+        return winding_up(job, stage, row, verdict);
     }
     if let Some(ending) = interruption(job, stage, row, earlier) {
         return Step::End(ending);
@@ -175,9 +215,9 @@ fn finish(stage: &Stage, row: &StageRow, value: &str) -> Ending {
 
 fn waiting<'a>(job: &AnalysisJob, stage: &'a Stage, row: &StageRow, earlier: &[StageRow]) -> Step<'a> {
     let wanted_type = row.target.as_ref().map(|pool| &pool.guest_type);
-    if let Some(kept) =
-        earlier.iter().find(|kept| kept.lease.as_ref().is_some_and(|lease| Some(&lease.guest_type) == wanted_type))
-    {
+    let is_in_the_way =
+        |row: &&StageRow| row.kept && row.lease.as_ref().is_some_and(|lease| Some(&lease.guest_type) == wanted_type);
+    if let Some(kept) = earlier.iter().find(is_in_the_way) {
         let message =
             format!("stage \"{}\" keeps a VM of the guest type that this stage asks for; remove keep", kept.name);
         return Step::End(Ending::failure(Failure::InvalidSpec, message));

@@ -2,10 +2,11 @@
 
 use super::plan::{CommandResult, outputs};
 use crate::api::conditions::{Conditions, time};
+use crate::api::containment::Console;
 use crate::api::job::{Address, AnalysisJob, AnalysisJobStatus, Phase, Provisioning, Stage, StageStatus};
 use crate::controller::limits::Limit;
 use crate::model::pace::between;
-use crate::model::reasons::{Failure, Reason, Wait};
+use crate::model::reasons::{Failure, Notice, Reason, Wait};
 use crate::store::stages::{Outcome, StageRow, State};
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
@@ -22,7 +23,9 @@ pub fn status(job: &AnalysisJob, rows: &[StageRow], limit: Option<Limit>) -> Opt
     // A verdict is final, even if its rows have been pruned or restored. So only a closed job gets one.
     let between_stages = |row: &StageRow| row.state == State::Ended && row.closed_at.is_none();
     let Some(row) = rows.last().filter(|row| !job.is_finished() && !between_stages(row)) else {
-        return Some(AnalysisJobStatus { observed_generation, ..previous });
+        let mut status = AnalysisJobStatus { observed_generation, ..previous };
+        show_holds(&mut status, rows);
+        return Some(status);
     };
     let is_fresh = row.state == State::Waiting && between(row.queued_at, row.now) < GRACE;
     if limit.is_none() && is_fresh && obstruction(row).is_none() {
@@ -46,7 +49,7 @@ pub fn status(job: &AnalysisJob, rows: &[StageRow], limit: Option<Limit>) -> Opt
         }
     });
     let lease = row.lease.as_ref().filter(|_| row.state == State::Running);
-    let status = AnalysisJobStatus {
+    let mut status = AnalysisJobStatus {
         observed_generation,
         phase: Some(phase),
         reason,
@@ -60,7 +63,54 @@ pub fn status(job: &AnalysisJob, rows: &[StageRow], limit: Option<Limit>) -> Opt
         stages: stages.collect(),
         conditions: previous.conditions.clone(),
     };
+    show_holds(&mut status, rows);
     Some(with_conditions(status, row.now))
+}
+
+/// All that can change once a job has finished.
+fn show_holds(status: &mut AnalysisJobStatus, rows: &[StageRow]) {
+    for (position, shown) in status.stages.iter_mut().enumerate() {
+        let row = rows.get(position);
+        shown.held_until = row.and_then(StageRow::hold_end).map(time);
+        if let Some(row) = row {
+            let in_seconds = |console: &Console| Console { time: time(console.time.0), ..console.clone() };
+            shown.consoles = row.consoles.iter().flatten().map(in_seconds).collect();
+            shown.hold_message.clone_from(&row.hold_message);
+        }
+    }
+}
+
+/// What is worth an Event.
+pub struct Notable {
+    pub is_grave: bool,
+    pub reason: String,
+    pub note: String,
+}
+
+/// What is in a new status and not in the job's own.
+pub fn notable(job: &AnalysisJob, status: &AnalysisJobStatus) -> Vec<Notable> {
+    let (mut news, unseen) = (Vec::new(), StageStatus::default());
+    let mut add = |is_grave, reason: &str, note| news.push(Notable { is_grave, reason: reason.into(), note });
+    if status.phase == Some(Phase::Failed) && !job.is_finished() {
+        add(true, status.reason.as_deref().unwrap_or_default(), status.message.clone().unwrap_or_default());
+    }
+    for (position, now) in status.stages.iter().enumerate() {
+        let was = job.status.as_ref().and_then(|status| status.stages.get(position)).unwrap_or(&unseen);
+        let vm = || format!("VM {} of stage \"{}\"", now.vmid.unwrap_or_default(), now.name);
+        match (&now.held_until, &now.hold_message) {
+            (Some(until), _) if now.held_until != was.held_until => {
+                add(false, Notice::VmHeld.name(), format!("{} is held until {}", vm(), until.0))
+            }
+            (None, Some(why)) if was.hold_message.is_none() && was.held_until.is_none() => {
+                add(true, Notice::HoldRefused.name(), format!("{} is not held: {why}", vm()))
+            }
+            _ => {}
+        }
+        for Console { user, .. } in now.consoles.iter().filter(|console| !was.consoles.contains(console)) {
+            add(false, Notice::ConsoleOpened.name(), format!("{user} opened the console of {}", vm()));
+        }
+    }
+    news
 }
 
 /// Its times are fixed, so that writing it again changes nothing.
@@ -180,5 +230,6 @@ fn stage_status(stage: &Stage, row: &StageRow, shortage: Wait) -> StageStatus {
             Vec::new()
         },
         replayed: row.replayed,
+        ..StageStatus::default()
     }
 }

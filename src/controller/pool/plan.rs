@@ -66,6 +66,8 @@ fn record(uid: Uuid, pool: &VmPool, survey: &Survey, namespaces: Option<Vec<Stri
             sources: survey.sources.clone(),
             workplace: spec.guest.as_ref().and_then(Workplace::of),
             disc_storage: spec.guest.as_ref().and_then(|guest| guest.disc_storage.clone()),
+            isolation: spec.isolation.clone(),
+            holds: spec.holds,
             warm: 0,
         },
     }

@@ -105,6 +105,7 @@ impl Facts {
             observed_generation: generation,
             capacity: self.capacity(),
             leased: counts.leased,
+            held: counts.held,
             free: self.free(),
             warm: counts.warm,
             queued: counts.queued,

@@ -13,13 +13,20 @@ use std::ops::ControlFlow::{self, Break, Continue};
 use std::time::Duration;
 
 impl Driver {
-    pub(super) async fn boot(&self, slot: &Slot) -> Result<Next> {
+    pub(super) async fn boot(&self, slot: &Slot, suspect: bool) -> Result<Next> {
         let connection = self.connection(slot).await?;
         let client = &connection.client;
         let own = match self.unused_vm(client, slot).await? {
             Continue(own) => own,
             Break(next) => return Ok(next),
         };
+        if suspect || slot.vm_started_at.is_none() {
+            match self.breach(client, slot, &own).await {
+                Ok(None) => {}
+                Ok(Some(why)) => return self.discard(slot, &why).await,
+                Err(error) => return self.held_up(slot, Step::Start, error).await,
+            }
+        }
         match (slot.vm_started_at, plan::needs_agent(slot)) {
             (None, _) => self.start(client, slot, &own).await,
             (Some(_), true) => self.probe(client, slot, own).await,

@@ -71,7 +71,7 @@ impl Driver {
         self.fleet.health.worked(slot.pool.uid, Step::Clone, &slot.node);
         // The end of the clone is recorded together with the start. Until then, the task can be asked again.
         let slot = Slot { cloned: Some(Instant::now()), ..slot.clone() };
-        let next = self.boot(&slot).await;
+        let next = self.boot(&slot, false).await;
         if !matches!(next, Ok(Next::Idle)) {
             self.store.close_clone(&slot, true).await?;
         }

@@ -1,6 +1,6 @@
 //! History, sizing, and the release of a lease that no job holds.
 
-use super::{Access, Answer, Refusal, bad_request, group_version, name};
+use super::{Access, Answer, Refusal, bad_request, group_version, name, parse};
 use crate::store::history::{Cursor, Filter, Record};
 use crate::views::sizing::{self, Advice, Question};
 use axum::Json;
@@ -8,7 +8,6 @@ use axum::extract::{Path, RawQuery, State};
 use axum::http::StatusCode;
 use jiff::Timestamp;
 use serde::Deserialize;
-use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 const LONGEST_PAGE: u32 = 1000;
@@ -24,11 +23,6 @@ struct Paging {
 struct Granted {
     vmid: i32,
     granted_at: Timestamp,
-}
-
-fn parse<T: DeserializeOwned>(RawQuery(query): &RawQuery) -> Answer<T> {
-    serde_urlencoded::from_str(query.as_deref().unwrap_or_default())
-        .map_err(|error| bad_request(format!("cannot read the query: {error}")))
 }
 
 pub async fn of_cluster(State(access): State<Access>, query: RawQuery) -> Answer<Json<Value>> {

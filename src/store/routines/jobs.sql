@@ -49,6 +49,7 @@ BEGIN
             CASE WHEN s.has_inputs AND s.state = 'granted' THEN
                 (SELECT to_json(d) FROM sandpool.discs d WHERE lease_id = s.lease_id AND uploaded AND node = l.node) END AS disc,
             CASE WHEN l.vmid IS NOT NULL THEN to_json(l) END AS lease,
+            CASE WHEN s.handed_over_at IS NOT NULL THEN sandpool.consoles_of(s.lease_id) END AS consoles,
             CASE WHEN l.vmid IS NULL AND s.closed_at IS NULL THEN
                 (SELECT json_build_array(reason, message) FROM sandpool.lease_history WHERE lease_id = s.lease_id) END AS lease_end,
             CASE WHEN s.state = 'waiting' THEN
@@ -57,7 +58,7 @@ BEGIN
                  AND handed_over_at IS NOT NULL AND NOT replayed) END AS twin
         FROM sandpool.stages s
         LEFT JOIN public.vm_pool_leases l ON l.vmid = s.vmid AND l.lease_id = s.lease_id AND l.status = 'leased'
-        LEFT JOIN LATERAL (SELECT * FROM sandpool.pools WHERE s.state <> 'ended'
+        LEFT JOIN LATERAL (SELECT * FROM sandpool.pools WHERE (s.state <> 'ended' OR l.vmid IS NOT NULL)
             AND coalesce(uid = l.pool_uid, name = s.pool) ORDER BY deleting LIMIT 1) p ON true
         WHERE job_uid = wanted) r);
 END $$;
@@ -113,32 +114,36 @@ BEGIN
         RETURNING json_build_object('pool_uid', pool_uid, 'pool', pool, 'vmid', l.vmid, 'reason', 'Succeeded');
 END $$;
 
--- Ends a stage that has this lease or none, and the lease with it unless that is kept. Returns the leases that ended.
+-- Ends a stage that has this lease or none, and the lease with it unless that is kept or held. Returns the leases that ended.
 CREATE OR REPLACE FUNCTION sandpool.end_stage(wanted bigint, lease uuid, ending jsonb, closes boolean) RETURNS SETOF json
 LANGUAGE plpgsql AS $$
 DECLARE
     forgotten jsonb := ending -> 'forgotten_hand_over';
     stage sandpool.stages;
-    held public.vm_pool_leases;
+    slot public.vm_pool_leases;
 BEGIN
     SELECT * INTO stage FROM sandpool.stages WHERE id = wanted AND state <> 'ended' AND lease_id IS NOT DISTINCT FROM lease FOR UPDATE;
     IF NOT FOUND THEN
         RETURN;
     END IF;
-    SELECT * INTO held FROM public.vm_pool_leases WHERE vmid = stage.vmid AND stage_id = stage.id FOR UPDATE;
+    SELECT * INTO slot FROM public.vm_pool_leases WHERE vmid = stage.vmid AND stage_id = stage.id FOR UPDATE;
     UPDATE sandpool.stages SET state = 'ended', hold = NULL, verdict = NULL, outcome = ending ->> 'outcome', reason = ending ->> 'reason',
         message = ending ->> 'message', result = ending ->> 'result', kept = (ending -> 'keep')::boolean, ended_at = now(),
         handed_over_at = coalesce(handed_over_at, (forgotten ->> 'at')::timestamptz),
-        vmid = coalesce((forgotten ->> 'vmid')::integer, vmid), node = coalesce(forgotten ->> 'node', held.node, node),
-        addresses = coalesce(forgotten -> 'addresses', addresses)
+        vmid = coalesce((forgotten ->> 'vmid')::integer, vmid), node = coalesce(forgotten ->> 'node', slot.node, node),
+        addresses = coalesce(forgotten -> 'addresses', addresses), frames = NULL, hold_message = ending ->> 'hold_message',
+        held_until = now() + (ending ->> 'hold_seconds')::integer * interval '1 second'
     WHERE id = wanted RETURNING * INTO stage;
 
     IF stage.kept THEN
-        UPDATE public.vm_pool_leases SET stale_seconds = NULL WHERE vmid = held.vmid;
+        UPDATE public.vm_pool_leases SET stale_seconds = NULL WHERE vmid = slot.vmid;
+    ELSIF stage.held_until IS NOT NULL THEN
+        -- The analysis may go on to another VM of this guest type.
+        UPDATE public.vm_pool_leases SET analysis_id = NULL WHERE vmid = slot.vmid;
     ELSE
         RETURN QUERY
             UPDATE public.vm_pool_leases SET status = 'released', end_reason = coalesce(stage.reason, 'Succeeded'), end_message = stage.message
-            WHERE vmid = held.vmid
+            WHERE vmid = slot.vmid
             RETURNING json_build_object('pool_uid', pool_uid, 'pool', stage.pool, 'vmid', vmid, 'reason', coalesce(stage.reason, 'Succeeded'));
     END IF;
     IF closes THEN

@@ -1,6 +1,6 @@
 //! The access API's registration, and the file stores behind it.
 
-use std::net::SocketAddr;
+use std::net::{Ipv4Addr, SocketAddr, TcpListener};
 use std::path::PathBuf;
 use std::process::Command;
 
@@ -19,6 +19,7 @@ pub struct FileStore {
     pub variables: Vec<(&'static str, String)>,
     pub folder: PathBuf,
     server: Option<Process>,
+    claim: Option<TcpListener>,
 }
 
 impl FileStore {
@@ -44,6 +45,16 @@ impl FileStore {
     }
 }
 
+impl Drop for FileStore {
+    fn drop(&mut self) {
+        self.server.take();
+        let Some(first) = self.claim.as_ref().and_then(|claim| claim.local_addr().ok()) else { return };
+        for (part, offset) in ["master", "volume", "filer", "s3"].into_iter().zip(10_001..) {
+            let _ = std::fs::remove_file(format!("/tmp/seaweedfs-{part}-grpc-{}.sock", first.port() + offset));
+        }
+    }
+}
+
 impl Stack {
     pub fn folder_store(&self) -> FileStore {
         let folder = self.dir.join("files");
@@ -52,12 +63,20 @@ impl Stack {
             variables: vec![("SANDPOOL_FILES_URL", format!("file://{}", folder.display()))],
             folder,
             server: None,
+            claim: None,
         }
     }
 
     /// SeaweedFS.
     pub async fn s3_store(&self) -> FileStore {
-        let (folder, [master, volume, filer, s3]) = (self.folder_store().folder, [(); 4].map(|()| self.free_addr()));
+        // It names sockets in /tmp after its ports, so those must differ even from another stack's.
+        let (claim, first) = (20_500..22_700)
+            .step_by(5)
+            .find_map(|port| Some((TcpListener::bind((Ipv4Addr::LOCALHOST, port)).ok()?, port)))
+            .expect("no free port");
+        let [master, volume, filer, s3] =
+            [1, 2, 3, 4].map(|offset| SocketAddr::new(self.free_addr().ip(), first + offset));
+        let folder = self.folder_store().folder.clone();
         let keys = [("AWS_ACCESS_KEY_ID", "sandpool".to_owned()), ("AWS_SECRET_ACCESS_KEY", secret())];
         let mut command = Command::new("weed");
         command.current_dir(&folder).envs(keys.clone());
@@ -85,7 +104,7 @@ impl Stack {
             ("AWS_ENDPOINT", format!("http://{s3}")),
             ("AWS_ALLOW_HTTP", "true".into()),
         ];
-        FileStore { variables: [&keys[..], &place].concat(), folder, server: Some(server) }
+        FileStore { variables: [&keys[..], &place].concat(), folder, server: Some(server), claim: Some(claim) }
     }
 
     /// Like [`install_with`](Self::install_with), with the access API. Also returns where that is served.

@@ -23,6 +23,11 @@ pub fn breaches(record: &[Entry]) -> Vec<String> {
         if entry.made_by == Actor::Person || entry.template {
             breaches.push(format!("promise 3: {action:?} on {vmid}, which is not sandpool's"));
         }
+        if matches!(action, Action::Paused | Action::Resumed)
+            && !entry.cards.iter().all(|card| card.contains("link_down=1"))
+        {
+            breaches.push(format!("promise 9: {action:?} on the held VM {vmid}, which is plugged in"));
+        }
         let Some(stamp) = stamp(&entry.description) else {
             if matches!(action, Action::Exec | Action::Script) {
                 breaches.push(format!("promise 2: a command ran on {vmid} before hand-over"));
@@ -59,6 +64,7 @@ pub fn made_up(second: i64, action: Action, instance: u64, stage: &str) -> Entry
         node: String::new(),
         source: Some(9000),
         disc: Vec::new(),
+        cards: Vec::new(),
         description: if stage.is_empty() { String::new() } else { format!("sandpool job={stage}") },
     }
 }
@@ -84,6 +90,10 @@ mod tests {
                 "promise 3: Destroyed on 9100, which is not sandpool's",
             ),
             (vec![did(DiscInserted, 1, "")], "promise 8: a disc went into 9100 before it was stamped"),
+            (
+                vec![Entry { cards: vec!["virtio".into()], ..did(Resumed, 1, "a") }],
+                "promise 9: Resumed on the held VM 9100, which is plugged in",
+            ),
             (vec![did(Started, 1, "a")], "promise 7: the used VM of a on 9100 was started again"),
             (vec![did(Exec, 1, "a"), did(Exec, 2, "a")], "promise 7: the command of a ran twice"),
         ] {

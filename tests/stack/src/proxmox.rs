@@ -12,6 +12,7 @@ mod access;
 mod agent;
 mod clone;
 mod discs;
+mod display;
 mod faults;
 mod files;
 mod guest;
@@ -20,6 +21,7 @@ mod imitation;
 mod inventory;
 mod listener;
 mod machines;
+mod network;
 mod params;
 mod person;
 mod qemu;
@@ -40,6 +42,7 @@ use anyhow::{Result, ensure};
 use axum_server::tls_rustls::RustlsConfig;
 
 pub use discs::Disc;
+pub use display::Screen;
 pub use faults::{Call, Fault, Moment, Observer, Verdict};
 pub use guest::{Action, Actor, Entry, Guest, Runs};
 use listener::{Authority, Listener};
@@ -118,6 +121,12 @@ impl Proxmox {
         let host = self.state().machines.host.clone().expect("real guests need a stack");
         let written = std::fs::read(host.dir.join(format!("vm-{instance}/serial")));
         String::from_utf8_lossy(&written.unwrap_or_default()).into_owned()
+    }
+
+    /// How many bytes of packets have passed a real guest's card.
+    pub fn traffic(&self, instance: u64) -> u64 {
+        let host = self.state().machines.host.clone().expect("real guests need a stack");
+        host.dir.join(format!("vm-{instance}/packets")).metadata().map_or(0, |file| file.len())
     }
 
     /// Changes the settings. Tasks already under way keep their times.

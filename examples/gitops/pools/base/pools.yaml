@@ -6,6 +6,8 @@ spec:
   guestType: windows
   vmidRange: {min: 9100, max: 9107}
   # To roll out a new template, commit its vmid here. Delete the old one once status.outdated is 0.
+  isolation:
+    networks: [{bridge: vmbr9}]
   template: {vmid: 9000}
   readiness: {until: Address}
 ---
@@ -15,5 +17,7 @@ metadata: {name: linux}
 spec:
   guestType: linux
   vmidRange: {min: 9200, max: 9207}
+  isolation:
+    networks: [{bridge: vmbr9}]
   template: {vmid: 9001}
   readiness: {until: GuestAgent}

@@ -27,6 +27,10 @@ impl Candidate<'_> {
         Discard { spends: self.is_new(), ..self.replace(why) }
     }
 
+    pub fn breaching(&self, breach: &str) -> Discard {
+        Discard { spends: self.is_new(), ..Discard::breaching(self.lease.vmid, breach) }
+    }
+
     pub fn outdated(&self) -> Option<Discard> {
         (self.lease.vm_revision.as_ref() != Some(&self.pool.revision))
             .then(|| self.replace("was made from an earlier template"))

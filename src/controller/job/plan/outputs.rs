@@ -3,7 +3,7 @@
 use super::CommandResult;
 use crate::api::files::{MissingFile, OutputFile};
 use crate::api::job::Stage;
-use crate::model::files::STREAMS;
+use crate::model::files::{SCREENSHOTS, STREAMS};
 use crate::model::pace::left;
 use crate::model::reasons::{Failure, Wait};
 use crate::store::stages::{Ending, Gathered, Outcome, StageRow};
@@ -19,14 +19,12 @@ pub enum Wanted {
         text: String,
     },
     InGuest(OutputFile),
+    Screenshots,
 }
 
-/// Whether there is anything to read before a stage that ends in this way lets go of its VM.
+/// Whether there is anything to read before a stage lets go of its VM.
 pub fn are_due(stage: &Stage, row: &StageRow, verdict: &Ending, has_store: bool) -> bool {
-    let is_wanted_gone = matches!(verdict.reason, Some(Failure::LeaseReleased | Failure::VmLost));
-    row.lease.is_some()
-        && !is_wanted_gone
-        && (!stage.outputs.is_empty() || (has_store && !streams(row, verdict).is_empty()))
+    !stage.outputs.is_empty() || stage.screenshots.is_some() || (has_store && !streams(row, verdict).is_empty())
 }
 
 fn streams(row: &StageRow, verdict: &Ending) -> Vec<Wanted> {
@@ -49,8 +47,13 @@ fn streams(row: &StageRow, verdict: &Ending) -> Vec<Wanted> {
 
 pub fn next(stage: &Stage, row: &StageRow, verdict: &Ending) -> Option<Wanted> {
     let streams = if row.files_fault == Some(Wait::FilesNotConfigured) { Vec::new() } else { streams(row, verdict) };
-    stage.outputs.iter().cloned().map(Wanted::InGuest).chain(streams).find(|wanted| {
-        let (Wanted::Known { name, .. } | Wanted::InGuest(OutputFile { name, .. })) = wanted;
+    // The last frame is to show how the stage ended, so it comes first.
+    let screenshots = stage.screenshots.map(|_| Wanted::Screenshots);
+    screenshots.into_iter().chain(stage.outputs.iter().cloned().map(Wanted::InGuest)).chain(streams).find(|wanted| {
+        let name = match wanted {
+            Wanted::Known { name, .. } | Wanted::InGuest(OutputFile { name, .. }) => name,
+            Wanted::Screenshots => SCREENSHOTS,
+        };
         row.gathered(name).is_none()
     })
 }
@@ -74,9 +77,10 @@ pub fn ending(stage: &Stage, row: &StageRow, verdict: &Ending) -> Ending {
 
 /// Of a stage that reads no more.
 pub fn missing(stage: &Stage, row: &StageRow) -> Vec<MissingFile> {
-    let untried = stage.outputs.iter().filter(|output| row.gathered(&output.name).is_none());
-    let untried = untried
-        .map(|output| MissingFile { name: output.name.clone(), message: "the lease ended before it was read".into() });
+    let declared = stage.outputs.iter().map(|output| &*output.name).chain(stage.screenshots.map(|_| SCREENSHOTS));
+    let untried = declared
+        .filter(|name| row.gathered(name).is_none())
+        .map(|name| MissingFile { name: name.into(), message: "the lease ended before it was read".into() });
     let tried = row
         .files
         .iter()

@@ -8,7 +8,7 @@ use stack::judge::{last_marked, stamp};
 use stack::manifests::Manifest;
 use stack::proxmox::{Action, Actor, Entry};
 
-use crate::clients::{Hold, Job, Kind};
+use crate::clients::{HOLD_SECONDS, Hold, Job, Kind};
 
 /// The entries of the VMs that were marked for each `namespace/job/stage`.
 type Marked<'a> = HashMap<&'a str, Vec<&'a Entry>>;
@@ -28,6 +28,7 @@ pub fn breaches(record: &[Entry], jobs: &[Job], holds: &[Hold], upsets: &[Upset]
     }
     let mut breaches = stack::judge::breaches(record);
     breaches.extend(leaks(record));
+    breaches.extend(escapes(record));
     for (index, hold @ Hold { holder, vmid, .. }) in holds.iter().enumerate() {
         let overlaps = |other: &&Hold| other.vmid == *vmid && other.from < hold.until && hold.from < other.until;
         let rivals = holds[..index].iter().filter(overlaps);
@@ -51,6 +52,33 @@ fn leaks(record: &[Entry]) -> impl Iterator<Item = String> {
     let latest: HashMap<u64, &Entry> = record.iter().map(|entry| (entry.instance, entry)).collect();
     let left = latest.into_values().filter(|entry| entry.made_by == Actor::Api && entry.action != Action::Destroyed);
     left.map(|entry| format!("promise 4: VM {} is left: {entry:?}", entry.vmid))
+}
+
+/// Longer than any run of outages.
+const LONGEST_BREACH_SECONDS: i64 = 90;
+
+fn is_in_breach(entry: &Entry) -> bool {
+    entry.cards.iter().any(|card| card.contains("vmbr0"))
+}
+
+/// A stamp is written only if the config is as it was judged, so not even a race excuses one on a VM in breach.
+fn escapes(record: &[Entry]) -> Vec<String> {
+    let (mut escapes, mut first_seen) = (Vec::new(), HashMap::new());
+    for entry in record.iter().filter(|entry| entry.made_by == Actor::Api && is_in_breach(entry)) {
+        let first: &Entry = first_seen.entry(entry.instance).or_insert(entry);
+        let is_handed_out = stamp(&first.description).is_none() && stamp(&entry.description).is_some();
+        let is_late =
+            entry.action == Action::Stopped && entry.at.duration_since(first.at).as_secs() > LONGEST_BREACH_SECONDS;
+        let wrong =
+            [(entry.action == Action::Started, "started"), (is_handed_out, "handed out"), (is_late, "left running")];
+        escapes.extend(
+            wrong
+                .iter()
+                .find(|(happened, _)| *happened)
+                .map(|(_, what)| format!("promise 9: VM {} was {what} in breach", entry.vmid)),
+        );
+    }
+    escapes
 }
 
 /// Whether something struck between the stamp of a stage's VM and its stop.
@@ -87,6 +115,13 @@ fn judge_stage(job: &Job, spec: &Value, status: &Value, marked: &Marked) -> Opti
         return Some("promise 2: a command that never ran succeeded");
     }
     let stopped = own.iter().find(|entry| entry.actor == Actor::Api && entry.action == Action::Stopped)?;
+    let paused = own.iter().find(|entry| entry.action == Action::Paused);
+    if job.kind == Kind::Held && job.outcome() == "CommandFailed" && status["holdMessage"].is_null() {
+        let held_for = paused.map(|paused| stopped.at.duration_since(paused.at).as_secs_f64());
+
+        return (!is_in_breach(stopped) && held_for < Some(HOLD_SECONDS as f64))
+            .then_some("promise 5: a hold was not made, or was cut short");
+    }
     let lasted = stopped.at.duration_since(first.at).as_secs_f64();
     (succeeded && lasted < spec["timed"]["seconds"].as_f64()?).then_some("promise 5: a timed stage was cut short")
 }
@@ -106,11 +141,15 @@ fn judge_files(job: &Job, marked: &Marked) -> Option<&'static str> {
 fn judge_outcome(job: &Job, marked: &Marked, upsets: &[Upset]) -> Option<&'static str> {
     let upset = was_upset(entries(marked, job, "one"), upsets);
     let mut entries = ["one", "two"].into_iter().flat_map(|stage| entries(marked, job, stage));
+    let breached = entries.clone().any(|entry| is_in_breach(entry));
     let disturbed = entries.any(|entry| entry.actor == Actor::Person && entry.action != Action::Migrated);
     let has_command = job.spec["stages"][0]["exec"].is_object();
     match (job.outcome(), job.kind) {
-        ("LeaseExpired", Kind::SilentWorker) | ("CommandFailed", Kind::FailingCommand) => None,
-        ("Succeeded", Kind::SilentWorker | Kind::FailingCommand) => Some("a job that had to fail succeeded"),
+        ("LeaseExpired", Kind::SilentWorker) | ("CommandFailed", Kind::FailingCommand | Kind::Held) => None,
+        ("IsolationBroken", _) if breached => None,
+        ("Succeeded", Kind::SilentWorker | Kind::FailingCommand | Kind::Held | Kind::Breached) => {
+            Some("a job that had to fail succeeded")
+        }
         ("Succeeded", Kind::SkipsRest) if job.status["stages"][1]["phase"] != "Skipped" => {
             Some("a stage was not skipped")
         }
@@ -118,7 +157,9 @@ fn judge_outcome(job: &Job, marked: &Marked, upsets: &[Upset]) -> Option<&'stati
         ("VmLost", _) if disturbed => None,
         ("ResultLost", _) if has_command && upset => None,
         ("ResultLost", _) => Some("promise 6: a result was lost though no fault explains it"),
-        ("LeaseExpired" | "LeaseReleased" | "VmLost", _) => Some("promise 5: a live lease was ended"),
+        ("LeaseExpired" | "LeaseReleased" | "VmLost" | "IsolationBroken", _) => {
+            Some("promise 5: a live lease was ended")
+        }
         _ => Some("promise 6: the job should have waited, not failed"),
     }
 }
@@ -201,6 +242,22 @@ mod tests {
             record[1].disc = vec![on_disc.into()];
             let job = Job { downloaded: Some(downloaded.into()), ..job(Kind::File, timed("one", "windows", 0), None) };
             assert_verdict(breaches(&record, &[job], &[], &[]), expected);
+        }
+    }
+
+    #[test]
+    fn a_vm_in_breach_may_only_be_stopped_and_soon() {
+        let in_breach = |second, action, stage| Entry {
+            cards: vec!["virtio,bridge=vmbr0".into()],
+            ..made_up(second, action, 1, stage)
+        };
+        for (next, expected) in [
+            (in_breach(5, Action::Stopped, ""), ""),
+            (in_breach(5, Action::Started, ""), "promise 9: VM 9100 was started"),
+            (in_breach(5, Action::Configured, STAGE), "promise 9: VM 9100 was handed out"),
+            (in_breach(500, Action::Stopped, ""), "promise 9: VM 9100 was left running"),
+        ] {
+            assert_verdict(escapes(&[in_breach(0, Action::Configured, ""), next]), expected);
         }
     }
 

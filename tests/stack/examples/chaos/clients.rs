@@ -16,6 +16,7 @@ use crate::{Run, faults};
 
 pub const SHORT_WINDOW: u64 = 5;
 pub const LONG_WINDOW: u64 = 30;
+pub const HOLD_SECONDS: u64 = 2;
 /// Far beyond the short window, since the frequent outages do not count as silence.
 const SLOW_HEARTBEAT: Duration = Duration::from_secs(LONG_WINDOW * 2 / 3);
 const JOB_LIMIT: Duration = Duration::from_secs(150);
@@ -37,6 +38,10 @@ pub enum Kind {
     /// A person does something to its VM.
     DisturbedWorker,
     Deleted,
+    /// Its command fails, and its VM is held.
+    Held,
+    /// A person moves its VM to another bridge.
+    Breached,
     /// Applied a second time once it has finished.
     Repeated,
     Replay,
@@ -91,7 +96,9 @@ impl Plan {
             25..45 => (Kind::Chain, vec![exec("one", "linux", "sleep 0.2").with(keep), timed("two", "windows", 1)]),
             45..50 => (Kind::SkipsRest, vec![exec("one", pool, "exit 10").with(skip), timed("two", pool, 0)]),
             50..55 => (Kind::FailingCommand, vec![exec("one", pool, "exit 3")]),
-            55..78 => (Kind::Worker, vec![worker("one", pool)]),
+            55..60 => (Kind::Held, vec![exec("one", pool, "exit 3").with(json!({"hold": {"seconds": HOLD_SECONDS}}))]),
+            60..64 => (Kind::Breached, vec![timed("one", pool, 600)]),
+            64..78 => (Kind::Worker, vec![worker("one", pool)]),
             78..81 => (Kind::SlowWorker, vec![worker("one", "windows")]),
             81..85 => (Kind::SilentWorker, vec![worker("one", pool).with(short)]),
             85..90 => (Kind::DisturbedWorker, vec![worker("one", pool)]),
@@ -141,6 +148,12 @@ async fn follow(run: &Run, plan: &mut Plan) -> Job {
                     sleep(RETRY).await;
                 }
                 return;
+            }
+            Kind::Breached => {
+                let status = run.board.until(&name, |status| status["phase"] == "Running").await;
+                faults::breach(run, |guest| {
+                    faults::is_stamped(guest, &format!("default/{name}/one")) && status["vmid"] == guest.vmid
+                });
             }
             Kind::File => downloaded = move_files(run, &name).await,
             Kind::Worker | Kind::SlowWorker | Kind::DisturbedWorker => work(run, plan).await,

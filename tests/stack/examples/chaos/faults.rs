@@ -101,6 +101,7 @@ pub async fn on_proxmox(run: &Run, mut random: Rng, calm: &SetOnce<()>) {
                 run.upset("Proxmox unreachable", began);
             }
             3..5 => intrude(run, &mut random, |vmid| proxmox.try_add(Guest::vm(vmid, "pve3"))).await,
+            10 => breach(run, |guest| guest.config.get("description").is_some_and(|text| stamp(text).is_none())),
             5..10 => change_pool(run, &mut random).await,
             _ => {
                 let (call, fault) = bad_call(&mut random);
@@ -141,6 +142,8 @@ fn bad_call(random: &mut Rng) -> (Call, Fault) {
         Upload,
         DeleteImage,
         FileRead,
+        ReadPending,
+        Suspend,
     ];
     let losses = [Fault::LoseRequest, Fault::LoseReply, Fault::DropConnection];
     if random.u8(..3) == 0 {
@@ -186,12 +189,26 @@ fn remove(run: &Run, guest: &Guest) {
     }
 }
 
+pub fn is_stamped(guest: &Guest, holder: &str) -> bool {
+    guest.config.get("description").and_then(|text| stamp(text)) == Some(holder)
+}
+
+/// Moves the card of a running VM to the bridge that has an uplink.
+pub fn breach(run: &Run, chosen: impl Fn(&Guest) -> bool) {
+    if let Some(guest) =
+        run.stack.proxmox.clones().into_iter().find(|guest| guest.running && !guest.busy && chosen(guest))
+    {
+        run.stack.proxmox.set_bridge(guest.vmid, "vmbr0");
+        run.count("VM moved to another bridge");
+    }
+}
+
 /// Only a VM that a worker holds is touched. Any other may lie between the controller's check and its call,
 /// which is the gap that the promises leave open.
 pub async fn disturb(run: &Run, vmid: u32, holder: &str, random: &mut Rng) {
     let proxmox = &run.stack.proxmox;
-    let is_held = |guest: &Guest| guest.config.get("description").and_then(|text| stamp(text)) == Some(holder);
-    let Some(guest) = proxmox.guest(vmid).filter(is_held) else { return };
+
+    let Some(guest) = proxmox.guest(vmid).filter(|guest| is_stamped(guest, holder)) else { return };
     match random.u8(..5) {
         0 => proxmox.remove(vmid),
         1 => proxmox.migrate(vmid, NODES[random.usize(..NODES.len())]),

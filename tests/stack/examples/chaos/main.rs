@@ -137,8 +137,13 @@ async fn add_pools(stack: &Stack) {
     stack.proxmox.add(Guest::template(9002, "pve2").with("protection", 1).with("onboot", 1));
     let urls = json!({"stringData": {"url": NODES.map(|node| stack.proxmox.url_of(node)).join(",")}});
     stack.kubectl(&["-n", NAMESPACE, "patch", "secret", "proxmox", "-p", &urls.to_string()]).await;
-    let common =
-        json!({"warm": 2, "guest": {"discStorage": "discs"}, "nodes": NODES.map(|name| json!({"name": name}))});
+    let common = json!({
+        "warm": 2,
+        "guest": {"discStorage": "discs"},
+        "nodes": NODES.map(|name| json!({"name": name})),
+        "isolation": {"networks": [{"bridge": "vmbr9"}]},
+        "holds": {"max": 3},
+    });
     let windows = json!({"staleLeaseSeconds": clients::LONG_WINDOW});
     let linux = json!({"staleLeaseSeconds": clients::SHORT_WINDOW, "template": {"vmid": 9001}, "readiness": {"until": "Address"}});
     for pool in [pool("windows", 9100, 9123).with(windows), pool("linux", 9124, 9147).with(linux)] {

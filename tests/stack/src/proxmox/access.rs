@@ -7,7 +7,9 @@ use super::reply::Failure;
 use super::routes::Request;
 use super::state::State;
 
-const PRIVILEGES: [&str; 16] = [
+const PRIVILEGES: [&str; 18] = [
+    "VM.Config.Network",
+    "VM.Console",
     "Datastore.Allocate",
     "Datastore.AllocateTemplate",
     "Datastore.Audit",
@@ -72,7 +74,9 @@ impl State {
             _ if request.is_node_status() => {
                 return self.require(&format!("/nodes/{}", request.node), &["Sys.Audit"]);
             }
-            Call::ReadConfig | Call::Status | Call::Feature => &["VM.Audit"],
+            Call::Firewall if request.vmid == 0 => return self.require("/", &["Sys.Audit"]),
+            Call::VncProxy | Call::VncSocket => &["VM.Console"],
+            Call::ReadConfig | Call::ReadPending | Call::Firewall | Call::Status | Call::Feature => &["VM.Audit"],
             Call::WriteConfig => {
                 return request.params.names().try_for_each(|name| self.authorize_option(&vm, name, request));
             }
@@ -92,6 +96,9 @@ impl State {
     fn authorize_option(&self, vm: &str, name: &str, request: &Request) -> Result<(), Failure> {
         match name.trim_end_matches(char::is_numeric) {
             "digest" => Ok(()),
+            "net" => {
+                self.require(vm, &["VM.Config.Network"]).and(self.require("/sdn/zones/localnetwork", &["SDN.Use"]))
+            }
             "ide" | "sata" => {
                 if let Some((storage, _)) = request.params.get(name).and_then(|drive| drive.split_once(":iso/")) {
                     self.require(

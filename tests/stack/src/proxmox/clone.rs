@@ -1,10 +1,11 @@
 //! Cloning, with each half-made stage that a client can see.
 
+use super::network::with_mac;
 use std::time::Duration;
 
 use super::access::forbidden;
 use super::faults::Fault;
-use super::guest::{Action, Actor, Config, Guest, mac};
+use super::guest::{Action, Actor, Config, Guest};
 use super::params::missing;
 use super::reply::Reply;
 use super::routes::Request;
@@ -52,7 +53,7 @@ pub fn begin(cluster: &Cluster, request: &Request) -> Reply {
     }
     let storage = format!("/storage/{}", state.settings.storage());
     state.require(&storage, &["Datastore.AllocateSpace"])?;
-    state.require("/sdn/zones/localnetwork/vmbr0", &["SDN.Use"])?;
+    state.require("/sdn/zones/localnetwork/vmbr9", &["SDN.Use"])?;
     drop(state);
     Ok(tasks::spawn(cluster, request, "qmclone", |worker| order.run(worker)))
 }
@@ -152,7 +153,7 @@ impl Order {
             .with("lock", "clone")
             .with("description", " qmclone temporary file");
         (stub.source, stub.linked, stub.busy) = (Some(*vmid), linked, true);
-        stub.runs = state.guests[vmid].runs;
+        (stub.runs, stub.firewall) = (state.guests[vmid].runs, state.guests[vmid].firewall);
         // Only here does a container, or a VM on another node, get in the way.
         let instance = state.create(stub).ok_or_else(|| {
             let path = config_path(node, self.newid);
@@ -162,8 +163,10 @@ impl Order {
         let source_name = config.remove("name").unwrap_or_else(|| vmid.to_string());
         let name = self.name.clone().unwrap_or_else(|| format!("Copy-of-VM-{source_name}"));
         let disk = format!("{}:vm-{}-disk-0,size=32G", settings.storage(), self.newid);
-        let net = format!("virtio={},bridge=vmbr0", mac(instance));
-        let own = [("name", name), ("scsi0", disk), ("net0", net), ("lock", "clone".into())];
+        for ((_, card), number) in config.iter_mut().filter(|(key, _)| key.starts_with("net")).zip(0..) {
+            *card = with_mac(card, instance + (number << 20));
+        }
+        let own = [("name", name), ("scsi0", disk), ("lock", "clone".into())];
         config.extend(own.map(|(key, value)| (key.into(), value)));
         config.extend(self.description.clone().map(|text| ("description".into(), text)));
         Ok((instance, config))

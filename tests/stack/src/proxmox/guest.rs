@@ -38,6 +38,8 @@ pub enum Action {
     /// Also the step at which a clone gets its configuration.
     Configured,
     Started,
+    Paused,
+    Resumed,
     Stopped,
     /// Also a failed clone's removal of its own stub.
     Destroyed,
@@ -63,6 +65,7 @@ pub struct Entry {
     pub node: String,
     pub source: Option<u32>,
     pub description: String,
+    pub cards: Vec<String>,
     /// The SHA-256 of each file on the disc that was inserted.
     pub disc: Vec<String>,
 }
@@ -87,6 +90,9 @@ pub struct Guest {
     /// Changes that take effect when it next starts.
     pub pending: BTreeMap<String, String>,
     pub disc: Option<Arc<Disc>>,
+    /// Its own switch, which a clone inherits.
+    pub firewall: bool,
+    pub(super) vnc_password: String,
     pub(super) container: bool,
     pub(super) snapshots: BTreeMap<String, Config>,
     /// Its disk depends on its source's.
@@ -112,7 +118,7 @@ impl Guest {
             .with("memory", 1024)
             .with("cores", 2)
             .with("agent", 1)
-            .with("net0", format!("virtio={},bridge=vmbr0", mac(vmid.into())));
+            .with("net0", format!("virtio={},bridge=vmbr9", mac(vmid.into())));
         guest.running = true;
         guest
     }
@@ -162,6 +168,8 @@ impl Guest {
             config: Config::new(),
             pending: Config::new(),
             disc: None,
+            firewall: false,
+            vnc_password: String::new(),
             container: false,
             snapshots: BTreeMap::new(),
             linked: false,

@@ -35,14 +35,24 @@ pub async fn serve(
     connection: Connection,
     request: axum::extract::Request,
 ) -> Response {
-    let (head, body) = request.into_parts();
+    let (mut head, body) = request.into_parts();
+    let upgrade = head
+        .extensions
+        .remove::<hyper::upgrade::OnUpgrade>()
+        .map(|connection| (cluster.clone(), head.headers.clone(), connection));
     let Ok(body) = axum::body::to_bytes(body, 1 << 30).await else {
         return render(Err(Failure::Cut), false);
     };
     let terse = cluster.state().settings.reason_phrase_only;
     // In a task of its own, because hyper drops this future when the client goes away.
     let reply = tokio::spawn(async move { observe(&cluster, &node, &head, &body).await });
-    let mut response = render(reply.await.unwrap_or(Err(Failure::Cut)), terse);
+    let reply = reply.await.unwrap_or(Err(Failure::Cut));
+    if let (Some((cluster, headers, connection)), Some(vmid)) =
+        (upgrade, reply.as_ref().ok().and_then(|vmid| vmid.as_u64()))
+    {
+        return super::display::upgrade(cluster, vmid as u32, &headers, connection);
+    }
+    let mut response = render(reply, terse);
     let served = connection.0.fetch_add(1, Ordering::Relaxed) + 1;
     if response.status().as_u16() >= 400 || served >= REQUESTS_PER_CONNECTION {
         response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));

@@ -90,8 +90,7 @@ impl Listener {
         let handle = axum_server::Handle::new();
         let mut server = axum_server::from_tcp(listener)?
             .acceptor(RustlsAcceptor::new(self.tls.clone()).acceptor(NoDelayAcceptor))
-            .handle(handle.clone())
-            .http1_only();
+            .handle(handle.clone());
         server.http_builder().http1().header_read_timeout(IDLE_TIMEOUT);
         let node = self.node.clone();
         let handler = move |ConnectInfo(connection), request: Request| http::serve(cluster, node, connection, request);

@@ -91,6 +91,21 @@ impl Proxmox {
         state.note(vmid, Actor::Person, Action::Configured);
     }
 
+    /// Makes a change that waits for the guest's next start.
+    pub fn set_pending(&self, vmid: u32, key: &str, value: &str) {
+        self.state().guests.entry(vmid).and_modify(|guest| _ = guest.pending.insert(key.into(), value.into()));
+    }
+
+    /// Moves its first card.
+    pub fn set_bridge(&self, vmid: u32, bridge: &str) {
+        let card = self.guest(vmid).map(|guest| format!("virtio={},bridge={bridge}", guest.mac()));
+        self.set_config(vmid, "net0", card.as_deref());
+    }
+
+    pub fn set_firewall(&self, vmid: u32, enabled: bool) {
+        self.state().guests.entry(vmid).and_modify(|guest| guest.firewall = enabled);
+    }
+
     /// This guest's agent never answers again.
     pub fn silence_agent(&self, vmid: u32) {
         self.state().guests.entry(vmid).and_modify(|g| g.agent.silent = true);

@@ -15,9 +15,9 @@ use super::machines::Host;
 use crate::process::{Process, lock};
 
 /// The card is plugged into a hub with nothing else on it, so no packet can leave. Every socket is a file.
-const HARDWARE: &str = "-nodefaults -no-user-config -vga std -display none -vnc unix:vnc
+const HARDWARE: &str = "-nodefaults -no-user-config -vga std -display none -vnc unix:vnc,password=on
     -drive file=disk.qcow2,if=virtio,cache=unsafe -drive if=none,id=drive-ide2,media=cdrom
-    -device ide-cd,id=ide2,bus=ide.1,drive=drive-ide2 -netdev hubport,id=net0,hubid=0
+    -device ide-cd,id=ide2,bus=ide.1,drive=drive-ide2 -netdev hubport,id=net0,hubid=0 -object filter-dump,id=dump,netdev=net0,file=packets
     -chardev file,id=serial,path=serial,append=on -serial chardev:serial -qmp unix:monitor,server=on,wait=off
     -device virtio-serial -chardev socket,id=agent,path=agent,server=on,wait=off
     -device virtserialport,chardev=agent,name=org.qemu.guest_agent.0";
@@ -117,7 +117,7 @@ impl Machine {
         answer.ok().flatten().unwrap_or(Err("QEMU does not answer".into()))
     }
 
-    async fn connect(&self, socket: &str) -> Option<BufReader<UnixStream>> {
+    pub async fn connect(&self, socket: &str) -> Option<BufReader<UnixStream>> {
         while lock(&self.qemu).is_some() {
             match UnixStream::connect(self.home.dir.join(socket)).await {
                 Ok(stream) => return Some(BufReader::new(stream)),

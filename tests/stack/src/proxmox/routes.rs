@@ -7,12 +7,14 @@ use super::faults::Call;
 use super::params::{Kind, Params, Schema, unescape};
 use super::reply::{Failure, Reply};
 use super::state::Cluster;
-use super::{agent, clone, discs, vm};
+use super::{agent, clone, discs, display, vm};
 
 pub struct Request {
     pub call: Call,
     /// The node in the path, or else the one that was asked.
     pub node: String,
+    /// The node that was asked.
+    pub via: String,
     /// The vmid in the path, or 0.
     pub vmid: u32,
     /// The vmid that faults and observers go by.
@@ -52,7 +54,7 @@ impl Request {
             _ => vmid,
         };
         let node = if let ["nodes", node, ..] = parts[..] { node } else { via }.into();
-        Ok(Self { call, node, vmid: vmid.unwrap_or(0), subject, params, upload, faulted: false, path })
+        Ok(Self { call, node, via: via.into(), vmid: vmid.unwrap_or(0), subject, params, upload, faulted: false, path })
     }
 
     pub fn is_for_agent(&self) -> bool {
@@ -70,7 +72,10 @@ impl Request {
 
     pub fn needs_worker(&self) -> bool {
         use Call::*;
-        !matches!(self.call, ReadConfig | NextId | Resources | Nodes | Other)
+        !matches!(
+            self.call,
+            ReadConfig | ReadPending | Firewall | Bridges | VncSocket | NextId | Resources | Nodes | Other
+        )
     }
 
     pub async fn run(&self, cluster: &Cluster) -> Reply {
@@ -80,6 +85,11 @@ impl Request {
             Call::Clone => clone::begin(cluster, self),
             Call::ReadConfig => vm::read_config(cluster, self),
             Call::WriteConfig => vm::write_config(cluster, self).await,
+            Call::ReadPending => vm::read_pending(cluster, self),
+            Call::Firewall => cluster.state().firewall_options(self),
+            Call::Bridges => Ok(cluster.state().bridges()),
+            Call::VncProxy => display::open_proxy(cluster, self).await,
+            Call::VncSocket => display::redeem_ticket(cluster, self),
             Call::Start => vm::start(cluster, self),
             Call::Stop => vm::stop(cluster, self),
             Call::Suspend => vm::set_paused(cluster, self, true),
@@ -131,6 +141,7 @@ impl Request {
                 ("onboot", Bool),
                 ("tags", ANY),
                 ("ideN", ANY),
+                ("netN", ANY),
                 ("sataN", ANY),
                 ("delete", ANY),
                 ("digest", Text(40)),
@@ -139,6 +150,9 @@ impl Request {
             Call::Start => &[("timeout", Integer), ("skiplock", RootOnly)],
             Call::Stop => &[("timeout", Integer), ("overrule-shutdown", Bool), ("skiplock", RootOnly)],
             Call::Destroy => &[("purge", Bool), ("destroy-unreferenced-disks", Bool), ("skiplock", RootOnly)],
+            Call::Bridges => &[("type", OneOf(&["any_bridge"]))],
+            Call::VncProxy => &[("websocket", Bool), ("generate-password", Bool)],
+            Call::VncSocket => &[("port", Integer), ("vncticket", Text(512))],
             Call::TaskLog => &[("start", Integer), ("limit", Integer)],
             Call::NextId => &[("vmid", Vmid)],
             Call::Resources => &[("type", OneOf(&["vm", "storage", "node", "sdn"]))],
@@ -164,6 +178,8 @@ fn route(method: &str, path: &[&str]) -> Option<Call> {
         ("GET", ["nodes"] | ["nodes", _, "status"]) => Call::Nodes,
         ("GET", ["cluster", "status"]) => Call::ClusterStatus,
         ("GET", ["cluster", "resources"]) => Call::Resources,
+        ("GET", ["cluster", "firewall", "options"]) => Call::Firewall,
+        ("GET", ["nodes", _, "network"]) => Call::Bridges,
         ("GET", ["cluster", "nextid"]) => Call::NextId,
         ("GET", ["nodes", _, "tasks", _, "status"]) => Call::TaskStatus,
         ("GET", ["nodes", _, "tasks", _, "log"]) => Call::TaskLog,
@@ -180,6 +196,10 @@ fn route(method: &str, path: &[&str]) -> Option<Call> {
             ("POST", ["status", "stop"]) => Call::Stop,
             ("POST", ["status", "suspend"]) => Call::Suspend,
             ("POST", ["status", "resume"]) => Call::Resume,
+            ("GET", ["pending"]) => Call::ReadPending,
+            ("GET", ["firewall", "options"]) => Call::Firewall,
+            ("POST", ["vncproxy"]) => Call::VncProxy,
+            ("GET", ["vncwebsocket"]) => Call::VncSocket,
             ("GET", ["feature"]) => Call::Feature,
             ("POST", ["agent", "ping"]) => Call::AgentPing,
             ("GET", ["agent", "network-get-interfaces"]) => Call::AgentInterfaces,

@@ -1,5 +1,6 @@
 //! What a test can change about the cluster as a whole.
 
+use super::display::Screen;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
@@ -27,6 +28,8 @@ pub struct Settings {
     /// How long it waits for that lock.
     pub storage_lock_wait: Duration,
     pub quorum: bool,
+    pub cluster_firewall: bool,
+    pub screen: Screen,
     /// Errors carry no `message`, as before Proxmox VE 8.3.
     pub reason_phrase_only: bool,
     /// One storage and one lock for the cluster, so that clones can go to other nodes.
@@ -79,6 +82,8 @@ impl Default for Settings {
             storage_lock_hold: Duration::ZERO,
             storage_lock_wait: Duration::from_secs(10),
             quorum: true,
+            cluster_firewall: false,
+            screen: Screen { width: 64, height: 48, shade: 0, floods: false },
             reason_phrase_only: false,
             shared_storage: true,
             snapshots_can_be_linked: true,

@@ -1,5 +1,6 @@
 //! The cluster's state, behind one lock that is never held across an await.
 
+use super::display::Proxy;
 use std::collections::{BTreeMap, HashMap};
 use std::ops::{AddAssign, SubAssign};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -55,6 +56,8 @@ pub struct State {
     pub machines: Machines,
     /// By volume.
     pub images: BTreeMap<String, Arc<Disc>>,
+    /// By ticket.
+    pub proxies: HashMap<String, Proxy>,
     pub samples: Samples,
     pub tasks: Tasks,
     pub record: Vec<Entry>,
@@ -186,6 +189,12 @@ impl State {
             template: guest.template,
             node: guest.node.clone(),
             source: guest.source,
+            cards: guest
+                .config
+                .iter()
+                .filter(|(key, _)| key.starts_with("net"))
+                .map(|(_, card)| card.clone())
+                .collect(),
             description: guest.get("description").unwrap_or_default().into(),
             disc: guest
                 .disc

@@ -36,6 +36,16 @@ pub fn read_config(cluster: &Cluster, request: &Request) -> Reply {
     Ok(reply)
 }
 
+pub fn read_pending(cluster: &Cluster, request: &Request) -> Reply {
+    let mut state = cluster.state();
+    let vm = state.vm(&request.node, request.vmid)?;
+    let row = |key: &String| {
+        let fields = [("key", Some(key)), ("value", vm.config.get(key)), ("pending", vm.pending.get(key))];
+        Value::from_iter(fields.into_iter().filter_map(|(field, value)| Some((field, value?.as_str()))))
+    };
+    Ok(BTreeSet::from_iter(vm.config.keys().chain(vm.pending.keys())).into_iter().map(row).collect())
+}
+
 pub async fn write_config(cluster: &Cluster, request: &Request) -> Reply {
     let Request { node, vmid, params, .. } = request;
     let deleted: Vec<_> = split_list(params.get("delete").unwrap_or_default()).collect();
@@ -58,7 +68,8 @@ pub async fn write_config(cluster: &Cluster, request: &Request) -> Reply {
         }
     }
     let drives = Vec::from_iter(params.names().filter(|name| name.starts_with("ide") || name.starts_with("sata")));
-    if written.is_empty() && deleted.is_empty() && drives.is_empty() {
+    let cards = Vec::from_iter(params.names().filter(|name| name.starts_with("net")));
+    if written.is_empty() && deleted.is_empty() && drives.is_empty() && cards.is_empty() {
         return Err("no options specified".to_string().into());
     }
 
@@ -74,6 +85,9 @@ pub async fn write_config(cluster: &Cluster, request: &Request) -> Reply {
         vm.config.extend(written);
         vm.config.retain(|key, value| !value.is_empty() && !deleted.contains(&key.as_str()));
         state.note(*vmid, Actor::Api, Action::Configured);
+    }
+    for card in cards {
+        super::network::set_card(cluster, request, card).await?;
     }
     for drive in drives {
         set_drive(cluster, request, drive).await?;
@@ -187,7 +201,9 @@ pub fn set_paused(cluster: &Cluster, request: &Request, paused: bool) -> Reply {
     Ok(tasks::spawn(cluster, request, if paused { "qmpause" } else { "qmresume" }, |worker| async move {
         let _lock = worker.cluster.lock_vm(&worker.node, worker.vmid, VM_LOCK_WAIT).await?;
         worker.injected_error()?;
-        Ok(worker.cluster.set_paused(worker.vmid, paused).await?)
+        worker.cluster.set_paused(worker.vmid, paused).await?;
+        worker.cluster.state().note(worker.vmid, Actor::Api, if paused { Action::Paused } else { Action::Resumed });
+        Ok(())
     }))
 }
 

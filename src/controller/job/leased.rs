@@ -4,6 +4,7 @@ use super::plan::fitness;
 use super::{Then, Turn};
 use crate::api::job::{HEARTBEAT, Stage};
 use crate::fleet::connections::Connection;
+use crate::fleet::containment;
 use crate::fleet::health::Step;
 use crate::fleet::ownership::{Found, Own, inspect};
 use crate::guest::Guest;
@@ -21,7 +22,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 /// A stage's live lease, and the way to its VM.
-pub(super) struct Held<'a> {
+pub(super) struct Leased<'a> {
     pub turn: Turn<'a>,
     pub lease: &'a Lease,
     pub pool: &'a Pool,
@@ -30,27 +31,27 @@ pub(super) struct Held<'a> {
 
 impl<'a> Turn<'a> {
     /// Whatever is done with the VM waits for Proxmox, and must hold up no other job.
-    pub(super) async fn held(self) -> Result<Held<'a>> {
+    pub(super) async fn leased(self) -> Result<Leased<'a>> {
         self.jobs.wakeups.jobs.step_aside(self.row.job_uid);
         let (lease, pool) = self.row.lease.as_ref().zip(self.row.target.as_ref()).context("the stage has no lease")?;
-        Ok(Held { turn: self, lease, pool, connection: self.jobs.fleet.connections.get(&pool.recipe.secret).await? })
+        Ok(Leased { turn: self, lease, pool, connection: self.jobs.fleet.connections.get(&pool.recipe.secret).await? })
     }
 
     pub(super) async fn hand_over(self, stage: &Stage) -> Result<Then> {
         let (Self { jobs, job, row, .. }, began) = (self, Instant::now());
-        let held = self.held().await?;
-        let (pool, node) = (held.pool, &held.lease.node);
-        let vm = match held.claim().await {
+        let leased = self.leased().await?;
+        let (pool, node) = (leased.pool, &leased.lease.node);
+        let vm = match leased.claim().await {
             Ok(Ok(vm)) => vm,
-            Ok(Err(why)) => return held.discard(&why).await,
-            Err(error) => return held.held_up(Step::HandOver, error).await,
+            Ok(Err(why)) => return leased.discard(&why).await,
+            Err(error) => return leased.held_up(Step::HandOver, error).await,
         };
         if let Some(disc) = &row.disc {
             let deliver = async {
-                match held.deliver(stage, disc).await {
+                match leased.deliver(stage, disc).await {
                     Ok(Ok(())) => Ok(Then::Next(Next::Idle)),
-                    Ok(Err(why)) => held.discard(&why).await,
-                    Err(error) => held.held_up(Step::HandOver, error).await,
+                    Ok(Err(why)) => leased.discard(&why).await,
+                    Err(error) => leased.held_up(Step::HandOver, error).await,
                 }
             };
             match self.unless_cancelled(stage, deliver).await? {
@@ -75,16 +76,16 @@ impl<'a> Turn<'a> {
 
     /// A stage does not succeed on a VM that is known to be gone. It does not wait for a Proxmox that cannot say.
     pub(super) async fn end_if_still_there(self, ending: &Ending) -> Result<Then> {
-        if let Ok(held) = self.held().await
-            && let Ok(Err(why)) = held.find().await
+        if let Ok(leased) = self.leased().await
+            && let Ok(Err(why)) = leased.find().await
         {
-            return held.discard(&why).await;
+            return leased.discard(&why).await;
         }
         self.end(ending).await
     }
 }
 
-impl Held<'_> {
+impl Leased<'_> {
     pub async fn find(&self) -> proxmox::Result<Result<Own, Discard>> {
         let Lease { vmid, node, vm_token, .. } = self.lease;
         let found = inspect(&self.connection.client, self.turn.jobs.fleet.installation, *vmid, node).await?;
@@ -133,6 +134,11 @@ impl Held<'_> {
         let recorded = Vm { node: self.lease.node.clone(), vmid: self.lease.vmid };
         let (found, running) = tokio::join!(self.find(), client.is_running(&recorded));
         let found = found?;
+        if let Ok(own) = &found
+            && let Some(breach) = containment::breach(client, self.pool.recipe.isolation.as_ref(), &own.vm).await?
+        {
+            return Ok(Err(candidate.breaching(&breach)));
+        }
         if let Ok(own) = &found
             && own.marker.job == Some(self.stamp_text())
             && lock(&self.turn.jobs.stamped).contains(&self.turn.lease_id())

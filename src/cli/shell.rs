@@ -1,0 +1,52 @@
+//! `sandpool shell`
+
+use super::console::Viewing;
+use super::lease::{Lease, Terms};
+use super::options::Cluster;
+use super::terminal::note;
+use super::transfer::{self, Local};
+use crate::api::files::Input;
+use crate::model::files::safe_name;
+use anyhow::Result;
+use kube::ResourceExt;
+use std::path::PathBuf;
+
+/// Lease a VM, give it files, and use its console
+#[derive(clap::Args)]
+#[command(
+    after_help = "The VM is destroyed when the viewer closes, or on Ctrl-C, unless sandpool hold has asked for it.
+
+Example:
+  sandpool shell --pool windows invoice.exe tools/"
+)]
+pub struct Arguments {
+    #[command(flatten)]
+    terms: Terms,
+    /// Files, or folders of them, to put in the VM
+    paths: Vec<PathBuf>,
+    #[command(flatten)]
+    viewing: Viewing,
+}
+
+pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
+    let ((kube, access), mut inputs) = (cluster.connect_with_access().await?, Vec::new());
+    for path in transfer::find(&arguments.paths)? {
+        let file = Local::read(&path)?;
+        transfer::upload(&access, &file).await?;
+        let name = safe_name(&file.name.replace(|c: char| !c.is_ascii(), "_"));
+        note(&format!("{} will be {name} in the VM.", path.display()));
+        inputs.push(Input { name: Some(name), sha256: Some(file.sha256), ..Input::default() });
+    }
+    let (lease, mut signals) = Lease::ask(kube, &arguments.terms, "shell-", &inputs).await?;
+    let session = async {
+        let (status, job) = (lease.hand_over().await?, lease.job.name_any());
+        note(&format!("{job}: VM {}", status.vmid.unwrap_or_default()));
+        tokio::select! {
+            ended = arguments.viewing.serve(&access, &access.namespace, &job, None) => ended,
+            lost = lease.heartbeat(&status) => Err(lost.context("the lease is lost")),
+        }
+    };
+    let outcome = tokio::select! { outcome = session => outcome, _ = signals.next() => Ok(()) };
+    let ended = lease.end(outcome.is_ok()).await;
+    outcome.and(ended)
+}

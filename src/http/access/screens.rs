@@ -1,0 +1,76 @@
+//! `analysisjobs/NAME/screenshot` and `/console`. No credential of Proxmox's leaves the controller.
+
+use super::{Access, Answer, Refusal, bad_request, name, parse};
+use crate::guest::screen::{Camera, Display, Unseen};
+use crate::store::screens::Watchable;
+use crate::wire::{rfb, websocket::Offer};
+use axum::extract::{Path, RawQuery, Request, State};
+use axum::http::{StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use serde::Deserialize;
+use std::time::Duration;
+
+type JobPath = Path<(String, String)>;
+
+const LEASE_POLL: Duration = Duration::from_millis(500);
+
+#[derive(Deserialize)]
+struct Which {
+    stage: Option<String>,
+}
+
+impl Access {
+    async fn watchable(&self, Path((namespace, job)): &JobPath, query: &RawQuery) -> Answer<Watchable> {
+        let Which { stage } = parse(query)?;
+        let vm = self.reader.watchable(name(namespace)?, name(job)?, stage.as_deref().map(name).transpose()?).await?;
+        let which = stage.map(|stage| format!(" at stage \"{stage}\"")).unwrap_or_default();
+        let message = format!("job \"{job}\" has no VM that runs or is held{which}; see sandpool why {job}");
+        vm.ok_or(Refusal(StatusCode::NOT_FOUND, message))
+    }
+
+    async fn on_display<T>(&self, vm: &Watchable, look: impl AsyncFnOnce(&Display) -> Result<T, Unseen>) -> Answer<T> {
+        let connection = self.connections.get(&vm.secret).await;
+        let connection = connection.map_err(|error| Refusal(StatusCode::BAD_GATEWAY, error.to_string()))?;
+        let seen = look(&Display { client: &connection.client, installation: vm.installation, lease: &vm.lease }).await;
+        seen.map_err(|unseen| {
+            let code = if matches!(unseen, Unseen::Absent(_)) { StatusCode::CONFLICT } else { StatusCode::BAD_GATEWAY };
+            Refusal(code, unseen.to_string())
+        })
+    }
+}
+
+pub async fn screenshot(State(access): State<Access>, path: JobPath, query: RawQuery) -> Answer<Response> {
+    let vm = access.watchable(&path, &query).await?;
+    let png = access.on_display(&vm, async |display| Camera::default().shoot(display).await).await?;
+    Ok(([(header::CONTENT_TYPE, "image/png")], png).into_response())
+}
+
+pub async fn console(
+    State(access): State<Access>,
+    path: JobPath,
+    query: RawQuery,
+    mut request: Request,
+) -> Answer<Response> {
+    let offer = Offer::of(&mut request).ok_or_else(|| bad_request("a console is a WebSocket; use sandpool console"))?;
+    let vm = access.watchable(&path, &query).await?;
+    let mut display = access.on_display(&vm, async |display| display.open().await).await?;
+    let user = request
+        .headers()
+        .get("x-remote-user")
+        .map_or("unknown".into(), |user| String::from_utf8_lossy(user.as_bytes()));
+    access.outsider.note_console(&vm, &user).await?;
+    access.metrics.consoles.inc();
+    Ok(offer.accept(move |mut viewer| async move {
+        let session = async {
+            rfb::admit(&mut viewer, None).await?;
+            rfb::relay(&mut viewer, &mut display).await
+        };
+        // Also when the database cannot say.
+        let lease_ended = async {
+            while access.reader.is_still_leased(&vm).await.unwrap_or(false) {
+                tokio::time::sleep(LEASE_POLL).await;
+            }
+        };
+        tokio::select! { _ = session => {}, () = lease_ended => {} }
+    }))
+}

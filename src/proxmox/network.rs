@@ -1,0 +1,38 @@
+//! Bridges, and the firewall's switches.
+
+use super::qemu::Vm;
+use super::{Client, Result, flag};
+use reqwest::Method;
+use serde::Deserialize;
+
+/// As the node's config file has it.
+#[derive(Deserialize, Default)]
+#[serde(default)]
+pub struct Bridge {
+    pub iface: String,
+    #[serde(alias = "ovs_ports")]
+    pub bridge_ports: String,
+    pub cidr: Option<String>,
+    pub cidr6: Option<String>,
+}
+
+#[derive(Deserialize)]
+struct Firewall {
+    #[serde(default, deserialize_with = "flag")]
+    enable: bool,
+}
+
+impl Client {
+    /// Those that the token may not use are left out.
+    pub async fn bridges(&self, node: &str) -> Result<Vec<Bridge>> {
+        self.get("bridges", &["nodes", node, "network"], &[("type", "any_bridge")]).await
+    }
+
+    pub async fn has_firewall(&self, vm: &Vm) -> Result<bool> {
+        Ok(self.on_vm::<Firewall>("firewall", Method::GET, vm, &["firewall", "options"], &[]).await?.enable)
+    }
+
+    pub async fn cluster_has_firewall(&self) -> Result<bool> {
+        Ok(self.get::<Firewall>("firewall", &["cluster", "firewall", "options"], &[]).await?.enable)
+    }
+}

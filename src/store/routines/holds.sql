@@ -1,0 +1,21 @@
+-- Gives a stage one of its pool's holds, unless it has one. Returns why not; null if it has it.
+CREATE OR REPLACE FUNCTION sandpool.reserve_hold(wanted bigint, target uuid) RETURNS text LANGUAGE plpgsql AS $$
+DECLARE
+    pool sandpool.pools;
+    others integer;
+BEGIN
+    PERFORM pg_advisory_xact_lock(1935765092, 6);
+    SELECT * INTO pool FROM sandpool.pools WHERE uid = target;
+    SELECT count(*) INTO others FROM public.vm_pool_leases l JOIN sandpool.stages s ON s.id = stage_id
+    WHERE pool_uid = target AND status = 'leased' AND held_until IS NOT NULL AND s.id <> wanted;
+    IF pool.recipe ->> 'holds' IS NULL THEN
+        RETURN format('pool "%s" allows no holds; set its spec.holds', pool.name);
+    ELSIF others >= (pool.recipe #> '{holds,max}')::integer THEN
+        RETURN format('pool "%s" is at its spec.holds.max of %s', pool.name, pool.recipe #> '{holds,max}');
+    ELSIF NOT EXISTS (SELECT FROM public.vm_pool_leases WHERE pool_uid = target AND NOT draining AND vm_state <> 'blocked'
+                      OFFSET others + 1) THEN
+        RETURN format('it would take the last slot of pool "%s"', pool.name);
+    END IF;
+    UPDATE sandpool.stages SET held_until = now() WHERE id = wanted AND state = 'running';
+    RETURN NULL;
+END $$;

@@ -1,0 +1,127 @@
+//! Pictures of an RFB screen. The guest chooses its size and what is on it, so memory and time are bounded here.
+
+use super::rfb::{Stream, read};
+use std::io::{Error, ErrorKind, Result};
+use std::time::Duration;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::time::timeout;
+
+/// A picture takes three bytes a pixel.
+const MOST_PIXELS: usize = 4096 * 2304;
+const DEADLINE: Duration = Duration::from_secs(20);
+const RAW: i32 = 0;
+const NEW_SIZE: i32 = -223;
+/// 32 bits a pixel, little-endian, with red in the lowest byte.
+const SET_PIXEL_FORMAT: [u8; 20] = [0, 0, 0, 0, 32, 24, 0, 1, 0, 255, 0, 255, 0, 255, 0, 8, 16, 0, 0, 0];
+
+pub struct Screen<S> {
+    server: S,
+    width: u16,
+    height: u16,
+}
+
+pub struct Picture {
+    width: u16,
+    height: u16,
+    rgb: Vec<u8>,
+}
+
+fn unusable(why: impl Into<String>) -> Error {
+    Error::new(ErrorKind::InvalidData, why.into())
+}
+
+impl<S: Stream> Screen<S> {
+    /// On a server that has been logged in to. An error of the kind `InvalidData` would come again.
+    pub async fn open(mut server: S) -> Result<Self> {
+        let dialogue = async {
+            server.write_u8(1).await?;
+            let (width, height) = (server.read_u16().await?, server.read_u16().await?);
+            if !(1..=MOST_PIXELS).contains(&(usize::from(width) * usize::from(height))) {
+                return Err(unusable(format!(
+                    "the screen is {width} by {height} pixels, and the limit is 4096 by 2304"
+                )));
+            }
+            read::<16>(&mut server).await?;
+            skip_text(&mut server).await?;
+            let set_encodings = [[2, 0, 0, 2], RAW.to_be_bytes(), NEW_SIZE.to_be_bytes()].concat();
+            server.write_all(&[&SET_PIXEL_FORMAT[..], &set_encodings].concat()).await?;
+            Ok(Self { server, width, height })
+        };
+        timeout(DEADLINE, dialogue).await?
+    }
+
+    /// After an error, such as a change of size, the screen has to be opened anew.
+    pub async fn capture(&mut self) -> Result<Picture> {
+        timeout(DEADLINE, self.receive()).await?
+    }
+
+    async fn receive(&mut self) -> Result<Picture> {
+        let Self { server, width, height } = self;
+        server.write_all(&[[3, 0], [0, 0], [0, 0], width.to_be_bytes(), height.to_be_bytes()].concat()).await?;
+        let pixels = usize::from(*width) * usize::from(*height);
+        let (mut picture, mut painted) = (Picture { width: *width, height: *height, rgb: vec![0; pixels * 3] }, 0);
+        while painted < pixels {
+            match server.read_u8().await? {
+                0 => {
+                    server.read_u8().await?;
+                    for _ in 0..server.read_u16().await? {
+                        painted += picture.paint(server).await?;
+                        if painted > pixels * 2 {
+                            return Err(unusable("the display sends more than was asked for"));
+                        }
+                    }
+                }
+                // The bell.
+                2 => {}
+                // The clipboard.
+                3 => {
+                    read::<3>(server).await?;
+                    skip_text(server).await?;
+                }
+                other => return Err(unusable(format!("the display sent a message of the unknown type {other}"))),
+            }
+        }
+        Ok(picture)
+    }
+}
+
+async fn skip_text(server: &mut impl Stream) -> Result<()> {
+    let length = server.read_u32().await?;
+    tokio::io::copy(&mut server.take(length.into()), &mut tokio::io::sink()).await.map(drop)
+}
+
+impl Picture {
+    /// Reads one rectangle, and returns its area.
+    async fn paint(&mut self, server: &mut impl Stream) -> Result<usize> {
+        let place = read::<8>(server).await?;
+        let [left, top, width, height] =
+            [0, 2, 4, 6].map(|at| usize::from(u16::from_be_bytes([place[at], place[at + 1]])));
+        match server.read_i32().await? {
+            RAW if left + width <= self.width.into() && top + height <= self.height.into() => {}
+            NEW_SIZE if (width, height) == (self.width.into(), self.height.into()) => return Ok(0),
+            NEW_SIZE => return Err(Error::other("the screen keeps changing its size")),
+            _ => return Err(unusable("the display sent what was not asked for")),
+        }
+        let mut row = vec![0; width * 4];
+        for line in top..top + height {
+            server.read_exact(&mut row).await?;
+            let target = &mut self.rgb[(line * usize::from(self.width) + left) * 3..];
+            for (target, [red, green, blue, _]) in target.as_chunks_mut().0.iter_mut().zip(row.as_chunks().0) {
+                *target = [*red, *green, *blue];
+            }
+        }
+        Ok(width * height)
+    }
+
+    /// Blocks. The same pixels give the same bytes.
+    pub fn png(&self) -> Result<Vec<u8>> {
+        let mut png = Vec::new();
+        let mut encoder = png::Encoder::new(&mut png, self.width.into(), self.height.into());
+        encoder.set_color(png::ColorType::Rgb);
+        encoder.set_compression(png::Compression::Fast);
+        let mut writer = encoder.write_header()?;
+        writer.write_image_data(&self.rgb)?;
+        writer.finish()?;
+        Ok(png)
+    }
+}

@@ -1,0 +1,95 @@
+//! A pool that declares isolation never starts or hands out a VM that breaks it, and stops one that comes to.
+
+use crate::support::*;
+
+#[tokio::test]
+async fn a_template_in_breach_stalls_its_pool_until_it_is_mended() {
+    let w = World::new([pool("p", 9100, 9101).with(isolated())]).await;
+    let stalls = async |breach: &str| {
+        let names_it = |stall: &Value| stall["reason"] == "NotIsolated" && stall["message"].text().contains(breach);
+        w.pool_status("p", |status| status.holds("Stalled").is_some_and(names_it)).await;
+    };
+    w.proxmox.set_bridge(9000, "vmbr0");
+    stalls("template 9000 breaks spec.isolation: net0 is on vmbr0").await;
+    w.add(job("j", [timed("run", "p", 0)])).await;
+    w.waiting("j", "PoolNotReady").await;
+    w.prints(&["why", "j"], 0, &["net0 is on vmbr0"]).await;
+
+    w.proxmox.set_config(9000, "hookscript", Some("local:snippets/x.sh"));
+    w.proxmox.set_config(9000, "net0", Some("virtio=BC:24:11:00:00:01,bridge=vmbr9,firewall=1"));
+    stalls("hookscript runs a script on the host").await;
+    w.proxmox.configure(|settings| settings.audit_cluster = true);
+    w.change_pool("p", json!({"isolation": {"allow": ["hookscript"], "firewall": true}})).await;
+    stalls("the VM's firewall is off").await;
+    w.proxmox.set_firewall(9000, true);
+    stalls("the cluster's firewall is off").await;
+    assert_eq!(w.count(Action::Created), 0);
+    w.proxmox.configure(|settings| settings.cluster_firewall = true);
+    w.succeeded("j").await;
+
+    w.proxmox.set_pending(9000, "net1", "e1000");
+    stalls("net1 has no bridge, which means NAT through the host (a pending change)").await;
+}
+
+#[tokio::test]
+async fn a_warm_vm_in_breach_is_replaced_and_a_leased_one_is_stopped() {
+    let w = World::new([pool("p", 9100, 9103).with(isolated()).with(json!({"warm": 1}))]).await;
+    w.pool_status("p", |status| status["warm"] == 1).await;
+    let warm = w.proxmox.clones().remove(0);
+    w.proxmox.set_bridge(warm.vmid, "vmbr0");
+    w.destroyed(&warm).await;
+    assert_contains(&w.event("IsolationBroken").await, &[&format!("VM {} breaks", warm.vmid), "net0 is on vmbr0"]);
+
+    w.proxmox.set_bridge(w.lease("moved", "p").await, "vmbr0");
+    w.failed("moved", "IsolationBroken", "net0 is on vmbr0 with no VLAN tag").await;
+    w.proxmox.set_pending(w.lease("pending", "p").await, "net0", "virtio,bridge=vmbr9,tag=7");
+    w.failed("pending", "IsolationBroken", "in VLAN 7, which spec.isolation.networks does not list (a pending").await;
+    w.change_pool("p", json!({"warm": 0})).await;
+    w.ends_clean().await;
+}
+
+#[tokio::test]
+async fn between_resyncs_a_breach_is_caught_before_the_start_and_at_hand_over() {
+    let stack = Stack::start(BINARY).await;
+    let controller = stack.install_with(|command| _ = command.env("SANDPOOL_RESYNC_SECONDS", "3600")).await;
+    let w = World { controller, stack };
+    w.proxmox.set_config(9000, "net0", Some("virtio=BC:24:11:00:00:01,bridge=vmbr9,firewall=1"));
+    w.proxmox.set_firewall(9000, true);
+    w.proxmox.configure(|settings| settings.cluster_firewall = true);
+    w.add_pool(pool("p", 9100, 9103).with(isolated()).with(json!({"warm": 1, "isolation": {"firewall": true}}))).await;
+    w.pool_status("p", |status| status["warm"] == 1).await;
+
+    // This switch is not in the config, so the VM looks unchanged.
+    let warm = w.proxmox.clones().remove(0);
+    w.proxmox.set_firewall(warm.vmid, false);
+    w.proxmox.set_bridge(9000, "vmbr0");
+    w.add(job("j", [timed("run", "p", 0)]).with(json!({"backoffLimit": 0}))).await;
+    w.failed("j", "ProvisioningFailed", "net0 is on vmbr0").await;
+    assert_eq!(w.count(Action::Started), 1);
+    assert!(w.proxmox.record().iter().all(|entry| stack::judge::stamp(&entry.description).is_none()));
+}
+
+#[tokio::test]
+async fn doctor_asks_only_for_the_privileges_of_the_features_in_use() {
+    let w = World::new([pool("p", 9100, 9101)]).await;
+    w.proxmox.configure(|settings| {
+        (settings.denied, settings.audit_cluster) = (vec!["VM.Console".into(), "VM.Config.Network".into()], false)
+    });
+    let doctor = ["doctor", "-n", "sandpool"];
+    w.prints(&doctor, 0, &["warning  pool p: nothing checks what its VMs can reach"]).await;
+    w.run_job("j", "p").await;
+
+    let networks = json!([{"bridge": "vmbr9"}, {"bridge": "vmbr0"}, {"bridge": "vmbr5"}]);
+    w.change_pool("p", json!({"isolation": {"networks": networks}, "holds": {}})).await;
+    let findings = [
+        "spec.holds needs VM.Config.Network on /vms",
+        "spec.holds needs VM.Console on /vms",
+        "vmbr0 on pve1 has the uplink eno1",
+        "the address 198.51.100.2/24",
+        "vmbr5 on pve1 does not exist",
+        "ok       pool p: bridge vmbr9",
+    ];
+    w.prints(&doctor, 1, &findings).await;
+    w.change_pool("p", json!({"isolation": {"firewall": true}})).await;
+    w.prints(&doctor, 1, &["spec.isolation.firewall needs Sys.Audit on /;"]).await;
+}

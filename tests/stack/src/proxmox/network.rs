@@ -1,0 +1,66 @@
+//! Bridges, the firewall's switches, and changes to a VM's cards.
+//!
+//! Each node has `vmbr0`, with an uplink and an address, and `vmbr9`, with neither.
+
+use serde_json::{Value, json};
+
+use super::guest::{Action, Actor, mac};
+use super::reply::Reply;
+use super::routes::Request;
+use super::state::{Cluster, State};
+
+pub fn property<'a>(card: &'a str, key: &str) -> Option<&'a str> {
+    card.split(',').find_map(|part| part.strip_prefix(key)?.strip_prefix('='))
+}
+
+/// A card with the MAC address of the guest with this instance number.
+pub fn with_mac(card: &str, seed: u64) -> String {
+    let (model, rest) = card.split_once(',').map_or((card, String::new()), |(model, rest)| (model, format!(",{rest}")));
+    format!("{}={}{rest}", model.split('=').next().unwrap_or_default(), mac(seed))
+}
+
+impl State {
+    pub fn bridges(&self) -> Value {
+        let bridges = [
+            json!({"iface": "vmbr0", "type": "bridge", "bridge_ports": "eno1", "cidr": "198.51.100.2/24"}),
+            json!({"iface": "vmbr9", "type": "bridge", "bridge_ports": ""}),
+        ];
+        bridges.into_iter().filter(|_| self.may("/sdn/zones/localnetwork", "SDN.Use")).collect()
+    }
+
+    /// A switch that has never been set is left out.
+    pub fn firewall_options(&mut self, request: &Request) -> Reply {
+        let enabled = if request.vmid == 0 {
+            self.settings.cluster_firewall
+        } else {
+            self.vm(&request.node, request.vmid)?.firewall
+        };
+        Ok(if enabled { json!({"enable": 1, "digest": "0"}) } else { json!({"digest": "0"}) })
+    }
+}
+
+/// A card with no bridge cannot be changed while its VM runs, and one that is given no address gets a new one.
+pub async fn set_card(
+    cluster: &Cluster,
+    Request { node, vmid, params, .. }: &Request,
+    key: &str,
+) -> Result<(), String> {
+    let given = params.get(key).unwrap_or_default();
+    let has_mac = given.split(',').next().is_some_and(|model| model.contains('='));
+    let card = if has_mac { given.into() } else { with_mac(given, fastrand::u64(..)) };
+    let machine = {
+        let mut state = cluster.state();
+        let vm = state.vm(node, *vmid)?;
+        if vm.running && property(&card, "bridge").is_none() {
+            vm.pending.insert(key.into(), card);
+            return Ok(());
+        }
+        vm.config.insert(key.into(), card.clone());
+        let running = vm.running;
+        state.note(*vmid, Actor::Api, Action::Configured);
+        state.machines.get(*vmid).filter(|_| running && key == "net0")
+    };
+    let Some(machine) = machine else { return Ok(()) };
+    let up = property(&card, "link_down") != Some("1");
+    machine.ask_monitor(&json!({"execute": "set_link", "arguments": {"name": "nic0", "up": up}})).await.map(drop)
+}
