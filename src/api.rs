@@ -8,6 +8,7 @@ pub mod files;
 pub mod job;
 pub mod pool;
 pub mod profile;
+pub mod sharing;
 
 use kube::CustomResourceExt;
 use serde_json::{Value, json};

@@ -14,7 +14,9 @@ mod import;
 mod lease;
 mod manifest;
 mod options;
+mod plan;
 mod release;
+mod review;
 mod run;
 mod screenshot;
 mod shell;
@@ -64,6 +66,7 @@ enum Command {
     History(history::Arguments),
     Size(size::Arguments),
     Check(check::Arguments),
+    Plan(plan::Arguments),
     Import(import::Arguments),
     Doctor(doctor::Arguments),
     Controller(controller::Arguments),
@@ -103,6 +106,7 @@ pub async fn main() -> ExitCode {
         Command::History(arguments) => history::run(arguments, cluster).await,
         Command::Size(arguments) => size::run(arguments, cluster).await,
         Command::Check(arguments) => check::run(arguments),
+        Command::Plan(arguments) => plan::run(arguments, cluster).await,
         Command::Import(arguments) => import::run(arguments, cluster),
         Command::Doctor(arguments) => doctor::run(arguments, cluster).await,
         Command::Controller(arguments) => controller::run(arguments, cluster).await,

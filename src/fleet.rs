@@ -4,6 +4,7 @@ pub mod budget;
 pub mod capacity;
 pub mod connections;
 pub mod containment;
+pub mod forecasts;
 pub mod health;
 pub mod operations;
 pub mod ownership;
@@ -19,6 +20,7 @@ pub struct Fleet {
     pub budget: budget::Budget,
     pub operations: operations::Operations,
     pub health: health::Health,
+    pub forecasts: forecasts::Forecasts,
 }
 
 impl Fleet {

@@ -1,14 +1,17 @@
 //! The rules that need nothing but values. No I/O.
 
+pub mod demand;
 pub mod digest;
 pub mod files;
 pub mod frames;
 pub mod identity;
 pub mod isolation;
+pub mod lints;
 pub mod marker;
 pub mod needs;
 pub mod pace;
 pub mod properties;
 pub mod ranges;
 pub mod reasons;
+pub mod turns;
 pub mod workplace;

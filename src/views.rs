@@ -1,5 +1,6 @@
 //! What people ask about pools and jobs, worked out once for whatever shows it. Nothing here renders.
 
+pub mod changes;
 pub mod fleet;
 pub mod holding;
 pub mod sizing;

@@ -64,3 +64,28 @@ tests:
         eval_time: 19m
         exp_alerts:
           - {exp_labels: *warning, exp_annotations: {summary: A destroyed VM of pool bad may have left its disk behind.}}
+
+  - name: a shared fleet's troubles have to last
+    interval: 1m
+    input_series:
+      - {series: 'sandpool_pool_condition{pool="taker", condition="Reconciling"}', values: 1x400}
+      - {series: 'sandpool_pool_storage_full{pool="full"}', values: 1x400}
+      - {series: sandpool_jobs_without_pool, values: 2x400}
+    alert_rule_test:
+      - {alertname: SandpoolHandOverStuck, eval_time: 5h}
+      - {alertname: SandpoolStorageFull, eval_time: 4m}
+      - alertname: SandpoolHandOverStuck
+        eval_time: 370m
+        exp_alerts:
+          - exp_labels: {severity: warning, pool: taker}
+            exp_annotations: {summary: Pool taker still waits for the vmids that it takes from another.}
+      - alertname: SandpoolStorageFull
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: warning, pool: full}
+            exp_annotations: {summary: "The storage of pool full is full, or below its reserve."}
+      - alertname: SandpoolJobsWithoutPool
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations: {summary: Jobs wait for a pool that does not exist.}

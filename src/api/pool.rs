@@ -1,6 +1,7 @@
 //! The `VmPool` resource. Doc comments here are what `kubectl explain` prints.
 
 use super::containment::{Holds, Isolation};
+use super::sharing::{Autoscale, NamespaceUse, NodeUse, Reserve, Sharing};
 use super::{DNS_LABEL, DNS_NAME, conditions::Condition, never_observed, number};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use kube::{CustomResource, KubeSchema};
@@ -52,7 +53,7 @@ pub struct VmPoolSpec {
     #[x_kube(validation = Rule::new("self == oldSelf").message("guestType is immutable; create another pool"))]
     pub guest_type: String,
     /// The pool's vmids, both ends included. Growing takes effect at once; vmids that leave the range drain first.
-    pub vmid_range: VmidRange,
+    pub vmid_range: PoolRange,
     /// What every VM is a linked clone of. A change replaces the warm VMs and spares running leases.
     pub template: Template,
     /// A worker that sends no heartbeat for this long loses its lease. Default: 600 for `linux`, otherwise 1800.
@@ -63,6 +64,15 @@ pub struct VmPoolSpec {
     #[serde(default)]
     #[schemars(range(min = 0, max = MAX_SLOTS))]
     pub warm: i32,
+    /// Lets the number of warm VMs follow the arrivals: up at once, down slowly. `warm` is then a further floor.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub autoscale: Option<Autoscale>,
+    /// Serves the waiting namespace that has the fewest VMs per weight. Default: one queue for all, by priority and age.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sharing: Option<Sharing>,
+    /// The memory and storage that the pool leaves free on each node.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reserve: Option<Reserve>,
     /// Grant no leases and keep no warm VMs. Running leases finish.
     #[serde(default)]
     pub paused: bool,
@@ -92,6 +102,10 @@ pub struct VmPoolSpec {
 }
 
 impl VmPoolSpec {
+    pub fn vmids(&self) -> VmidRange {
+        VmidRange { min: self.vmid_range.min, max: self.vmid_range.max }
+    }
+
     pub fn stale_seconds(&self) -> i32 {
         self.stale_lease_seconds.unwrap_or(if self.guest_type == "linux" { 600 } else { 1800 })
     }
@@ -105,17 +119,29 @@ impl VmPoolSpec {
     }
 }
 
-#[derive(KubeSchema, Serialize, Deserialize, Clone, Copy, Debug, PartialEq)]
+#[derive(KubeSchema, Serialize, Deserialize, Clone, Debug, PartialEq)]
+#[serde(rename_all = "camelCase")]
 #[x_kube(
     validation = Rule::new("self.min <= self.max").message("min must not be greater than max; swap them"),
     validation = Rule::new("self.max - self.min < 100000").message("a pool has at most 100000 slots; narrow the range or split the pool")
 )]
-pub struct VmidRange {
+pub struct PoolRange {
     /// The first vmid.
     #[schemars(range(min = MIN_VMID, max = MAX_VMID))]
     pub min: i32,
     /// The last vmid. A pool has at most 100000.
     #[schemars(range(min = MIN_VMID, max = MAX_VMID))]
+    pub max: i32,
+    /// The pools whose ranges this one may overlap, so that one commit can move a boundary. It gets each vmid once the other has dropped it and it is clean.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 16), inner(length(max = 253), regex(pattern = DNS_NAME)))]
+    pub take_from: Vec<String>,
+}
+
+/// Both ends count.
+#[derive(Serialize, Deserialize, Clone, Copy, Debug, PartialEq)]
+pub struct VmidRange {
+    pub min: i32,
     pub max: i32,
 }
 
@@ -126,6 +152,13 @@ impl VmidRange {
 
     pub fn contains(self, vmid: i32) -> bool {
         (self.min..=self.max).contains(&vmid)
+    }
+
+    /// The parts of it that are outside `other`.
+    pub fn without(self, other: Self) -> Vec<Self> {
+        let below = Self { max: self.max.min(other.min.saturating_sub(1)), ..self };
+        let above = Self { min: self.min.max(other.max.saturating_add(1)), ..self };
+        [below, above].into_iter().filter(|part| part.min <= part.max).collect()
     }
 
     pub fn shared_with(self, other: Self) -> Option<Self> {
@@ -159,6 +192,9 @@ pub struct Node {
     /// This node's own copy of the template, for local storage. Without it, the pool's template must be on shared storage.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub template: Option<Template>,
+    /// It gets no new VMs and loses its warm ones, as in HA maintenance. Its leases finish.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub paused: bool,
 }
 
 #[derive(JsonSchema, Serialize, Deserialize, Clone, Copy, Debug, PartialEq)]
@@ -283,6 +319,9 @@ pub struct VmPoolStatus {
     /// Booted, unleased VMs.
     #[serde(default)]
     pub warm: i32,
+    /// How many of those the pool is to have now.
+    #[serde(default)]
+    pub warm_target: i32,
     /// Jobs that wait for this pool.
     #[serde(default)]
     pub queued: i32,
@@ -301,10 +340,16 @@ pub struct VmPoolStatus {
     /// The first 20 blocked slots.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub blocked_slots: Vec<BlockedSlot>,
+    /// The 50 namespaces that use the pool most.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub namespaces: Vec<NamespaceUse>,
+    /// The pool's nodes, and any other that has its VMs.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub nodes: Vec<NodeUse>,
     /// The stale window in force.
     #[serde(default)]
     pub stale_lease_seconds: i32,
-    /// `Ready`: the pool is sound. `Stalled`: a person must act. `Saturated`: over 80% is leased and jobs wait. `Degraded`: slots are blocked, a node is down or provisioning keeps failing.
+    /// `Ready`: the pool is sound. `Stalled`: a person must act. `Saturated`: over 80% is leased and jobs wait. `Degraded`: slots are blocked, a node is down or provisioning keeps failing. `Reconciling`: it waits for vmids from a pool in `takeFrom`.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[x_kube(merge_strategy = ListMerge::Map(vec!["type".into()]))]
     pub conditions: Vec<Condition>,

@@ -11,11 +11,14 @@ use crate::api::pool::{MAX_VMID, ReadyWhen, VmPool};
 use crate::fleet::connections::{Unusable, credentials};
 use crate::fleet::survey::{Inputs, survey};
 use crate::kubernetes::{call, code};
+use crate::model::lints;
 use crate::model::marker::Marker;
 use crate::model::reasons::PoolFault;
 use crate::proxmox::cluster::Inventory;
 use crate::proxmox::qemu::Vm;
 use crate::proxmox::{Client, Supervisor};
+use crate::store::pools::Source;
+use crate::views::fleet::missing_pools;
 use anyhow::{Result, ensure};
 use k8s_openapi::api::admissionregistration::v1::ValidatingWebhookConfiguration;
 use k8s_openapi::api::core::v1::Secret;
@@ -88,6 +91,8 @@ pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
             findings.add("ok", "CRDs", "installed");
             let namespace = check_webhook(&kube, &mut findings).await;
             let namespace = cluster.namespace.or(namespace);
+            let jobs = options::list(Api::all(kube.clone()), ListParams::default()).await.unwrap_or_default();
+            missing_pools(&jobs, &pools).into_iter().for_each(|problem| findings.add("fault", "jobs", problem));
             let has_store = features::check_access(&access, &pools, &mut findings).await;
             if pools.is_empty() {
                 findings.add(
@@ -155,6 +160,7 @@ async fn check_webhook(kube: &kube::Client, findings: &mut Findings) -> Option<S
 async fn check_pool(kube: &kube::Client, namespace: Option<&str>, pool: &VmPool, findings: &mut Findings) {
     let (subject, status) = (&format!("pool {}", pool.name_any()), pool.status.clone().unwrap_or_default());
     let before = findings.0.len();
+    lints::of_pool(&pool.name_any(), &pool.spec).into_iter().for_each(|lint| findings.add("warning", subject, lint));
     if let Some(client) = connect(kube, namespace, pool, subject, findings).await {
         check_proxmox(&client, pool, subject, findings).await;
     }
@@ -219,7 +225,7 @@ async fn check_proxmox(client: &Client, pool: &VmPool, subject: &str, findings: 
         findings.add("warning", subject, format!("node {node} is down; start it, or take it out of spec.nodes"));
     }
     let Some(inventory) = inventory else { return };
-    if let Err(error) = check_privileges(client, pool, subject, findings).await {
+    if let Err(error) = check_privileges(client, pool, &survey.sources, subject, findings).await {
         findings.add("fault", subject, format!("cannot read the token's privileges: {error}"));
     }
     features::check_disc_storage(client, pool, &survey.sources, subject, findings).await;
@@ -230,13 +236,14 @@ async fn check_proxmox(client: &Client, pool: &VmPool, subject: &str, findings: 
 async fn check_privileges(
     client: &Client,
     pool: &VmPool,
+    sources: &[Source],
     subject: &str,
     findings: &mut Findings,
 ) -> crate::proxmox::Result<()> {
     let mut held = client.privileges(None).await?;
     let clones = pool.spec.proxmox.resource_pool.as_ref().map_or("/vms".into(), |name| format!("/pool/{name}"));
     let templates: Vec<String> = pool.spec.template_vmids().iter().map(|vmid| format!("/vms/{vmid}")).collect();
-    let for_features = features::privileges(&pool.spec, &clones);
+    let for_features = features::privileges(&pool.spec, &clones, sources);
     for path in templates.iter().chain([&clones]).chain(for_features.iter().map(|need| &need.path)) {
         held.extend(client.privileges(Some(path)).await?);
     }
@@ -297,7 +304,7 @@ async fn check_guests(client: &Client, pool: &VmPool, inventory: &Inventory, sub
         |vmid: i32| pool.status.iter().flat_map(|status| &status.blocked_slots).any(|slot| slot.vmid == vmid);
     let mut strangers = Vec::new();
     for (&vmid, guest) in
-        inventory.guests.iter().filter(|(vmid, guest)| pool.spec.vmid_range.contains(**vmid) && guest.lock.is_none())
+        inventory.guests.iter().filter(|(vmid, guest)| pool.spec.vmids().contains(**vmid) && guest.lock.is_none())
     {
         let is_ours = async || match client.config(&Vm { node: guest.node.clone(), vmid }, None).await {
             Ok(config) => {

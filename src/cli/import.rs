@@ -1,8 +1,8 @@
 //! `sandpool import`
 
-use super::check::Review;
 use super::manifest::{Rules, read_text};
 use super::options::Cluster;
+use super::review::Review;
 use super::terminal::{note, print_data};
 use anyhow::{Context, Result, bail};
 use serde_json::{Value, json};

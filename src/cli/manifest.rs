@@ -74,8 +74,8 @@ impl Rules {
         group.contains("sandpool") || (has_our_kind && !group.contains('.'))
     }
 
-    /// Fills in the object's defaults, and returns its faults.
-    pub fn apply(&mut self, object: &mut Value) -> Result<Vec<String>> {
+    /// Fills in the object's defaults, and returns its faults. `old` is the object that it replaces.
+    pub fn apply(&mut self, object: &mut Value, old: Option<&Value>) -> Result<Vec<String>> {
         let crd = self.crds.iter().find(|crd| crd["spec"]["names"]["kind"] == object["kind"]);
         let Some(crd) = crd.filter(|_| object["apiVersion"] == "sandpool.dev/v1alpha1") else {
             return Ok(vec![
@@ -94,7 +94,7 @@ impl Rules {
         let mut faults = Vec::new();
         self.walk(&schema, object, "", &mut faults)?;
         if faults.is_empty()
-            && let Err(errors) = self.cel.validate(&schema, object, None)
+            && let Err(errors) = self.cel.validate(&schema, object, old)
         {
             faults
                 .extend(errors.into_vec().into_iter().map(|error| format!("{}: {}", error.field_path, error.message)));

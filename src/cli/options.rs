@@ -75,6 +75,14 @@ impl Cluster {
         })
     }
 
+    /// As many of them as the user may see, which may be none.
+    pub async fn visible_jobs(&self, kube: &Client) -> Vec<AnalysisJob> {
+        match self.jobs_of_pools(kube).await {
+            Ok(jobs) => jobs,
+            Err(_) => list(Api::default_namespaced(kube.clone()), ListParams::default()).await.unwrap_or_default(),
+        }
+    }
+
     pub async fn job(&self, kube: &Client, name: &str) -> Result<AnalysisJob> {
         // As `kubectl get -o name` prints it.
         let name = object_name(name, &["analysisjob.sandpool.dev/", "analysisjob/", "aj/"])?;

@@ -1,10 +1,10 @@
 //! `sandpool size`
 
 use super::options::{Cluster, DatabaseUrl, duration, moment, pool_name};
-use super::terminal::{Line, Output, Tone, counted, note, plain, span, table};
+use super::terminal::{Line, Output, Tone, counted, note, plain, print_data, span, table};
 use crate::api::pool::MAX_SLOTS;
 use crate::views::sizing::{Advice, Prediction, Question, advise};
-use anyhow::Result;
+use anyhow::{Context, Result};
 use jiff::Timestamp;
 use std::time::Duration;
 
@@ -26,6 +26,9 @@ pub struct Arguments {
     /// Also show these sizes
     #[arg(long, value_delimiter = ',', value_parser = clap::value_parser!(i32).range(1..=MAX_SLOTS as i64))]
     sizes: Vec<i32>,
+    /// Print only the change to the pool, as a patch for Git
+    #[arg(long, conflicts_with = "output")]
+    patch: bool,
     #[command(flatten)]
     output: Output,
     #[command(flatten)]
@@ -60,6 +63,9 @@ pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
             "These jobs arrived within {period}, so the advice holds for that load, which may not be typical."
         ));
     }
+    if arguments.patch {
+        return print_data(&advice.patch.context("no range of that size is free")?);
+    }
     arguments.output.print(&advice, || text(&advice))
 }
 
@@ -67,7 +73,7 @@ fn text(advice: &Advice) -> Vec<Line> {
     let time = |seconds| span(Duration::from_secs_f64(seconds));
     let longest = advice.predictions.iter().map(|p| p.p95_wait_seconds).fold(f64::MIN_POSITIVE, f64::max);
     let row = |p: &Prediction| {
-        let marks = [(advice.current_size, " <- now"), (advice.recommended_size, " <- meets the target")];
+        let marks = [(advice.current_size, " <- now"), (advice.recommended_size, " <- recommended")];
         let marks: String = marks.iter().filter(|(size, _)| *size == p.size).map(|(_, mark)| *mark).collect();
         let bar = "#".repeat((p.p95_wait_seconds / longest * 30.0).ceil() as usize);
         [p.size.to_string(), time(p.mean_wait_seconds), time(p.p95_wait_seconds), (bar + &marks).trim().into()]
@@ -78,10 +84,27 @@ fn text(advice: &Advice) -> Vec<Line> {
     ];
     lines.extend(table(["SLOTS", "MEAN", "P95", ""], advice.predictions.iter().map(row)));
     let size = counted(advice.recommended_size as usize, "slot");
-    lines.extend([
-        plain(""),
-        (Tone::Good, format!("With {size}, 95% of jobs wait at most {}.", time(advice.target_wait_seconds))),
-    ]);
+    let at_that_size = advice.predictions.iter().find(|prediction| prediction.size == advice.recommended_size);
+    let verdict = match at_that_size
+        .map(|prediction| prediction.p95_wait_seconds)
+        .filter(|wait| *wait > advice.target_wait_seconds)
+    {
+        None => (Tone::Good, format!("With {size}, 95% of jobs wait at most {}.", time(advice.target_wait_seconds))),
+        Some(wait) => (
+            Tone::Warning,
+            format!(
+                "No size meets the target, since spec.sharing's limits make jobs wait {}. Beyond {size}, none helps.",
+                time(wait)
+            ),
+        ),
+    };
+    lines.extend([plain(""), verdict]);
+    lines.extend(advice.recommended_warm.zip(advice.making_seconds).map(|(warm, making)| {
+        plain(format!(
+            "A VM takes {} to make. With warm: {warm}, 95% of jobs that get a slot at once find one ready.",
+            time(making)
+        ))
+    }));
     lines.extend(
         advice
             .memory_bytes

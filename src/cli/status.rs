@@ -3,13 +3,14 @@
 use super::options::{self, Cluster};
 use super::terminal::{self, Line, Output, Tone, cell, plain, table};
 use crate::api::pool::VmPoolStatus;
+use crate::api::sharing::{NamespaceUse, NodeUse};
 use crate::kubernetes::access::Access;
 use crate::store::history::Filter;
-use crate::views::fleet::{Holding, Problem, Summary, holdings};
+use crate::views::fleet::{Holding, Problem, Summary, holdings, missing_pools};
 use anyhow::Result;
 use serde::Serialize;
 use std::io::{IsTerminal, Write};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 /// Show the pools, or who holds the VMs of one
 #[derive(clap::Args)]
@@ -29,12 +30,13 @@ struct Report {
     pools: Vec<Summary>,
     #[serde(skip_serializing_if = "Option::is_none")]
     leases: Option<Vec<Holding>>,
+    #[serde(rename = "missingPools", skip_serializing_if = "Vec::is_empty")]
+    missing_pools: Vec<String>,
 }
 
 pub fn holdings_table<'a>(leases: impl IntoIterator<Item = &'a Holding>) -> Vec<Line> {
     let row = |l: &Holding| {
-        let (job, since) =
-            (format!("{}/{}", l.namespace, l.job).trim_start_matches('/').into(), cell(l.since.map(terminal::age)));
+        let (job, since) = (l.holder(), cell(l.since.map(terminal::age)));
         let until = l.held_until.map(|until| format!(" until {until}")).unwrap_or_default();
         let state = format!("{}{until}{}", l.state, terminal::viewers(&l.consoles));
         [cell(l.vmid), cell(l.node.as_ref()), job, l.stage.clone(), state, since, cell(l.sample.as_ref())]
@@ -58,17 +60,23 @@ pub async fn leases_through_sql(cluster: &Cluster, access: &Access, pool: Option
 
 pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
     let (kube, access) = cluster.connect_with_access().await?;
-    let observe = async || {
+    // This takes a list of every job, so a watch does not ask each time.
+    let mut strays: Option<(Instant, Vec<String>)> = None;
+    let mut observe = async || {
         let pools = options::pools(&kube).await?;
         let Some(name) = &arguments.pool else {
-            return Ok(Report { pools: pools.iter().map(Summary::of).collect(), leases: None });
+            if strays.as_ref().is_none_or(|(at, _)| at.elapsed() > Duration::from_secs(30)) {
+                strays = Some((Instant::now(), missing_pools(&cluster.visible_jobs(&kube).await, &pools)));
+            }
+            let missing_pools = strays.iter().flat_map(|(_, found)| found.clone()).collect();
+            return Ok(Report { pools: pools.iter().map(Summary::of).collect(), leases: None, missing_pools });
         };
         let pool = Summary::of(options::find_pool(&pools, name)?);
         let jobs = cluster.jobs_of_pools(&kube).await?;
         let mut leases: Vec<_> = jobs.iter().flat_map(holdings).filter(|lease| lease.pool == pool.name).collect();
         leases.extend(leases_through_sql(&cluster, &access, Some(&pool.name)).await);
         leases.sort_by_key(|lease| lease.vmid.unwrap_or(i32::MAX));
-        anyhow::Ok(Report { pools: vec![pool], leases: Some(leases) })
+        anyhow::Ok(Report { pools: vec![pool], leases: Some(leases), missing_pools: Vec::new() })
     };
     let redraws = arguments.watch && arguments.output.is_text() && std::io::stdout().is_terminal();
     let mut shown = None;
@@ -98,7 +106,7 @@ fn text(report: &Report) -> Vec<Line> {
     if report.pools.is_empty() {
         return vec![plain("There are no pools. Apply a VmPool, such as those in examples/pools.yaml.")];
     }
-    let row = |Summary { name, vmid_range, status }: &Summary| {
+    let row = |Summary { name, vmid_range, status, .. }: &Summary| {
         let state = cell(status.conditions.iter().find(|c| c.type_ == "Ready").map(|ready| &ready.reason));
         let leased = format!("{}/{}", status.leased, vmid_range.size());
         [
@@ -113,11 +121,13 @@ fn text(report: &Report) -> Vec<Line> {
     };
     let mut lines =
         table(["POOL", "VMIDS", "USAGE", "LEASED", "WARM", "QUEUED", "STATE"], report.pools.iter().map(row));
-    let problems: Vec<Line> = report.pools.iter().flat_map(problems).collect();
+    let missing = report.missing_pools.iter().map(|problem| (Tone::Bad, problem.clone()));
+    let problems: Vec<Line> = report.pools.iter().flat_map(problems).chain(missing).collect();
     if !problems.is_empty() {
         lines.extend([plain("")].into_iter().chain(problems));
     }
     if let Some((leases, pool)) = report.leases.as_ref().zip(report.pools.first()) {
+        lines.extend(uses(pool));
         lines.push(plain(""));
         lines.extend(if leases.is_empty() { vec![plain("No job here holds a VM.")] } else { holdings_table(leases) });
         if pool.status.leased as usize > leases.len() {
@@ -125,6 +135,22 @@ fn text(report: &Report) -> Vec<Line> {
         }
     }
     lines
+}
+
+fn uses(pool: &Summary) -> Vec<Line> {
+    let node = |node: &NodeUse| {
+        [node.name.clone(), format!("{:?}", node.state), node.vms.to_string(), node.leased.to_string()]
+    };
+    let namespace = |used: &NamespaceUse| {
+        let terms = pool.shares.as_ref().map(|shares| shares.terms(&used.name));
+        let (max, weight) = (terms.and_then(|terms| terms.max), terms.map(|terms| terms.weight));
+        [used.name.clone(), used.leased.to_string(), used.queued.to_string(), cell(max), cell(weight)]
+    };
+    let tables = [
+        table(["NODE", "STATE", "VMS", "LEASED"], pool.status.nodes.iter().map(node)),
+        table(["NAMESPACE", "LEASED", "QUEUED", "MAX", "WEIGHT"], pool.status.namespaces.iter().map(namespace)),
+    ];
+    tables.into_iter().filter(|table| table.len() > 1).flat_map(|table| [plain("")].into_iter().chain(table)).collect()
 }
 
 /// `#` leased, `!` blocked, `+` warm, `.` the rest. Whatever there is gets at least one character.

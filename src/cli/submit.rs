@@ -11,7 +11,7 @@ use crate::api::profile::AnalysisProfile;
 use crate::kubernetes::access::Access;
 use crate::kubernetes::{WATCH_SECONDS, call, code};
 use crate::model::files::safe_name;
-use crate::model::needs;
+use crate::model::{lints, needs};
 use crate::views::submission::{BATCH, Method};
 use anyhow::{Context, Result, bail, ensure};
 use futures::StreamExt;
@@ -157,7 +157,7 @@ fn method_in(path: &Path) -> Result<Method> {
     found.retain(|object| matches!(object["kind"].as_str(), Some("AnalysisJob" | "AnalysisProfile")));
     let [object] = &mut found[..] else { bail!("it has {} jobs and profiles, and must have one", found.len()) };
     object["metadata"] = json!({"name": "unused"});
-    let faults = Rules::new().apply(object)?;
+    let faults = Rules::new().apply(object, None)?;
     ensure!(faults.is_empty(), "{}", faults.join("; "));
     Method::of(&object["spec"])
 }
@@ -166,13 +166,13 @@ fn method_in(path: &Path) -> Result<Method> {
 async fn check_pools(kube: &kube::Client, method: &Method) -> Result<()> {
     let Ok(pools) = options::pools(kube).await else { return Ok(()) };
     for stage in &method.0.stages {
-        if options::find_pool(&pools, &stage.pool)?.spec.holds.is_none() && stage.hold.is_some() {
-            note(&format!("Pool {} allows no holds, so the VM of stage {} will not be held.", stage.pool, stage.name));
-        }
+        options::find_pool(&pools, &stage.pool)?;
     }
+    let pool_named = |name: &str| pools.iter().find(|pool| pool.name_any() == name).map(|pool| &pool.spec);
     for need in needs::needs(&method.job("", "", "", false).spec, 0) {
-        ensure!(need.feature.is_in(&options::find_pool(&pools, &need.pool)?.spec), "{}", need.refusal);
+        ensure!(need.is_met(pool_named) != Some(false), "{}", need.refusal);
     }
+    lints::of_job(&method.0, pool_named).iter().for_each(|lint| note(&format!("warning: {lint}")));
     Ok(())
 }
 

@@ -14,6 +14,10 @@ pub struct Output {
 }
 
 impl Output {
+    pub fn of(format: Option<String>) -> Self {
+        Self { output: format }
+    }
+
     pub fn is_text(&self) -> bool {
         self.output.is_none()
     }

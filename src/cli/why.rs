@@ -5,7 +5,7 @@ use super::terminal::{self, Line, Output, Tone, cell, plain};
 use crate::api::job::{AnalysisJob, Phase};
 use crate::views::why::{self, Explanation, Place};
 use anyhow::Result;
-use kube::Api;
+use kube::{Api, ResourceExt};
 
 /// Explain why a job waits or failed, and what to do
 #[derive(clap::Args)]
@@ -21,8 +21,16 @@ pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
     let kube = cluster.connect().await?;
     let job = cluster.job(&kube, &arguments.job).await?;
     // Both need rights beyond the job's namespace, and the answer stands without them.
-    let pools = if why::concerns_pool(&job) { options::pools(&kube).await.ok() } else { None };
-    let jobs = if why::is_in_line(&job) { options::list(Api::all(kube), Default::default()).await.ok() } else { None };
+    let (mut pools, mut jobs) = (None, None);
+    if why::is_in_line(&job) {
+        pools = options::pools(&kube).await.ok();
+        let api = if why::has_own_queue(&job, pools.as_deref()) {
+            Api::namespaced(kube, &job.namespace().unwrap_or_default())
+        } else {
+            Api::all(kube)
+        };
+        jobs = options::list(api, Default::default()).await.ok();
+    }
     let explanation = why::explain(&job, pools.as_deref(), jobs.as_deref());
     arguments.output.print(&explanation, || text(&job, &explanation))
 }
@@ -53,6 +61,7 @@ fn text(job: &AnalysisJob, why: &Explanation) -> Vec<Line> {
             format!("Queue:  place {first} to {last} of {length}")
         })
     }));
+    lines.extend(why.share.iter().map(|share| plain(format!("Share:  {share}"))));
     lines.extend(why.remarks.iter().map(|remark| plain(format!("Note:   {remark}"))));
     if shown.replayed {
         lines.push(plain("Replay: this is the record of an earlier job with the same analysisId and attempt"));

@@ -189,6 +189,7 @@ impl Reconciler {
             needs_agent: stage.exec.is_some() || !stage.outputs.is_empty(),
             tries_left: spec.backoff_limit,
             needs: needs::needs(spec, position),
+            later_pools: remaining.iter().map(|later| &*later.pool).filter(|pool| *pool != stage.pool).collect(),
             has_inputs: !stage.inputs.is_empty(),
             needs_store: remaining.iter().any(files::needs_store),
             wanted_files: files::stored_inputs(spec, remaining, |name| files_of(earlier, name)),
@@ -203,8 +204,8 @@ impl Reconciler {
         job: &AnalysisJob,
         rows: &[StageRow],
     ) -> Result<Reported> {
-        let pool = rows.last().and_then(|row| row.target.as_ref());
-        let limit = pool.and_then(|pool| self.limits.of(pool.uid).for_jobs);
+        let limit =
+            rows.last().and_then(|row| self.limits.bulletin(row.target.as_ref()?.uid).for_namespace(&row.namespace));
         let Some(status) = report::status(job, rows, limit) else { return Ok(Reported::Later) };
         if job.status.as_ref() == Some(&status) {
             return Ok(Reported::Now);

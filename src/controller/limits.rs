@@ -2,7 +2,7 @@
 
 use crate::model::reasons::Wait;
 use crate::sync::lock;
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 use uuid::Uuid;
@@ -16,6 +16,10 @@ pub enum Limit {
     Slots,
     /// Memory on a node.
     Room,
+    /// Free space beyond the reserve.
+    Storage,
+    /// The most that the job's namespace may have.
+    Quota,
     /// Clones and destroys at once.
     Permits,
     /// Its VMs have been failing, or the nodes' figures are yet to come.
@@ -28,6 +32,8 @@ impl Limit {
         match self {
             Self::Slots => Wait::PoolExhausted,
             Self::Room => Wait::NodesFull,
+            Self::Storage => Wait::StorageFull,
+            Self::Quota => Wait::QuotaReached,
             Self::Permits | Self::Rest => Wait::PoolBusy,
         }
     }
@@ -40,30 +46,72 @@ pub struct Shortage {
 }
 
 impl Shortage {
+    /// Whether only newer figures from Proxmox can tell when it ends.
+    pub fn of_room(self) -> bool {
+        self.of(Limit::Room) || self.of(Limit::Storage)
+    }
+
     pub fn of(self, limit: Limit) -> bool {
         [self.for_jobs, self.for_spares].contains(&Some(limit))
     }
 }
 
 #[derive(Default)]
-pub struct Limits(Mutex<HashMap<Uuid, (Shortage, Instant)>>);
+pub struct Limits(Mutex<HashMap<Uuid, Findings>>);
+
+struct Findings {
+    shortage: Shortage,
+    confirmed_at: Instant,
+    /// When each namespace was last seen at its max. One that has jobs waiting is below it for a moment after each lease.
+    at_max: HashMap<String, Instant>,
+}
+
+/// What a pool's waiting jobs are to be told.
+#[derive(Clone, Default, PartialEq)]
+pub struct Bulletin {
+    limit: Option<Limit>,
+    pub at_max: BTreeSet<String>,
+}
+
+impl Bulletin {
+    /// With no limit, the jobs that wait are about to be served.
+    pub fn is_news_after(&self, earlier: &Self) -> bool {
+        self.at_max != earlier.at_max || (self.limit.is_some() && self.limit != earlier.limit)
+    }
+
+    pub fn for_namespace(&self, namespace: &str) -> Option<Limit> {
+        self.at_max.contains(namespace).then_some(Limit::Quota).or(self.limit)
+    }
+}
 
 impl Limits {
     pub fn of(&self, pool: Uuid) -> Shortage {
-        lock(&self.0).get(&pool).map(|(shown, _)| *shown).unwrap_or_default()
+        lock(&self.0).get(&pool).map(|findings| findings.shortage).unwrap_or_default()
+    }
+
+    pub fn bulletin(&self, pool: Uuid) -> Bulletin {
+        let bulletin = |findings: &Findings| Bulletin {
+            limit: findings.shortage.for_jobs,
+            at_max: findings.at_max.keys().cloned().collect(),
+        };
+        lock(&self.0).get(&pool).map(bulletin).unwrap_or_default()
     }
 
     /// Returns whether what is shown has changed.
-    pub fn found(&self, pool: Uuid, found: Shortage) -> bool {
+    pub fn found(&self, pool: Uuid, found: Shortage, at_max: &[String]) -> bool {
+        let (before, now) = ((self.of(pool), self.bulletin(pool)), Instant::now());
         let mut limits = lock(&self.0);
-        let (shown, confirmed_at) = limits.entry(pool).or_insert((Shortage::default(), Instant::now()));
+        let shown =
+            limits.entry(pool).or_insert(Findings { shortage: found, confirmed_at: now, at_max: HashMap::new() });
+        shown.at_max.retain(|_, seen_at| seen_at.elapsed() < SETTLE);
+        shown.at_max.extend(at_max.iter().map(|namespace| (namespace.clone(), now)));
         let is_passing = matches!(found.for_jobs, Some(Limit::Permits | Limit::Rest))
-            && matches!(shown.for_jobs, Some(Limit::Slots | Limit::Room));
-        if is_passing && confirmed_at.elapsed() < SETTLE {
-            return false;
+            && matches!(shown.shortage.for_jobs, Some(Limit::Slots | Limit::Room | Limit::Storage));
+        if !is_passing || shown.confirmed_at.elapsed() >= SETTLE {
+            (shown.shortage, shown.confirmed_at) = (found, now);
         }
-        *confirmed_at = Instant::now();
-        std::mem::replace(shown, found) != found
+        drop(limits);
+        before != (self.of(pool), self.bulletin(pool))
     }
 
     pub fn forget_all_but(&self, in_service: impl Fn(&Uuid) -> bool) {

@@ -7,7 +7,7 @@ mod surveyor;
 
 pub use surveyor::Surveyor;
 
-use super::limits::{Limit, Limits};
+use super::limits::{Bulletin, Limits};
 use crate::api::conditions::holding;
 use crate::api::pool::{FINALIZER, VmPool, VmPoolSpec, VmPoolStatus, VmidRange};
 use crate::fleet::Fleet;
@@ -55,7 +55,7 @@ pub struct Reconciler {
 pub struct Memo {
     superseded: i64,
     /// The pool and its limit, as its waiting jobs were last told of them.
-    announced: Option<(Pool, Option<Limit>)>,
+    announced: Option<(Pool, Bulletin)>,
     /// What the last count showed, for the pool's jobs to say too.
     standstill: Option<PoolFault>,
     written: Option<(Instant, VmPoolStatus)>,
@@ -68,6 +68,7 @@ impl Reconciler {
         if self.objects.pools.get(uid).is_none() && matches!(next, Ok(Next::Idle)) {
             lock(&self.memos).remove(&uid);
             self.surveyor.forget(uid);
+            self.fleet.forecasts.forget(uid);
         } else {
             lock(&self.memos).insert(uid, memo);
         }
@@ -96,7 +97,8 @@ impl Reconciler {
         let (wanted, survey) = plan::wanted(uid, self.spec(uid, object.as_ref()).await?, stored.as_ref());
         let deleting = meta.is_none_or(|meta| meta.deletion_timestamp.is_some());
         let wanted = wanted.map(|pool| Pool { deleting, trouble: memo.standstill, ..pool });
-        let steps = plan::steps(meta, stored.as_ref(), wanted.as_ref(), &counts);
+        let warm_target = wanted.as_ref().map_or(0, |pool| self.fleet.forecasts.target(pool, counts.spares));
+        let steps = plan::steps(meta, stored.as_ref(), wanted.as_ref(), &counts, warm_target);
         let (pool, mut changed) = (wanted.unwrap_or_default(), false);
         if stored.is_some_and(|old| old.revision != pool.revision) {
             self.fleet.health.mended(uid);
@@ -114,11 +116,17 @@ impl Reconciler {
         let Some((object, survey)) = object.zip(survey) else { return Ok(Next::Idle) };
         let nodes: Vec<&str> = pool.recipe.sources.iter().map(|source| &*source.node).collect();
         let (trouble, failing) = (self.fleet.health.trouble(uid, &nodes), self.fleet.health.keeps_failing(uid));
-        let facts = Facts { pool, counts, survey, trouble, failing, shortage: self.limits.of(uid) };
+        let (shortage, at_max) = (self.limits.of(uid), self.limits.bulletin(uid).at_max.len());
+        let facts = Facts { pool, counts, survey, trouble, failing, shortage, warm_target, at_max };
         memo.standstill = facts.standstill().map(|fault| fault.reason);
         let postponed = self.report(&object, &facts, memo).await?;
-        // Nothing announces that a row is no longer locked, or that a trouble has been forgotten.
-        let unfinished = !steps.is_empty() || deleting || facts.pool.trouble.is_some();
+        // Nothing announces that a row is no longer locked, that a trouble has been forgotten, or that demand has ebbed.
+        let may_ebb = facts
+            .pool
+            .recipe
+            .autoscale
+            .is_some_and(|autoscale| warm_target > facts.pool.recipe.warm.max(autoscale.min as usize));
+        let unfinished = !steps.is_empty() || deleting || may_ebb || facts.pool.trouble.is_some();
         Ok(match facts.pool.trouble == memo.standstill || facts.pool.uid != uid {
             true => Next::after(postponed.or(unfinished.then_some(REPORT_INTERVAL))),
             false => Next::Again,
@@ -175,9 +183,19 @@ impl Reconciler {
             Some(Vec::new())
         });
         if pool.meta().deletion_timestamp.is_none() {
-            survey.fault = self.overlap(uid, pool.spec.vmid_range).await?.or(survey.fault);
+            survey.fault = self.overlap(uid, &pool.spec).await?.or(survey.fault);
         }
-        Ok(Spec::Surveyed { pool, survey, namespaces })
+        let givers =
+            pool.spec.vmid_range.take_from.iter().map(|name| (name.clone(), self.withheld(uid, &pool.spec, name)));
+        Ok(Spec::Surveyed { pool, survey, namespaces, givers: givers.collect() })
+    }
+
+    /// The part of a taker's range that its giver has yet to drop.
+    fn withheld(&self, taker: Uuid, spec: &VmPoolSpec, giver: &str) -> Option<VmidRange> {
+        let mut others = self.objects.pools.all().into_iter().filter(|(uid, _)| *uid != taker);
+        let (_, giver) =
+            others.find(|(_, pool)| pool.name_any() == giver && pool.meta().deletion_timestamp.is_none())?;
+        giver.0.as_ref().ok()?.spec.vmids().shared_with(spec.vmids())
     }
 
     fn namespaces(&self, spec: &VmPoolSpec) -> Result<Option<Vec<String>>, Fault> {
@@ -194,31 +212,34 @@ impl Reconciler {
     }
 
     /// An overlap that got past admission. Slots that their pool is about to give up are simply waited for.
-    async fn overlap(&self, uid: Uuid, range: VmidRange) -> Result<Option<Fault>> {
+    async fn overlap(&self, uid: Uuid, spec: &VmPoolSpec) -> Result<Option<Fault>> {
+        let range = &spec.vmid_range;
         Ok(self.store.rivals(uid, range.min, range.max).await?.iter().find_map(|rival| {
             let object =
                 self.objects.pools.get(rival.uid).filter(|object| object.meta().deletion_timestamp.is_none())?;
             let held = VmidRange { min: rival.min, max: rival.max };
-            let shared = object.0.as_ref().map_or(Some(held), |pool| pool.spec.vmid_range.shared_with(held))?;
+            let shared = object.0.as_ref().map_or(Some(held), |pool| pool.spec.vmids().shared_with(held))?;
             let message = format!("vmids {shared} belong to pool \"{}\"; change spec.vmidRange", object.name_any());
-            Some(Fault::new(PoolFault::RangeOverlap, message))
+            (!range.take_from.contains(&object.name_any())).then(|| Fault::new(PoolFault::RangeOverlap, message))
         }))
     }
 
     /// Wakes the waiting jobs whose status may no longer say why they wait.
     async fn announce(&self, pool: &Pool, memo: &mut Memo) -> Result<()> {
-        let limit = self.limits.of(pool.uid).for_jobs;
+        let bulletin = self.limits.bulletin(pool.uid);
         let pool_differs = memo.announced.as_ref().is_none_or(|(known, _)| plan::concerns_waiting_jobs(known, pool));
-        let limit_differs = limit.is_some() && memo.announced.as_ref().is_some_and(|(_, known)| *known != limit);
-        if pool_differs || limit_differs {
-            let reason_of = |job: Uuid| self.objects.jobs.get(job)?.0.as_ref().ok()?.status.as_ref()?.reason.clone();
-            let knows =
-                |job: Uuid| !pool_differs && reason_of(job).as_deref() == limit.map(|limit| limit.wait().name());
+        if pool_differs || memo.announced.as_ref().is_some_and(|(_, known)| bulletin.is_news_after(known)) {
+            let shows_it = |job: Uuid| {
+                let object = self.objects.jobs.get(job)?;
+                let limit = bulletin.for_namespace(object.meta().namespace.as_deref()?)?;
+                Some(object.0.as_ref().ok()?.status.as_ref()?.reason.as_deref()? == limit.wait().name())
+            };
+            let knows = |job: Uuid| !pool_differs && shows_it(job) == Some(true);
             for job in self.store.waiting_jobs(&pool.name).await?.into_iter().filter(|job| !knows(*job)) {
                 self.wakeups.jobs.wake_in(Lane::Routine, job);
             }
         }
-        memo.announced = Some((pool.clone(), limit));
+        memo.announced = Some((pool.clone(), bulletin));
         Ok(())
     }
 
@@ -243,8 +264,7 @@ impl Reconciler {
         let remembered = memo.written.as_ref().map(|(_, status)| status);
         let previous = object.0.as_ref().map_or(remembered, |pool| pool.status.as_ref()).cloned().unwrap_or_default();
         let status = facts.status(&previous, object.meta().generation.unwrap_or_default(), Timestamp::now());
-        let holds = |kind: &str| holding(&status.conditions, kind).is_some();
-        self.metrics.pool(&object.name_any(), status.capacity, &facts.counts, holds);
+        self.metrics.pool(&object.name_any(), &status, &facts.counts, facts.at_max);
         if status == previous {
             return Ok(None);
         }

@@ -45,6 +45,8 @@ pub struct Scheduler {
     earned: HashMap<Uuid, Permit>,
     /// What the last pass found, with each pool's name.
     shortages: HashMap<Uuid, (String, Shortage)>,
+    /// The pools in which it found a namespace at its max.
+    capped: HashSet<Uuid>,
 }
 
 impl Scheduler {
@@ -55,13 +57,28 @@ impl Scheduler {
         orders: Arc<Orders>,
         limits: Arc<Limits>,
     ) -> Self {
-        let (errands, awaited_permits, awaited_figures, earned, shortages) = Default::default();
-        Self { store, fleet, wakeups, orders, limits, errands, awaited_permits, awaited_figures, earned, shortages }
+        let (errands, awaited_permits, awaited_figures, earned, shortages, capped) = Default::default();
+        Self {
+            store,
+            fleet,
+            wakeups,
+            orders,
+            limits,
+            errands,
+            awaited_permits,
+            awaited_figures,
+            earned,
+            shortages,
+            capped,
+        }
     }
 
     pub async fn pass(&mut self) -> Result<Next> {
         let mut earned = std::mem::take(&mut self.earned);
-        let queues = self.store.queues().await?;
+        let mut queues = self.store.queues().await?;
+        for line in &mut queues.lines {
+            line.pool.recipe.warm = self.fleet.forecasts.target(&line.pool, line.spares);
+        }
         let mut permits: Vec<Vec<Permit>> = Vec::new();
         for Line { pool, .. } in &queues.lines {
             self.fleet.operations.resize(pool);
@@ -77,12 +94,20 @@ impl Scheduler {
         drop((permits, earned));
         let all_applied = self.carry_out(&decisions).await?;
 
+        let served = plan
+            .grants
+            .iter()
+            .filter(|grant| all_applied && grant.stage.is_some())
+            .map(|grant| &queues.lines[grant.line].pool);
+        served.clone().for_each(|pool| self.fleet.forecasts.job_served(pool));
+        let wants_more_spares = served.into_iter().any(|pool| self.fleet.forecasts.target(pool, 0) > pool.recipe.warm);
+        self.capped.clear();
         self.shortages.clear();
         for ((line, supply), shortage) in queues.lines.iter().zip(&supplies).zip(plan.shortages) {
             self.follow_up(line, supply, shortage);
         }
         self.limits.forget_all_but(|pool| self.shortages.contains_key(pool));
-        Ok(match (all_applied, plan.more) {
+        Ok(match (all_applied, plan.more || wants_more_spares) {
             // Another writer has a row locked, or has just taken it.
             (false, _) => {
                 sleep(Duration::from_millis(20)).await;
@@ -141,13 +166,15 @@ impl Scheduler {
             let (uid, gate) = (pool.uid, self.fleet.operations.of(pool));
             self.errands.spawn(async move { Arrival::Permit(uid, gate.next().await) });
         }
-        if shortage.of(Limit::Room) || (shortage.of(Limit::Rest) && supply.figures.is_none()) {
+        if shortage.of_room() || (shortage.of(Limit::Rest) && supply.figures.is_none()) {
             self.send_for_figures(pool);
         }
         let more_than_fit = line.heads.len() > line.spares + line.empty;
         let for_jobs =
             shortage.for_jobs.map(|limit| if limit == Limit::Permits && more_than_fit { Limit::Slots } else { limit });
-        if self.limits.found(pool.uid, Shortage { for_jobs, ..shortage }) {
+        let at_max = line.tenants.as_ref().map_or(&[][..], |tenants| &tenants.at_max);
+        self.capped.extend(at_max.first().map(|_| pool.uid));
+        if self.limits.found(pool.uid, Shortage { for_jobs, ..shortage }, at_max) {
             self.wakeups.recount(pool.uid);
         }
         self.shortages.insert(pool.uid, (pool.name.clone(), shortage));
@@ -197,6 +224,7 @@ impl Scheduler {
             Cue::SlotFreed(pool) => {
                 pools.any(|(uid, (_, shortage))| shortage.of(Limit::Room) || (uid == pool && shortage.of(Limit::Slots)))
             }
+            Cue::LeaseEnded(pool) => self.capped.contains(pool),
             Cue::Anything => true,
         }
     }
@@ -210,7 +238,7 @@ impl Scheduler {
             }
             Arrival::Figures(secret) => {
                 self.awaited_figures.remove(&secret);
-                self.shortages.values().any(|(_, shortage)| shortage.of(Limit::Room) || shortage.of(Limit::Rest))
+                self.shortages.values().any(|(_, shortage)| shortage.of_room() || shortage.of(Limit::Rest))
             }
         }
     }

@@ -12,6 +12,7 @@ use crate::fleet::{
     health::Health,
 };
 use crate::library::Library;
+use crate::model::reasons::Wait;
 use crate::runtime::cache::Objects;
 use crate::runtime::leadership::{Mandate, Reach};
 use crate::runtime::metrics::Metrics;
@@ -19,6 +20,7 @@ use crate::runtime::queue::{Lane, Next};
 use crate::runtime::reporter::Reporter;
 use crate::runtime::wakeups::Wakeups;
 use crate::store::{Database, Leader, leader};
+use crate::views::why;
 use anyhow::Result;
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -129,6 +131,7 @@ impl Term<'_> {
             budget: Default::default(),
             operations: Default::default(),
             health: Health::new(*resync),
+            forecasts: Default::default(),
         });
         let reporter = Reporter { kube: kube.clone(), mandate };
         let discards = Discards { store: store.clone(), fleet: fleet.clone(), reporter: reporter.clone() };
@@ -290,7 +293,9 @@ impl Term<'_> {
     async fn resync_jobs(&self) -> Result<()> {
         self.objects.jobs.listed().await;
         let mut open: HashMap<Uuid, bool> = self.store.open_jobs().await?.into_iter().collect();
+        let mut without_pool = 0;
         for (uid, job) in self.objects.jobs.all() {
+            without_pool += i64::from(job.0.as_ref().is_ok_and(|job| why::wait(job) == Some(Wait::PoolNotFound)));
             let settled = match (open.remove(&uid), &job.0) {
                 (Some(only_waits), Ok(job)) => {
                     only_waits && job.status.as_ref().is_some_and(|s| s.phase == Some(Phase::Queued))
@@ -302,6 +307,7 @@ impl Term<'_> {
                 self.wakeups.jobs.wake_unless_due(Lane::Routine, uid);
             }
         }
+        self.controller.metrics.jobs_without_pool.set(without_pool);
         open.into_keys().for_each(|vanished| self.wakeups.jobs.wake_unless_due(Lane::Routine, vanished));
         Ok(())
     }

@@ -1,6 +1,6 @@
 //! Where a VM fits. No I/O.
 
-use crate::proxmox::cluster::Inventory;
+use crate::proxmox::cluster::{Inventory, Resource};
 use crate::store::pools::Source;
 use crate::store::schedule::Placed;
 use std::cmp::Reverse;
@@ -24,6 +24,22 @@ impl Figures {
         let unseen = |vm: &Placed| vm.memory.saturating_sub(self.sampled(vm)).max(0);
         let promised = placed.iter().filter(|vm| vm.node == node).map(unseen).fold(0, i64::saturating_add);
         Some(figures.maxmem?.saturating_sub(figures.mem?).saturating_sub(promised))
+    }
+
+    /// Whether less than this share is free of a storage that a clone would use.
+    pub fn is_low_on_storage(&self, source: &Source, reserve_percent: i32) -> bool {
+        let mut used = self
+            .inventory
+            .storages
+            .iter()
+            .filter(|row| row.node == source.node && source.storages.contains(&row.storage));
+        let is_low = |row: &Resource| {
+            let (Some(taken), Some(size)) = (row.disk.map(i128::from), row.maxdisk.map(i128::from)) else {
+                return false;
+            };
+            (size - taken) * 100 < size * i128::from(reserve_percent)
+        };
+        used.any(is_low)
     }
 
     /// How much of a VM's memory its node's figure includes.
@@ -51,7 +67,7 @@ pub fn place<'a>(
             let free = figures.free_memory(&source.node, placed);
             let ours = placed.iter().filter(|vm| vm.node == source.node).count();
             let rank = (shunned(&source.node), Reverse(free), ours);
-            free.is_none_or(|free| free >= source.memory).then_some((rank, source))
+            free.is_none_or(|free| free >= source.room()).then_some((rank, source))
         });
     // Among equals, the first listed.
     candidates.min_by_key(|(rank, _)| *rank).map(|(_, source)| source)
@@ -60,7 +76,6 @@ pub fn place<'a>(
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::proxmox::cluster::Resource;
 
     fn fresh(inventory: &Inventory) -> Figures {
         Figures { inventory: Arc::new(inventory.clone()), age: Duration::ZERO }

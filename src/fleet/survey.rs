@@ -3,6 +3,7 @@
 use super::{containment, health};
 use crate::api::containment::Isolation;
 use crate::api::pool::{Node, ReadyWhen, Template, VmPoolSpec};
+use crate::api::sharing::{NodeState, NodeUse};
 use crate::model::reasons::{Class, PoolFault, Reason};
 use crate::proxmox::cluster::Inventory;
 use crate::proxmox::config::Config;
@@ -22,6 +23,7 @@ pub struct Inputs {
     until: ReadyWhen,
     has_shell: bool,
     isolation: Option<Isolation>,
+    spare_memory: i64,
 }
 
 impl Inputs {
@@ -33,6 +35,7 @@ impl Inputs {
             resource_pool: spec.proxmox.resource_pool.clone(),
             until: spec.readiness.until,
             isolation: spec.isolation.clone(),
+            spare_memory: i64::from(spec.reserve.unwrap_or_default().memory_mib) << 20,
             has_shell: spec.guest.as_ref().is_some_and(|guest| guest.shell.is_some()),
         }
     }
@@ -42,6 +45,8 @@ impl Inputs {
 pub struct Survey {
     pub sources: Vec<Source>,
     pub nodes_down: Vec<String>,
+    /// The state and the memory of each of the pool's nodes.
+    pub nodes: Vec<NodeUse>,
     pub fault: Option<Fault>,
 }
 
@@ -120,6 +125,17 @@ async fn sources(client: &Client, inputs: &Inputs, inventory: &Inventory) -> Res
                 format!("the cluster has no node \"{node}\", only {known}; correct spec.nodes"),
             ));
         }
+        let state = match inputs.nodes.iter().any(|listed| listed.name == node && listed.paused) {
+            true => NodeState::Paused,
+            false if inventory.is_in_maintenance(node) => NodeState::Maintenance,
+            false if inventory.is_down(node) => NodeState::Down,
+            false => NodeState::Active,
+        };
+        let memory_mib = inventory.nodes[node].maxmem.map(|bytes| bytes >> 20);
+        survey.nodes.push(NodeUse { name: node.into(), state, memory_mib, ..NodeUse::default() });
+        if matches!(state, NodeState::Paused | NodeState::Maintenance) {
+            continue;
+        }
         if let Some(down) = [node, &source.node].into_iter().find(|node| inventory.is_down(node)) {
             survey.nodes_down.push(down.into());
             continue;
@@ -139,21 +155,30 @@ async fn sources(client: &Client, inputs: &Inputs, inventory: &Inventory) -> Res
                 template: template.vmid,
                 snapshot: template.snapshot.clone(),
                 memory: config.memory_bytes(),
+                spare_memory: inputs.spare_memory,
+                storages: config.storages(),
                 template_node: source.node.clone(),
             }),
         }
     }
-    let too_large = |source: &Source| inventory.nodes[&source.node].maxmem.is_some_and(|total| source.memory > total);
-    if let Some(source) =
-        survey.sources.first().filter(|_| survey.nodes_down.is_empty() && survey.sources.iter().all(too_large))
+    let too_large = |source: &Source| inventory.nodes[&source.node].maxmem.is_some_and(|total| source.room() > total);
+    if let Some(source) = survey
+        .sources
+        .first()
+        .filter(|_| survey.sources.len() == survey.nodes.len() && survey.sources.iter().all(too_large))
     {
-        let message =
-            format!("vmid {} has more memory than any of its nodes has; give it less, or add a node", source.template);
+        let message = format!(
+            "vmid {} has more memory than any of its nodes has, less spec.reserve; give it less, or add a node",
+            source.template
+        );
         return Err(Fault::new(PoolFault::TemplateUnusable, message));
     }
     survey.nodes_down.sort();
     survey.nodes_down.dedup();
-    if survey.sources.is_empty() {
+    if survey.sources.is_empty() && survey.nodes_down.is_empty() {
+        let message = "every node is paused or in HA maintenance; jobs wait until one is back";
+        survey.fault = Some(Fault::new(PoolFault::NodesPaused, message));
+    } else if survey.sources.is_empty() {
         let message = format!("no VM can be made while {} is down; jobs wait", survey.nodes_down.join(" or "));
         survey.fault = Some(Fault::new(PoolFault::NodeDown, message));
     }

@@ -2,6 +2,7 @@
 
 use crate::api::pool::VmPoolSpec;
 use crate::kubernetes::{call, uid};
+use crate::model::lints;
 use crate::model::ranges::Claim;
 use crate::store::reservations::{Admissions, Reservation};
 use anyhow::{Context, Result};
@@ -32,7 +33,8 @@ impl Webhook {
             Err(error) => return Ok(vec![format!("spec: {error}")]),
         };
         // So that a pool can be paused or scaled while the database is down.
-        if request.old_object.as_ref().is_some_and(|old| claim_of(old).is_ok_and(|old| old == claim)) {
+        let old = request.old_object.as_ref().and_then(|old| claim_of(old).ok());
+        if old.as_ref() == Some(&claim) {
             return Ok(Vec::new());
         }
 
@@ -57,7 +59,7 @@ impl Webhook {
         );
         others.retain(|other| other.pool != claim.pool);
 
-        let faults = claim.faults(&others);
+        let faults = claim.faults(old.map(|old| old.range), &others);
         if faults.is_empty() && !request.dry_run && !name_taken {
             let pool_uid = uid(object).context("the pool has no uid")?;
             admission
@@ -79,7 +81,9 @@ async fn validate(
     let Ok::<AdmissionRequest<_>, _>(request) = review.try_into() else {
         return Json(AdmissionResponse::invalid("no request").into_review());
     };
-    let response = AdmissionResponse::from(&request);
+    let mut response = AdmissionResponse::from(&request);
+    let spec = request.object.as_ref().and_then(|pool| VmPoolSpec::deserialize(&pool.data["spec"]).ok());
+    response.warnings = spec.map(|spec| lints::of_pool(&request.name, &spec));
     let response = match webhook.faults(&request).await {
         Ok(faults) if faults.is_empty() => response,
         Ok(faults) => response.deny(faults.join("; ")),

@@ -2,7 +2,7 @@
 //! a field that is added must leave them unchanged while it is unset.
 
 use crate::api::job::{AnalysisJobSpec, Stage};
-use crate::api::pool::VmPoolSpec;
+use crate::api::pool::{Node, VmPoolSpec};
 use serde_json::json;
 
 /// Text as PostgreSQL can hold it, which is without NUL.
@@ -29,7 +29,7 @@ pub fn work_of(stage: &Stage) -> Stage {
 
 /// A VM of another revision than its pool's is outdated.
 pub fn revision(spec: &VmPoolSpec) -> String {
-    let mut nodes = spec.nodes.clone();
+    let mut nodes = Vec::from_iter(spec.nodes.iter().map(|node| Node { paused: false, ..node.clone() }));
     nodes.sort_by(|a, b| a.name.cmp(&b.name));
     json!([spec.template, nodes, spec.readiness.until]).to_string()
 }

@@ -13,18 +13,36 @@ const MAX_BARE_STDIN: usize = 65_536;
 pub struct Need {
     pub pool: String,
     pub feature: Feature,
+    /// For `OtherGuestType`: other than this pool's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub kept_pool: Option<String>,
     /// What to tell the job if the pool lacks it.
     pub refusal: String,
 }
 
-/// Each is stored as the name of the recipe's field that provides it.
+/// The first two are stored as the name of the recipe's field that provides it.
 #[derive(Serialize, Deserialize, Clone, Copy, Debug, PartialEq)]
 #[serde(rename_all = "snake_case")]
 pub enum Feature {
     Workplace,
     DiscStorage,
+    /// An analysis has one VM of a guest type at a time.
+    OtherGuestType,
     /// No pool has it.
     Impossible,
+}
+
+impl Need {
+    /// `None` if that depends on a pool that is not known.
+    pub fn is_met<'a>(&self, pool_named: impl Fn(&str) -> Option<&'a VmPoolSpec>) -> Option<bool> {
+        match &self.kept_pool {
+            _ if self.feature == Feature::Impossible => Some(false),
+            Some(kept) => {
+                Some(*kept != self.pool && pool_named(kept)?.guest_type != pool_named(&self.pool)?.guest_type)
+            }
+            None => Some(self.feature.is_in(pool_named(&self.pool)?)),
+        }
+    }
 }
 
 impl Feature {
@@ -33,7 +51,7 @@ impl Feature {
         match self {
             Self::Workplace => guest.shell.is_some(),
             Self::DiscStorage => guest.disc_storage.is_some(),
-            Self::Impossible => false,
+            Self::OtherGuestType | Self::Impossible => false,
         }
     }
 }
@@ -43,21 +61,32 @@ fn need(stage: &Stage, feature: Feature, why: &str) -> Need {
     let cure = match feature {
         Feature::Workplace => format!("; set spec.guest.shell in pool \"{pool}\""),
         Feature::DiscStorage => format!("; set spec.guest.discStorage in pool \"{pool}\""),
-        Feature::Impossible => String::new(),
+        Feature::OtherGuestType | Feature::Impossible => String::new(),
     };
-    Need { pool: pool.clone(), feature, refusal: format!("stage \"{name}\" {why}{cure}") }
+    Need { pool: pool.clone(), feature, kept_pool: None, refusal: format!("stage \"{name}\" {why}{cure}") }
 }
 
 /// Those of the stages from `first` on.
 pub fn needs(spec: &AnalysisJobSpec, first: usize) -> Vec<Need> {
     let of_stage = |(position, stage): (usize, &Stage)| {
-        let fault =
-            fault_in_command(stage).or_else(|| fault_in_inputs(spec, position)).or_else(|| fault_in_outputs(stage));
+        let fault = fault_in_times(stage)
+            .or_else(|| fault_in_command(stage))
+            .or_else(|| fault_in_inputs(spec, position))
+            .or_else(|| fault_in_outputs(stage));
         let disc =
             (!stage.inputs.is_empty()).then(|| need(stage, Feature::DiscStorage, "has inputs, which travel on a disc"));
-        [fault.map(|why| need(stage, Feature::Impossible, &why)), shell_need(stage), disc]
+        let beside_kept = spec.stages[..position].iter().filter(|earlier| earlier.keep).map(move |kept| {
+            let why = format!("keeps a VM of the guest type that stage \"{}\" asks for; remove keep", stage.name);
+            Need {
+                pool: stage.pool.clone(),
+                kept_pool: Some(kept.pool.clone()),
+                ..need(kept, Feature::OtherGuestType, &why)
+            }
+        });
+        let own = [fault.map(|why| need(stage, Feature::Impossible, &why)), shell_need(stage), disc];
+        Vec::from_iter(own.into_iter().flatten().chain(beside_kept))
     };
-    spec.stages.iter().enumerate().skip(first).flat_map(of_stage).flatten().collect()
+    spec.stages.iter().enumerate().skip(first).flat_map(of_stage).collect()
 }
 
 pub fn shell_need(stage: &Stage) -> Option<Need> {
@@ -85,6 +114,12 @@ fn beyond_bare_agent(exec: &Exec) -> Option<&'static str> {
     } else {
         None
     }
+}
+
+fn fault_in_times(stage: &Stage) -> Option<String> {
+    let (seconds, limit) = (stage.timed.as_ref()?.seconds, stage.timeout_seconds?);
+    (seconds > limit)
+        .then(|| format!("lasts {seconds} seconds, but would time out after {limit}; remove timeoutSeconds"))
 }
 
 fn fault_in_command(stage: &Stage) -> Option<String> {

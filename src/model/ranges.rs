@@ -1,7 +1,8 @@
-//! The rules that hold between pools: ranges are disjoint, and no template lies in a range.
+//! The rules that hold between pools: ranges are disjoint unless one takes from the other, and no template lies in a range.
 
 use crate::api::pool::{MAX_VMID, MIN_VMID, VmPoolSpec, VmidRange};
 use serde::{Deserialize, Serialize};
+use std::collections::BTreeSet;
 
 /// The vmids that one pool needs for itself.
 #[derive(Serialize, Deserialize, Clone, Debug, PartialEq)]
@@ -9,24 +10,37 @@ pub struct Claim {
     pub pool: String,
     pub range: VmidRange,
     pub templates: Vec<i32>,
+    #[serde(default)]
+    pub take_from: Vec<String>,
 }
 
 impl Claim {
     pub fn of(pool: &str, spec: &VmPoolSpec) -> Self {
-        Self { pool: pool.into(), range: spec.vmid_range, templates: spec.template_vmids() }
+        Self {
+            pool: pool.into(),
+            range: spec.vmids(),
+            templates: spec.template_vmids(),
+            take_from: spec.vmid_range.take_from.clone(),
+        }
     }
 
     /// Every way in which this claim collides with `others`, then a cure. Empty if it fits.
-    pub fn faults(&self, others: &[Claim]) -> Vec<String> {
+    /// `held` is the range that its pool has now: a giver may stay where it is, but not grow into its taker.
+    pub fn faults(&self, held: Option<VmidRange>, others: &[Claim]) -> Vec<String> {
         let mut faults = Vec::new();
         let mut report = |fault: String| {
             if !faults.contains(&fault) {
                 faults.push(fault);
             }
         };
-        let mut range_collides = false;
-        for Claim { pool, range, templates } in others {
-            if let Some(shared) = self.range.shared_with(*range) {
+        let (mut range_collides, mut givers) = (false, BTreeSet::new());
+        for Claim { pool, range, templates, take_from } in others {
+            let is_agreed = |shared: &VmidRange| {
+                self.take_from.contains(pool)
+                    || (take_from.contains(&self.pool) && held.is_some_and(|held| shared.without(held).is_empty()))
+            };
+            if let Some(shared) = self.range.shared_with(*range).filter(|shared| !is_agreed(shared)) {
+                givers.insert(&**pool);
                 range_collides = true;
                 report(format!("spec.vmidRange: {} overlaps pool \"{pool}\" ({range}) at vmids {shared}", self.range));
             }
@@ -39,6 +53,12 @@ impl Claim {
                     "spec.template: vmid {vmid} lies in the range of pool \"{pool}\" ({range}), so use a template outside it"
                 ));
             }
+        }
+        if !givers.is_empty() {
+            let givers = Vec::from_iter(givers).join(", ");
+            report(format!(
+                "to move vmids from one pool to another, shrink the giver and set spec.vmidRange.takeFrom: [{givers}] in the taker"
+            ));
         }
         if range_collides && let Some(free) = self.nearest_free(self.range.size(), others) {
             report(format!("the nearest free range of that size is {free}"));
@@ -66,22 +86,40 @@ mod tests {
     use super::*;
 
     fn claim(pool: &str, min: i32, max: i32, template: i32) -> Claim {
-        Claim { pool: pool.into(), range: VmidRange { min, max }, templates: vec![template] }
+        Claim { pool: pool.into(), range: VmidRange { min, max }, templates: vec![template], take_from: Vec::new() }
     }
 
     #[test]
     fn a_refusal_lists_every_fault_and_a_free_range() {
         let others = [claim("a", 200, 209, 215), claim("b", 300, 309, 100)];
         assert_eq!(
-            claim("new", 209, 218, 300).faults(&others),
+            claim("new", 209, 218, 300).faults(None, &others),
             [
                 "spec.vmidRange: 209-218 overlaps pool \"a\" (200-209) at vmids 209",
                 "spec.vmidRange: 209-218 contains vmid 215, a template of pool \"a\"",
                 "spec.template: vmid 300 lies in the range of pool \"b\" (300-309), so use a template outside it",
+                "to move vmids from one pool to another, shrink the giver and set spec.vmidRange.takeFrom: [a] in the taker",
                 "the nearest free range of that size is 216-225",
             ]
         );
-        assert_eq!(claim("neighbour", 210, 214, 215).faults(&others), [""; 0]);
+        assert_eq!(claim("neighbour", 210, 214, 215).faults(None, &others), [""; 0]);
+    }
+
+    #[test]
+    fn only_a_taker_may_grow_into_its_giver() {
+        let taker = |max| Claim { take_from: vec!["giver".into()], ..claim("taker", 200, max, 100) };
+        let (giver, held) = (|min| claim("giver", min, 219, 100), Some(VmidRange { min: 210, max: 219 }));
+        for (claim, held, other, fits) in [
+            (taker(214), None, giver(210), true),
+            (taker(214), None, claim("third", 210, 219, 100), false),
+            (taker(214), None, claim("giver", 210, 219, 205), false),
+            (giver(210), held, taker(214), true),
+            (giver(212), held, taker(214), true),
+            (giver(209), held, taker(214), false),
+            (giver(210), None, taker(214), false),
+        ] {
+            assert_eq!(claim.faults(held, std::slice::from_ref(&other)).is_empty(), fits, "{claim:?} {other:?}");
+        }
     }
 
     #[test]
@@ -94,7 +132,7 @@ mod tests {
             };
             let (own, others) = (random(1000), [random(100), random(100), random(100)]);
             let size = own.range.size();
-            let fits = |min: &i32| claim("p", *min, min + size - 1, 1000).faults(&others).is_empty();
+            let fits = |min: &i32| claim("p", *min, min + size - 1, 1000).faults(None, &others).is_empty();
             let best = (100..400).filter(fits).map(|min| min.abs_diff(own.range.min)).min();
             let free = own.nearest_free(size, &others).unwrap();
             assert!(fits(&free.min) && free.size() == size);

@@ -57,7 +57,7 @@ pub trait Reason: Copy + 'static {
 reasons! {
     /// Why a job waits.
     Wait {
-        Waiting: PoolExhausted, PoolBusy, NodesFull, AnalysisBusy, FilesUnavailable;
+        Waiting: PoolExhausted, PoolBusy, NodesFull, StorageFull, QuotaReached, AnalysisBusy, FilesUnavailable;
         Stalled: PoolNotFound, PoolNotReady, PoolPaused, NamespaceNotAllowed, InputMissing, FilesNotConfigured;
         Definite: InvalidSpec;
     }
@@ -69,14 +69,14 @@ reasons! {
     /// Why a pool can make no VM, or none on some node.
     PoolFault {
         Transient: ProxmoxUnreachable, NodeDown;
-        Waiting: StorageOffline, StorageFull, VmLocked;
+        Waiting: StorageOffline, StorageFull, NodesPaused, VmLocked;
         Stalled: SecretMissing, SecretInvalid, TokenRefused, CertificateUntrusted, TemplateMissing, TemplateUnusable,
             StorageDisabled, DiscStorageUnusable, NotIsolated, SlotsBlocked, NodeUnknown, RangeOverlap, InvalidSpec;
     }
     /// How a sound pool is doing.
     PoolState {
         Transient: Available, ProvisioningFailing;
-        Waiting: Exhausted, NodesFull, Draining, JobsWaiting;
+        Waiting: Exhausted, NodesFull, StorageFull, TakingOver, Draining, JobsWaiting;
         Stalled: Paused;
     }
     /// Why a slot is out of service.
@@ -101,7 +101,7 @@ mod tests {
         let first_cells = runbook.lines().filter(|line| line.starts_with('|')).flat_map(|row| row.split('|').take(3));
         let quoted = first_cells.flat_map(|cell| cell.split('`').skip(1).step_by(2));
         let is_reason = |word: &&str| word.starts_with(char::is_uppercase) && word.chars().all(char::is_alphabetic);
-        let conditions = ["Ready", "Stalled", "Saturated", "Degraded"];
+        let conditions = ["Ready", "Stalled", "Saturated", "Degraded", "Reconciling"];
         let is_other = |word: &&str| word.starts_with("Sandpool") || conditions.contains(word);
         let documented = std::collections::BTreeSet::from_iter(quoted.filter(is_reason).filter(|word| !is_other(word)));
         assert_eq!(documented, every_name().into_iter().collect());

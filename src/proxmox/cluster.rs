@@ -6,7 +6,7 @@ use serde::de::IgnoredAny;
 use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::Relaxed;
 
-/// A node or a guest. `vmid`, `kind`, `node` and `lock` are fresh. The rest is sampled: it can be
+/// A node, a storage or a guest. `vmid`, `kind`, `node` and `lock` are fresh. The rest is sampled: it can be
 /// ten seconds old, absent, or about the vmid's previous guest.
 #[derive(Deserialize, Clone, Debug, Default)]
 #[serde(default)]
@@ -31,16 +31,29 @@ pub struct Resource {
     pub maxmem: Option<i64>,
     #[serde(deserialize_with = "number")]
     pub uptime: Option<i64>,
+    pub hastate: String,
+    pub storage: String,
+    #[serde(deserialize_with = "number")]
+    pub disk: Option<i64>,
+    #[serde(deserialize_with = "number")]
+    pub maxdisk: Option<i64>,
 }
 
-/// Guests that the token may not audit are left out.
+/// Guests and storages that the token may not audit are left out.
 #[derive(Clone, Debug, Default)]
 pub struct Inventory {
     pub nodes: BTreeMap<String, Resource>,
     pub guests: BTreeMap<i32, Resource>,
+    /// Each as one node sees it.
+    pub storages: Vec<Resource>,
 }
 
 impl Inventory {
+    /// Proxmox's own clone and start pay no heed to this.
+    pub fn is_in_maintenance(&self, node: &str) -> bool {
+        self.nodes.get(node).is_some_and(|node| node.hastate == "maintenance")
+    }
+
     /// A node with no sample yet is `unknown`, and worth a try.
     pub fn is_down(&self, node: &str) -> bool {
         self.nodes.get(node).is_none_or(|node| node.status == "offline")
@@ -53,6 +66,8 @@ impl Client {
         for resource in self.get::<Vec<Resource>>("inventory", &["cluster", "resources"], &[]).await? {
             if let Some(vmid) = resource.vmid.and_then(|vmid| vmid.try_into().ok()) {
                 inventory.guests.insert(vmid, resource);
+            } else if resource.kind == "storage" {
+                inventory.storages.push(resource);
             } else if resource.kind == "node" {
                 inventory.nodes.insert(resource.node.clone(), resource);
             }

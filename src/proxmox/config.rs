@@ -64,6 +64,14 @@ impl Config {
         places.into_iter().find(|place| !self.options.contains_key(*place))
     }
 
+    /// Those of its disks.
+    pub fn storages(&self) -> Vec<String> {
+        let drives = self.options.iter().filter(|(key, _)| ["ide", "sata", "scsi", "virtio"].contains(&family(key)));
+        let disks = drives.map(|(_, value)| Properties::of(value)).filter(|drive| drive.get("media") != Some("cdrom"));
+        let storages = disks.filter_map(|disk| Some(disk.main("file")?.split_once(':')?.0.to_owned()));
+        std::collections::BTreeSet::from_iter(storages).into_iter().collect()
+    }
+
     pub fn has_display(&self) -> bool {
         self.option("vga").main("type") != Some("none")
     }

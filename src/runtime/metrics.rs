@@ -1,6 +1,9 @@
 //! Prometheus metrics. A label's value is a pool's name or one of a fixed set of words.
 
-use crate::model::reasons::{Failure, Reason};
+use crate::api::conditions::holding;
+use crate::api::pool::VmPoolStatus;
+use crate::api::sharing::NodeState;
+use crate::model::reasons::{Failure, PoolState, Reason};
 use crate::proxmox::Supervisor;
 use crate::store::pools::Counts;
 use prometheus_client::metrics::counter::Counter;
@@ -13,7 +16,7 @@ use std::time::Duration;
 type Labels<const N: usize> = [(&'static str, String); N];
 
 const STATES: [&str; 8] = ["leased", "held", "free", "warm", "cleaning", "draining", "outdated", "blocked"];
-const CONDITIONS: [&str; 4] = ["Ready", "Stalled", "Saturated", "Degraded"];
+const CONDITIONS: [&str; 5] = ["Ready", "Stalled", "Saturated", "Degraded", "Reconciling"];
 
 fn lease_ends() -> impl Iterator<Item = &'static str> {
     ["Succeeded", "Requeued"].into_iter().chain(Failure::ALL.iter().map(|failure| failure.name()))
@@ -23,6 +26,11 @@ pub struct Metrics {
     registry: Registry,
     pub leader: Gauge,
     pub consoles: Counter,
+    pub jobs_without_pool: Gauge,
+    warm_target: Family<Labels<1>, Gauge>,
+    at_max: Family<Labels<1>, Gauge>,
+    paused_nodes: Family<Labels<1>, Gauge>,
+    low_storage: Family<Labels<1>, Gauge>,
     capacity: Family<Labels<1>, Gauge>,
     slots: Family<Labels<2>, Gauge>,
     conditions: Family<Labels<2>, Gauge>,
@@ -61,6 +69,26 @@ impl Metrics {
         let metrics = Self {
             leader: add(r, "leader", "1 on the replica that leads", Gauge::default()),
             consoles: add(r, "consoles", "Consoles that were opened through this replica", Counter::default()),
+            jobs_without_pool: add(
+                r,
+                "jobs_without_pool",
+                "Jobs that wait for a pool that does not exist",
+                Gauge::default(),
+            ),
+            warm_target: add(r, "pool_warm_target", "How many warm VMs the pool is to have", Family::default()),
+            at_max: add(
+                r,
+                "pool_namespaces_at_max",
+                "Namespaces that have all the VMs that they may",
+                Family::default(),
+            ),
+            paused_nodes: add(r, "pool_paused_nodes", "Nodes that are paused or in HA maintenance", Family::default()),
+            low_storage: add(
+                r,
+                "pool_storage_full",
+                "1 while a lack of storage keeps the pool from making VMs",
+                Family::default(),
+            ),
             capacity: add(r, "pool_capacity", "The size of the pool's range", Family::default()),
             slots: add(
                 r,
@@ -113,9 +141,29 @@ impl Metrics {
         text
     }
 
-    pub fn pool(&self, pool: &str, capacity: i32, counts: &Counts, holds: impl Fn(&str) -> bool) {
+    fn gauges_by_pool(&self) -> [&Family<Labels<1>, Gauge>; 7] {
+        [
+            &self.capacity,
+            &self.queued,
+            &self.oldest_wait,
+            &self.warm_target,
+            &self.at_max,
+            &self.paused_nodes,
+            &self.low_storage,
+        ]
+    }
+
+    pub fn pool(&self, pool: &str, status: &VmPoolStatus, counts: &Counts, at_max: usize) {
+        let holds = |kind| holding(&status.conditions, kind).is_some();
+        let paused =
+            status.nodes.iter().filter(|node| matches!(node.state, NodeState::Paused | NodeState::Maintenance));
+        let lacks_storage = status.conditions.iter().any(|condition| condition.reason == PoolState::StorageFull.name());
+        self.warm_target.get_or_create(&of(pool)).set(status.warm_target.into());
+        self.at_max.get_or_create(&of(pool)).set(at_max as i64);
+        self.paused_nodes.get_or_create(&of(pool)).set(paused.count() as i64);
+        self.low_storage.get_or_create(&of(pool)).set(lacks_storage.into());
         let Counts { leased, held, free, warm, cleaning, draining, outdated, blocked, .. } = *counts;
-        self.capacity.get_or_create(&of(pool)).set(capacity.into());
+        self.capacity.get_or_create(&of(pool)).set(status.capacity.into());
         self.queued.get_or_create(&of(pool)).set(counts.queued.into());
         self.oldest_wait.get_or_create(&of(pool)).set(counts.oldest_wait as i64);
         for (state, count) in STATES.iter().zip([leased, held, free, warm, cleaning, draining, outdated, blocked]) {
@@ -132,7 +180,7 @@ impl Metrics {
     }
 
     pub fn forget_pool(&self, pool: &str) {
-        for gauge in [&self.capacity, &self.queued, &self.oldest_wait] {
+        for gauge in self.gauges_by_pool() {
             gauge.remove(&of(pool));
         }
         self.wait.remove(&of(pool));
@@ -146,7 +194,8 @@ impl Metrics {
     /// Only the leader reports on pools, so that sums over replicas are right.
     pub fn stand_by(&self) {
         self.leader.set(0);
-        [&self.capacity, &self.queued, &self.oldest_wait].iter().for_each(|gauge| gauge.clear());
+        self.jobs_without_pool.set(0);
+        self.gauges_by_pool().iter().for_each(|gauge| gauge.clear());
         self.slots.clear();
         self.conditions.clear();
     }

@@ -24,6 +24,7 @@ pub enum Cue {
     /// In the pool of this name.
     Queued(String),
     SlotFreed(Uuid),
+    LeaseEnded(Uuid),
     Anything,
 }
 
@@ -106,6 +107,7 @@ impl Wakeups {
         self.vms.wake(vmid);
         job_uid.into_iter().for_each(|job| self.jobs.wake(job));
         self.recount(pool_uid);
+        self.cue(Cue::LeaseEnded(pool_uid));
     }
 
     pub fn notified(&self, notification: Notification) {

@@ -35,6 +35,18 @@ pub struct Record {
     pub consoles: Option<Vec<Console>>,
 }
 
+/// What one lease asked of its pool. Times are in seconds.
+#[derive(Deserialize, Clone, Default)]
+pub struct Use {
+    pub arrival: f64,
+    /// How long it kept its slot.
+    pub length: f64,
+    pub priority: i32,
+    pub namespace: String,
+    /// How long its VM took to make.
+    pub making: Option<f64>,
+}
+
 /// A record must match every field that is set.
 #[derive(Serialize, Deserialize, Default)]
 #[serde(default)]
@@ -115,13 +127,15 @@ impl Reader {
         .await
     }
 
-    /// When each of a pool's ended leases was asked for, and how long it kept its slot: both in seconds, earliest first.
-    pub async fn demand(&self, pool: &str, since: Timestamp) -> Result<Vec<(f64, f64)>> {
+    /// A pool's ended leases, by when they were asked for.
+    pub async fn demand(&self, pool: &str, since: Timestamp) -> Result<Vec<Use>> {
         let demand = "
-            SELECT json_build_array(extract(epoch FROM coalesce(queued_at, granted_at)),
-                                    extract(epoch FROM coalesce(destroyed_at, ended_at) - granted_at))
-            FROM sandpool.lease_history WHERE pool = $1 AND ended_at >= $2::timestamptz AND reason <> 'Abandoned'
-            ORDER BY coalesce(queued_at, granted_at)";
+            SELECT json_build_array(date_part('epoch', coalesce(h.queued_at, granted_at)),
+                date_part('epoch', coalesce(destroyed_at, h.ended_at) - granted_at), coalesce(priority, 0), coalesce(h.namespace, ''),
+                date_part('epoch', (provisioning ->> 3)::timestamptz - (provisioning ->> 0)::timestamptz))
+            FROM sandpool.lease_history h LEFT JOIN sandpool.stages USING (lease_id)
+            WHERE h.pool = $1 AND h.ended_at >= $2::timestamptz AND h.reason <> 'Abandoned'
+            ORDER BY coalesce(h.queued_at, granted_at)";
         self.all(sql!(demand, pool, since.to_string())).await
     }
 
@@ -146,6 +160,7 @@ impl Leader {
                         SELECT FROM sandpool.stages WHERE analysis_id = a.id AND (closed_at IS NULL OR greatest(closed_at, held_until) >= at))
                     LIMIT 2000 FOR UPDATE OF a SKIP LOCKED) RETURNING id),
             stage AS (DELETE FROM sandpool.stages WHERE analysis_id IN (SELECT id FROM analysis)),
+            turn AS (DELETE FROM sandpool.turns WHERE to_timestamp(turn / 1e6) < now() - interval '1 day'),
             outage AS (
                 DELETE FROM sandpool.outages WHERE ended_at < now() - interval '1 day' AND NOT EXISTS (
                     SELECT FROM public.vm_pool_leases WHERE status = 'leased' AND pool_uid IS NOT NULL AND heartbeat_at < ended_at))

@@ -4,7 +4,9 @@ use super::change::Change;
 use super::{Leader, Result};
 use crate::api::containment::{Holds, Isolation};
 use crate::api::pool::VmidRange;
+use crate::api::sharing::{Autoscale, NamespaceUse, NodeUse};
 use crate::model::reasons::{Obstacle, PoolFault};
+use crate::model::turns::Shares;
 use crate::model::workplace::Workplace;
 use serde::{Deserialize, Serialize};
 use sqlx::types::Json;
@@ -53,6 +55,16 @@ pub struct Recipe {
     /// How many to make before any job asks.
     #[serde(default)]
     pub warm: usize,
+    pub autoscale: Option<Autoscale>,
+    pub shares: Option<Shares>,
+    #[serde(default)]
+    pub spare_storage_percent: i32,
+    /// Also those in HA maintenance.
+    #[serde(default)]
+    pub paused_nodes: Vec<String>,
+    /// The pools in `takeFrom`, each with the vmids of this one's range that it still has in its own.
+    #[serde(default)]
+    pub givers: Vec<(String, Option<VmidRange>)>,
 }
 
 /// A node that can take a VM, and what to clone for it.
@@ -63,6 +75,18 @@ pub struct Source {
     pub template_node: String,
     pub snapshot: Option<String>,
     pub memory: i64,
+    /// What must stay free on the node.
+    #[serde(default)]
+    pub spare_memory: i64,
+    #[serde(default)]
+    pub storages: Vec<String>,
+}
+
+impl Source {
+    /// The free memory that its node needs to take a VM.
+    pub fn room(&self) -> i64 {
+        self.memory.saturating_add(self.spare_memory)
+    }
 }
 
 #[derive(Deserialize, Clone, Debug, Default)]
@@ -90,6 +114,10 @@ pub struct Counts {
     /// Draining slots that have no lease and no VM of ours.
     pub drained: i32,
     pub discs: i32,
+    /// The pools that still have slots in its range, if it takes from any.
+    pub lenders: Vec<String>,
+    pub namespaces: Vec<NamespaceUse>,
+    pub nodes: Vec<NodeUse>,
 }
 
 #[derive(Deserialize, Clone, Debug)]
@@ -152,7 +180,7 @@ impl Leader {
         self.change(sql!(drain, uid)).await
     }
 
-    /// Takes every vmid in range that no other pool has. A row of SandGNAT's keeps its lease.
+    /// Takes every vmid in range that no other pool has, or has in the range that it gives from. A row of SandGNAT's keeps its lease.
     pub async fn claim_slots(&self, pool: &Pool) -> Result<bool> {
         let claim = "
             WITH existing AS (
@@ -161,16 +189,23 @@ impl Leader {
                     lease_id = CASE WHEN pool_uid IS NULL AND status = 'leased' THEN gen_random_uuid() ELSE lease_id END,
                     stale_seconds = CASE WHEN pool_uid IS NULL AND status = 'leased' THEN $5 ELSE stale_seconds END
                 WHERE vmid IN (SELECT vmid FROM public.vm_pool_leases WHERE vmid BETWEEN $2 AND $3
-                               AND (pool_uid IS NULL OR (pool_uid = $1 AND draining)) FOR UPDATE SKIP LOCKED)
+                               AND ((pool_uid IS NULL AND NOT vmid <@ ANY ($6::text[]::int4range[])) OR (pool_uid = $1 AND draining)) FOR UPDATE SKIP LOCKED)
                 RETURNING vmid),
             new AS (
                 INSERT INTO public.vm_pool_leases (vmid, node, status, guest_type, pool_uid)
                 SELECT id, '', 'released', $4, $1 FROM generate_series($2, $3) id
-                WHERE id NOT IN (SELECT vmid FROM public.vm_pool_leases WHERE vmid BETWEEN $2 AND $3)
+                WHERE id NOT IN (SELECT vmid FROM public.vm_pool_leases WHERE vmid BETWEEN $2 AND $3) AND NOT id <@ ANY ($6::text[]::int4range[])
                 ON CONFLICT DO NOTHING RETURNING vmid)
             SELECT to_json(EXISTS (SELECT FROM existing) OR EXISTS (SELECT FROM new))";
-        let claimed: bool =
-            self.one(sql!(claim, pool.uid, pool.vmid_min, pool.vmid_max, &pool.guest_type, pool.stale_seconds)).await?;
+        let withheld = Vec::from_iter(
+            pool.recipe
+                .givers
+                .iter()
+                .filter_map(|(_, range)| range.map(|range| format!("[{},{}]", range.min, range.max))),
+        );
+        let claimed: bool = self
+            .one(sql!(claim, pool.uid, pool.vmid_min, pool.vmid_max, &pool.guest_type, pool.stale_seconds, withheld))
+            .await?;
         self.tell(claimed.then_some(Change::SlotsClaimed(pool.uid)));
         Ok(claimed)
     }
@@ -206,18 +241,19 @@ impl Leader {
         Ok(left)
     }
 
-    /// Retires the spare VMs that are outdated or draining, and the least ready of the others beyond `keep`.
+    /// Retires the spare VMs that are outdated, draining or on a paused node, and the least ready of the others beyond `keep`.
     pub async fn retire_spares(&self, pool: &Pool, keep: usize) -> Result<bool> {
         let retire = "
             WITH kept AS (
                 SELECT vmid FROM public.vm_pool_leases WHERE pool_uid = $1 AND status <> 'leased'
-                AND vm_state IN ('cloning', 'starting', 'ready') AND NOT draining AND vm_revision = $2
+                AND vm_state IN ('cloning', 'starting', 'ready') AND NOT draining AND vm_revision = $2 AND node <> ALL ($4)
                 ORDER BY array_position('{ready,starting,cloning}', vm_state), vmid LIMIT $3)
             UPDATE public.vm_pool_leases SET vm_state = 'dirty' WHERE vmid IN (
                 SELECT vmid FROM public.vm_pool_leases WHERE pool_uid = $1 AND status <> 'leased'
                 AND vm_state IN ('cloning', 'starting', 'ready') AND vmid NOT IN (SELECT vmid FROM kept) FOR UPDATE SKIP LOCKED)
             RETURNING to_json(vmid)";
-        let retired: Vec<i32> = self.all(sql!(retire, pool.uid, &pool.revision, keep as i64)).await?;
+        let retired: Vec<i32> =
+            self.all(sql!(retire, pool.uid, &pool.revision, keep as i64, &pool.recipe.paused_nodes)).await?;
         self.tell(retired.iter().map(|&vmid| Change::VmDiscarded { pool: pool.uid, vmid }));
         Ok(!retired.is_empty())
     }
@@ -228,6 +264,17 @@ impl Leader {
                 SELECT slots.*, queue.*, (SELECT count(*) FROM sandpool.discs WHERE pool_uid = p.uid) AS discs,
                     (SELECT count(*) FROM public.vm_pool_leases JOIN sandpool.stages s ON s.id = stage_id
                      WHERE pool_uid = p.uid AND status = 'leased' AND s.state = 'ended' AND held_until IS NOT NULL) AS held,
+                    array(SELECT DISTINCT other.name FROM public.vm_pool_leases JOIN sandpool.pools other ON other.uid = pool_uid
+                          WHERE p.recipe -> 'givers' <> '[]' AND vmid BETWEEN p.vmid_min AND p.vmid_max AND pool_uid <> p.uid) AS lenders,
+                    array(SELECT json_build_object('name', node, 'vms', count(*), 'leased', count(*) FILTER (WHERE status = 'leased'))
+                          FROM public.vm_pool_leases WHERE pool_uid = p.uid AND vm_state <> 'absent' AND vm_token IS NOT NULL
+                          GROUP BY node ORDER BY node) AS nodes,
+                    array(SELECT json_build_object('name', name, 'leased', sum(leased), 'queued', sum(queued)) FROM (
+                              SELECT vm_namespace AS name, 1 AS leased, 0 AS queued FROM public.vm_pool_leases
+                              WHERE pool_uid = p.uid AND status = 'leased' AND stage_id IS NOT NULL
+                              UNION ALL SELECT namespace, 0, 1 FROM sandpool.stages WHERE pool = p.name AND state = 'waiting' AND hold IS NULL
+                              UNION ALL SELECT namespace, 0, 1 FROM sandpool.stages WHERE pool = p.name AND state = 'waiting' AND hold IS NOT NULL) uses
+                          GROUP BY name ORDER BY sum(leased) DESC, sum(queued) DESC, name LIMIT 50) AS namespaces,
                     array(SELECT json_build_object('vmid', vmid, 'reason', problem, 'message', problem_message)
                           FROM public.vm_pool_leases WHERE pool_uid = p.uid AND vm_state <> 'absent'
                           AND vm_state IN ('dirty', 'blocked') AND problem IS NOT NULL ORDER BY vmid LIMIT 20) AS blocked_slots
@@ -248,7 +295,8 @@ impl Leader {
                     FROM public.vm_pool_leases, LATERAL (SELECT
                         status <> 'leased' AND vm_state IN ('cloning', 'starting', 'ready') AS spare,
                         status <> 'leased' AND NOT draining AND vm_state NOT IN ('dirty', 'blocked')
-                            AND coalesce(vm_revision, revision) = revision AS grantable) slot
+                            AND coalesce(vm_revision, revision) = revision
+                               AND (vm_state = 'absent' OR NOT sandpool.is_paused(recipe, node)) AS grantable) slot
                     WHERE pool_uid = p.uid) slots,
                 LATERAL (
                     SELECT count(*) AS queued, count(*) FILTER (WHERE hold IS NULL) AS eligible,

@@ -4,6 +4,7 @@ use super::change::Change;
 use super::pools::{Pool, Source};
 use super::slots::{Slot, VmState};
 use super::{Leader, Result};
+use crate::model::turns::Standing;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use sqlx::types::Json;
@@ -11,6 +12,8 @@ use uuid::Uuid;
 
 /// How many waiting stages and empty slots of each pool are looked at in one go.
 pub const DEPTH: usize = 16;
+/// The same for a pool that shares. So many namespaces are looked at, and so many stages of each.
+pub const SHARED_DEPTH: usize = DEPTH / 4;
 
 #[derive(Deserialize, Clone, Debug, Default)]
 pub struct Queues {
@@ -23,8 +26,9 @@ pub struct Queues {
 #[derive(Deserialize, Clone, Debug, Default)]
 pub struct Line {
     pub pool: Pool,
-    /// The first eligible stages, in order.
+    /// The first eligible stages, in order. For a pool that shares, the planner takes them from `tenants`.
     pub heads: Vec<Head>,
+    pub tenants: Option<Tenants>,
     /// VMs that no job has, ready or on their way.
     pub spares: usize,
     pub empty: usize,
@@ -36,6 +40,20 @@ pub struct Head {
     pub priority: i32,
     pub created_at: Timestamp,
     pub arrival: i64,
+}
+
+#[derive(Deserialize, Clone, Debug, Default)]
+pub struct Tenants {
+    pub next: Vec<Tenant>,
+    /// Whether or not they wait.
+    pub at_max: Vec<String>,
+}
+
+#[derive(Deserialize, Clone, Debug, Default)]
+pub struct Tenant {
+    pub namespace: String,
+    pub standing: Standing,
+    pub heads: Vec<Head>,
 }
 
 /// A VM of ours that takes, or is about to take, a node's memory.

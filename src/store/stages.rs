@@ -91,6 +91,8 @@ pub struct StageRow {
     pub lease_end: Option<(String, Option<String>)>,
     /// Another job's hand-over under the same key.
     pub twin: Option<Twin>,
+    /// The pool of a later stage that cannot serve the job, and why.
+    pub closed_pool: Option<(String, Wait)>,
     /// An input that has not been uploaded.
     pub missing_file: Option<String>,
     /// Its inputs, ready to go into its VM.
@@ -190,6 +192,7 @@ pub struct NewStage<'a> {
     pub has_inputs: bool,
     pub needs_store: bool,
     pub wanted_files: Vec<String>,
+    pub later_pools: Vec<&'a str>,
 }
 
 #[derive(Serialize, Deserialize, Clone, Debug, PartialEq)]

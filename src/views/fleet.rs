@@ -4,7 +4,9 @@ use crate::api::conditions::holding;
 use crate::api::containment::Console;
 use crate::api::job::{AnalysisJob, Phase};
 use crate::api::pool::{VmPool, VmPoolStatus, VmidRange};
-use crate::model::reasons::{PoolFault, PoolState, Reason};
+use crate::model::lints;
+use crate::model::reasons::{PoolFault, PoolState, Reason, Wait};
+use crate::model::turns::Shares;
 use crate::store::history::Record;
 use jiff::Timestamp;
 use kube::ResourceExt;
@@ -15,6 +17,10 @@ use serde::Serialize;
 pub struct Summary {
     pub name: String,
     pub vmid_range: VmidRange,
+    #[serde(skip)]
+    pub shares: Option<Shares>,
+    #[serde(skip)]
+    lints: Vec<String>,
     #[serde(flatten)]
     pub status: VmPoolStatus,
 }
@@ -39,6 +45,10 @@ pub struct Holding {
 }
 
 impl Holding {
+    pub fn holder(&self) -> String {
+        format!("{}/{}", self.namespace, self.job).trim_start_matches('/').into()
+    }
+
     /// A live lease that was taken through SQL, as SandGNAT's workers do.
     pub fn through_sql(record: Record) -> Option<Self> {
         record.job.is_none().then(|| Self {
@@ -96,7 +106,9 @@ impl Summary {
     pub fn of(pool: &VmPool) -> Self {
         Self {
             name: pool.name_any(),
-            vmid_range: pool.spec.vmid_range,
+            vmid_range: pool.spec.vmids(),
+            shares: pool.spec.sharing.as_ref().map(Shares::of),
+            lints: lints::of_pool(&pool.name_any(), &pool.spec),
             status: pool.status.clone().unwrap_or_default(),
         }
     }
@@ -107,12 +119,39 @@ impl Summary {
         let mut problems = match conditions.iter().find(|condition| condition.type_ == "Ready") {
             None => vec![warning("the controller has not seen this pool yet; try sandpool doctor")],
             Some(ready) if ready.status != "True" => vec![Problem { grave: true, message: ready.message.clone() }],
-            Some(ready) if ready.reason == PoolState::NodesFull.name() => vec![warning(&ready.message)],
+            Some(ready)
+                if matches!(PoolState::named(&ready.reason), Some(PoolState::NodesFull | PoolState::StorageFull)) =>
+            {
+                vec![warning(&ready.message)]
+            }
             Some(_) => Vec::new(),
         };
-        let others = ["Degraded", "Saturated"].into_iter().filter_map(|kind| holding(conditions, kind));
+        let others = ["Degraded", "Saturated", "Reconciling"].into_iter().filter_map(|kind| holding(conditions, kind));
         problems.extend(others.filter(|c| c.reason != PoolFault::SlotsBlocked.name()).map(|c| warning(&c.message)));
+        problems.extend(self.lints.iter().map(|lint| warning(lint)));
         problems.extend(blocked_slots.iter().map(|slot| warning(&slot.message)));
         problems
     }
+}
+
+/// For each pool that jobs wait for and that does not exist: how many do, and the cure.
+pub fn missing_pools(jobs: &[AnalysisJob], pools: &[VmPool]) -> Vec<String> {
+    let known = Vec::from_iter(pools.iter().map(ResourceExt::name_any));
+    let mut waiting = std::collections::BTreeMap::<&str, Vec<&AnalysisJob>>::new();
+    for job in jobs.iter().filter(|job| super::why::wait(job) == Some(Wait::PoolNotFound)) {
+        let missing = job.spec.stages.iter().find(|stage| !known.contains(&stage.pool));
+        missing.into_iter().for_each(|stage| waiting.entry(&stage.pool).or_default().push(job));
+    }
+    let problem = |(pool, jobs): (&str, Vec<&AnalysisJob>)| {
+        let first = format!("{}/{}", jobs[0].namespace().unwrap_or_default(), jobs[0].name_any());
+        let who = if jobs.len() == 1 {
+            format!("job {first} waits")
+        } else {
+            format!("{} jobs, such as {first}, wait", jobs.len())
+        };
+        let cure = lints::likely_meant(pool, known.iter().map(String::as_str));
+        let cure = cure.map_or("apply it, or delete them".into(), |meant| format!("did they mean \"{meant}\"?"));
+        format!("{who} for pool \"{pool}\", which does not exist; {cure}")
+    };
+    waiting.into_iter().map(problem).collect()
 }

@@ -1,13 +1,16 @@
 //! The size that a pool needs, from a replay of its history.
 
+mod replay;
+
 use crate::api::pool::{MAX_SLOTS, VmidRange};
 use crate::model::ranges::Claim;
+use crate::store::history::Use;
 use crate::store::pools::Pool;
 use anyhow::{Result, ensure};
 use jiff::Timestamp;
+use replay::History;
 use serde::{Deserialize, Serialize};
-use std::cmp::Reverse;
-use std::collections::{BTreeSet, BinaryHeap};
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 /// With fewer, a 95th percentile is just the worst case.
@@ -44,6 +47,12 @@ pub struct Advice {
     pub memory_bytes: Option<i64>,
     pub vmid_range: Option<VmidRange>,
     pub predictions: Vec<Prediction>,
+    /// The median, if any VM has been timed.
+    pub making_seconds: Option<f64>,
+    /// With so many, 95% of jobs would have found a warm VM.
+    pub recommended_warm: Option<i32>,
+    /// The change to the pool, as YAML for Git.
+    pub patch: Option<String>,
 }
 
 #[derive(Serialize, Deserialize, Debug, PartialEq)]
@@ -54,8 +63,8 @@ pub struct Prediction {
     pub p95_wait_seconds: f64,
 }
 
-/// `demand` is each lease's arrival and hold time, earliest first.
-pub fn advise(name: &str, pools: &[Pool], demand: &[(f64, f64)], question: &Question) -> Result<Advice> {
+/// `demand` is in order of arrival.
+pub fn advise(name: &str, pools: &[Pool], demand: &[Use], question: &Question) -> Result<Advice> {
     let pool = super::find_pool(pools, |pool| pool.name.clone(), name)?;
     let target_wait = question.target_wait_seconds.filter(|seconds| (0.0..1e9).contains(seconds)).unwrap_or(60.0);
     let extra_sizes =
@@ -67,59 +76,62 @@ pub fn advise(name: &str, pools: &[Pool], demand: &[(f64, f64)], question: &Ques
         demand.len(),
         question.since()
     );
-    // More slots never lengthen a wait, so a binary search will do.
+    let history = History::of(demand, pool.recipe.shares.as_ref());
+    // With a slot for each lease, only the namespaces' limits make jobs wait.
     let candidates: Vec<i32> = (1..=MAX_SLOTS.min(demand.len().try_into().unwrap_or(MAX_SLOTS))).collect();
-    let smallest_within =
-        |wait: f64| 1 + candidates.partition_point(|size| replay(demand, *size).p95_wait_seconds > wait) as i32;
+    let least_wait = history.replay(MAX_SLOTS).p95_wait_seconds;
+    let smallest_within = |wait: f64| {
+        1 + candidates.partition_point(|size| history.replay(*size).p95_wait_seconds > wait.max(least_wait)) as i32
+    };
     let (recommended, ample) = (smallest_within(target_wait).min(MAX_SLOTS), smallest_within(0.0));
     let (claim, others): (Vec<_>, Vec<_>) = pools.iter().map(claim_of).partition(|claim| claim.pool == pool.name);
     let current = claim[0].range.size();
     let lowest = (recommended.min(current) / 2).max(1);
     let steps = (0..8).map(|step| lowest + (ample.max(lowest) - lowest) * step / 7);
     let sizes: BTreeSet<i32> = steps.chain([current, recommended]).chain(extra_sizes.take(32)).collect();
+    let making_seconds = percentile(demand.iter().filter_map(|lease| lease.making).collect(), 50);
+    let recommended_warm = making_seconds.and_then(|making| warm_for(demand, making)).map(|warm| warm.min(recommended));
+    let vmid_range = claim[0].nearest_free(recommended, &others);
     Ok(Advice {
+        making_seconds,
+        recommended_warm,
+        patch: vmid_range.map(|range| patch(pool, range, recommended_warm)),
         pool: pool.name.clone(),
         leases: demand.len(),
-        period_seconds: demand[demand.len() - 1].0 - demand[0].0,
+        period_seconds: demand[demand.len() - 1].arrival - demand[0].arrival,
         current_size: current,
         target_wait_seconds: target_wait,
         recommended_size: recommended,
         memory_bytes: pool.recipe.sources.iter().map(|source| source.memory.saturating_mul(recommended.into())).max(),
-        vmid_range: claim[0].nearest_free(recommended, &others),
-        predictions: sizes.into_iter().map(|size| replay(demand, size)).collect(),
+        vmid_range,
+        predictions: sizes.into_iter().map(|size| history.replay(size)).collect(),
     })
 }
 
 fn claim_of(pool: &Pool) -> Claim {
     let templates = pool.recipe.sources.iter().map(|source| source.template).collect();
-    Claim { pool: pool.name.clone(), range: pool.range(), templates }
+    Claim { pool: pool.name.clone(), range: pool.range(), templates, take_from: Vec::new() }
 }
 
-/// Serves each (arrival, hold time) in turn from the slot that is free first.
-fn replay(demand: &[(f64, f64)], size: i32) -> Prediction {
-    let micros = |seconds: f64| (seconds * 1e6) as i64;
-    let mut free_at = BinaryHeap::from(vec![Reverse(i64::MIN); demand.len().min(size as usize)]);
-    let serve = |&(arrival, hold): &(f64, f64)| {
-        let start = free_at.pop().map_or(i64::MIN, |slot| slot.0).max(micros(arrival));
-        free_at.push(Reverse(start + micros(hold.max(0.0))));
-        start - micros(arrival)
+/// A job finds a warm VM unless the jobs that came during the making of one have taken them all.
+fn warm_for(demand: &[Use], making: f64) -> Option<i32> {
+    let crowd = |(index, lease): (usize, &Use)| {
+        index + 1 - demand.partition_point(|earlier| earlier.arrival < lease.arrival - making.max(0.0))
     };
-    let mut waits: Vec<i64> = demand.iter().map(serve).collect();
-    let mean = waits.iter().map(|wait| *wait as f64).sum::<f64>() / waits.len() as f64;
-    let (_, p95, _) = waits.select_nth_unstable((demand.len() * 95).div_ceil(100) - 1);
-    Prediction { size, mean_wait_seconds: mean / 1e6, p95_wait_seconds: *p95 as f64 / 1e6 }
+    percentile(demand.iter().enumerate().map(|lease| crowd(lease) as f64).collect(), 95).map(|crowd| crowd as i32)
 }
 
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn a_burst_waits_in_rounds() {
-        let burst = [(100.0, 10.0); 20];
-        for (size, mean, p95) in [(1, 95.0, 180.0), (5, 15.0, 30.0), (19, 0.5, 0.0), (500, 0.0, 0.0)] {
-            assert_eq!(
-                super::replay(&burst, size),
-                super::Prediction { size, mean_wait_seconds: mean, p95_wait_seconds: p95 }
-            );
-        }
-    }
+fn percentile(mut values: Vec<f64>, percent: usize) -> Option<f64> {
+    let index = (values.len() * percent).div_ceil(100).checked_sub(1)?;
+    Some(*values.select_nth_unstable_by(index, f64::total_cmp).1)
+}
+
+fn patch(pool: &Pool, VmidRange { min, max }: VmidRange, warm: Option<i32>) -> String {
+    let warm = match (warm, pool.recipe.autoscale) {
+        (Some(warm), Some(autoscale)) => format!("  autoscale: {{min: {}, max: {warm}}}\n", autoscale.min.min(warm)),
+        (Some(warm), None) => format!("  warm: {warm}\n"),
+        (None, _) => String::new(),
+    };
+    let head = format!("apiVersion: sandpool.dev/v1alpha1\nkind: VmPool\nmetadata: {{name: \"{}\"}}", pool.name);
+    format!("{head}\nspec:\n  vmidRange: {{min: {min}, max: {max}}}\n{warm}")
 }

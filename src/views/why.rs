@@ -3,6 +3,7 @@
 use crate::api::job::{self, AnalysisJob, Phase, Stage, StageStatus, finish_annotation};
 use crate::api::pool::VmPool;
 use crate::model::reasons::{Failure, Reason, Wait};
+use crate::model::turns::{Shares, rank};
 use kube::ResourceExt;
 use serde::Serialize;
 use std::cmp::Ordering;
@@ -19,6 +20,8 @@ pub struct Explanation {
     #[serde(rename = "poolMessage")]
     pub pool_message: Option<String>,
     pub queue: Option<Place>,
+    /// How its namespace stands, if the pool shares. Its place is then among the namespace's own jobs.
+    pub share: Option<String>,
     pub output: Option<job::Output>,
     /// What there is to say of holds and consoles.
     pub remarks: Vec<String>,
@@ -36,6 +39,8 @@ pub struct Place {
 /// `pools` and `jobs` are all that there are, if they may be seen.
 pub fn explain(job: &AnalysisJob, pools: Option<&[VmPool]>, jobs: Option<&[AnalysisJob]>) -> Explanation {
     let (status, stage) = (job.status.clone().unwrap_or_default(), current_stage(job));
+    let pool = pool_of(job, pools);
+    let share = pool.filter(|_| is_in_line(job)).and_then(|pool| share(job, pool));
     let remarks = status.stages.iter().flat_map(|shown| remarks(job, shown)).collect();
     let shown = status.stages.into_iter().find(|shown| Some(&shown.name) == status.stage.as_ref());
     Explanation {
@@ -48,9 +53,27 @@ pub fn explain(job: &AnalysisJob, pools: Option<&[VmPool]>, jobs: Option<&[Analy
         stage: status.stage,
         reason: status.reason,
         message: status.message,
-        pool_message: pools.filter(|_| concerns_pool(job)).and_then(|pools| readiness(pools, stage?)),
-        queue: jobs.filter(|_| is_in_line(job)).map(|jobs| place(job, jobs)),
+        pool_message: pool.filter(|_| wait(job) == Some(Wait::PoolNotReady)).and_then(readiness),
+        queue: jobs.filter(|_| is_in_line(job)).map(|jobs| place(job, jobs, share.is_some())),
+        share,
     }
+}
+
+fn share(job: &AnalysisJob, pool: &VmPool) -> Option<String> {
+    let (shares, namespace, uses) =
+        (Shares::of(pool.spec.sharing.as_ref()?), job.namespace()?, &pool.status.as_ref()?.namespaces);
+    let (terms, leased) =
+        (shares.terms(&namespace), uses.iter().find(|used| used.name == namespace).map_or(0, |used| used.leased));
+    let rivals = uses.iter().filter(|other| {
+        other.name != namespace && other.queued > 0 && !shares.terms(&other.name).is_at_max(other.leased)
+    });
+    let ahead = rivals.filter(|other| other.leased * terms.weight < leased * shares.terms(&other.name).weight);
+    let ahead = ahead.map(|other| other.name.clone()).reduce(|names, name| format!("{names}, {name}"));
+    let limit = terms.max.map(|max| format!(" of at most {max}")).unwrap_or_default();
+    let turn = ahead.map_or("no waiting namespace has fewer per weight".into(), |names| {
+        format!("with fewer per weight, these go first: {names}")
+    });
+    Some(format!("namespace {namespace} has {leased}{limit} VMs, at weight {}; {turn}", terms.weight))
 }
 
 fn remarks(job: &AnalysisJob, shown: &StageStatus) -> Vec<String> {
@@ -65,17 +88,26 @@ fn remarks(job: &AnalysisJob, shown: &StageStatus) -> Vec<String> {
     held.chain(message).chain(consoles).collect()
 }
 
-fn wait(job: &AnalysisJob) -> Option<Wait> {
+pub fn wait(job: &AnalysisJob) -> Option<Wait> {
     Wait::named(job.status.as_ref().filter(|_| !job.is_finished())?.reason.as_ref()?)
 }
 
-pub fn concerns_pool(job: &AnalysisJob) -> bool {
-    wait(job) == Some(Wait::PoolNotReady)
+fn pool_of<'a>(job: &AnalysisJob, pools: Option<&'a [VmPool]>) -> Option<&'a VmPool> {
+    let stage = current_stage(job)?;
+    pools?.iter().find(|pool| pool.name_any() == stage.pool)
+}
+
+/// Whether only the jobs of its own namespace are in line with it.
+pub fn has_own_queue(job: &AnalysisJob, pools: Option<&[VmPool]>) -> bool {
+    pool_of(job, pools).is_some_and(|pool| pool.spec.sharing.is_some())
 }
 
 pub fn is_in_line(job: &AnalysisJob) -> bool {
     use Wait::*;
-    matches!(wait(job), Some(PoolExhausted | PoolBusy | PoolNotReady | PoolPaused | NodesFull))
+    matches!(
+        wait(job),
+        Some(PoolExhausted | PoolBusy | PoolNotReady | PoolPaused | NodesFull | StorageFull | QuotaReached)
+    )
 }
 
 fn current_stage(job: &AnalysisJob) -> Option<&Stage> {
@@ -85,15 +117,17 @@ fn current_stage(job: &AnalysisJob) -> Option<&Stage> {
         .find(|stage| job.status.as_ref().is_some_and(|status| status.stage.as_ref() == Some(&stage.name)))
 }
 
-fn readiness(pools: &[VmPool], stage: &Stage) -> Option<String> {
-    let status = pools.iter().find(|pool| pool.name_any() == stage.pool)?.status.as_ref()?;
-    Some(status.conditions.iter().find(|c| c.type_ == "Ready")?.message.clone())
+fn readiness(pool: &VmPool) -> Option<String> {
+    Some(pool.status.as_ref()?.conditions.iter().find(|c| c.type_ == "Ready")?.message.clone())
 }
 
-fn place(job: &AnalysisJob, jobs: &[AnalysisJob]) -> Place {
-    let pool = |job| current_stage(job).map(|stage| &stage.pool);
-    let rank = |job: &AnalysisJob| (std::cmp::Reverse(job.spec.priority), job.creation_timestamp());
-    let others = jobs.iter().filter(|other| other.uid() != job.uid() && is_in_line(other) && pool(other) == pool(job));
+fn place(job: &AnalysisJob, jobs: &[AnalysisJob], by_namespace: bool) -> Place {
+    let queue = |job: &AnalysisJob| {
+        (current_stage(job).map(|stage| stage.pool.clone()), job.namespace().filter(|_| by_namespace))
+    };
+    let rank = |job: &AnalysisJob| rank(job.spec.priority, job.creation_timestamp());
+    let others =
+        jobs.iter().filter(|other| other.uid() != job.uid() && is_in_line(other) && queue(other) == queue(job));
     let order: Vec<Ordering> = others.map(|other| rank(other).cmp(&rank(job))).collect();
     let count = |wanted: fn(Ordering) -> bool| 1 + order.iter().filter(|order| wanted(**order)).count();
     Place { first: count(Ordering::is_lt), last: count(Ordering::is_le), length: order.len() + 1 }
@@ -139,6 +173,10 @@ fn while_waiting(wait: Wait, pool: &str) -> String {
         Wait::AnalysisBusy => "Wait for the other job with this analysisId, or delete one of the two.",
         Wait::NodesFull => {
             "Wait for memory to come free, lower other pools' spec.warm, or add to the pool's spec.nodes."
+        }
+        Wait::StorageFull => "Make room on the pool's storage, and the job goes on.",
+        Wait::QuotaReached => {
+            "Wait for one of the namespace's leases to end, release a held VM, or ask for a higher max. See: sandpool status POOL"
         }
         Wait::InputMissing => "Upload the file to this namespace, and the job goes on: sandpool upload FILE",
         Wait::FilesNotConfigured => "Give the chart files.s3 or files.volume, and the job goes on.",

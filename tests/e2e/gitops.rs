@@ -70,6 +70,9 @@ async fn flux_and_argo_cd_read_each_state_correctly() {
     )
     .await;
     pool_is("Draining", "Current", "Healthy").await;
+    w.add(pool("taker", 9100, 9100).with(json!({"vmidRange": {"takeFrom": ["p"]}}))).await;
+    w.pool_holds("taker", "Reconciling").await;
+    assert_health(&w, w.pool("taker").await, "InProgress", "Progressing").await;
     w.change_pool("p", json!({"template": {"vmid": 9050}})).await;
     pool_is("TemplateMissing", "Failed", "Degraded").await;
     w.proxmox.configure(|settings| settings.unreachable = true);

@@ -43,3 +43,21 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: A destroyed VM of pool {{ $labels.pool }} may have left its disk behind.
+      - alert: SandpoolHandOverStuck
+        expr: max by (pool) (sandpool_pool_condition{condition="Reconciling"}) == 1
+        for: 6h
+        labels: {severity: warning}
+        annotations:
+          summary: Pool {{ $labels.pool }} still waits for the vmids that it takes from another.
+      - alert: SandpoolStorageFull
+        expr: max by (pool) (sandpool_pool_storage_full) == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: The storage of pool {{ $labels.pool }} is full, or below its reserve.
+      - alert: SandpoolJobsWithoutPool
+        expr: max(sandpool_jobs_without_pool) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Jobs wait for a pool that does not exist.

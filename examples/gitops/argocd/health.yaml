@@ -9,6 +9,8 @@ data:
     for _, condition in ipairs(status.conditions or {}) do
       if condition.type == "Stalled" and condition.status == "True" then
         return {status = "Degraded", message = condition.message}
+      elseif condition.type == "Reconciling" and condition.status == "True" then
+        return {status = "Progressing", message = condition.message}
       elseif condition.type == "Ready" then
         health = {status = condition.status == "True" and "Healthy" or "Progressing", message = condition.message}
       end

@@ -22,7 +22,7 @@ fn disc_storage(spec: &VmPoolSpec) -> Option<&String> {
 }
 
 /// Those that the pool's features add. `clones` is the path under which its VMs are.
-pub fn privileges(spec: &VmPoolSpec, clones: &str) -> Vec<Privilege> {
+pub fn privileges(spec: &VmPoolSpec, clones: &str, sources: &[Source]) -> Vec<Privilege> {
     let mut needed = Vec::new();
     let mut need = |feature, name, path: &str| needed.push(Privilege { feature, name, path: path.into() });
     if let Some(storage) = disc_storage(spec) {
@@ -30,6 +30,15 @@ pub fn privileges(spec: &VmPoolSpec, clones: &str) -> Vec<Privilege> {
         for name in ["Datastore.AllocateTemplate", "Datastore.Allocate", "Datastore.Audit"] {
             need("spec.guest.discStorage", name, &format!("/storage/{storage}"));
         }
+    }
+    let reserve = spec.reserve.unwrap_or_default();
+    if reserve.memory_mib > 0 {
+        need("spec.reserve.memoryMiB", "Sys.Audit", "/nodes");
+    }
+    for storage in
+        BTreeSet::from_iter(sources.iter().flat_map(|source| &source.storages).filter(|_| reserve.storage_percent > 0))
+    {
+        need("spec.reserve.storagePercent", "Datastore.Audit", &format!("/storage/{storage}"));
     }
     if spec.holds.is_some() {
         need("spec.holds", "VM.Config.Network", clones);

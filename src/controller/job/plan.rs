@@ -15,7 +15,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use std::time::Duration;
 
-const FILE_POLL: Poll = Poll { fraction: 8, millis: 250..=10_000 };
+const SLOW_POLL: Poll = Poll { fraction: 8, millis: 250..=10_000 };
 
 /// A step concerns the last row, unless it names the position of another.
 #[derive(Debug, PartialEq)]
@@ -245,11 +245,12 @@ fn waiting<'a>(job: &AnalysisJob, stage: &'a Stage, row: &StageRow, earlier: &[S
             Step::MakeDisc(stage)
         };
     }
-    // Nothing announces the end of another job's lease, an upload to another replica, or the store's return.
+    // Nothing announces the end of another job's lease, an upload to another replica, the store's return, or a later stage's pool.
     let poll = match row.hold {
         Some(Wait::AnalysisBusy) => Some(Duration::from_secs(1)),
+        _ if row.closed_pool.is_some() => Some(SLOW_POLL.pause(between(row.queued_at, row.now))),
         Some(Wait::InputMissing | Wait::FilesUnavailable | Wait::FilesNotConfigured) => {
-            Some(FILE_POLL.pause(between(row.queued_at, row.now)))
+            Some(SLOW_POLL.pause(between(row.queued_at, row.now)))
         }
         _ => None,
     };

@@ -32,7 +32,7 @@ pub fn status(job: &AnalysisJob, rows: &[StageRow], limit: Option<Limit>) -> Opt
         return None;
     }
     let shown = previous.reason.as_deref().and_then(Wait::named);
-    let shown = shown.filter(|wait| matches!(wait, Wait::PoolExhausted | Wait::NodesFull));
+    let shown = shown.filter(|wait| matches!(wait, Wait::PoolExhausted | Wait::NodesFull | Wait::StorageFull));
     let shortage = limit.map(Limit::wait).or(shown).unwrap_or(Wait::PoolBusy);
     let (phase, reason, message) = progress(row, shortage);
     let finished = row.closed_at.is_some();
@@ -175,7 +175,8 @@ fn obstruction(row: &StageRow) -> Option<Wait> {
 }
 
 fn in_words(row: &StageRow, wait: Wait) -> String {
-    let StageRow { pool, namespace, .. } = row;
+    let closed = row.closed_pool.as_ref().filter(|(_, why)| *why == wait && row.target.is_some());
+    let (pool, namespace) = (closed.map_or(&row.pool, |(pool, _)| pool), &row.namespace);
     match wait {
         Wait::PoolNotFound => format!("there is no pool \"{pool}\", or it is being deleted; see kubectl get vmpools"),
         Wait::AnalysisBusy => "another job of this analysis is at this stage, or holds a VM of this guest type".into(),
@@ -190,6 +191,12 @@ fn in_words(row: &StageRow, wait: Wait) -> String {
         Wait::PoolExhausted => format!("pool \"{pool}\" has no free slot"),
         Wait::PoolBusy => format!("pool \"{pool}\" has a free slot, but cannot begin another clone just now"),
         Wait::NodesFull => "no node that is up has enough free memory for another VM".into(),
+        Wait::StorageFull => {
+            format!("the storage of pool \"{pool}\" has less free than its spec.reserve.storagePercent")
+        }
+        Wait::QuotaReached => {
+            format!("namespace \"{namespace}\" has as many VMs as spec.sharing of pool \"{pool}\" allows it")
+        }
         Wait::InputMissing => format!(
             "the file {} has not been uploaded to namespace \"{namespace}\"",
             row.missing_file.as_deref().unwrap_or_default()

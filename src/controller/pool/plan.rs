@@ -1,14 +1,18 @@
 //! What to store for a pool, and what its slots need. No I/O.
 
-use crate::api::pool::{ABANDON, FINALIZER, ReadyWhen, VmPool};
+use crate::api::pool::{ABANDON, FINALIZER, ReadyWhen, VmPool, VmidRange};
+use crate::api::sharing::NodeState;
 use crate::fleet::survey::{Fault, Survey};
 use crate::model::identity;
 use crate::model::reasons::PoolFault;
+use crate::model::turns::Shares;
 use crate::model::workplace::Workplace;
 use crate::store::pools::{Counts, Pool, Recipe};
 use kube::ResourceExt;
 use kube::api::ObjectMeta;
 use uuid::Uuid;
+
+type Givers = Vec<(String, Option<VmidRange>)>;
 
 /// What Kubernetes has of a pool.
 pub enum Spec<'a> {
@@ -20,6 +24,7 @@ pub enum Spec<'a> {
         pool: &'a VmPool,
         survey: Survey,
         namespaces: Option<Vec<String>>,
+        givers: Givers,
     },
 }
 
@@ -32,16 +37,18 @@ pub fn wanted(uid: Uuid, spec: Spec, stored: Option<&Pool>) -> (Option<Pool>, Op
             (0, stored.map(|pool| Pool { not_ready: Some(fault.reason), ..pool.clone() }), Some(fault.into()))
         }
         Spec::Unsurveyed(pool) => (pool.spec.warm, stored.cloned(), None),
-        Spec::Surveyed { pool, survey, namespaces } => {
-            (pool.spec.warm, Some(record(uid, pool, &survey, namespaces)), Some(survey))
+        Spec::Surveyed { pool, survey, namespaces, givers } => {
+            (pool.spec.warm, Some(record(uid, pool, &survey, namespaces, givers)), Some(survey))
         }
     };
     wanted.iter_mut().for_each(|pool| pool.recipe.warm = warm.try_into().unwrap_or_default());
     (wanted, survey)
 }
 
-fn record(uid: Uuid, pool: &VmPool, survey: &Survey, namespaces: Option<Vec<String>>) -> Pool {
+fn record(uid: Uuid, pool: &VmPool, survey: &Survey, namespaces: Option<Vec<String>>, givers: Givers) -> Pool {
     let spec = &pool.spec;
+    let in_maintenance = survey.nodes.iter().filter(|node| node.state == NodeState::Maintenance).map(|node| &node.name);
+    let paused = spec.nodes.iter().filter(|node| node.paused).map(|node| &node.name);
     Pool {
         uid,
         name: pool.name_any(),
@@ -68,6 +75,11 @@ fn record(uid: Uuid, pool: &VmPool, survey: &Survey, namespaces: Option<Vec<Stri
             disc_storage: spec.guest.as_ref().and_then(|guest| guest.disc_storage.clone()),
             isolation: spec.isolation.clone(),
             holds: spec.holds,
+            autoscale: spec.autoscale,
+            shares: spec.sharing.as_ref().map(Shares::of),
+            spare_storage_percent: spec.reserve.unwrap_or_default().storage_percent,
+            paused_nodes: paused.chain(in_maintenance).cloned().collect(),
+            givers,
             warm: 0,
         },
     }
@@ -95,8 +107,14 @@ impl Step {
     }
 }
 
-/// The steps to take, in order. `counts` are those of `stored`.
-pub fn steps(object: Option<&ObjectMeta>, stored: Option<&Pool>, wanted: Option<&Pool>, counts: &Counts) -> Vec<Step> {
+/// The steps to take, in order. `counts` are those of `stored`, and `warm` is how many spare VMs are wanted now.
+pub fn steps(
+    object: Option<&ObjectMeta>,
+    stored: Option<&Pool>,
+    wanted: Option<&Pool>,
+    counts: &Counts,
+    warm: usize,
+) -> Vec<Step> {
     if let Some(meta) = object {
         let has_finalizer = meta.finalizers.iter().flatten().any(|finalizer| finalizer == FINALIZER);
         let needs_finalizer = meta.deletion_timestamp.is_none() || (has_finalizer && stored.is_some());
@@ -110,7 +128,7 @@ pub fn steps(object: Option<&ObjectMeta>, stored: Option<&Pool>, wanted: Option<
     let may_claim = !pool.deleting && pool.not_ready != Some(PoolFault::RangeOverlap);
     let annotation = object.and_then(|meta| meta.annotations.as_ref()?.get(ABANDON));
     let abandoned = pool.deleting && annotation.is_some_and(|value| value.trim().eq_ignore_ascii_case("true"));
-    let keep = if pool.paused || pool.deleting { 0 } else { pool.recipe.warm };
+    let keep = if pool.paused || pool.deleting { 0 } else { warm };
     let has_slots = counts.slots + counts.draining > 0;
     [
         (stored != Some(pool), Step::Save),
@@ -176,7 +194,7 @@ mod tests {
             (meta(true, true, false), Some(&doomed), &doomed, &Counts::default(), "[Forget]"),
             (meta(true, true, false), None, &doomed, &Counts::default(), "[SetFinalizer(false)]"),
         ] {
-            assert_eq!(format!("{:?}", steps(Some(&meta), stored, Some(wanted), counts)), expected);
+            assert_eq!(format!("{:?}", steps(Some(&meta), stored, Some(wanted), counts, 0)), expected);
         }
     }
 
@@ -204,8 +222,13 @@ mod tests {
                     misplaced: count(&|vmid, _, drains| drains != is_out(vmid)),
                     ..Counts::default()
                 };
-                let steps =
-                    steps(Some(&meta(wanted.deleting, has_finalizer, false)), stored.as_ref(), Some(&wanted), &counts);
+                let steps = steps(
+                    Some(&meta(wanted.deleting, has_finalizer, false)),
+                    stored.as_ref(),
+                    Some(&wanted),
+                    &counts,
+                    0,
+                );
                 for step in &steps {
                     match step {
                         Step::SetFinalizer(set) => has_finalizer = *set,

@@ -2,6 +2,7 @@
 
 use crate::api::conditions::Conditions;
 use crate::api::pool::{BlockedSlot, VmPoolStatus};
+use crate::api::sharing::NodeUse;
 use crate::controller::limits::{Limit, Shortage};
 use crate::fleet::health::Trouble;
 use crate::fleet::survey::{Fault, Survey};
@@ -18,6 +19,9 @@ pub struct Facts {
     /// The latest failure, while VMs keep failing.
     pub failing: Option<String>,
     pub shortage: Shortage,
+    pub warm_target: usize,
+    /// How many namespaces have all that they may.
+    pub at_max: usize,
 }
 
 type Cause = Option<(&'static str, String)>;
@@ -57,8 +61,41 @@ impl Facts {
             _ if self.shortage.of(Limit::Room) => {
                 (NodesFull, "no node that is up has enough free memory for another VM")
             }
+            _ if self.shortage.of(Limit::Storage) => {
+                (StorageFull, "its storage has less free than spec.reserve.storagePercent; make room on it")
+            }
             _ => (Available, ""),
         }
+    }
+
+    fn hand_over(&self) -> Cause {
+        let Self { pool, counts, .. } = self;
+        let awaited = pool.recipe.givers.iter().filter_map(|(giver, withheld)| match withheld {
+            Some(vmids) => Some(format!("vmids {vmids} are still in the range of pool \"{giver}\"; shrink that")),
+            None => counts
+                .lenders
+                .contains(giver)
+                .then(|| format!("pool \"{giver}\" passes on each vmid once its lease has ended")),
+        });
+        let awaited = Vec::from_iter(awaited.filter(|_| !pool.deleting && counts.slots < self.capacity()));
+        cause(!awaited.is_empty(), PoolState::TakingOver, &awaited.join("; "))
+    }
+
+    /// The pool's own nodes, then the others that have its VMs.
+    fn nodes(&self) -> Vec<NodeUse> {
+        let is_own = |node: &&NodeUse| self.survey.nodes.iter().any(|own| own.name == node.name);
+        let own = self.survey.nodes.iter().map(|node| {
+            let (vms, leased) = self
+                .counts
+                .nodes
+                .iter()
+                .find(|used| used.name == node.name)
+                .map_or((0, 0), |used| (used.vms, used.leased));
+            let vm_memory_mib =
+                self.survey.sources.iter().find(|source| source.node == node.name).map(|source| source.memory >> 20);
+            NodeUse { vms, leased, vm_memory_mib, ..node.clone() }
+        });
+        own.chain(self.counts.nodes.iter().filter(|node| !is_own(node)).cloned()).collect()
     }
 
     fn saturation(&self) -> Cause {
@@ -89,7 +126,12 @@ impl Facts {
             (None, (state, message)) => conditions.set("Ready", true, state.name(), message),
         }
         let stall = fault.and_then(|fault| cause(fault.is_stalled(), fault.reason, &fault.message));
-        for (kind, cause) in [("Stalled", stall), ("Saturated", self.saturation()), ("Degraded", self.degradation())] {
+        for (kind, cause) in [
+            ("Stalled", stall),
+            ("Saturated", self.saturation()),
+            ("Degraded", self.degradation()),
+            ("Reconciling", self.hand_over()),
+        ] {
             match cause {
                 Some((reason, message)) => conditions.set(kind, true, reason, &message),
                 None => conditions.set(kind, false, "AsExpected", ""),
@@ -108,7 +150,10 @@ impl Facts {
             held: counts.held,
             free: self.free(),
             warm: counts.warm,
+            warm_target: if self.pool.paused || self.pool.deleting { 0 } else { self.warm_target as i32 },
             queued: counts.queued,
+            namespaces: counts.namespaces.clone(),
+            nodes: self.nodes(),
             cleaning: counts.cleaning,
             draining: counts.draining,
             outdated: counts.outdated,

@@ -177,7 +177,8 @@ mod tests {
             (Vec::new(), Some(guest("running", "a")), false, true),
         ] {
             let nodes = [("a".into(), Resource::default())].into();
-            let inventory = Inventory { nodes, guests: guest.map(|guest| (1, guest)).into_iter().collect() };
+            let inventory =
+                Inventory { nodes, guests: guest.map(|guest| (1, guest)).into_iter().collect(), storages: Vec::new() };
             assert_eq!(
                 !suspects(VmidRange { min: 1, max: 1 }, &in_use, &inventory, first).is_empty(),
                 doubted,

@@ -1,15 +1,15 @@
 //! Who gets what, given the fronts of the queues and what there is to serve them with. No I/O.
 //!
-//! Jobs of all pools are served in one order, since they share the nodes' memory. Warm VMs get what they leave.
+//! Each pool has an order of its own, and the pools' jobs are merged by priority and age, since they share the nodes' memory. Warm VMs get what they leave.
 
 use crate::controller::limits::{Limit, Shortage};
 use crate::fleet::capacity::{Figures, place};
+use crate::model::turns::{next_in_turn, rank};
 use crate::store::pools::Source;
-use crate::store::schedule::{DEPTH, Line, Placed, Queues};
-use std::cmp::Reverse;
+use crate::store::schedule::{DEPTH, Head, Line, Placed, Queues, SHARED_DEPTH};
 use std::time::Duration;
 
-/// Nothing announces that a node has more memory free.
+/// Nothing announces that a node has more memory or storage free.
 const ROOM_POLL: Duration = Duration::from_secs(1);
 
 /// What a pool has besides its slots.
@@ -45,17 +45,40 @@ pub struct Plan<'a> {
 struct Stock<'a, 'b> {
     line: &'a Line,
     supply: &'b Supply,
+    /// The stages that have not been served yet, last first.
+    front: Vec<Head>,
     spares: usize,
     empty: usize,
     permits: usize,
     shortage: Shortage,
 }
 
+/// The front of a pool's queue, in the order in which it is to be served.
+fn front(line: &Line) -> Vec<Head> {
+    let Some((shares, tenants)) = line.pool.recipe.shares.as_ref().zip(line.tenants.as_ref()) else {
+        return line.heads.clone();
+    };
+    let mut waiting = Vec::from_iter(
+        tenants.next.iter().map(|tenant| (shares.terms(&tenant.namespace), tenant.standing, &tenant.heads[..])),
+    );
+    let next = |turn: usize| {
+        let index =
+            next_in_turn(waiting.iter().map(|(terms, standing, heads)| heads.first().map(|_| (*terms, *standing))))?;
+        let (_, standing, heads) = &mut waiting[index];
+        *standing = standing.served(i64::MAX - (SHARED_DEPTH - turn) as i64);
+        heads.split_off_first().copied()
+    };
+    (0..SHARED_DEPTH).map_while(next).collect()
+}
+
 pub fn plan<'a>(queues: &'a Queues, supplies: &[Supply]) -> Plan<'a> {
     let mut stocks: Vec<Stock> = queues.lines.iter().zip(supplies).map(Stock::new).collect();
     let mut placed = queues.placed.clone();
     let mut grants = serve_jobs(&mut stocks, &mut placed);
-    let queue_goes_on = |stock: &Stock| stock.line.heads.len() == DEPTH && stock.shortage.for_jobs.is_none();
+    let may_be_longer = |line: &Line| {
+        line.heads.len() == DEPTH || line.tenants.as_ref().is_some_and(|tenants| !tenants.next.is_empty())
+    };
+    let queue_goes_on = |stock: &Stock| may_be_longer(stock.line) && stock.shortage.for_jobs.is_none();
     let mut more = stocks.iter().any(queue_goes_on);
     if !more {
         grants.extend(refill(&mut stocks, &mut placed));
@@ -66,11 +89,8 @@ pub fn plan<'a>(queues: &'a Queues, supplies: &[Supply]) -> Plan<'a> {
 }
 
 fn serve_jobs<'a>(stocks: &mut [Stock<'a, '_>], placed: &mut Vec<Placed>) -> Vec<Grant<'a>> {
-    let of_line = |(line, stock): (usize, &Stock<'a, '_>)| stock.line.heads.iter().map(move |head| (line, head));
-    let mut heads: Vec<_> = stocks.iter().enumerate().flat_map(of_line).collect();
-    heads.sort_by_key(|(_, head)| (Reverse(head.priority), head.created_at, head.arrival));
     let (mut grants, mut promised) = (Vec::new(), Vec::new());
-    for (line, head) in heads {
+    while let Some((line, head)) = take_first(stocks) {
         let stock = &mut stocks[line];
         if stock.spares > 0 {
             stock.spares -= 1;
@@ -87,6 +107,12 @@ fn serve_jobs<'a>(stocks: &mut [Stock<'a, '_>], placed: &mut Vec<Placed>) -> Vec
         }
     }
     grants
+}
+
+fn take_first(stocks: &mut [Stock]) -> Option<(usize, Head)> {
+    let fronts = stocks.iter().enumerate().filter_map(|(line, stock)| Some((line, stock.front.last()?)));
+    let (line, _) = fronts.min_by_key(|(_, head)| rank(head.priority, (head.created_at, head.arrival)))?;
+    Some((line, stocks[line].front.pop()?))
 }
 
 fn refill<'a>(stocks: &mut [Stock<'a, '_>], placed: &mut Vec<Placed>) -> Vec<Grant<'a>> {
@@ -109,12 +135,25 @@ fn refill<'a>(stocks: &mut [Stock<'a, '_>], placed: &mut Vec<Placed>) -> Vec<Gra
 impl<'a, 'b> Stock<'a, 'b> {
     fn new((line, supply): (&'a Line, &'b Supply)) -> Self {
         let (spares, empty, permits) = (line.spares, line.empty, supply.permits);
-        Self { line, supply, spares, empty, permits, shortage: Shortage::default() }
+        Self {
+            line,
+            supply,
+            front: front(line).into_iter().rev().collect(),
+            spares,
+            empty,
+            permits,
+            shortage: Shortage::default(),
+        }
     }
 
     fn rested_sources(&self) -> Vec<&'a Source> {
         let sources = self.line.pool.recipe.sources.iter().zip(&self.supply.rests);
         sources.filter(|(_, rest)| rest.is_zero()).map(|(source, _)| source).collect()
+    }
+
+    fn with_storage(&self, mut sources: Vec<&'a Source>, figures: &Figures) -> Vec<&'a Source> {
+        sources.retain(|source| !figures.is_low_on_storage(source, self.line.pool.recipe.spare_storage_percent));
+        sources
     }
 
     /// Takes a slot, room on a node and a permit, or none of them.
@@ -124,6 +163,10 @@ impl<'a, 'b> Stock<'a, 'b> {
         }
         let sources = self.rested_sources();
         let figures = self.supply.figures.as_ref().filter(|_| !sources.is_empty()).ok_or(Limit::Rest)?;
+        let sources = self.with_storage(sources, figures);
+        if sources.is_empty() {
+            return Err(Limit::Storage);
+        }
         let open = sources.into_iter().filter(|source| !promised.contains(&&*source.node));
         let is_shunned = |node: &str| self.supply.shunned.iter().any(|shunned| shunned == node);
         let source = place(open, figures, placed, is_shunned).ok_or(Limit::Room)?;
@@ -144,14 +187,18 @@ impl<'a, 'b> Stock<'a, 'b> {
         };
         let will_fit = |source: &&Source| {
             let in_use: i64 = placed.iter().filter(|vm| vm.used && vm.node == source.node).map(|vm| vm.memory).sum();
-            figures.free_memory(&source.node, placed).is_some_and(|free| free.saturating_add(in_use) >= source.memory)
+            figures.free_memory(&source.node, placed).is_some_and(|free| free.saturating_add(in_use) >= source.room())
         };
-        self.rested_sources().into_iter().filter(will_fit).map(|source| &*source.node).collect()
+        self.with_storage(self.rested_sources(), figures)
+            .into_iter()
+            .filter(will_fit)
+            .map(|source| &*source.node)
+            .collect()
     }
 
     fn look_again(&self) -> Option<Duration> {
         let shortest_rest = self.supply.rests.iter().copied().filter(|rest| !rest.is_zero()).min();
-        match self.shortage.of(Limit::Room) {
+        match self.shortage.of_room() {
             true => Some(ROOM_POLL),
             false => shortest_rest.filter(|_| self.shortage.of(Limit::Rest)),
         }

@@ -93,6 +93,7 @@ impl Driver {
             self.wakeups.cue(Cue::Anything);
         }
         if slot.vm_ready.is_none() && readied.seconds > 0.0 {
+            self.fleet.forecasts.vm_made(slot.pool.uid, readied.seconds);
             self.metrics.provisioned(&slot.pool.name, Duration::try_from_secs_f64(readied.seconds).unwrap_or_default());
         }
         Ok(if readied.settled { Next::Idle } else { Next::Again })

@@ -8,7 +8,20 @@ BEGIN
     END IF;
     RETURN (SELECT need ->> 'refusal' FROM jsonb_array_elements(stage.needs) need
             JOIN sandpool.pools ON name = need ->> 'pool' AND NOT deleting
-            WHERE recipe ->> (need ->> 'feature') IS NULL LIMIT 1);
+            WHERE CASE WHEN need ? 'kept_pool'
+                       THEN guest_type = (SELECT guest_type FROM sandpool.pools WHERE name = need ->> 'kept_pool' AND NOT deleting)
+                       ELSE recipe ->> (need ->> 'feature') IS NULL END LIMIT 1);
+END $$;
+
+-- The pool of a later stage that would leave the job waiting, and why. No VM is spent on a job that cannot finish.
+CREATE OR REPLACE FUNCTION sandpool.closed_pool(stage sandpool.stages) RETURNS json LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    IF stage.later_pools IS NULL THEN
+        RETURN NULL;
+    END IF;
+    RETURN (SELECT json_build_array(wanted, CASE WHEN uid IS NULL THEN 'PoolNotFound' ELSE 'NamespaceNotAllowed' END)
+            FROM unnest(stage.later_pools) wanted LEFT JOIN sandpool.pools ON name = wanted AND NOT deleting
+            WHERE uid IS NULL OR stage.namespace <> ALL (namespaces) LIMIT 1);
 END $$;
 
 -- A file that the stage waits for.
@@ -29,6 +42,8 @@ BEGIN
         RETURN 'AnalysisBusy';
     ELSIF sandpool.refusal(stage) IS NOT NULL THEN
         RETURN 'InvalidSpec';
+    ELSIF sandpool.closed_pool(stage) IS NOT NULL THEN
+        RETURN sandpool.closed_pool(stage) ->> 1;
     ELSIF stage.needs_store THEN
         RETURN coalesce((SELECT files_fault FROM sandpool.installation),
                         CASE WHEN sandpool.missing_file(stage) IS NOT NULL THEN 'InputMissing' END);
@@ -44,6 +59,7 @@ BEGIN
         SELECT s.*, now(), to_json(p) AS target, p.held_up_at,
             CASE WHEN s.state = 'waiting' THEN sandpool.hold(s, p) END AS due_hold,
             CASE WHEN s.state IN ('waiting', 'granted') THEN sandpool.refusal(s) END AS refusal,
+            CASE WHEN s.hold IS NOT NULL THEN sandpool.closed_pool(s) END AS closed_pool,
             CASE WHEN s.hold = 'InputMissing' THEN sandpool.missing_file(s) END AS missing_file,
             CASE WHEN s.verdict IS NOT NULL THEN (SELECT files_fault FROM sandpool.installation) END AS files_fault,
             CASE WHEN s.has_inputs AND s.state = 'granted' THEN
@@ -91,11 +107,11 @@ BEGIN
     END IF;
     INSERT INTO sandpool.stages (job_uid, position, namespace, job, name, pool, analysis_id, attempt, sample_sha256, sample_name,
         fingerprint, priority, created_at, arrival, needs_agent, needs, tries_left, state, outcome, reason, message, ended_at,
-        has_inputs, needs_store, wanted_files, named_files)
+        has_inputs, needs_store, wanted_files, later_pools, named_files)
     VALUES (stage.job_uid, stage.position, stage.namespace, stage.job, stage.name, stage.pool, stage.analysis_id, stage.attempt,
         stage.sample_sha256, stage.sample_name, sha256(convert_to(identity, 'UTF8')), stage.priority, stage.created_at, stage.arrival,
         stage.needs_agent, stage.needs, stage.tries_left, coalesce(stage.state, 'waiting'), stage.outcome, stage.reason,
-        stage.message, stage.ended_at, stage.has_inputs, stage.needs_store, nullif(stage.wanted_files, '{}'),
+        stage.message, stage.ended_at, stage.has_inputs, stage.needs_store, nullif(stage.wanted_files, '{}'), nullif(stage.later_pools, '{}'),
         nullif(array_remove(stage.wanted_files || stage.sample_sha256, NULL), '{}'));
     RETURN true;
 END $$;

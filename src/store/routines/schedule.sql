@@ -1,6 +1,9 @@
 -- What the scheduler sees, and how its decisions are carried out.
 -- The settings pin the plans to the partial indexes, whatever the tables' sizes were when they were planned.
 
+CREATE OR REPLACE FUNCTION sandpool.is_paused(recipe jsonb, node text) RETURNS boolean LANGUAGE sql IMMUTABLE
+RETURN coalesce(recipe -> 'paused_nodes' ? node, false);
+
 -- A slot, with all that the VM driver needs.
 CREATE OR REPLACE FUNCTION sandpool.slot(wanted integer) RETURNS json LANGUAGE plpgsql AS $$
 BEGIN
@@ -10,18 +13,56 @@ BEGIN
         WHERE l.vmid = wanted) r);
 END $$;
 
+-- For a pool that shares: the namespaces that are at their max, and the `depth` that are next in turn, each with the front of
+-- its queue. The first `depth` grants all come from those. The order is that of model/turns.rs.
+CREATE OR REPLACE FUNCTION sandpool.tenants(target sandpool.pools, depth integer) RETURNS json LANGUAGE plpgsql STABLE
+SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = on SET plan_cache_mode = force_generic_plan AS $$
+DECLARE
+    named jsonb := target.recipe #> '{shares,named}';
+    usual jsonb := target.recipe #> '{shares,default}';
+BEGIN
+    RETURN (
+        -- One step through the index for each namespace, however many of its jobs wait.
+        WITH RECURSIVE waiting (name) AS (
+            (SELECT namespace FROM sandpool.stages WHERE pool = target.name AND state = 'waiting' AND hold IS NULL ORDER BY namespace LIMIT 1)
+            UNION ALL
+            SELECT (SELECT namespace FROM sandpool.stages WHERE pool = target.name AND state = 'waiting' AND hold IS NULL
+                    AND namespace > waiting.name ORDER BY namespace LIMIT 1) FROM waiting WHERE name IS NOT NULL),
+        standing AS (
+            SELECT name, sum(waits) > 0 AS waits, sum(leases) AS leases, sum(slots) AS slots, max(turn) AS last_turn FROM (
+                SELECT name, 1 AS waits, 0 AS leases, 0 AS slots, 0 AS turn FROM waiting WHERE name IS NOT NULL
+                UNION ALL
+                SELECT vm_namespace, 0, (status = 'leased')::integer, 1, 0 FROM public.vm_pool_leases
+                WHERE pool_uid = target.uid AND vm_state <> 'absent' AND vm_namespace IS NOT NULL AND problem IS NULL
+                UNION ALL
+                SELECT namespace, 0, 0, 0, turn FROM sandpool.turns WHERE pool_uid = target.uid) parts
+            GROUP BY name),
+        judged AS (
+            SELECT *, coalesce(leases >= (coalesce(named -> name, usual) ->> 'max')::integer, false) AS at_max FROM standing),
+        next AS (
+            SELECT name, leases, slots, last_turn FROM judged WHERE waits AND NOT at_max
+            ORDER BY slots / (coalesce(named -> name, usual) -> 'weight')::float8, last_turn, name LIMIT depth)
+        SELECT json_build_object('at_max', array(SELECT name FROM judged WHERE at_max), 'next', array(
+            SELECT json_build_object('namespace', name, 'standing', to_json(next), 'heads', array(
+                SELECT json_build_object('id', id, 'priority', priority, 'created_at', created_at, 'arrival', arrival)
+                FROM sandpool.stages WHERE pool = target.name AND namespace = next.name AND state = 'waiting' AND hold IS NULL
+                ORDER BY priority DESC, created_at, arrival LIMIT depth)) FROM next)));
+END $$;
+
 -- The front of each queue, and what there is to serve it with. Its cost grows with neither a queue nor a range.
 CREATE OR REPLACE FUNCTION sandpool.queues(depth integer) RETURNS json LANGUAGE plpgsql STABLE
 SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off AS $$
 BEGIN
     RETURN (
         WITH line AS MATERIALIZED (
-            SELECT to_json(p) AS pool, coalesce((recipe -> 'warm')::integer, 0) AS warm,
+            SELECT to_json(p) AS pool, greatest((recipe -> 'warm')::integer, (recipe #> '{autoscale,max}')::integer, 0) AS warm,
+                CASE WHEN recipe ->> 'shares' IS NOT NULL THEN sandpool.tenants(p, depth / 4) END AS tenants,
                 array(SELECT json_build_object('id', id, 'priority', priority, 'created_at', created_at, 'arrival', arrival)
-                      FROM sandpool.stages WHERE pool = p.name AND state = 'waiting' AND hold IS NULL
+                      FROM sandpool.stages WHERE pool = p.name AND state = 'waiting' AND hold IS NULL AND recipe ->> 'shares' IS NULL
                       ORDER BY priority DESC, created_at, arrival LIMIT depth) AS heads,
                 (SELECT count(*) FROM public.vm_pool_leases WHERE pool_uid = p.uid AND status <> 'leased'
-                 AND vm_state IN ('cloning', 'starting', 'ready') AND NOT draining AND vm_revision = p.revision) AS spares,
+                 AND vm_state IN ('cloning', 'starting', 'ready') AND NOT draining AND vm_revision = p.revision
+                 AND NOT sandpool.is_paused(p.recipe, node)) AS spares,
                 (SELECT count(*) FROM (SELECT FROM public.vm_pool_leases WHERE pool_uid = p.uid AND status <> 'leased'
                  AND NOT draining AND vm_state = 'absent' ORDER BY released_at NULLS FIRST, vmid LIMIT depth) first) AS empty
             FROM sandpool.pools p WHERE NOT deleting AND NOT paused AND not_ready IS NULL)
@@ -29,7 +70,7 @@ BEGIN
             SELECT json_build_object('vmid', vmid, 'node', node, 'memory', vm_memory, 'used', status = 'leased' OR vm_state = 'dirty',
                 'age', extract(epoch FROM now() - coalesce(vm_started_at, now())))
             FROM public.vm_pool_leases WHERE vm_state <> 'absent' AND vm_memory IS NOT NULL
-            AND EXISTS (SELECT FROM line WHERE empty > 0 AND cardinality(heads) + warm > spares))));
+            AND EXISTS (SELECT FROM line WHERE empty > 0 AND (cardinality(heads) + warm > spares OR json_array_length(tenants -> 'next') > 0)))));
 END $$;
 
 -- Records the intent to clone onto the slot that has been empty longest. Returns its vmid; null if there is none.
@@ -42,7 +83,7 @@ BEGIN
     ORDER BY released_at NULLS FIRST, vmid LIMIT 1 FOR UPDATE SKIP LOCKED;
     UPDATE public.vm_pool_leases SET vm_state = 'cloning', vm_token = (clone ->> 'token')::uuid, node = clone #>> '{source,node}',
         vm_template = (clone #> '{source,template}')::integer, vm_memory = (clone #> '{source,memory}')::bigint,
-        vm_revision = target.revision, vm_created_at = clock_timestamp(), vm_clone_open = true
+        vm_revision = target.revision, vm_created_at = clock_timestamp(), vm_clone_open = true, vm_namespace = NULL
     WHERE vmid = slot;
     RETURN slot;
 END $$;
@@ -89,7 +130,7 @@ BEGIN
     ELSE
         SELECT vmid INTO slot FROM public.vm_pool_leases WHERE pool_uid = target.uid AND status <> 'leased'
         AND vm_state IN ('cloning', 'starting', 'ready') AND NOT draining AND vm_revision = target.revision
-        AND vmid BETWEEN target.vmid_min AND target.vmid_max
+        AND vmid BETWEEN target.vmid_min AND target.vmid_max AND NOT sandpool.is_paused(target.recipe, node)
         ORDER BY array_position('{ready,starting,cloning}', vm_state), vm_created_at LIMIT 1 FOR UPDATE SKIP LOCKED;
     END IF;
     IF slot IS NULL THEN
@@ -99,9 +140,14 @@ BEGIN
     UPDATE sandpool.stages SET state = 'granted', hold = NULL, lease_id = lease, vmid = slot WHERE id = head.id;
     -- Not now(): the slot may have become free after this transaction began, and history must show no overlap.
     granted_at := clock_timestamp();
+    IF target.recipe ->> 'shares' IS NOT NULL THEN
+        INSERT INTO sandpool.turns VALUES (target.uid, head.namespace, extract(epoch FROM granted_at) * 1e6)
+        ON CONFLICT (pool_uid, namespace) DO UPDATE SET turn = excluded.turn;
+    END IF;
     UPDATE public.vm_pool_leases
     SET status = 'leased', analysis_id = head.analysis_id, guest_type = target.guest_type, acquired_at = granted_at,
         heartbeat_at = granted_at, released_at = NULL, lease_id = lease, stage_id = head.id, needs_agent = head.needs_agent,
+        vm_namespace = head.namespace,
         -- A warm VM whose agent has never been asked is not ready for a command, and gets the full time to become so.
         vm_state = CASE WHEN vm_state = 'ready' AND head.needs_agent AND NOT (vm_ready -> 'agent')::boolean THEN 'starting'
                         ELSE vm_state END,

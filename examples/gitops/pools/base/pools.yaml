@@ -5,9 +5,9 @@ metadata: {name: windows}
 spec:
   guestType: windows
   vmidRange: {min: 9100, max: 9107}
-  # To roll out a new template, commit its vmid here. Delete the old one once status.outdated is 0.
   isolation:
     networks: [{bridge: vmbr9}]
+  # To roll out a new template, commit its vmid here. Delete the old one once status.outdated is 0.
   template: {vmid: 9000}
   readiness: {until: Address}
 ---

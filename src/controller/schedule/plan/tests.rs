@@ -86,3 +86,29 @@ fn planning_again_after_acting_grants_nothing_and_nothing_is_overdrawn() {
         assert_eq!(plan(&queues, &supplies).grants, [], "seed {seed}");
     }
 }
+
+#[test]
+fn a_pool_that_shares_serves_by_weight_up_to_each_max_whatever_the_priorities() {
+    use crate::model::turns::{Shares, Standing};
+    use crate::store::schedule::{Tenant, Tenants};
+    let tenant = |name: &str, slots, priorities: &[i32]| Tenant {
+        namespace: name.into(),
+        standing: Standing { leases: slots, slots, last_turn: 0 },
+        heads: line(1, priorities, 0, 0, 0).heads,
+    };
+    for (sharing, b_has, expected) in [
+        (serde_json::json!({}), 0, "spare:4 spare:14 spare:3 spare:13"),
+        (serde_json::json!({}), 9, "spare:4 spare:3 spare:2 spare:1"),
+        (serde_json::json!({"namespaces": [{"name": "a", "weight": 3}]}), 0, "spare:4 spare:14 spare:3 spare:2"),
+        (
+            serde_json::json!({"default": {"max": 1}, "namespaces": [{"name": "b", "max": 3}]}),
+            1,
+            "spare:4 spare:14 spare:13",
+        ),
+    ] {
+        let next = vec![tenant("a", 0, &[4, 3, 2, 1]), tenant("b", b_has, &[14, 13, 12, 11])];
+        let mut line = Line { tenants: Some(Tenants { next, at_max: Vec::new() }), ..line(1, &[], 9, 0, 0) };
+        line.pool.recipe.shares = Some(Shares::of(&serde_json::from_value(sharing).unwrap()));
+        assert_eq!(outline(&plan(&Queues { lines: vec![line], placed: Vec::new() }, &[supply(99, 9)])), expected);
+    }
+}

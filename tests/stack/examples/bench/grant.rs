@@ -35,14 +35,38 @@ pub async fn measure(args: &Args, report: &mut Report) -> Result<()> {
 
     let many = args.size(100_000, 200);
     let (small, large) = (fill(&stack, 100, 50, 50).await?, fill(&stack, many, many / 2, many / 2).await?);
-    let (mut few_times, mut many_times) = (Vec::new(), Vec::new());
-    for _ in 0..args.size(1000, 4) {
-        few_times.push(grant(&small).await?);
-        many_times.push(grant(&large).await?);
-    }
+    let (few_time, many_time) = medians(args, &small, &large).await?;
     let measure = format!("Grant, {many} slots and {many} waiting, against 100 and 100");
-    report.add(&measure, "ms", percentile(&many_times, 50), percentile(&few_times, 50), Target::AtMostTimes(1.5));
+    report.add(&measure, "ms", many_time, few_time, Target::AtMostTimes(1.5));
+
+    let (one, hundred) = (fill_shared(&stack, 100, 1).await?, fill_shared(&stack, many, 100).await?);
+    let (few_time, many_time) = medians(args, &one, &hundred).await?;
+    let measure = format!("Shared grant, {many} waiting in 100 namespaces, against 100 in one");
+    report.add(&measure, "ms", many_time, few_time, Target::AtMostTimes(2.0));
     Ok(())
+}
+
+async fn medians(args: &Args, first: &PgPool, second: &PgPool) -> Result<(f64, f64)> {
+    let (mut firsts, mut seconds) = (Vec::new(), Vec::new());
+    for _ in 0..args.size(1000, 4) {
+        firsts.push(grant(first).await?);
+        seconds.push(grant(second).await?);
+    }
+    Ok((percentile(&firsts, 50), percentile(&seconds, 50)))
+}
+
+/// A pool of 100 slots that shares, whose leases and waiting stages are spread evenly over the namespaces.
+async fn fill_shared(stack: &Stack, waiting: i32, namespaces: i32) -> Result<PgPool> {
+    let db = fill(stack, 100, waiting, 0).await?;
+    let share = format!(
+        r#"UPDATE sandpool.pools SET namespaces = NULL, recipe = '{{"shares": {{"default": {{"weight": 1}}, "named": {{}}}}}}';
+        UPDATE sandpool.stages SET namespace = 'team-' || id % {namespaces};
+        UPDATE vm_pool_leases SET vm_state = 'ready', vm_namespace = 'team-' || vmid % {namespaces} WHERE status = 'leased'"#
+    );
+    for statement in [share, "VACUUM ANALYZE".into(), "CHECKPOINT".into()] {
+        execute(&db, statement).await?;
+    }
+    Ok(db)
 }
 
 async fn database(stack: &Stack, name: &str, template: &str, settings: &[(&str, &str)]) -> Result<PgPool> {
@@ -105,8 +129,8 @@ async fn grant(db: &PgPool) -> Result<f64> {
         let queues: Value = sqlx::query_scalar("SELECT sandpool.queues(16)").fetch_one(&mut *connection).await?;
         let (line, source) = (&queues["lines"][0], json!({"node": "pve1", "template": 9000, "memory": 1}));
         let clone = json!({"token": uuid::Uuid::new_v4(), "source": source});
-        let decision =
-            json!({"pool": line["pool"]["uid"], "revision": "1", "stage": line["heads"][0]["id"], "clone": clone});
+        let heads = line["tenants"]["next"][0].get("heads").unwrap_or(&line["heads"]);
+        let decision = json!({"pool": line["pool"]["uid"], "revision": "1", "stage": heads[0]["id"], "clone": clone});
         sqlx::query_scalar::<_, Value>("SELECT sandpool.carry_out($1)").bind(decision).fetch_one(&mut *connection).await
     };
     let (millis, granted) = timed(look_and_grant).await;

@@ -1,5 +1,6 @@
 //! Measures sandpool, each figure beside its baseline. Run it with `scripts/bench`.
 
+mod autoscale;
 mod chart;
 mod grant;
 mod latency;
@@ -41,6 +42,7 @@ enum Part {
     Scale,
     Failover,
     Sizing,
+    Autoscale,
     Soak,
 }
 
@@ -64,6 +66,7 @@ async fn main() -> Result<()> {
             Part::Scale => load::scale(&args, &mut report).await?,
             Part::Failover => operations::failover(&args, &mut report).await,
             Part::Sizing => operations::sizing(&args, &mut report).await?,
+            Part::Autoscale => autoscale::measure(&args, &mut report).await?,
             Part::Soak => load::soak(&args, &mut report).await?,
         }
     }

@@ -48,9 +48,9 @@ impl Rig {
     pub async fn until_settled(&self, pool: &str) {
         until("the pool to settle", async || {
             let pool = self.stack.pool(pool).await;
-            let (spec, status) = (&pool["spec"], &pool["status"]);
+            let status = &pool["status"];
             let current = status["observedGeneration"] == pool["metadata"]["generation"];
-            (current && status["free"] == status["capacity"] && status["warm"] == spec["warm"]).then_some(())
+            (current && status["free"] == status["capacity"] && status["warm"] == status["warmTarget"]).then_some(())
         })
         .await;
     }

@@ -153,13 +153,16 @@ fn bad_call(random: &mut Rng) -> (Call, Fault) {
     }
 }
 
-/// Moves the boundary from either side without looking, so admission has overlaps to refuse.
+/// Moves the boundary from either side without looking, so admission has overlaps to refuse. Only Windows may take.
 async fn change_pool(run: &Run, random: &mut Rng) {
     let boundary = random.u32(9116..9132);
-    let (pool, spec) = match random.u8(..6) {
-        0 | 1 => ("windows", json!({"vmidRange": {"max": boundary}})),
+    let paused = NODES[random.usize(..NODES.len())];
+    let (pool, spec) = match random.u8(..9) {
+        0 | 1 => ("windows", json!({"vmidRange": {"max": boundary, "takeFrom": random.bool().then_some(["linux"])}})),
         2 | 3 => ("linux", json!({"vmidRange": {"min": boundary}})),
         4 => ("linux", json!({"template": {"vmid": random.u32(9001..=9002)}})),
+        5 => ("linux", json!({"nodes": NODES.map(|name| json!({"name": name, "paused": name == paused}))})),
+        6 => ("linux", json!({"autoscale": {"max": random.u8(..6)}})),
         _ => ("windows", json!({"warm": random.u8(..6)})),
     };
     if run.stack.patch_pool(pool, json!({"spec": spec})).await.is_ok() {
@@ -167,7 +170,7 @@ async fn change_pool(run: &Run, random: &mut Rng) {
     }
     let Ok(pools) = run.stack.pools().list(&Default::default()).await else { return };
     let [linux, windows] = [0, 1].map(|index| &pools.items[index].data["spec"]["vmidRange"]);
-    if windows["max"].as_u64() >= linux["min"].as_u64() {
+    if windows["max"].as_u64() >= linux["min"].as_u64() && windows["takeFrom"].is_null() {
         run.log().breaches.push(format!("promise 1: admission let {windows} and {linux} overlap"));
     }
 }

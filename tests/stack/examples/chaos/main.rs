@@ -22,6 +22,8 @@ use tokio::time::{sleep, timeout};
 
 const NODES: [&str; 3] = ["pve1", "pve2", "pve3"];
 const CONCURRENT_JOBS: usize = 40;
+/// Of the Windows pool.
+const QUOTA: usize = 12;
 
 /// Runs jobs under faults, and judges the promises by what Proxmox recorded and what workers saw.
 #[derive(Parser)]
@@ -144,7 +146,7 @@ async fn add_pools(stack: &Stack) {
         "isolation": {"networks": [{"bridge": "vmbr9"}]},
         "holds": {"max": 3},
     });
-    let windows = json!({"staleLeaseSeconds": clients::LONG_WINDOW});
+    let windows = json!({"staleLeaseSeconds": clients::LONG_WINDOW, "sharing": {"default": {"max": QUOTA}}});
     let linux = json!({"staleLeaseSeconds": clients::SHORT_WINDOW, "template": {"vmid": 9001}, "readiness": {"until": "Address"}});
     for pool in [pool("windows", 9100, 9123).with(windows), pool("linux", 9124, 9147).with(linux)] {
         let name = stack.create(pool.with(common.clone())).await.expect("a valid pool")["metadata"]["name"].clone();

@@ -117,6 +117,7 @@ impl Guest {
             .with("name", format!("guest-{vmid}"))
             .with("memory", 1024)
             .with("cores", 2)
+            .with("scsi0", format!("ceph:vm-{vmid}-disk-0,size=32G"))
             .with("agent", 1)
             .with("net0", format!("virtio={},bridge=vmbr9", mac(vmid.into())));
         guest.running = true;

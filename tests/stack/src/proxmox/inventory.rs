@@ -96,6 +96,12 @@ impl State {
         if matches!(kind, None | Some("node")) {
             rows.extend(self.nodes.keys().map(|name| self.node_row(name)));
         }
+        let storage = self.settings.storage();
+        if matches!(kind, None | Some("storage")) && self.may(&format!("/storage/{storage}"), "Datastore.Audit") {
+            let (disk, maxdisk) = (self.settings.storage_used << 30, 100u64 << 30);
+            let row = |node| json!({"type": "storage", "node": node, "storage": storage, "status": "available", "disk": disk, "maxdisk": maxdisk});
+            rows.extend(self.nodes.keys().map(row));
+        }
         rows.into()
     }
 
@@ -121,6 +127,9 @@ impl State {
             "node": name,
             "status": if node.up { "online" } else { "offline" },
         });
+        if self.settings.maintenance.contains(name) {
+            row["hastate"] = "maintenance".into();
+        }
         if node.up && self.may("/nodes", "Sys.Audit") {
             row["maxmem"] = (node.memory << 20).into();
             row["mem"] = (node.memory_sampled << 20).into();

@@ -38,6 +38,10 @@ pub struct Settings {
     pub snapshots_can_be_linked: bool,
     /// By node.
     pub storage_outages: BTreeMap<String, Outage>,
+    /// How much of the disks' storage is in use, in percent.
+    pub storage_used: u64,
+    /// The nodes in HA maintenance.
+    pub maintenance: BTreeSet<String>,
     /// ISO images, and disks that belong to no guest.
     pub volumes: BTreeSet<String>,
     /// The shared storages that take ISO images.
@@ -88,6 +92,8 @@ impl Default for Settings {
             shared_storage: true,
             snapshots_can_be_linked: true,
             storage_outages: BTreeMap::new(),
+            storage_used: 10,
+            maintenance: BTreeSet::new(),
             volumes: BTreeSet::new(),
             image_storages: ["discs".into(), "sandpool-iso".into()].into(),
             tamper_with_reads: None,
