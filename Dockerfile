@@ -1,11 +1,12 @@
+# The same files and settings as scripts/image.
 FROM rust:1.95-bookworm AS build
 WORKDIR /source
 COPY . .
-RUN cargo build --locked --release --package sandpool
+RUN scripts/image-root /image "$(scripts/build-release)" /usr/share/ca-certificates/mozilla
 
-FROM debian:bookworm-slim
-COPY --from=build /etc/ssl/certs/ca-certificates.crt /etc/ssl/certs/
-COPY --from=build /source/target/release/sandpool /usr/local/bin/
+FROM scratch
+COPY --from=build /image /
 USER 65532:65532
+ENV PATH=/usr/local/bin
 ENTRYPOINT ["sandpool"]
 CMD ["controller"]

@@ -22,7 +22,7 @@ sandpool_build_guests() {
 sandpool_guests() {
   local wanted=${SANDPOOL_REAL_GUESTS:-auto} prefix why
   # Named after its recipe, so that a change gets a new image.
-  prefix=$SANDPOOL_CACHE/guest-$(cat scripts/build-guest tests/guest/* | sha256sum | cut -c1-12)
+  prefix=$SANDPOOL_CACHE/guest-$(cat scripts/build-guest scripts/debian.sh tests/guest/* | sha256sum | cut -c1-12)
   export SANDPOOL_GUESTS=
   if [[ ! $wanted =~ ^(auto|required|off)$ ]]; then
     echo "SANDPOOL_REAL_GUESTS must be 'auto', 'required' or 'off', not '$wanted'" >&2

@@ -1,8 +1,12 @@
 # shellcheck shell=bash
-# Source this file to put the servers and tools that tests/stack runs on PATH.
+# Source this file from the repository's root to put the servers and tools that tests/stack runs on PATH.
 #
 #   SANDPOOL_SERVERS=path   use the programs already on PATH and install nothing
 #   SANDPOOL_CACHE=DIR      install into DIR
+#   SANDPOOL_KUBERNETES=V   use this version of Kubernetes
+#   SANDPOOL_POSTGRESQL=V   use this version of PostgreSQL
+
+source scripts/debian.sh
 
 # Root runs PostgreSQL as `nobody`, who cannot enter root's home. /var/tmp would be
 # reachable too, but anyone could put programs there first.
@@ -76,13 +80,33 @@ sandpool_use_pypi() {
   export PYTHONPATH=$prefix${PYTHONPATH:+:$PYTHONPATH}
 }
 
+# Puts the program usr/$1 of Debian's packages $2… on PATH, and sets `debian` to where they are unpacked.
+sandpool_use_debian() {
+  local prefix program=$1
+  prefix=$SANDPOOL_CACHE/debian-$({ echo "$*" && cat scripts/debian.sh; } | sha256sum | cut -c1-12)
+  shift
+  sandpool_prepare_cache || return
+  (
+    umask 022
+    flock 9 || exit
+    [[ -e $prefix/.complete ]] && exit
+    echo "Unpacking $* into $prefix" >&2
+    rm -rf "$prefix"
+    debian_unpack "$prefix/debian" "$@" >&2 && debian_wrap "$prefix" "${program##*/}" "$program" && touch "$prefix/.complete"
+  ) 9>"$SANDPOOL_CACHE/lock" || return
+  export PATH=$prefix/bin:$PATH
+  # shellcheck disable=SC2034
+  debian=$prefix/debian
+}
+
 sandpool_servers() {
   local program
   case ${SANDPOOL_SERVERS:-conda} in
     conda)
-      sandpool_use kubernetes-server=1.34.3 kubernetes-client=1.34.3 kubernetes-helm=4.2.0 \
-        etcd=3.4.16 postgresql=17.10 kustomize=5.8.1 lua=5.5.0
+      sandpool_use kubernetes-{server,client}="${SANDPOOL_KUBERNETES:-1.34.3}" kubernetes-helm=4.2.0 \
+        etcd=3.4.16 postgresql="${SANDPOOL_POSTGRESQL:-17.10}" kustomize=5.8.1 lua=5.5.0
       ;;
+    none) ;;
     path)
       for program in etcd kube-apiserver kubectl initdb postgres; do
         if ! type -P "$program" >/dev/null; then

@@ -3,7 +3,7 @@
 use crate::controller::Controller;
 use crate::fleet::connections::Connections;
 use crate::http::access::{Access, callers::Callers};
-use crate::http::certificate::{Keeper, Registration};
+use crate::http::certificate::{Issuer, Keeper, Registration};
 use crate::http::probes::{self, Progress};
 use crate::http::webhook::Webhook;
 use crate::library::Library;
@@ -36,6 +36,9 @@ pub struct Settings {
     /// The APIService to keep a certificate for; without one, no access API is served
     #[arg(long, env = "SANDPOOL_API_SERVICE")]
     api_service: Option<String>,
+    /// Who issues the certificates of the webhook and the access API
+    #[arg(long, env = "SANDPOOL_CERTIFICATES", default_value = "own")]
+    certificates: Issuer,
     /// Where to keep files: file:///FOLDER, or s3://BUCKET/PREFIX with the usual AWS_ variables
     #[arg(long, env = "SANDPOOL_FILES_URL", hide_env_values = true)]
     files_url: Option<String>,
@@ -88,7 +91,8 @@ pub async fn run(settings: Settings, kube: kube::Client, namespace: String, data
             return Ok(());
         };
         let routes = Webhook { kube: kube.clone(), admissions: database.admissions() }.routes();
-        let keeper = Keeper::new(&kube, &namespace, Registration::Webhook(configuration), resync);
+        let keeper =
+            Keeper::new(&kube, &namespace, Registration::Webhook(configuration), settings.certificates, resync);
         keeper.serve(listen(settings.webhook_addr, "--webhook-addr")?, routes, serving, stop).await
     };
     let access = async {
@@ -98,8 +102,8 @@ pub async fn run(settings: Settings, kube: kube::Client, namespace: String, data
             Access { library, connections, reader: database.lazy_reader(), outsider: database.outsider(), metrics }
                 .routes();
         let (callers, unwatched) = (Arc::new(Callers::default()), SetOnce::new());
-        let keeper =
-            Keeper::new(&kube, &namespace, Registration::ApiService(service), resync).admitting(callers.clone());
+        let keeper = Keeper::new(&kube, &namespace, Registration::ApiService(service), settings.certificates, resync)
+            .admitting(callers.clone());
         tokio::select! {
             served = keeper.serve(listen(settings.api_addr, "--api-addr")?, routes, &unwatched, stop) => served,
             () = callers.follow(&kube, resync) => Ok(()),

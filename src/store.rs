@@ -43,8 +43,10 @@ mod tests;
 
 use change::Change;
 use serde::de::DeserializeOwned;
+use sqlx::Connection;
 use sqlx::postgres::{PgArguments, PgConnectOptions, PgPoolOptions};
 use sqlx::{ConnectOptions, PgConnection, PgExecutor, PgPool, Postgres, Row, types::Json};
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -84,7 +86,8 @@ impl Database {
         }
         let options: PgConnectOptions =
             url.parse().map_err(|e| format!("the database URL is invalid ({e}); {cure}"))?;
-        Ok(Self(options.application_name("sandpool").disable_statement_logging()))
+        // PgBouncer refuses a client that sets extra_float_digits, and its default is exact.
+        Ok(Self(options.extra_float_digits(None).application_name("sandpool").disable_statement_logging()))
     }
 
     async fn connect(&self) -> Result<PgConnection> {
@@ -96,12 +99,35 @@ impl Database {
         .await
     }
 
+    /// A pooler that lends a server for each transaction would pass the leader's lock from client to client.
+    /// It gives itself away by serving one client from two processes, or two clients from one.
+    async fn refuse_transaction_pooling(&self) -> Result<()> {
+        let served_by = within(Duration::from_secs(10), async {
+            let mut clients = [self.0.connect().await?, self.0.connect().await?];
+            let mut served_by = [BTreeSet::new(), BTreeSet::new()];
+            for client in [0, 0, 1, 1, 0, 1, 0] {
+                // Not prepared, so that nothing is left on a server that others share.
+                let row = sqlx::raw_sql("SELECT pg_backend_pid()").fetch_one(&mut clients[client]).await?;
+                served_by[client].insert(row.try_get::<i32, _>(0)?);
+            }
+            for client in clients {
+                client.close().await?;
+            }
+            Ok(served_by)
+        });
+        match served_by.await? {
+[first, second] if first.len() == 1 && second.len() == 1 && first != second => Ok(()),
+_ => Err(Error::Unusable("it is reached through transaction pooling, which breaks the leader's lock; set PgBouncer's pool_mode to session, or connect directly".into())),
+}
+    }
+
     pub fn lazy_reader(&self) -> Reader {
         Reader(self.open(4, None))
     }
 
     /// Connections for a command, which fails at once and with the cause where a controller would wait.
     pub async fn reader(&self) -> Result<Reader> {
+        self.refuse_transaction_pooling().await?;
         let migrated = sql!("SELECT to_json(to_regclass('sandpool.lease_history') IS NOT NULL)");
         match fetch::<bool>(&mut self.connect().await?, migrated).await?[..] {
             [true] => Ok(Reader(self.open(1, None))),

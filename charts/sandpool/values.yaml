@@ -1,10 +1,25 @@
 image:
-  # No image is published: build one from the Dockerfile, push it, and name it here.
+  # No image is published: build one with scripts/image or the Dockerfile, push it, and name it here.
   repository: sandpool
   # Default: the chart's appVersion.
   tag: ""
+  # sha256:…, which pins the image whatever its tag says.
+  digest: ""
   pullPolicy: IfNotPresent
   pullSecrets: []
+
+# The objects' names begin with this. Default: the release's name. Choose it when you install: the volumes are named after it.
+fullnameOverride: ""
+# The label app.kubernetes.io/name. Kubernetes does not let it change later.
+nameOverride: ""
+# For every object and pod.
+commonLabels: {}
+
+serviceAccount:
+  create: true
+  # Default: the release's name.
+  name: ""
+  annotations: {}
 
 # One leads. All serve the webhook.
 replicas: 2
@@ -27,8 +42,26 @@ nodeSelector: {}
 tolerations: []
 # Default: replicas prefer different nodes.
 affinity: {}
+# A constraint without a labelSelector counts the controller's pods.
+topologySpreadConstraints: []
+podLabels: {}
 podAnnotations: {}
 priorityClassName: ""
+# As in a pod's spec, and its container's.
+extraVolumes: []
+extraVolumeMounts: []
+# These meet the `restricted` Pod Security level. Set a field to null to leave it out.
+podSecurityContext:
+  runAsNonRoot: true
+  runAsUser: 65532
+  runAsGroup: 65532
+  fsGroup: 65532
+  fsGroupChangePolicy: OnRootMismatch
+  seccompProfile: {type: RuntimeDefault}
+securityContext:
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities: {drop: [ALL]}
 
 database:
   external:
@@ -47,6 +80,22 @@ database:
     storageClassName: ""
     resources:
       requests: {cpu: 100m, memory: 256Mi}
+    nodeSelector: {}
+    tolerations: []
+    affinity: {}
+    priorityClassName: ""
+    podLabels: {}
+    podSecurityContext:
+      runAsNonRoot: true
+      runAsUser: 999
+      runAsGroup: 999
+      fsGroup: 999
+      fsGroupChangePolicy: OnRootMismatch
+      seccompProfile: {type: RuntimeDefault}
+    securityContext:
+      allowPrivilegeEscalation: false
+      readOnlyRootFilesystem: true
+      capabilities: {drop: [ALL]}
 
 # The access API, through which users reach files and history. It needs the API server's aggregation layer.
 api:
@@ -70,6 +119,22 @@ files:
     storageClassName: ""
     # ReadWriteOnce will do for one replica.
     accessMode: ReadWriteMany
+
+# Has cert-manager issue the certificates of the webhook and the access API. Default: the controller issues its own.
+certManager:
+  enabled: false
+  # Such as {kind: ClusterIssuer, name: internal}. It must fill in ca.crt. Default: a CA made for the purpose.
+  issuerRef: {}
+
+# Lets only the controller reach the bundled database, and the database reach nothing.
+networkPolicy:
+  enabled: false
+  # NetworkPolicy peers that may call the webhook and the access API, and that may read /metrics. Default: any.
+  apiServerFrom: []
+  metricsFrom: []
+  # Egress rules for the API server, Proxmox, and any database or S3 server of yours. DNS and the bundled database
+  # are added. Default: the controller may connect anywhere.
+  egress: []
 
 rbac:
   # Adds <release>-view and <release>-edit to Kubernetes' own view, edit and admin roles.

@@ -42,7 +42,16 @@ pub enum Registration {
     ApiService(String),
 }
 
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub enum Issuer {
+    /// The controller issues and renews them, and fills in caBundle
+    Own,
+    /// Something else does, such as cert-manager, and the controller serves what is in the Secrets
+    External,
+}
+
 pub struct Keeper {
+    issuer: Issuer,
     kube: kube::Client,
     secrets: Api<Secret>,
     registration: Registration,
@@ -62,9 +71,15 @@ struct Registered {
 
 impl Keeper {
     /// The certificate is kept in `namespace`, and checked at each `interval`.
-    pub fn new(kube: &kube::Client, namespace: &str, registration: Registration, interval: Duration) -> Self {
+    pub fn new(
+        kube: &kube::Client,
+        namespace: &str,
+        registration: Registration,
+        issuer: Issuer,
+        interval: Duration,
+    ) -> Self {
         let (secrets, callers) = (Api::namespaced(kube.clone(), namespace), Arc::new(NoClientAuth));
-        Self { kube: kube.clone(), secrets, registration, interval, callers, served: None }
+        Self { kube: kube.clone(), secrets, registration, issuer, interval, callers, served: None }
     }
 
     pub fn admitting(self, callers: Arc<dyn ClientCertVerifier>) -> Self {
@@ -152,11 +167,18 @@ impl Keeper {
         let Registered { host, secret: name, .. } = &registered;
         let secret = call(self.secrets.get_opt(name)).await?;
         let stored = secret.as_ref().and_then(Identity::read);
+        if self.issuer == Issuer::External {
+            return stored
+                .with_context(|| format!("the Secret \"{name}\" has no tls.crt and tls.key yet; see its Certificate"));
+        }
         let is_for_host =
             |secret: &Secret| secret.metadata.annotations.as_ref().and_then(|a| a.get(HOST)) == Some(host);
         let identity = match stored {
             Some(stored)
-                if secret.as_ref().is_some_and(is_for_host) && stored.is_young() && self.tls(&stored).is_ok() =>
+                if secret.as_ref().is_some_and(is_for_host)
+                    && !stored.bundle.is_empty()
+                    && stored.is_young()
+                    && self.tls(&stored).is_ok() =>
             {
                 stored
             }
@@ -247,7 +269,7 @@ fn host(configuration: &Configuration) -> Option<String> {
 impl Identity {
     fn read(secret: &Secret) -> Option<Self> {
         let text = |key| String::from_utf8(secret.data.as_ref()?.get(key)?.0.clone()).ok();
-        Some(Self { certificate: text("tls.crt")?, key: text("tls.key")?, bundle: text("ca.crt")? })
+        Some(Self { certificate: text("tls.crt")?, key: text("tls.key")?, bundle: text("ca.crt").unwrap_or_default() })
     }
 
     /// Whether it has over a third of its life left.

@@ -27,8 +27,32 @@ const MISFITS: &str = "
     FROM needed n FULL JOIN present p USING (tab, col)
     WHERE to_regclass('public.' || tab) IS NOT NULL ORDER BY tab, col";
 
+const NEEDED_RIGHTS: &str = "sandpool's user must own both tables and be allowed to create a schema";
+
+/// From PostgreSQL 15 on, only the database's owner may create tables in `public`.
+const MISSING_GRANTS: &str = "
+    SELECT to_json(format('GRANT CREATE ON DATABASE %I TO %I;', current_database(), current_user))
+    WHERE NOT has_database_privilege(current_database(), 'CREATE')
+    UNION ALL
+    SELECT to_json(format('GRANT USAGE, CREATE ON SCHEMA public TO %I;', current_user)) FROM pg_namespace
+    WHERE nspname = 'public' AND NOT (has_schema_privilege(oid, 'USAGE') AND has_schema_privilege(oid, 'CREATE'))";
+
 impl Database {
     pub async fn migrate(&self) -> Result<()> {
+        self.refuse_transaction_pooling().await?;
+        match self.migrate_in_one_transaction().await {
+            Err(Error::Unusable(cause)) if cause.contains(NEEDED_RIGHTS) => {
+                let grants: Vec<String> = fetch(&mut self.connect().await?, sql!(MISSING_GRANTS)).await?;
+                Err(Error::Unusable(match grants.is_empty() {
+                    true => cause,
+                    false => format!("its user lacks a right; as the database's owner, run: {}", grants.join(" ")),
+                }))
+            }
+            outcome => outcome,
+        }
+    }
+
+    async fn migrate_in_one_transaction(&self) -> Result<()> {
         let mut connection = self.connect().await?;
         let mut transaction = within(DEADLINE, connection.begin()).await?;
         within(DEADLINE, sql!("SELECT pg_advisory_xact_lock(1935765092, 4)").execute(&mut *transaction)).await?;
@@ -68,9 +92,7 @@ fn classify(error: MigrateError) -> Error {
             // SQLSTATE classes 23 and 42: the data, the schema or our rights are in the way.
             let code = cause.as_database_error().and_then(|e| e.code());
             if code.is_some_and(|code| code.starts_with("23") || code.starts_with("42")) {
-                Error::Unusable(format!(
-                    "{cause}; sandpool's user must own both tables and be allowed to create a schema"
-                ))
+                Error::Unusable(format!("{cause}; {NEEDED_RIGHTS}"))
             } else {
                 Error::Sql(cause)
             }

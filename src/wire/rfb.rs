@@ -14,6 +14,8 @@ const DEADLINE: Duration = Duration::from_secs(20);
 /// A person may have to type the password.
 const TYPING_TIME: Duration = Duration::from_secs(120);
 
+const PARTING_TIME: Duration = Duration::from_secs(5);
+
 pub trait Stream: AsyncRead + AsyncWrite + Unpin {}
 impl<S: AsyncRead + AsyncWrite + Unpin> Stream for S {}
 
@@ -92,8 +94,12 @@ pub async fn relay(viewer: &mut impl Stream, server: &mut impl Stream) -> Result
     server.write_u8(1).await?;
     let ((mut from_viewer, mut to_viewer), (mut from_server, mut to_server)) =
         (tokio::io::split(viewer), tokio::io::split(server));
-    tokio::select! {
-        copied = tokio::io::copy(&mut from_viewer, &mut to_server) => copied.map(drop),
-        copied = tokio::io::copy(&mut from_server, &mut to_viewer) => copied.map(drop),
-    }
+    let copied = tokio::select! {
+        copied = tokio::io::copy(&mut from_viewer, &mut to_server) => copied,
+        copied = tokio::io::copy(&mut from_server, &mut to_viewer) => copied,
+    };
+    // The viewer's last keys may still be on their way, and the caller may exit next.
+    to_server.shutdown().await?;
+    let _ = timeout(PARTING_TIME, tokio::io::copy(&mut from_server, &mut tokio::io::sink())).await;
+    copied.map(drop)
 }

@@ -102,3 +102,39 @@ async fn the_examples_apply_and_run() {
     let checked = w.sandpool(&["check", "examples"]).await;
     assert_eq!(checked.code, 0, "{checked:?}");
 }
+
+#[tokio::test]
+async fn the_flux_command_builds_the_examples_and_diffs_them() {
+    use serde::Deserialize;
+    let w = World::on(Stack::start_own(BINARY).await, []).await;
+    let documents = |yaml: &str| -> Vec<Value> {
+        serde_yaml::Deserializer::from_str(yaml).map(|document| Value::deserialize(document).unwrap()).collect()
+    };
+    let flux = w.run("flux", &["install", "--export"], "").await.stdout;
+    for crd in documents(&flux) {
+        if ["GitRepository", "Kustomization", "HelmRelease"].contains(&crd["spec"]["names"]["kind"].text()) {
+            w.apply(&crd.to_string()).await.unwrap();
+        }
+    }
+    w.kubectl(&["wait", "crd", "--all", "--for=condition=Established"]).await;
+    w.add_namespace("flux-system").await;
+    w.kubectl(&["apply", "-f", "examples/gitops/flux/sync.yaml"]).await;
+
+    let sync = documents(include_str!("../../examples/gitops/flux/sync.yaml"));
+    for (kustomization, object) in sync[1..].iter().zip(["HelmRelease/flux-system/sandpool", "VmPool/windows"]) {
+        let (name, path) = (kustomization["metadata"]["name"].text(), kustomization["spec"]["path"].text());
+        let flux = async |verb| w.run("flux", &[verb, "kustomization", name, "--path", path], "").await;
+        assert_contains(&flux("diff").await.stdout, &[&format!("{object} created")]);
+        let built = flux("build").await.stdout;
+        let applied =
+            w.run("kubectl", &["apply", "--server-side", "--field-manager=kustomize-controller", "-f-"], &built).await;
+        assert_eq!(applied.code, 0, "{applied:?}");
+        let unchanged = flux("diff").await;
+        assert_eq!((unchanged.code, &*unchanged.stdout), (0, ""), "{}", unchanged.stderr);
+    }
+    w.pool_status("windows", |status| status["warm"] == 4).await;
+    let diff = ["diff", "kustomization", "sandpool-pools", "--path", "examples/gitops/pools/overlays/production"];
+    assert_eq!(w.run("flux", &diff, "").await.code, 0, "the controller's own writes are no drift");
+    w.change_pool("windows", json!({"warm": 1})).await;
+    assert_contains(&w.run("flux", &diff, "").await.stdout, &["VmPool/windows drifted", "spec.warm"]);
+}

@@ -81,3 +81,31 @@ async fn an_emptied_database_destroys_nothing_and_names_what_is_in_the_way() {
     w.run_job("next", "p").await;
     assert!(w.proxmox.guest(vmid).is_some_and(|vm| vm.running));
 }
+
+/// `scripts/check-pod` follows the same page with real pods.
+#[tokio::test]
+async fn the_documented_backup_restores() {
+    let mut w = World::new([pool("p", 9100, 9103)]).await;
+    let follow = async |w: &World, step: usize| {
+        let kubectl = r#"kubectl() { [ "$3" = exec ] || return 0; until [ "$1" = -- ]; do shift; done; shift; "$@"; }"#;
+        let script = format!("{kubectl}\n{}", stack::manual::commands("docs/backup.md", "The bundled database")[step]);
+        let url = reqwest::Url::parse(&w.database_url).unwrap();
+        let server = [
+            ("PGHOST", url.host_str().unwrap()),
+            ("PGPORT", &url.port().unwrap().to_string()),
+            ("PGPASSWORD", url.password().unwrap()),
+        ];
+        let output = w.command("sh").args(["-ec", &script]).envs(server).current_dir(&w.dir).output().await.unwrap();
+        assert!(output.status.success(), "{output:?}");
+    };
+    w.lease("before", "p").await;
+    follow(&w, 0).await;
+    w.lease("after", "p").await;
+    w.controller.kill();
+    follow(&w, 1).await;
+    w.controller.restart();
+    w.failed("after", "VmLost", "restored from a backup").await;
+    w.release("before").await;
+    w.run_job("next", "p").await;
+    w.ends_clean().await;
+}

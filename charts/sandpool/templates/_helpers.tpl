@@ -1,6 +1,15 @@
+{{/* What every object's name begins with. */}}
+{{- define "sandpool.name" -}}
+{{ .Values.fullnameOverride | default .Release.Name }}
+{{- end }}
+
+{{- define "sandpool.serviceAccount" -}}
+{{ .Values.serviceAccount.name | default (include "sandpool.name" .) | quote }}
+{{- end }}
+
 {{/* Takes the root context and a component's name. */}}
 {{- define "sandpool.selector" -}}
-app.kubernetes.io/name: sandpool
+app.kubernetes.io/name: {{ (first .).Values.nameOverride | default "sandpool" | quote }}
 app.kubernetes.io/instance: {{ (first .).Release.Name | quote }}
 app.kubernetes.io/component: {{ last . }}
 {{- end }}
@@ -9,11 +18,37 @@ app.kubernetes.io/component: {{ last . }}
 {{ include "sandpool.selector" . }}
 app.kubernetes.io/version: {{ (first .).Chart.AppVersion | quote }}
 app.kubernetes.io/managed-by: {{ (first .).Release.Service }}
+{{- with (first .).Values.commonLabels }}
+{{ toYaml . }}
+{{- end }}
+{{- end }}
+
+{{/* Takes the root context, a component's name and its values. The selector's labels win. */}}
+{{- define "sandpool.podLabels" -}}
+{{- $selector := include "sandpool.selector" (initial .) | fromYaml }}
+{{- merge $selector (last .).podLabels (first .).Values.commonLabels | toYaml }}
+{{- end }}
+
+{{/* Takes the root context and a component's values. */}}
+{{- define "sandpool.placement" -}}
+{{- $fields := pick (last .) "nodeSelector" "tolerations" "affinity" "priorityClassName" }}
+{{- range $field, $value := set $fields "imagePullSecrets" (first .).Values.image.pullSecrets }}
+{{- if $value }}
+{{ $field }}: {{ toJson $value }}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{/* Takes the root context and a server's name. Has cert-manager say whom to trust there. */}}
+{{- define "sandpool.trust" -}}
+{{- if (first .).Values.certManager.enabled -}}
+annotations: {cert-manager.io/inject-ca-from: {{ (first .).Release.Namespace }}/{{ include "sandpool.name" (first .) }}-{{ last . }}}
+{{- end }}
 {{- end }}
 
 {{/* Takes the root context and a suffix for the name. */}}
 {{- define "sandpool.metadata" -}}
-name: {{ print (first .).Release.Name (last .) | quote }}
+name: {{ print (include "sandpool.name" (first .)) (last .) | quote }}
 labels: {{- include "sandpool.labels" (list (first .) "controller") | nindent 2 }}
 {{- end }}
 
@@ -22,16 +57,11 @@ namespace: {{ (first .).Release.Namespace | quote }}
 {{ include "sandpool.metadata" . }}
 {{- end }}
 
-{{- define "sandpool.restricted" -}}
-securityContext:
-  allowPrivilegeEscalation: false
-  readOnlyRootFilesystem: true
-  capabilities: {drop: [ALL]}
-{{- end }}
-
 {{- define "sandpool.container" -}}
-image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
-imagePullPolicy: {{ .Values.image.pullPolicy }}
+{{- $image := .Values.image }}
+{{- $digest := and $image.digest (print "@" $image.digest) -}}
+image: {{ print $image.repository ":" ($image.tag | default .Chart.AppVersion) $digest | quote }}
+imagePullPolicy: {{ $image.pullPolicy }}
 resources: {{- toYaml .Values.resources | nindent 2 }}
-{{ include "sandpool.restricted" . }}
+securityContext: {{ toJson .Values.securityContext }}
 {{- end }}

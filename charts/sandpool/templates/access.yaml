@@ -14,11 +14,12 @@ kind: APIService
 metadata:
   name: v1alpha1.access.sandpool.dev
   labels: {{- include "sandpool.labels" (list . "controller") | nindent 4 }}
+  {{- include "sandpool.trust" (list . "access") | nindent 2 }}
 spec:
   group: access.sandpool.dev
   version: v1alpha1
   groupPriorityMinimum: 100
   versionPriority: 100
-  # The controller adds its CA.
-  service: {name: {{ .Release.Name }}-access, namespace: {{ .Release.Namespace | quote }}, port: 8443}
+  # The controller or cert-manager adds the CA.
+  service: {name: {{ include "sandpool.name" . }}-access, namespace: {{ .Release.Namespace | quote }}, port: 8443}
 {{- end }}

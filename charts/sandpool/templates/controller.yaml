@@ -1,7 +1,7 @@
 {{- $external := .Values.database.external }}
 {{- $s3 := .Values.files.s3 }}
 {{- $volume := .Values.files.volume }}
-{{- $claim := $volume.existingClaim | default (and $volume.size (print .Release.Name "-files")) }}
+{{- $claim := $volume.existingClaim | default (and $volume.size (print (include "sandpool.name" .) "-files")) }}
 apiVersion: apps/v1
 kind: Deployment
 metadata: {{- include "sandpool.namespaced" (list . "") | nindent 2 }}
@@ -17,25 +17,21 @@ spec:
     matchLabels: {{- include "sandpool.selector" (list . "controller") | nindent 6 }}
   template:
     metadata:
-      labels: {{- include "sandpool.labels" (list . "controller") | nindent 8 }}
+      labels: {{- include "sandpool.podLabels" (list . "controller" .Values) | nindent 8 }}
+        app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
+        app.kubernetes.io/managed-by: {{ .Release.Service }}
       {{- with .Values.podAnnotations }}
       annotations: {{- toYaml . | nindent 8 }}
       {{- end }}
     spec:
-      serviceAccountName: {{ .Release.Name | quote }}
+      serviceAccountName: {{ include "sandpool.serviceAccount" . }}
       # Links to a Service named sandpool would be SANDPOOL_* variables.
       enableServiceLinks: false
-      securityContext:
-        runAsNonRoot: true
-        runAsUser: 65532
-        runAsGroup: 65532
-        fsGroup: 65532
-        fsGroupChangePolicy: OnRootMismatch
-        seccompProfile: {type: RuntimeDefault}
+      securityContext: {{ toJson .Values.podSecurityContext }}
       {{- if not $external.secretName }}
       initContainers:
         - name: database-password
-          args: [database-password, --namespace, {{ .Release.Namespace | quote }}, {{ .Release.Name }}-postgresql]
+          args: [database-password, --namespace, {{ .Release.Namespace | quote }}, {{ include "sandpool.name" . }}-postgresql]
           {{- include "sandpool.container" . | nindent 10 }}
       {{- end }}
       containers:
@@ -46,7 +42,7 @@ spec:
             - {name: SANDPOOL_NAMESPACE, value: {{ .Release.Namespace | quote }}}
             - {name: SANDPOOL_HTTP_ADDR, value: "{{ .Values.controller.listenAddress }}:8080"}
             - {name: SANDPOOL_WEBHOOK_ADDR, value: "{{ .Values.controller.listenAddress }}:9443"}
-            - {name: SANDPOOL_WEBHOOK_CONFIGURATION, value: {{ .Release.Name | quote }}}
+            - {name: SANDPOOL_WEBHOOK_CONFIGURATION, value: {{ include "sandpool.name" . | quote }}}
             - {name: SANDPOOL_LOG_FORMAT, value: {{ .Values.controller.logFormat }}}
             - {name: SANDPOOL_LOG_LEVEL, value: {{ .Values.controller.logLevel }}}
             - {name: SANDPOOL_HISTORY_DAYS, value: {{ .Values.controller.historyDays | quote }}}
@@ -56,10 +52,10 @@ spec:
                 secretKeyRef: {name: {{ $external.secretName | quote }}, key: {{ $external.secretKey | quote }}}
             {{- else }}
             - name: SANDPOOL_DATABASE_URL
-              value: postgres://sandpool@{{ .Release.Name }}-postgresql.{{ .Release.Namespace }}.svc:5432/sandpool
+              value: postgres://sandpool@{{ include "sandpool.name" . }}-postgresql.{{ .Release.Namespace }}.svc:5432/sandpool
             - name: PGPASSWORD
               valueFrom:
-                secretKeyRef: {name: {{ .Release.Name }}-postgresql, key: password}
+                secretKeyRef: {name: {{ include "sandpool.name" . }}-postgresql, key: password}
             {{- end }}
             {{- if $external.tlsSecretName }}
             {{- $_ := required "database.external.tlsSecretName needs database.external.secretName" $external.secretName }}
@@ -69,6 +65,9 @@ spec:
             {{- if .Values.api.enabled }}
             - {name: SANDPOOL_API_ADDR, value: "{{ .Values.controller.listenAddress }}:8443"}
             - {name: SANDPOOL_API_SERVICE, value: v1alpha1.access.sandpool.dev}
+            {{- end }}
+            {{- if .Values.certManager.enabled }}
+            - {name: SANDPOOL_CERTIFICATES, value: external}
             {{- end }}
             - {name: SANDPOOL_MAX_FILE_BYTES, value: {{ .Values.files.maxBytes | int64 | quote }}}
             {{- if $claim }}
@@ -113,6 +112,9 @@ spec:
             {{- if $claim }}
             - {name: files, mountPath: /var/lib/sandpool}
             {{- end }}
+            {{- range .Values.extraVolumeMounts }}
+            - {{ toJson . }}
+            {{- end }}
       volumes:
         - {name: tmp, emptyDir: {}}
         {{- if $external.tlsSecretName }}
@@ -123,9 +125,10 @@ spec:
         - name: files
           persistentVolumeClaim: {claimName: {{ quote $claim }}}
         {{- end }}
-      {{- if .Values.affinity }}
-      affinity: {{- toYaml .Values.affinity | nindent 8 }}
-      {{- else }}
+        {{- range .Values.extraVolumes }}
+        - {{ toJson . }}
+        {{- end }}
+      {{- if not .Values.affinity }}
       affinity:
         podAntiAffinity:
           preferredDuringSchedulingIgnoredDuringExecution:
@@ -135,12 +138,14 @@ spec:
                 labelSelector:
                   matchLabels: {{- include "sandpool.selector" (list . "controller") | nindent 20 }}
       {{- end }}
-      {{- $placement := pick .Values "nodeSelector" "tolerations" "priorityClassName" }}
-      {{- range $field, $value := set $placement "imagePullSecrets" .Values.image.pullSecrets }}
-      {{- if $value }}
-      {{ $field }}: {{ toJson $value }}
+      {{- with .Values.topologySpreadConstraints }}
+      topologySpreadConstraints:
+        {{- $own := dict "matchLabels" (include "sandpool.selector" (list $ "controller") | fromYaml) }}
+        {{- range . }}
+        - {{ set (deepCopy .) "labelSelector" (.labelSelector | default $own) | toJson }}
+        {{- end }}
       {{- end }}
-      {{- end }}
+      {{- include "sandpool.placement" (list . .Values) | indent 6 }}
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget
@@ -163,15 +168,16 @@ spec:
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingWebhookConfiguration
 metadata: {{- include "sandpool.metadata" (list . "") | nindent 2 }}
+  {{- include "sandpool.trust" (list . "webhook") | nindent 2 }}
 webhooks:
   - name: vmpools.sandpool.dev
     admissionReviewVersions: [v1]
     failurePolicy: Fail
     sideEffects: NoneOnDryRun
     timeoutSeconds: 15
-    # The controller adds its CA here.
+    # The controller or cert-manager adds the CA here.
     clientConfig:
-      service: {name: {{ .Release.Name | quote }}, namespace: {{ .Release.Namespace | quote }}, port: 9443, path: /validate/vmpool}
+      service: {name: {{ include "sandpool.name" . | quote }}, namespace: {{ .Release.Namespace | quote }}, port: 9443, path: /validate/vmpool}
     rules:
       - {apiGroups: [sandpool.dev], apiVersions: [v1alpha1], resources: [vmpools], operations: [CREATE, UPDATE]}
     # So that finalizers and annotations can change while the controller is down.

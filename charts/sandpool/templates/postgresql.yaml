@@ -3,7 +3,7 @@
 apiVersion: v1
 kind: Service
 metadata:
-  name: {{ .Release.Name }}-postgresql
+  name: {{ include "sandpool.name" . }}-postgresql
   namespace: {{ .Release.Namespace | quote }}
   labels: {{- include "sandpool.labels" (list . "postgresql") | nindent 4 }}
 spec:
@@ -14,11 +14,11 @@ spec:
 apiVersion: apps/v1
 kind: StatefulSet
 metadata:
-  name: {{ .Release.Name }}-postgresql
+  name: {{ include "sandpool.name" . }}-postgresql
   namespace: {{ .Release.Namespace | quote }}
   labels: {{- include "sandpool.labels" (list . "postgresql") | nindent 4 }}
 spec:
-  serviceName: {{ .Release.Name }}-postgresql
+  serviceName: {{ include "sandpool.name" . }}-postgresql
   replicas: 1
   persistentVolumeClaimRetentionPolicy: {whenDeleted: Retain, whenScaled: Retain}
   selector:
@@ -26,30 +26,22 @@ spec:
   template:
     metadata:
       # No version label: upgrading sandpool is no reason to restart its database.
-      labels: {{- include "sandpool.selector" (list . "postgresql") | nindent 8 }}
+      labels: {{- include "sandpool.podLabels" (list . "postgresql" $bundled) | nindent 8 }}
     spec:
       automountServiceAccountToken: false
-      {{- with .Values.image.pullSecrets }}
-      imagePullSecrets: {{ toJson . }}
-      {{- end }}
-      securityContext:
-        runAsNonRoot: true
-        runAsUser: 999
-        runAsGroup: 999
-        fsGroup: 999
-        fsGroupChangePolicy: OnRootMismatch
-        seccompProfile: {type: RuntimeDefault}
+      {{- include "sandpool.placement" (list . $bundled) | indent 6 }}
+      securityContext: {{ toJson $bundled.podSecurityContext }}
       containers:
         - name: postgresql
           image: {{ $bundled.image | quote }}
           resources: {{- toYaml $bundled.resources | nindent 12 }}
-          {{- include "sandpool.restricted" . | nindent 10 }}
+          securityContext: {{ toJson $bundled.securityContext }}
           env:
             - {name: POSTGRES_USER, value: sandpool}
             - {name: POSTGRES_DB, value: sandpool}
             - name: POSTGRES_PASSWORD
               valueFrom:
-                secretKeyRef: {name: {{ .Release.Name }}-postgresql, key: password}
+                secretKeyRef: {name: {{ include "sandpool.name" . }}-postgresql, key: password}
             # A folder of its own, since the volume's root belongs to root.
             - {name: PGDATA, value: /var/lib/postgresql/data/pgdata}
           ports:

@@ -1,6 +1,15 @@
+{{- $trust := .Values.certManager.enabled | ternary "[get]" "[get, patch]" }}
+{{- if .Values.serviceAccount.create }}
 apiVersion: v1
 kind: ServiceAccount
-metadata: {{- include "sandpool.namespaced" (list . "") | nindent 2 }}
+metadata:
+  name: {{ include "sandpool.serviceAccount" . }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{- include "sandpool.labels" (list . "controller") | nindent 4 }}
+  {{- with .Values.serviceAccount.annotations }}
+  annotations: {{ toJson . }}
+  {{- end }}
+{{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -14,10 +23,10 @@ rules:
   - {apiGroups: [events.k8s.io], resources: [events], verbs: [create]}
   - apiGroups: [admissionregistration.k8s.io]
     resources: [validatingwebhookconfigurations]
-    resourceNames: [{{ .Release.Name | quote }}]
-    verbs: [get, patch]
+    resourceNames: [{{ include "sandpool.name" . | quote }}]
+    verbs: {{ $trust }}
   {{- if .Values.api.enabled }}
-  - {apiGroups: [apiregistration.k8s.io], resources: [apiservices], resourceNames: [v1alpha1.access.sandpool.dev], verbs: [get, patch]}
+  - {apiGroups: [apiregistration.k8s.io], resources: [apiservices], resourceNames: [v1alpha1.access.sandpool.dev], verbs: {{ $trust }}}
   # Kubernetes says there how to recognise its API server.
   - {apiGroups: [""], resources: [configmaps], resourceNames: [extension-apiserver-authentication], verbs: [get]}
   {{- end }}
@@ -28,13 +37,15 @@ metadata: {{- include "sandpool.namespaced" (list . "-controller") | nindent 2 }
 rules:
   # A pool may name any Secret here, and RBAC cannot limit create by name.
   - {apiGroups: [""], resources: [secrets], verbs: [get, create]}
-  - {apiGroups: [""], resources: [secrets], resourceNames: [{{ .Release.Name }}-webhook-tls, {{ .Release.Name }}-access-tls], verbs: [update]}
+  {{- if not .Values.certManager.enabled }}
+  - {apiGroups: [""], resources: [secrets], resourceNames: [{{ include "sandpool.name" . }}-webhook-tls, {{ include "sandpool.name" . }}-access-tls], verbs: [update]}
+  {{- end }}
 {{- range $kind, $metadata := dict "ClusterRole" "sandpool.metadata" "Role" "sandpool.namespaced" }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: {{ $kind }}Binding
 metadata: {{- include $metadata (list $ "-controller") | nindent 2 }}
-roleRef: {apiGroup: rbac.authorization.k8s.io, kind: {{ $kind }}, name: {{ $.Release.Name }}-controller}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: {{ $kind }}, name: {{ include "sandpool.name" $ }}-controller}
 subjects:
-  - {kind: ServiceAccount, name: {{ $.Release.Name | quote }}, namespace: {{ $.Release.Namespace | quote }}}
+  - {kind: ServiceAccount, name: {{ include "sandpool.serviceAccount" $ }}, namespace: {{ $.Release.Namespace | quote }}}
 {{- end }}

@@ -1,5 +1,6 @@
-//! etcd, the API server and the controller manager. There is no kubelet, so no pod runs.
+//! etcd, the API server and the controller manager. No pod runs unless a [node](crate::node) joins.
 
+use crate::node;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -47,15 +48,18 @@ const API_SERVER: &[&str] = &[
     "--requestheader-username-headers=X-Remote-User",
     "--requestheader-group-headers=X-Remote-Group",
     "--requestheader-extra-headers-prefix=X-Remote-Extra-",
+    "--permit-address-sharing",
+];
+
+const WITHOUT_A_NODE: &[&str] = &[
     // Endpoints may not hold a loopback address.
     "--endpoint-reconciler-type=none",
-    "--permit-address-sharing",
     // The rest only shortens start-up.
     "--profiling=false",
     "--enable-priority-and-fairness=false",
     "--runtime-config=autoscaling/v1=false,autoscaling/v2=false,batch/v1=false,\
      certificates.k8s.io/v1=false,flowcontrol.apiserver.k8s.io/v1=false,node.k8s.io/v1=false,\
-     resource.k8s.io/v1=false,storage.k8s.io/v1=false",
+     storage.k8s.io/v1=false",
     "--disable-admission-plugins=CertificateApproval,CertificateSigning,\
      CertificateSubjectRestriction,DefaultIngressClass,DefaultStorageClass,LimitRanger,\
      MutatingAdmissionWebhook,PersistentVolumeClaimResize,Priority,ResourceQuota,RuntimeClass,\
@@ -71,7 +75,7 @@ const CONTROLLER_MANAGER: &[&str] = &[
 
 pub(crate) struct Kubernetes {
     pub kubeconfig: PathBuf,
-    addr: SocketAddr,
+    pub addr: SocketAddr,
     controller_manager: OnceLock<Process>,
     api_server: Process,
     _etcd: Process,
@@ -81,6 +85,14 @@ pub(crate) struct Kubernetes {
 
 impl Kubernetes {
     pub async fn start(scratch: &Arc<Scratch>, network: &Arc<Network>) -> Self {
+        let (address, services) = (
+            format!("--advertise-address={}", network.ip),
+            format!("--service-cluster-ip-range={}", network.service_range()),
+        );
+        Self::start_with(scratch, network, &[WITHOUT_A_NODE, &[&address, &services]].concat()).await
+    }
+
+    pub async fn start_with(scratch: &Arc<Scratch>, network: &Arc<Network>, flags: &[&str]) -> Self {
         let etcd = spawn(scratch, "etcd", ETCD);
         let (addr, token) = (network.free_addr(), secret());
         write_credentials(scratch, network, &token).expect("cannot make keys");
@@ -89,14 +101,9 @@ impl Kubernetes {
         // If the API server's first dial fails, it backs off for a second.
         let socket = scratch.dir.join("etcd:0");
         etcd.until("etcd to listen", async || socket.exists().then_some(())).await;
-        let place = [
-            &*format!("--bind-address={}", addr.ip()),
-            &format!("--advertise-address={}", addr.ip()),
-            &format!("--secure-port={}", addr.port()),
-            &format!("--service-cluster-ip-range={}", network.service_range()),
-        ];
+        let place = [&*format!("--bind-address={}", addr.ip()), &format!("--secure-port={}", addr.port())];
         let kubernetes = Self {
-            api_server: spawn(scratch, "kube-apiserver", &[API_SERVER, &place].concat()),
+            api_server: spawn(scratch, "kube-apiserver", &[API_SERVER, &place, flags].concat()),
             kubeconfig,
             addr,
             controller_manager: OnceLock::new(),
@@ -131,7 +138,7 @@ impl Kubernetes {
     }
 }
 
-fn spawn(scratch: &Scratch, program: &str, args: &[&str]) -> Process {
+pub(crate) fn spawn(scratch: &Scratch, program: &str, args: &[&str]) -> Process {
     let mut command = Command::new(program);
     // ETCD_* variables would change etcd's settings, and a proxy's would divert webhooks.
     command.env_clear();
@@ -144,7 +151,7 @@ fn spawn(scratch: &Scratch, program: &str, args: &[&str]) -> Process {
 }
 
 fn write_credentials(scratch: &Scratch, network: &Network, token: &str) -> anyhow::Result<()> {
-    let identity = Identity::issue(network.ip)?;
+    let identity = Identity::issue_for(&[&network.ip.to_string(), node::API_SERVER, node::KUBERNETES_SERVICE])?;
     scratch.write("ca.crt", &identity.ca);
     scratch.write("apiserver.crt", &identity.certificate);
     scratch.write("apiserver.key", &identity.key);

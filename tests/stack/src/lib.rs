@@ -12,7 +12,9 @@ mod install;
 pub mod judge;
 mod kubernetes;
 pub mod manifests;
+pub mod manual;
 mod network;
+pub mod node;
 mod objects;
 mod postgres;
 mod process;
@@ -35,7 +37,9 @@ use serde_json::json;
 pub use access::{ACCESS, FileStore};
 pub use board::Board;
 pub use controller::Controller;
+pub use postgres::Pooler;
 pub use programs::Output;
+pub use tls::Identity;
 pub use wait::{until, until_within};
 
 use kubernetes::Kubernetes;
@@ -91,6 +95,12 @@ pub fn sha256(content: impl AsRef<[u8]>) -> String {
     hex::encode(aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, content.as_ref()))
 }
 
+enum ApiServer {
+    Borrowed,
+    Own,
+    ForANode,
+}
+
 const TIB: u64 = 1024 * 1024;
 const NODES: [(&str, u64); 3] = [("pve1", TIB), ("pve2", TIB), ("pve3", TIB)];
 
@@ -102,27 +112,28 @@ impl Stack {
 
     /// The same, with an API server that no test has used or will use: one that has no CRDs, or whose roles may change.
     pub async fn start_own(binary: impl AsRef<Path>) -> Self {
-        Self::assemble(binary.as_ref(), &NODES, false).await
+        Self::assemble(binary.as_ref(), &NODES, ApiServer::Own).await
     }
 
     /// Starts a stack with these Proxmox nodes, each a name and its memory in MiB.
     /// The first holds the templates 9000 and 9001.
     pub async fn start_with(binary: impl AsRef<Path>, nodes: &[(&str, u64)]) -> Self {
-        let stack = Self::assemble(binary.as_ref(), nodes, true).await;
+        let stack = Self::assemble(binary.as_ref(), nodes, ApiServer::Borrowed).await;
         let forgotten = async || (!stack.try_pool().await.is_err_and(|error| error.contains("webhook"))).then_some(());
         until("the last test's webhook to be forgotten", forgotten).await;
         stack
     }
 
-    async fn assemble(binary: &Path, nodes: &[(&str, u64)], borrows: bool) -> Self {
+    async fn assemble(binary: &Path, nodes: &[(&str, u64)], api_server: ApiServer) -> Self {
         let (network, scratch) = (Arc::new(Network::claim()), Arc::new(Scratch::new()));
         let kubernetes = async {
-            match borrows {
-                true => {
+            match api_server {
+                ApiServer::Borrowed => {
                     let loan = Loan::take().await;
                     (loan.0.clone(), Some(loan))
                 }
-                false => (Arc::new(Kubernetes::start(&scratch, &network).await), None),
+                ApiServer::Own => (Arc::new(Kubernetes::start(&scratch, &network).await), None),
+                ApiServer::ForANode => (Arc::new(node::start_api_server(&scratch, &network).await), None),
             }
         };
         // Boxed, to keep the future of every test that calls this small.

@@ -101,7 +101,37 @@ fn hand_over(path: &Path) {
     chown(path, id, id).expect("cannot give a file to PostgreSQL's user");
 }
 
+/// PgBouncer, with its stock settings but for the mode.
+pub struct Pooler {
+    pub url: String,
+    _process: Process,
+}
+
 impl Stack {
+    pub async fn pooler(&self, mode: &str) -> Pooler {
+        let (addr, direct) = (self.free_addr(), self.postgres.options());
+        let (host, port) = (direct.get_host(), direct.get_port());
+        let password = self.database_url.split([':', '@']).nth(2).expect("the URL has a password");
+        let users = self.scratch.write("postgres/users", &format!(r#""sandpool" "{password}""#));
+        let settings = format!(
+            "[databases]\n* = host={host} port={port}\n[pgbouncer]\npool_mode = {mode}\nauth_file = {}\n\
+             listen_addr = {}\nlisten_port = {}\nunix_socket_dir =\n",
+            users.display(),
+            addr.ip(),
+            addr.port()
+        );
+        let settings = self.scratch.write("postgres/pgbouncer.ini", &settings);
+        [&users, &settings].into_iter().for_each(|file| hand_over(file));
+        let mut command = Command::new("pgbouncer");
+        if let Some(id) = unprivileged_id() {
+            command.uid(id).gid(id);
+        }
+        command.arg(settings);
+        let process = Process::spawn(command, self.scratch.program_group(), self.dir.join("pgbouncer.log"));
+        process.until("PgBouncer to listen", async || tokio::net::TcpStream::connect(addr).await.ok()).await;
+        Pooler { url: self.database_url.replace(&format!("{host}:{port}"), &addr.to_string()), _process: process }
+    }
+
     /// Stops PostgreSQL with no checkpoint, so that the next start is a crash recovery.
     pub async fn stop_postgres(&self) {
         self.postgres.process.signal(Signal::QUIT);

@@ -48,6 +48,7 @@ pub use guest::{Action, Actor, Entry, Guest, Runs};
 use listener::{Authority, Listener};
 pub use machines::Host;
 pub use qemu::has_kvm;
+pub(crate) use qemu::image;
 pub use settings::Settings;
 use state::{Cluster, State};
 pub use storage::Outage;

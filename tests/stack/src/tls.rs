@@ -5,7 +5,7 @@ use std::net::Ipv4Addr;
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
 
 /// A server certificate, its key and the CA that signed it, as PEM.
-pub(crate) struct Identity {
+pub struct Identity {
     pub ca: String,
     pub certificate: String,
     pub key: String,
@@ -13,7 +13,13 @@ pub(crate) struct Identity {
 
 impl Identity {
     pub fn issue(ip: Ipv4Addr) -> Result<Self, rcgen::Error> {
-        Self::signed(CertificateParams::new([ip.to_string()])?, &authority()?)
+        Self::issue_for(&[&ip.to_string()])
+    }
+
+    /// For these addresses and names.
+    pub fn issue_for(names: &[&str]) -> Result<Self, rcgen::Error> {
+        let names: Vec<_> = names.iter().map(|name| name.to_string()).collect();
+        Self::signed(CertificateParams::new(names)?, &authority()?)
     }
 
     /// With these common names, from one CA.

@@ -57,6 +57,29 @@ spec:
           spec:
             description: Which vmids the pool may use, and what it clones onto them.
             properties:
+              autoscale:
+                description: 'Lets the number of warm VMs follow the arrivals: up at once, down slowly. `warm` is then a further floor.'
+                nullable: true
+                properties:
+                  max:
+                    description: The most that a burst brings about.
+                    format: int32
+                    maximum: 100000.0
+                    minimum: 0.0
+                    type: integer
+                  min:
+                    default: 0
+                    description: The warm VMs of a quiet pool.
+                    format: int32
+                    maximum: 100000.0
+                    minimum: 0.0
+                    type: integer
+                required:
+                - max
+                type: object
+                x-kubernetes-validations:
+                - message: min must not be greater than max; swap them
+                  rule: self.min <= self.max
               guest:
                 description: What sandpool may count on inside the guests.
                 nullable: true
@@ -195,6 +218,9 @@ spec:
                       maxLength: 63
                       pattern: ^[A-Za-z0-9]([-A-Za-z0-9]*[A-Za-z0-9])?$
                       type: string
+                    paused:
+                      description: It gets no new VMs and loses its warm ones, as in HA maintenance. Its leases finish.
+                      type: boolean
                     template:
                       description: This node's own copy of the template, for local storage. Without it, the pool's template must be on shared storage.
                       nullable: true
@@ -292,6 +318,80 @@ spec:
                     - Address
                     type: string
                 type: object
+              reserve:
+                description: The memory and storage that the pool leaves free on each node.
+                nullable: true
+                properties:
+                  memoryMiB:
+                    default: 0
+                    description: No VM is made on a node that would then have less memory free.
+                    format: int32
+                    maximum: 2147483647.0
+                    minimum: 0.0
+                    type: integer
+                  storagePercent:
+                    default: 0
+                    description: No VM is made while less than this share of the template's storage is free.
+                    format: int32
+                    maximum: 99.0
+                    minimum: 0.0
+                    type: integer
+                type: object
+              sharing:
+                description: 'Serves the waiting namespace that has the fewest VMs per weight. Default: one queue for all, by priority and age.'
+                nullable: true
+                properties:
+                  default:
+                    description: For each namespace, as far as `namespaces` does not say otherwise.
+                    nullable: true
+                    properties:
+                      max:
+                        description: 'The most VMs that a namespace may have at once, kept and held ones included. Default: no limit.'
+                        format: int32
+                        maximum: 100000.0
+                        minimum: 0.0
+                        nullable: true
+                        type: integer
+                      weight:
+                        description: 'Namespaces that wait get VMs in proportion to this. Default: 1.'
+                        format: int32
+                        maximum: 1000.0
+                        minimum: 1.0
+                        nullable: true
+                        type: integer
+                    type: object
+                  namespaces:
+                    description: The namespaces that differ from the default.
+                    items:
+                      properties:
+                        max:
+                          description: 'The most VMs that a namespace may have at once, kept and held ones included. Default: no limit.'
+                          format: int32
+                          maximum: 100000.0
+                          minimum: 0.0
+                          nullable: true
+                          type: integer
+                        name:
+                          description: The namespace.
+                          maxLength: 63
+                          pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                          type: string
+                        weight:
+                          description: 'Namespaces that wait get VMs in proportion to this. Default: 1.'
+                          format: int32
+                          maximum: 1000.0
+                          minimum: 1.0
+                          nullable: true
+                          type: integer
+                      required:
+                      - name
+                      type: object
+                    maxItems: 256
+                    type: array
+                    x-kubernetes-validations:
+                    - message: each namespace may be listed once
+                      rule: self.all(a, self.exists_one(b, b.name == a.name))
+                type: object
               staleLeaseSeconds:
                 description: 'A worker that sends no heartbeat for this long loses its lease. Default: 600 for `linux`, otherwise 1800.'
                 format: int32
@@ -332,6 +432,14 @@ spec:
                     maximum: 999999999.0
                     minimum: 100.0
                     type: integer
+                  takeFrom:
+                    description: The pools whose ranges this one may overlap, so that one commit can move a boundary. It gets each vmid once the other has dropped it and it is clean.
+                    items:
+                      maxLength: 253
+                      pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                      type: string
+                    maxItems: 16
+                    type: array
                 required:
                 - max
                 - min
@@ -402,7 +510,7 @@ spec:
                 format: int32
                 type: integer
               conditions:
-                description: '`Ready`: the pool is sound. `Stalled`: a person must act. `Saturated`: over 80% is leased and jobs wait. `Degraded`: slots are blocked, a node is down or provisioning keeps failing.'
+                description: '`Ready`: the pool is sound. `Stalled`: a person must act. `Saturated`: over 80% is leased and jobs wait. `Degraded`: slots are blocked, a node is down or provisioning keeps failing. `Reconciling`: it waits for vmids from a pool in `takeFrom`.'
                 items:
                   description: Condition contains details for one aspect of the current state of this API Resource.
                   properties:
@@ -457,6 +565,67 @@ spec:
                 description: Slots under lease, draining ones included.
                 format: int32
                 type: integer
+              namespaces:
+                description: The 50 namespaces that use the pool most.
+                items:
+                  properties:
+                    leased:
+                      description: Its leases, kept and held ones included.
+                      format: int32
+                      type: integer
+                    name:
+                      description: The namespace.
+                      type: string
+                    queued:
+                      description: Its jobs that wait.
+                      format: int32
+                      type: integer
+                  required:
+                  - leased
+                  - name
+                  - queued
+                  type: object
+                type: array
+              nodes:
+                description: The pool's nodes, and any other that has its VMs.
+                items:
+                  properties:
+                    leased:
+                      default: 0
+                      description: Those of them that are leased.
+                      format: int32
+                      type: integer
+                    memoryMiB:
+                      description: The node's memory, if the token may read it.
+                      format: int64
+                      nullable: true
+                      type: integer
+                    name:
+                      default: ''
+                      description: The node.
+                      type: string
+                    state:
+                      default: Unused
+                      description: '`Active`, `Paused`, `Maintenance`, `Down`, or `Unused` for one that is not among the pool''s nodes just now.'
+                      enum:
+                      - Active
+                      - Paused
+                      - Maintenance
+                      - Down
+                      - Unused
+                      type: string
+                    vmMemoryMiB:
+                      description: What one of the pool's VMs takes there.
+                      format: int64
+                      nullable: true
+                      type: integer
+                    vms:
+                      default: 0
+                      description: The pool's VMs there, in any state. At 0, the node is empty.
+                      format: int32
+                      type: integer
+                  type: object
+                type: array
               observedGeneration:
                 default: -1
                 description: The generation of the spec that is in force; -1 until the controller has seen the pool.
@@ -480,6 +649,11 @@ spec:
               warm:
                 default: 0
                 description: Booted, unleased VMs.
+                format: int32
+                type: integer
+              warmTarget:
+                default: 0
+                description: How many of those the pool is to have now.
                 format: int32
                 type: integer
             type: object

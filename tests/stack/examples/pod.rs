@@ -1,0 +1,263 @@
+//! Installs the chart on a real node as the docs say, and disturbs it while jobs run. Run it with `scripts/check-pod`.
+
+use std::cell::Cell;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, anyhow, ensure};
+use clap::Parser;
+use serde_json::{Value, json};
+use stack::manifests::{Manifest, exec, job, pool, timed, worker};
+use stack::manual::commands;
+use stack::proxmox::Guest;
+use stack::{Stack, until_within};
+
+const PATIENCE: Duration = Duration::from_secs(600);
+const REGISTRY: &str = "registry.example";
+const ROLLED_OUT: &str = "kubectl -n sandpool rollout status deployment/sandpool --timeout=10m";
+
+#[derive(Parser)]
+#[command(bin_name = "scripts/check-pod")]
+struct Args {
+    /// After a failure, leave the cluster up until Ctrl-C.
+    #[arg(long)]
+    keep: bool,
+    #[arg(long, hide = true)]
+    binary: PathBuf,
+    #[arg(long, hide = true)]
+    node: PathBuf,
+    #[arg(long, hide = true)]
+    images: PathBuf,
+    #[arg(long, hide = true)]
+    released_chart: PathBuf,
+}
+
+struct Lab {
+    stack: Stack,
+    began: Instant,
+    jobs_made: Cell<usize>,
+}
+
+#[tokio::main]
+async fn main() -> Result<()> {
+    let args = Args::parse();
+    let files =
+        std::fs::read_dir(&args.node)?.chain(std::fs::read_dir(&args.images)?).flatten().map(|file| file.path());
+    let images: Vec<_> = files.filter(|file| file.extension().is_some_and(|kind| kind == "tar")).collect();
+    println!("== Booting the node. Its images of PostgreSQL and of the pause container are stand-ins.");
+    let began = Instant::now();
+    let (stack, _node) = Stack::start_with_node(&args.binary, &args.node.join("disk.raw"), &images).await;
+    let lab = Lab { stack, began, jobs_made: Cell::new(0) };
+
+    let outcome = lab.check(&args.released_chart).await;
+    if let Err(error) = &outcome {
+        eprintln!("{error:#}");
+        let _ = lab.shell("kubectl -n sandpool get pods,events; kubectl -n sandpool logs deployment/sandpool --all-pods --tail=40").await;
+        if args.keep {
+            println!("export KUBECONFIG={}", lab.stack.kubeconfig.display());
+            tokio::signal::ctrl_c().await?;
+        }
+    }
+    outcome
+}
+
+impl Lab {
+    async fn check(&self, released_chart: &Path) -> Result<()> {
+        self.heading("The README's install, in a restricted namespace");
+        self.prepare_namespace(1).await?;
+        let install = commands("README.md", "Install").remove(0).replace("YOUR-REGISTRY", REGISTRY);
+        let install = install.lines().find(|line| line.starts_with("helm install")).unwrap_or("false");
+        self.install(install).await?;
+        self.refuses_an_overlap().await?;
+
+        let with_files = format!("{install} --set files.volume.size=1Gi,networkPolicy.enabled=true");
+        self.shell(&format!("{}\n{ROLLED_OUT}", with_files.replace("helm install", "helm upgrade"))).await?;
+        self.analyses_a_file().await?;
+
+        let leader = format!("kubectl -n sandpool delete pod {}\n{ROLLED_OUT}", self.leader().await);
+        self.survives("Deleting the leader's pod", &leader).await?;
+        self.survives("Restarting the database's pod", "kubectl -n sandpool delete pod sandpool-postgresql-0").await?;
+        let reinstall = format!(
+            "helm uninstall sandpool -n sandpool --wait --cascade foreground --timeout 10m\n{with_files}\n{ROLLED_OUT}"
+        );
+        self.survives("Uninstalling and reinstalling", &reinstall).await?;
+        self.restores_a_backup().await?;
+
+        self.heading("Removing everything");
+        self.shell(&commands("docs/install.md", "Uninstall")[0]).await?;
+        ensure!(self.stack.proxmox.clones().is_empty(), "VMs are left");
+
+        self.heading("Installing the release");
+        self.stack
+            .create(json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": "sandpool"}}))
+            .await
+            .map_err(|e| anyhow!(e))?;
+        self.prepare_namespace(2).await?;
+        self.install(&install.replace("charts/sandpool", &released_chart.display().to_string())).await?;
+        self.survives(
+            "Upgrading from it",
+            &format!("{}\n{ROLLED_OUT}", install.replace("helm install", "helm upgrade")),
+        )
+        .await?;
+        self.shell("sandpool history").await?;
+
+        let breaches = stack::judge::breaches(&self.stack.proxmox.record());
+        ensure!(breaches.is_empty(), "{breaches:?}");
+        self.heading(&format!("All passed, with {} jobs", self.jobs_made.get()));
+        Ok(())
+    }
+
+    fn heading(&self, text: &str) {
+        println!("\n== {text} ({} s)", self.began.elapsed().as_secs());
+    }
+
+    /// Runs commands as a user would, in the repository. Files that they make go to the stack's folder.
+    async fn shell(&self, script: &str) -> Result<()> {
+        script.lines().for_each(|line| println!("$ {line}"));
+        let script = script.replace(" charts/", &format!(" {}/charts/", std::env::current_dir()?.display()));
+        let mut bash = self.stack.command("bash");
+        bash.args(["-ec", &format!("sandpool() {{ \"$0\" \"$@\"; }}\n{script}")]).arg(&self.stack.binary);
+        ensure!(bash.current_dir(&self.stack.dir).status().await?.success(), "failed: {script}");
+        Ok(())
+    }
+
+    async fn apply(&self, object: Value) -> Result<()> {
+        self.stack.apply(&object.to_string()).await.map(drop).map_err(|refusal| anyhow!(refusal))
+    }
+
+    async fn prepare_namespace(&self, round: u32) -> Result<()> {
+        self.shell("kubectl label namespace sandpool pod-security.kubernetes.io/enforce=restricted").await?;
+        self.stack.install_secret_for_pods().await;
+        let anywhere = json!({"matchExpressions": [{"key": "kubernetes.io/hostname", "operator": "Exists"}]});
+        for (name, mode) in [("database", "ReadWriteOnce"), ("files", "ReadWriteMany")] {
+            let spec = json!({
+                "capacity": {"storage": "8Gi"},
+                "accessModes": [mode],
+                "local": {"path": format!("/volumes/{name}-{round}")},
+                "nodeAffinity": {"required": {"nodeSelectorTerms": [anywhere]}},
+            });
+            self.apply(json!({"apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"name": format!("{name}-{round}")}, "spec": spec})).await?;
+        }
+        Ok(())
+    }
+
+    async fn install(&self, command: &str) -> Result<()> {
+        self.shell(&format!("{command}\n{ROLLED_OUT}\nkubectl -n sandpool get pods")).await?;
+        let ready = ["-n", "sandpool", "get", "deployment/sandpool", "-o=jsonpath={.status.readyReplicas}"];
+        ensure!(self.stack.kubectl(&ready).await == "2", "two replicas should be ready");
+        // The node's proxy takes a moment to learn of a Service's pods.
+        until_within(PATIENCE, "a pool to be admitted", async || self.apply(pool("p", 9100, 9107)).await.ok()).await;
+        self.shell("kubectl wait vmpool/p --for=condition=Ready --timeout=5m").await
+    }
+
+    async fn refuses_an_overlap(&self) -> Result<()> {
+        self.heading("An overlapping pool");
+        let refusal = self.stack.create(pool("q", 9107, 9110)).await.err().unwrap_or_default();
+        println!("{refusal}");
+        ensure!(
+            refusal.contains("denied the request") && refusal.contains("overlaps pool \"p\""),
+            "it was not refused"
+        );
+        Ok(())
+    }
+
+    async fn analyses_a_file(&self) -> Result<()> {
+        self.heading("A file through the access API, into a real guest");
+        self.stack.proxmox.add(Guest::real_template(9003, "pve1").ok_or(anyhow!("no real guests"))?);
+        self.stack.apply(include_str!("../../../examples/profiles.yaml")).await.map_err(|refusal| anyhow!(refusal))?;
+        self.shell(
+            "kubectl wait vmpool/triage --for=condition=Ready --timeout=5m
+printf '#!/bin/sh\\necho it ran\\n' >invoice.sh
+sandpool submit invoice.sh --profile triage --wait --output-dir out/
+grep 'it ran' out/invoice.sh/detonate/stdout
+sandpool doctor",
+        )
+        .await
+    }
+
+    async fn leader(&self) -> String {
+        until_within(PATIENCE, "a leader", async || {
+            let list = [
+                "-n",
+                "sandpool",
+                "get",
+                "pods",
+                "-l",
+                "app.kubernetes.io/component=controller",
+                "-o=jsonpath={.items[*].metadata.name}",
+            ];
+            for pod in self.stack.kubectl(&list).await.split_whitespace() {
+                let metrics = format!("/api/v1/namespaces/sandpool/pods/{pod}:8080/proxy/metrics");
+                if self
+                    .stack
+                    .run("kubectl", &["get", "--raw", &metrics], "")
+                    .await
+                    .stdout
+                    .contains("\nsandpool_leader 1")
+                {
+                    return Some(pod.to_owned());
+                }
+            }
+            None
+        })
+        .await
+    }
+
+    async fn start_job(&self, stage: Value) -> Result<String> {
+        let name = format!("job-{}", self.jobs_made.replace(self.jobs_made.get() + 1));
+        self.stack.create(job(&name, [stage])).await.map_err(|refusal| anyhow!(refusal))?;
+        Ok(name)
+    }
+
+    async fn reaches(&self, name: &str, phase: &str) -> Result<Value> {
+        let settled = async || {
+            Some(self.stack.job(name).await["status"].take())
+                .filter(|status| status["phase"] == phase || status.holds("Finished").is_some())
+        };
+        let status = tokio::time::timeout(PATIENCE, until_within(PATIENCE * 2, name, settled)).await?;
+        ensure!(status["phase"] == phase, "{name} should be {phase}: {status}");
+        Ok(status)
+    }
+
+    /// A worker has one VM from before `script` until after it, and short jobs come and go all the while.
+    async fn survives(&self, what: &str, script: &str) -> Result<()> {
+        self.heading(what);
+        let long = self.start_job(worker("work", "p")).await?;
+        let vmid = self.reaches(&long, "Running").await?["vmid"].as_u64().unwrap_or_default() as u32;
+        let instance = || self.stack.proxmox.guest(vmid).map(|vm| vm.instance);
+        let (before, done) = (instance(), Cell::new(false));
+        let load = async |stage: Value| {
+            let mut is_last = false;
+            while !is_last {
+                is_last = done.get();
+                self.reaches(&self.start_job(stage.clone()).await?, "Succeeded").await?;
+            }
+            Ok(())
+        };
+        let disturb = async { self.shell(script).await.map(|()| done.set(true)) };
+        tokio::try_join!(load(timed("run", "p", 3)), load(exec("run", "p", "sleep 5")), disturb)?;
+        ensure!(before.is_some() && instance() == before, "the worker lost its VM");
+        self.shell(&format!("kubectl annotate analysisjob {long} finish.sandpool.dev/work=succeeded")).await?;
+        self.reaches(&long, "Succeeded").await.map(drop)
+    }
+
+    async fn restores_a_backup(&self) -> Result<()> {
+        self.heading("Backing up and restoring");
+        let steps = commands("docs/backup.md", "The bundled database");
+        self.shell(&steps[0]).await?;
+        let forgotten = self.start_job(timed("run", "p", 0)).await?;
+        self.reaches(&forgotten, "Succeeded").await?;
+        self.shell(&format!("{}{ROLLED_OUT}", steps[1])).await?;
+        self.reaches(&self.start_job(timed("run", "p", 0)).await?, "Succeeded").await?;
+        let history = until_within(PATIENCE, "history", async || {
+            Some(self.stack.sandpool(&["history"]).await).filter(|output| output.code == 0)
+        })
+        .await
+        .stdout;
+        ensure!(
+            history.contains("/job-0 ") && !history.contains(&format!("/{forgotten} ")),
+            "not the backup's history:\n{history}"
+        );
+        Ok(())
+    }
+}
