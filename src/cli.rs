@@ -25,6 +25,7 @@ mod status;
 mod submit;
 mod terminal;
 mod transfer;
+mod ui;
 mod upload;
 mod why;
 
@@ -55,6 +56,7 @@ enum Command {
     Submit(submit::Arguments),
     Get(get::Arguments),
     Upload(upload::Arguments),
+    Ui(ui::Arguments),
     Run(run::Arguments),
     Shell(shell::Arguments),
     Console(console::Arguments),
@@ -94,6 +96,7 @@ pub async fn main() -> ExitCode {
             return run::run(arguments, cluster).await.unwrap_or_else(|error| fail(&error, run::OWN_FAILURE));
         }
         Command::Submit(arguments) => submit::run(arguments, cluster).await,
+        Command::Ui(arguments) => ui::run(arguments, cluster).await,
         Command::Shell(arguments) => shell::run(arguments, cluster).await,
         Command::Console(arguments) => console::run(arguments, cluster).await,
         Command::Screenshot(arguments) => screenshot::run(arguments, cluster).await,

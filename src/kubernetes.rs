@@ -2,9 +2,12 @@
 
 pub mod access;
 
-use anyhow::{Result, anyhow};
-use kube::api::Patch;
+use anyhow::{Result, anyhow, bail};
+use kube::api::{ListParams, Patch};
+use kube::core::DeserializeGuard;
 use kube::{Api, Client, Config, Resource, ResourceExt};
+use serde::de::DeserializeOwned;
+use std::fmt::Debug;
 use std::time::Duration;
 use uuid::Uuid;
 
@@ -52,8 +55,30 @@ pub fn uid(object: &impl Resource) -> Option<Uuid> {
 /// Annotates this very object, and not a later one of its name. Returns it as it now is.
 pub async fn annotate<K>(api: &Api<K>, object: &K, key: &str, value: &str) -> Result<K>
 where
-    K: Resource + Clone + serde::de::DeserializeOwned + std::fmt::Debug,
+    K: Resource + Clone + DeserializeOwned + Debug,
 {
     let patch = Patch::Merge(serde_json::json!({"metadata": {"uid": object.uid(), "annotations": {key: value}}}));
     call(api.patch(&object.name_any(), &Default::default(), &patch)).await
+}
+
+/// Every object that can be parsed, a page at a time.
+pub async fn list<K>(api: Api<DeserializeGuard<K>>, mut parameters: ListParams) -> Result<Vec<K>>
+where
+    K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug,
+{
+    let mut objects = Vec::new();
+    parameters.limit = Some(500);
+    loop {
+        let page = match call(api.list(&parameters)).await {
+            Err(error) if code(&error) == Some(404) => {
+                bail!("the cluster has no {}; install sandpool's chart", K::plural(&()))
+            }
+            page => page?,
+        };
+        objects.extend(page.items.into_iter().filter_map(|object| object.0.ok()));
+        parameters.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
+        if parameters.continue_token.is_none() {
+            return Ok(objects);
+        }
+    }
 }

@@ -18,6 +18,7 @@ mod runtime;
 mod server;
 mod store;
 mod sync;
+mod ui;
 mod views;
 mod wire;
 

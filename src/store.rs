@@ -25,6 +25,7 @@ macro_rules! then_observe {
     };
 }
 
+pub mod census;
 pub mod change;
 pub mod files;
 pub mod history;

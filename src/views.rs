@@ -1,10 +1,13 @@
 //! What people ask about pools and jobs, worked out once for whatever shows it. Nothing here renders.
 
+pub mod actions;
 pub mod changes;
 pub mod fleet;
 pub mod holding;
+pub mod search;
 pub mod sizing;
 pub mod submission;
+pub mod timeline;
 pub mod why;
 
 use anyhow::{Context, Result};

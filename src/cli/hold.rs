@@ -3,9 +3,8 @@
 use super::options::{self, Cluster, duration};
 use super::terminal::{note, span};
 use crate::kubernetes::annotate;
-use crate::model::pace::seconds;
 use crate::views::holding::{self, Request};
-use anyhow::{Context, Result, ensure};
+use anyhow::Result;
 use kube::{Api, ResourceExt};
 use std::time::Duration;
 
@@ -29,22 +28,13 @@ pub struct Arguments {
 pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
     let kube = cluster.connect().await?;
     let job = cluster.job(&kube, &arguments.job).await?;
-    let Request { stage, is_held, key, seconds: asked } =
-        holding::request(&job, arguments.stage.as_deref(), arguments.length)?;
+    let request = holding::request(&job, arguments.stage.as_deref(), arguments.length)?;
     // A user may have no right to see pools. The job's status then tells of a refusal.
-    if let Some(pools) = options::pools(&kube).await.ok().filter(|_| asked > 0) {
-        let holds = options::find_pool(&pools, &stage.pool)?.spec.holds;
-        let limit = seconds(
-            holds.with_context(|| format!("pool \"{}\" allows no holds; set its spec.holds", stage.pool))?.max_seconds,
-        );
-        ensure!(
-            asked <= limit.as_secs(),
-            "pool \"{}\" holds a VM for at most {} after its stage; ask for less",
-            stage.pool,
-            span(limit)
-        );
+    if let Ok(pools) = options::pools(&kube).await {
+        request.check(&pools)?;
     }
-    annotate(&Api::namespaced(kube, &job.namespace().unwrap_or_default()), &job, &key, &asked.to_string()).await?;
+    let Request { stage, is_held, key, seconds } = request;
+    annotate(&Api::namespaced(kube, &job.namespace().unwrap_or_default()), &job, &key, &seconds.to_string()).await?;
     let when = if is_held { "from now" } else { "once the stage has ended, if its pool can spare it" };
     note(&format!("The VM of stage {} will be held for {} {when}.", stage.name, span(arguments.length)));
     Ok(())

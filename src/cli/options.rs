@@ -3,16 +3,14 @@
 use crate::api::job::AnalysisJob;
 use crate::api::pool::VmPool;
 use crate::kubernetes::access::Access;
-use crate::kubernetes::{self, call, code};
+pub use crate::kubernetes::list;
+use crate::kubernetes::{self, code};
 use crate::store::Database;
 use anyhow::{Result, anyhow, bail};
 use jiff::{Span, SpanRelativeTo, Timestamp, civil, tz::TimeZone};
 use kube::api::ListParams;
 use kube::config::{KubeConfigOptions, Kubeconfig};
-use kube::core::DeserializeGuard;
-use kube::{Api, Client, Config, Resource, ResourceExt};
-use serde::de::DeserializeOwned;
-use std::fmt::Debug;
+use kube::{Api, Client, Config, ResourceExt};
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -108,28 +106,6 @@ pub fn object_name<'a>(text: &'a str, prefixes: &[&str]) -> Result<&'a str> {
         "\"{name}\" is not a name that Kubernetes allows: lower-case letters, digits, - and ."
     );
     Ok(name)
-}
-
-/// Every object that can be parsed, a page at a time.
-pub async fn list<K>(api: Api<DeserializeGuard<K>>, mut parameters: ListParams) -> Result<Vec<K>>
-where
-    K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug,
-{
-    let mut objects = Vec::new();
-    parameters.limit = Some(500);
-    loop {
-        let page = match call(api.list(&parameters)).await {
-            Err(error) if code(&error) == Some(404) => {
-                bail!("the cluster has no {}; install sandpool's chart", K::plural(&()))
-            }
-            page => page?,
-        };
-        objects.extend(page.items.into_iter().filter_map(|object| object.0.ok()));
-        parameters.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
-        if parameters.continue_token.is_none() {
-            return Ok(objects);
-        }
-    }
 }
 
 pub async fn pools(kube: &Client) -> Result<Vec<VmPool>> {

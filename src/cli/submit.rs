@@ -11,7 +11,6 @@ use crate::api::profile::AnalysisProfile;
 use crate::kubernetes::access::Access;
 use crate::kubernetes::{WATCH_SECONDS, call, code};
 use crate::model::files::safe_name;
-use crate::model::{lints, needs};
 use crate::views::submission::{BATCH, Method};
 use anyhow::{Context, Result, bail, ensure};
 use futures::StreamExt;
@@ -95,7 +94,10 @@ pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
             .iter_mut()
             .for_each(|stage| stage.hold = Some(Hold { seconds: hold.seconds, ..stage.hold.unwrap_or(hold) }));
     }
-    check_pools(&kube, &method).await?;
+    // A user may have no right to see pools.
+    if let Ok(pools) = options::pools(&kube).await {
+        method.check(&pools)?.iter().for_each(|lint| note(&format!("warning: {lint}")));
+    }
     let paths = transfer::find(&arguments.paths)?;
     ensure!(!paths.is_empty(), "there are no files there");
 
@@ -160,20 +162,6 @@ fn method_in(path: &Path) -> Result<Method> {
     let faults = Rules::new().apply(object, None)?;
     ensure!(faults.is_empty(), "{}", faults.join("; "));
     Method::of(&object["spec"])
-}
-
-/// Spares uploading files for jobs that could never run. A user may have no right to see pools.
-async fn check_pools(kube: &kube::Client, method: &Method) -> Result<()> {
-    let Ok(pools) = options::pools(kube).await else { return Ok(()) };
-    for stage in &method.0.stages {
-        options::find_pool(&pools, &stage.pool)?;
-    }
-    let pool_named = |name: &str| pools.iter().find(|pool| pool.name_any() == name).map(|pool| &pool.spec);
-    for need in needs::needs(&method.job("", "", "", false).spec, 0) {
-        ensure!(need.is_met(pool_named) != Some(false), "{}", need.refusal);
-    }
-    lints::of_job(&method.0, pool_named).iter().for_each(|lint| note(&format!("warning: {lint}")));
-    Ok(())
 }
 
 /// Keeps the jobs up to date, and tells of each change, until all have finished or gone.

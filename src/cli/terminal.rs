@@ -1,6 +1,7 @@
 //! Everything that the commands print goes through here, so that no guest or sample name can drive the terminal.
 
 use crate::api::containment::Console;
+pub use crate::model::pace::span;
 use anyhow::Result;
 use serde::Serialize;
 use std::io::{IsTerminal, Write};
@@ -99,17 +100,6 @@ pub fn table<const N: usize>(heading: [&str; N], rows: impl IntoIterator<Item = 
 
 pub fn cell(value: Option<impl ToString>) -> String {
     value.map_or("-".into(), |value| value.to_string())
-}
-
-/// The two largest units, as kubectl shows an age.
-pub fn span(duration: Duration) -> String {
-    match duration.as_secs() {
-        0..10 if duration.subsec_millis() > 0 => format!("{:.1}s", duration.as_secs_f64()),
-        s @ 0..120 => format!("{s}s"),
-        s @ 120..3600 => format!("{}m{}s", s / 60, s % 60),
-        s @ 3600..172_800 => format!("{}h{}m", s / 3600, s / 60 % 60),
-        s => format!("{}d{}h", s / 86_400, s / 3600 % 24),
-    }
 }
 
 pub fn age(since: jiff::Timestamp) -> String {

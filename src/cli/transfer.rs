@@ -67,10 +67,6 @@ fn progress(name: &str, bytes: u64) -> ProgressBar {
     bar.with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()).progress_chars("#> "))
 }
 
-fn request(method: Method, namespace: &str, sha256: &str) -> hyper::http::request::Builder {
-    Access::request(method, &format!("/namespaces/{namespace}/files/{sha256}/proxy"))
-}
-
 /// What no other try can mend.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
@@ -95,7 +91,7 @@ async fn persist<T>(mut attempt: impl AsyncFnMut() -> Result<T>) -> Result<T> {
 
 /// Returns whether the file had to be sent.
 pub async fn upload(access: &Access, file: &Local) -> Result<bool> {
-    let request = |method| request(method, &access.namespace, &file.sha256);
+    let request = |method| Access::file_request(method, &access.namespace, &file.sha256);
     let attempt = async || {
         let known = access.exchange(request(Method::HEAD).body(Body::empty())?).await?;
         let limit =
@@ -133,7 +129,7 @@ pub async fn download(access: &Access, namespace: &str, file: &File, target: &mu
         let mut digest = Digest::read(BufReader::with_capacity(BUFFER, &*target)).map_err(local)?;
         let is_resumed = digest.bytes > 0;
         if digest.bytes < bytes {
-            let rest = request(Method::GET, namespace, &file.sha256)
+            let rest = Access::file_request(Method::GET, namespace, &file.sha256)
                 .header(header::RANGE, format!("bytes={}-{}", digest.bytes, bytes - 1));
             let mut chunks = access.send(rest.body(Body::empty())?).await?.into_body().into_data_stream();
             while let Some(chunk) = chunks.try_next().await? {

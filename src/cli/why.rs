@@ -31,6 +31,7 @@ pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
         };
         jobs = options::list(api, Default::default()).await.ok();
     }
+    let jobs = jobs.as_ref().map(Vec::from_iter);
     let explanation = why::explain(&job, pools.as_deref(), jobs.as_deref());
     arguments.output.print(&explanation, || text(&job, &explanation))
 }

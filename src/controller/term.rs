@@ -22,6 +22,7 @@ use crate::runtime::wakeups::Wakeups;
 use crate::store::{Database, Leader, leader};
 use crate::views::why;
 use anyhow::Result;
+use kube::Api;
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
@@ -241,9 +242,11 @@ impl Term<'_> {
         let (Objects { pools, jobs, namespaces }, kube, wakeups) =
             (&*self.objects, &self.controller.kube, &self.wakeups);
         tokio::join!(
-            pools.follow(kube, |changed| changed.into_iter().for_each(|(uid, _)| wakeups.pools.wake(uid))),
-            jobs.follow(kube, |changed| wakeups.jobs_changed(changed)),
-            namespaces.follow(kube, |_| wakeups.all_pools()),
+            pools.follow(Api::all(kube.clone()), |changed| changed
+                .into_iter()
+                .for_each(|(uid, _)| wakeups.pools.wake(uid))),
+            jobs.follow(Api::all(kube.clone()), |changed| wakeups.jobs_changed(changed)),
+            namespaces.follow(Api::all(kube.clone()), |_| wakeups.all_pools()),
         );
     }
 

@@ -47,6 +47,7 @@ impl Access {
             .route(&at("/namespaces/{namespace}/analysisjobs/{job}/console"), get(screens::console))
             .route(&at("/leaserecords"), get(leases::of_cluster))
             .route(&at("/namespaces/{namespace}/leaserecords"), get(leases::of_namespace))
+            .route(&at("/vmpools/{pool}/slots"), get(leases::slots))
             .route(&at("/vmpools/{pool}/sizing"), get(leases::sizing))
             .route(&at("/vmpools/{pool}/release"), post(leases::release))
             .fallback(async || Refusal(StatusCode::NOT_FOUND, "the access API has no such path".into()))
@@ -60,6 +61,7 @@ fn discovery() -> Value {
         ("files/proxy", "File", true, &["get", "update"]),
         ("analysisjobs/screenshot", "Screenshot", true, &["get"]),
         ("analysisjobs/console", "Console", true, &["get"]),
+        ("vmpools/slots", "SlotList", false, &["get"]),
         ("vmpools/sizing", "Sizing", false, &["get"]),
         ("vmpools/release", "Release", false, &["create"]),
     ];

@@ -50,8 +50,12 @@ impl Access {
     }
 
     /// `path` must be made of names that have been checked.
-    pub fn request(method: Method, path: &str) -> Builder {
+    fn request(method: Method, path: &str) -> Builder {
         Request::builder().method(method).uri(format!("{ACCESS}{path}"))
+    }
+
+    pub fn file_request(method: Method, namespace: &str, sha256: &str) -> Builder {
+        Self::request(method, &format!("/namespaces/{namespace}/files/{sha256}/proxy"))
     }
 
     /// Whatever the status of the answer.

@@ -35,3 +35,14 @@ pub fn between(earlier: Timestamp, later: Timestamp) -> Duration {
 pub fn left(since: Timestamp, limit: i32, now: Timestamp) -> Duration {
     seconds(limit).saturating_sub(between(since, now))
 }
+
+/// The two largest units, as kubectl shows an age.
+pub fn span(duration: Duration) -> String {
+    match duration.as_secs() {
+        0..10 if duration.subsec_millis() > 0 => format!("{:.1}s", duration.as_secs_f64()),
+        s @ 0..120 => format!("{s}s"),
+        s @ 120..3600 => format!("{}m{}s", s / 60, s % 60),
+        s @ 3600..172_800 => format!("{}h{}m", s / 3600, s / 60 % 60),
+        s => format!("{}d{}h", s / 86_400, s / 3600 % 24),
+    }
+}

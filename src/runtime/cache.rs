@@ -44,7 +44,7 @@ pub struct Cache<K> {
 }
 
 impl<K: Kind> Cache<K> {
-    fn new() -> Self {
+    pub fn new() -> Self {
         Self { objects: Mutex::default(), listed: SetOnce::new(), broken_at: Mutex::default() }
     }
 
@@ -56,13 +56,17 @@ impl<K: Kind> Cache<K> {
         lock(&self.objects).iter().map(|(uid, object)| (*uid, object.clone())).collect()
     }
 
+    pub fn is_listed(&self) -> bool {
+        self.listed.initialized()
+    }
+
     pub async fn listed(&self) {
         self.listed.wait().await;
     }
 
     /// A watch that works again does not say so, so this waits for a retry to pass without an error.
     pub fn is_watching(&self) -> bool {
-        self.listed.initialized() && lock(&self.broken_at).is_none_or(|at| at.elapsed() > RETRY * 2)
+        self.is_listed() && lock(&self.broken_at).is_none_or(|at| at.elapsed() > RETRY * 2)
     }
 
     /// Takes in the reply to a write, so that the next reconcile sees it. True if it also brought news.
@@ -74,9 +78,9 @@ impl<K: Kind> Cache<K> {
     }
 
     /// Keeps the cache up to date for ever, and reports the objects that appear, change or go.
-    pub async fn follow(&self, kube: &kube::Client, changed: impl Fn(Vec<(Uuid, Object<K>)>)) {
+    pub async fn follow(&self, api: Api<DeserializeGuard<K>>, changed: impl Fn(Vec<(Uuid, Object<K>)>)) {
         let config = watcher::Config::default().timeout(WATCH_SECONDS);
-        let mut events = watcher::watcher(Api::<DeserializeGuard<K>>::all(kube.clone()), config).boxed();
+        let mut events = watcher::watcher(api, config).boxed();
         let mut listing = HashMap::new();
         while let Some(event) = events.next().await {
             if !matches!(event, Ok(Event::Apply(_) | Event::Delete(_))) {

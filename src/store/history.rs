@@ -45,6 +45,8 @@ pub struct Use {
     pub namespace: String,
     /// How long its VM took to make.
     pub making: Option<f64>,
+    /// How long it waited for its slot.
+    pub wait: f64,
 }
 
 /// A record must match every field that is set.
@@ -132,7 +134,8 @@ impl Reader {
         let demand = "
             SELECT json_build_array(date_part('epoch', coalesce(h.queued_at, granted_at)),
                 date_part('epoch', coalesce(destroyed_at, h.ended_at) - granted_at), coalesce(priority, 0), coalesce(h.namespace, ''),
-                date_part('epoch', (provisioning ->> 3)::timestamptz - (provisioning ->> 0)::timestamptz))
+                date_part('epoch', (provisioning ->> 3)::timestamptz - (provisioning ->> 0)::timestamptz),
+                date_part('epoch', granted_at - coalesce(h.queued_at, granted_at)))
             FROM sandpool.lease_history h LEFT JOIN sandpool.stages USING (lease_id)
             WHERE h.pool = $1 AND h.ended_at >= $2::timestamptz AND h.reason <> 'Abandoned'
             ORDER BY coalesce(h.queued_at, granted_at)";

@@ -7,6 +7,7 @@ use crate::api::pool::{VmPool, VmPoolStatus, VmidRange};
 use crate::model::lints;
 use crate::model::reasons::{PoolFault, PoolState, Reason, Wait};
 use crate::model::turns::Shares;
+use crate::store::census::{Run, SlotState};
 use crate::store::history::Record;
 use jiff::Timestamp;
 use kube::ResourceExt;
@@ -113,6 +114,24 @@ impl Summary {
         }
     }
 
+    /// For those who may not see which slot is in which state.
+    pub fn slots_by_count(&self) -> Vec<Run> {
+        let VmPoolStatus { leased, held, warm, free, cleaning, blocked, .. } = self.status;
+        let counts = [
+            (SlotState::Leased, leased - held),
+            (SlotState::Held, held),
+            (SlotState::Warm, warm),
+            (SlotState::Cleaning, cleaning),
+            (SlotState::Blocked, blocked),
+            (SlotState::Free, free - warm),
+        ];
+        counts
+            .into_iter()
+            .filter(|(_, count)| *count > 0)
+            .map(|(state, count)| Run { state, first: None, count })
+            .collect()
+    }
+
     pub fn problems(&self) -> Vec<Problem> {
         let VmPoolStatus { conditions, blocked_slots, .. } = &self.status;
         let warning = |message: &str| Problem { grave: false, message: message.into() };
@@ -135,10 +154,10 @@ impl Summary {
 }
 
 /// For each pool that jobs wait for and that does not exist: how many do, and the cure.
-pub fn missing_pools(jobs: &[AnalysisJob], pools: &[VmPool]) -> Vec<String> {
+pub fn missing_pools<'a>(jobs: impl IntoIterator<Item = &'a AnalysisJob>, pools: &[VmPool]) -> Vec<String> {
     let known = Vec::from_iter(pools.iter().map(ResourceExt::name_any));
     let mut waiting = std::collections::BTreeMap::<&str, Vec<&AnalysisJob>>::new();
-    for job in jobs.iter().filter(|job| super::why::wait(job) == Some(Wait::PoolNotFound)) {
+    for job in jobs.into_iter().filter(|job| super::why::wait(job) == Some(Wait::PoolNotFound)) {
         let missing = job.spec.stages.iter().find(|stage| !known.contains(&stage.pool));
         missing.into_iter().for_each(|stage| waiting.entry(&stage.pool).or_default().push(job));
     }

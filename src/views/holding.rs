@@ -2,9 +2,11 @@
 
 use crate::api::containment::hold_annotation;
 use crate::api::job::{AnalysisJob, Stage, StageStatus};
-use crate::model::pace::between;
-use anyhow::{Context, Result};
+use crate::api::pool::VmPool;
+use crate::model::pace::{between, seconds, span};
+use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;
+use kube::ResourceExt;
 use std::time::Duration;
 
 pub struct Request<'a> {
@@ -30,4 +32,23 @@ pub fn request<'a>(job: &'a AnalysisJob, named: Option<&str>, length: Duration) 
     let elapsed = held_since(stage).map(|since| between(since.0, Timestamp::now()));
     let seconds = if length.is_zero() { 0 } else { (elapsed.unwrap_or_default() + length).as_secs() };
     Ok(Request { stage, is_held: elapsed.is_some(), key: hold_annotation(&stage.name), seconds })
+}
+
+impl Request<'_> {
+    /// Refuses what the stage's pool would.
+    pub fn check(&self, pools: &[VmPool]) -> Result<()> {
+        let pool = &self.stage.pool;
+        if self.seconds > 0 {
+            let holds = super::find_pool(pools, ResourceExt::name_any, pool)?.spec.holds;
+            let limit = seconds(
+                holds.with_context(|| format!("pool \"{pool}\" allows no holds; set its spec.holds"))?.max_seconds,
+            );
+            ensure!(
+                self.seconds <= limit.as_secs(),
+                "pool \"{pool}\" holds a VM for at most {} after its stage; ask for less",
+                span(limit)
+            );
+        }
+        Ok(())
+    }
 }

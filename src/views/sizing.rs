@@ -1,5 +1,6 @@
 //! The size that a pool needs, from a replay of its history.
 
+mod periods;
 mod replay;
 
 use crate::api::pool::{MAX_SLOTS, VmidRange};
@@ -8,6 +9,7 @@ use crate::store::history::Use;
 use crate::store::pools::Pool;
 use anyhow::{Result, ensure};
 use jiff::Timestamp;
+use periods::Period;
 use replay::History;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeSet;
@@ -53,6 +55,9 @@ pub struct Advice {
     pub recommended_warm: Option<i32>,
     /// The change to the pool, as YAML for Git.
     pub patch: Option<String>,
+    /// What really happened, from the first arrival to the last lease's end.
+    #[serde(default)]
+    pub periods: Vec<Period>,
 }
 
 #[derive(Serialize, Deserialize, Debug, PartialEq)]
@@ -94,6 +99,7 @@ pub fn advise(name: &str, pools: &[Pool], demand: &[Use], question: &Question) -
     let vmid_range = claim[0].nearest_free(recommended, &others);
     Ok(Advice {
         making_seconds,
+        periods: periods::of(demand),
         recommended_warm,
         patch: vmid_range.map(|range| patch(pool, range, recommended_warm)),
         pool: pool.name.clone(),

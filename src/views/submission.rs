@@ -1,10 +1,13 @@
 //! The job that analyses a file in a given way.
 
 use crate::api::job::{AnalysisJob, AnalysisJobSpec, Sample};
+use crate::api::pool::VmPool;
 use crate::model::digest::sha256;
 use crate::model::files::safe_name;
 use crate::model::identity::work_of;
+use crate::model::{lints, needs};
 use anyhow::{Result, ensure};
+use kube::ResourceExt;
 use serde_json::json;
 use uuid::Uuid;
 
@@ -25,6 +28,18 @@ impl Method {
             "each file needs an analysisId of its own; remove it, and pass --once to have one derived"
         );
         Ok(Self(spec))
+    }
+
+    /// Spares uploading files for jobs that could never run. Returns warnings.
+    pub fn check(&self, pools: &[VmPool]) -> Result<Vec<String>> {
+        for stage in &self.0.stages {
+            super::find_pool(pools, ResourceExt::name_any, &stage.pool)?;
+        }
+        let pool_named = |name: &str| pools.iter().find(|pool| pool.name_any() == name).map(|pool| &pool.spec);
+        for need in needs::needs(&self.job("", "", "", false).spec, 0) {
+            ensure!(need.is_met(pool_named) != Some(false), "{}", need.refusal);
+        }
+        Ok(lints::of_job(&self.0, pool_named))
     }
 
     /// With `once`, the same file under the same name, analysed in the same way, gets the same `analysisId`.

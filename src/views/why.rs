@@ -37,7 +37,7 @@ pub struct Place {
 }
 
 /// `pools` and `jobs` are all that there are, if they may be seen.
-pub fn explain(job: &AnalysisJob, pools: Option<&[VmPool]>, jobs: Option<&[AnalysisJob]>) -> Explanation {
+pub fn explain(job: &AnalysisJob, pools: Option<&[VmPool]>, jobs: Option<&[&AnalysisJob]>) -> Explanation {
     let (status, stage) = (job.status.clone().unwrap_or_default(), current_stage(job));
     let pool = pool_of(job, pools);
     let share = pool.filter(|_| is_in_line(job)).and_then(|pool| share(job, pool));
@@ -121,7 +121,7 @@ fn readiness(pool: &VmPool) -> Option<String> {
     Some(pool.status.as_ref()?.conditions.iter().find(|c| c.type_ == "Ready")?.message.clone())
 }
 
-fn place(job: &AnalysisJob, jobs: &[AnalysisJob], by_namespace: bool) -> Place {
+fn place(job: &AnalysisJob, jobs: &[&AnalysisJob], by_namespace: bool) -> Place {
     let queue = |job: &AnalysisJob| {
         (current_stage(job).map(|stage| stage.pool.clone()), job.namespace().filter(|_| by_namespace))
     };

@@ -86,6 +86,13 @@ pub async fn admit(viewer: &mut impl Stream, password: Option<&str>) -> Result<(
     timeout(TYPING_TIME, dialogue).await?
 }
 
+/// For a viewer of version 3.7 or 3.8.
+pub async fn turn_away(viewer: &mut impl Stream, why: &str) -> Result<()> {
+    viewer.write_all(VERSION).await?;
+    timeout(DEADLINE, read::<12>(viewer)).await??;
+    viewer.write_all(&[&[0], &(why.len() as u32).to_be_bytes()[..], why.as_bytes()].concat()).await
+}
+
 /// Joins a viewer that has been admitted to a server that has been logged in to, until either leaves.
 pub async fn relay(viewer: &mut impl Stream, server: &mut impl Stream) -> Result<()> {
     // The server says nothing before the viewer has spoken, so a read ends only when it leaves.

@@ -5,7 +5,7 @@ metadata: {{- include "sandpool.metadata" (list . "-view") | nindent 2 }}
     rbac.authorization.k8s.io/aggregate-to-view: {{ .Values.rbac.aggregate | quote }}
 rules:
   - {apiGroups: [sandpool.dev], resources: [vmpools, analysisjobs, analysisprofiles], verbs: [get, list, watch]}
-  - {apiGroups: [access.sandpool.dev], resources: [leaserecords, vmpools/sizing], verbs: [get, list]}
+  - {apiGroups: [access.sandpool.dev], resources: [leaserecords, vmpools/slots, vmpools/sizing], verbs: [get, list]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -15,7 +15,7 @@ rules:
   - apiGroups: [sandpool.dev]
     resources: [vmpools, vmpools/scale, analysisjobs, analysisprofiles]
     verbs: [get, list, watch, create, update, patch, delete, deletecollection]
-  - {apiGroups: [access.sandpool.dev], resources: [leaserecords, vmpools/sizing, vmpools/release], verbs: [get, list, create]}
+  - {apiGroups: [access.sandpool.dev], resources: [leaserecords, vmpools/slots, vmpools/sizing, vmpools/release], verbs: [get, list, create]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -30,7 +30,7 @@ metadata: {{- include "sandpool.metadata" (list . "-analyst") | nindent 2 }}
 rules:
   - {apiGroups: [sandpool.dev], resources: [analysisjobs], verbs: [get, list, watch, create, patch, delete]}
   - {apiGroups: [sandpool.dev], resources: [vmpools, analysisprofiles], verbs: [get, list, watch]}
-  - {apiGroups: [access.sandpool.dev], resources: [leaserecords], verbs: [list]}
+  - {apiGroups: [access.sandpool.dev], resources: [leaserecords, vmpools/slots], verbs: [get, list]}
   - {apiGroups: [access.sandpool.dev], resources: [files/proxy], verbs: [get, update]}
   - {apiGroups: [access.sandpool.dev], resources: [analysisjobs/screenshot], verbs: [get]}
 ---

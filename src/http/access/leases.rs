@@ -1,6 +1,7 @@
-//! History, sizing, and the release of a lease that no job holds.
+//! History, slots, sizing, and the release of a lease that no job holds.
 
 use super::{Access, Answer, Refusal, bad_request, group_version, name, parse};
+use crate::store::census::Run;
 use crate::store::history::{Cursor, Filter, Record};
 use crate::views::sizing::{self, Advice, Question};
 use axum::Json;
@@ -64,6 +65,10 @@ fn token(record: &Record) -> String {
 fn cursor(token: &str) -> Option<Cursor> {
     let (vmid, micros) = token.split_once('-')?;
     Some((Timestamp::from_microsecond(micros.parse().ok()?).ok()?, vmid.parse().ok()?))
+}
+
+pub async fn slots(State(access): State<Access>, Path(pool): Path<String>) -> Answer<Json<Vec<Run>>> {
+    Ok(Json(access.reader.slot_runs(name(&pool)?).await?))
 }
 
 pub async fn sizing(State(access): State<Access>, Path(pool): Path<String>, query: RawQuery) -> Answer<Json<Advice>> {

@@ -82,7 +82,7 @@ mod tests {
     use serde_json::json;
 
     fn lease(length: f64, priority: i32, namespace: &str) -> Use {
-        Use { arrival: 100.0, length, priority, namespace: namespace.into(), making: None }
+        Use { arrival: 100.0, length, priority, namespace: namespace.into(), ..Use::default() }
     }
 
     #[test]

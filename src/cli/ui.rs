@@ -1,0 +1,64 @@
+//! `sandpool ui`
+
+use super::options::Cluster;
+use super::terminal::{self, note, plain};
+use crate::ui::{self, Door};
+use anyhow::{Context, Result};
+use std::io::Write;
+use std::net::Ipv4Addr;
+use std::process::Stdio;
+use tempfile::NamedTempFile;
+use tokio::net::TcpListener;
+use tokio::signal::unix::{SignalKind, signal};
+
+/// The same each time, so that bookmarks last.
+const USUAL_PORT: u16 = 8642;
+
+/// See the fleet, submit files and watch jobs in a browser
+#[derive(clap::Args)]
+#[command(after_help = "The page acts with your kubeconfig. Its address holds a secret, which is new at each launch.
+It shows the jobs of every namespace if you may see them, unless -n names one.
+
+Example:
+  sandpool ui")]
+pub struct Arguments {
+    /// The port to listen on, on 127.0.0.1 [default: 8642, or a free one]
+    #[arg(long)]
+    port: Option<u16>,
+    /// Only print the address
+    #[arg(long)]
+    no_open: bool,
+}
+
+pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
+    let (kube, access) = cluster.connect_with_access().await?;
+    let listener = match TcpListener::bind((Ipv4Addr::LOCALHOST, arguments.port.unwrap_or(USUAL_PORT))).await {
+        Err(_) if arguments.port.is_none() => TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await,
+        bound => bound,
+    };
+    let listener = listener.context("cannot listen on that port; choose another --port")?;
+    let door = Door::new(listener.local_addr()?.port());
+    terminal::print(&[plain(door.address())])?;
+    let _page = if arguments.no_open {
+        None
+    } else {
+        open(&door).inspect_err(|_| note("Open that address in a browser.")).ok()
+    };
+    note("Ctrl-C stops serving it.");
+    let (mut terminate, one_namespace) =
+        (signal(SignalKind::terminate())?, cluster.namespace.is_some() && !cluster.all_namespaces);
+    tokio::select! {
+        served = ui::serve(listener, door, kube, access, one_namespace) => served,
+        _ = tokio::signal::ctrl_c() => Ok(()),
+        _ = terminate.recv() => Ok(()),
+    }
+}
+
+/// Other users can read a program's arguments, so the browser gets the address from a private file.
+fn open(door: &Door) -> Result<NamedTempFile> {
+    let mut page = NamedTempFile::with_suffix(".html")?;
+    write!(page, r#"<!doctype html><meta http-equiv="refresh" content="0; url={}">"#, door.address())?;
+    let opener = if cfg!(target_os = "macos") { "open" } else { "xdg-open" };
+    tokio::process::Command::new(opener).arg(page.path()).stdin(Stdio::null()).stdout(Stdio::null()).spawn()?;
+    Ok(page)
+}

@@ -1,0 +1,95 @@
+//! Files between the browser and the access API. None touches this machine's disk, or is ever served as a page.
+
+use super::{Answer, Failure, Shared, Ui, name, refused};
+use crate::kubernetes::access::Access;
+use crate::model::digest::{Digest, is_sha256};
+use crate::model::files::safe_name;
+use crate::sync::lock;
+use axum::Json;
+use axum::body::Body;
+use axum::extract::Path;
+use axum::http::{HeaderMap, Method, StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use futures::StreamExt;
+use headers::{ContentLength, HeaderMapExt};
+use http_body_util::BodyExt;
+use serde_json::{Value, json};
+use std::collections::HashMap;
+use std::sync::Mutex;
+use uuid::Uuid;
+
+/// A namespace and a SHA-256.
+type Place = (String, String);
+
+/// A browser keeps the address of each download, so that has a ticket that works once, and not the secret.
+pub type Tickets = Mutex<HashMap<Uuid, (Place, String)>>;
+
+fn request(method: Method, (namespace, sha256): &Place, body: Body) -> Answer<hyper::Request<Body>> {
+    if !is_sha256(sha256) {
+        return Err(refused("that is not a SHA-256"));
+    }
+    Access::file_request(method, name(namespace)?, sha256).body(body).map_err(refused)
+}
+
+/// Also tells the limit on size.
+pub async fn is_stored(ui: Shared, Path(place): Path<Place>) -> Answer<Json<Value>> {
+    let answer = ui.access.exchange(request(Method::HEAD, &place, Body::empty())?).await?;
+    let limit =
+        answer.headers().get("sandpool-max-file-bytes").and_then(|limit| limit.to_str().ok()?.parse::<u64>().ok());
+    let is_verdict = limit.is_some() && matches!(answer.status(), StatusCode::OK | StatusCode::NOT_FOUND);
+    // Only an answer with a body says why.
+    let stored =
+        if is_verdict { answer.status().is_success() } else { ui.download(&place, "file").await.map(|_| true)? };
+    Ok(Json(json!({"stored": stored, "maxBytes": limit})))
+}
+
+pub async fn write(ui: Shared, Path(place): Path<Place>, headers: HeaderMap, body: Body) -> Answer<Json<()>> {
+    let mut request = request(Method::PUT, &place, body)?;
+    request
+        .headers_mut()
+        .extend(headers.get(header::CONTENT_LENGTH).map(|bytes| (header::CONTENT_LENGTH, bytes.clone())));
+    ui.access.send(request).await?;
+    Ok(Json(()))
+}
+
+pub async fn read(ui: Shared, Path(place): Path<Place>) -> Answer<Response> {
+    ui.download(&place, "file").await
+}
+
+pub async fn ticket(ui: Shared, Path(place): Path<Place>, Json(save_as): Json<String>) -> Answer<Json<Uuid>> {
+    // So that the page hears of a missing file, and not the browser's list of downloads.
+    ui.download(&place, &save_as).await?;
+    let ticket = Uuid::new_v4();
+    lock(&ui.tickets).insert(ticket, (place, save_as));
+    Ok(Json(ticket))
+}
+
+pub async fn redeem(ui: Shared, Path(ticket): Path<Uuid>) -> Answer<Response> {
+    let redeemed = lock(&ui.tickets).remove(&ticket);
+    let (place, save_as) = redeemed.ok_or(Failure(
+        StatusCode::UNAUTHORIZED,
+        "that address works once; download the file from its job's page".into(),
+    ))?;
+    ui.download(&place, &save_as).await
+}
+
+impl Ui {
+    /// If the hash proves wrong the last piece is withheld, and so the download fails.
+    async fn download(&self, place: &Place, save_as: &str) -> Answer<Response> {
+        let answer = self.access.send(request(Method::GET, place, Body::empty())?).await?;
+        let ContentLength(bytes) = answer.headers().typed_get().ok_or_else(|| refused("the file has no length"))?;
+        let (mut digest, wanted) = (Digest::default(), place.1.clone());
+        let checked = answer.into_body().into_data_stream().map(move |piece| {
+            let piece = piece?;
+            digest.update(&piece);
+            anyhow::ensure!(digest.bytes < bytes || digest.sha256() == wanted, "the file has another hash");
+            Ok(piece)
+        });
+        let headers = [
+            (header::CONTENT_TYPE, "application/octet-stream".into()),
+            (header::CONTENT_DISPOSITION, format!("attachment; filename=\"{}\"", safe_name(save_as))),
+            (header::CONTENT_LENGTH, bytes.to_string()),
+        ];
+        Ok((headers, Body::from_stream(checked)).into_response())
+    }
+}

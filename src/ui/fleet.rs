@@ -1,0 +1,38 @@
+//! The pools, their history and their sizes.
+
+use super::{Answer, Shared, name, parsed};
+use crate::store::census::Run;
+use crate::views::fleet::{Summary, missing_pools};
+use axum::Json;
+use axum::extract::{Path, Query};
+use hyper::Method;
+use serde_json::{Value, json};
+
+type Question = Query<Vec<(String, String)>>;
+
+pub async fn pools(ui: Shared) -> Answer<Json<Value>> {
+    let pools = ui.pools().await?;
+    let describe = async |pool: Summary| {
+        let slots = ui.access.ask::<Vec<Run>>(Method::GET, &format!("/vmpools/{}/slots", pool.name), &()).await;
+        let slots = slots.unwrap_or_else(|_| pool.slots_by_count());
+        let terms = |namespace: &str| pool.shares.as_ref().map(|shares| shares.terms(namespace));
+        let terms = pool
+            .status
+            .namespaces
+            .iter()
+            .map(|used| terms(&used.name).map(|terms| json!({"max": terms.max, "weight": terms.weight})));
+        json!({"summary": pool, "problems": pool.problems(), "slots": slots, "terms": Vec::from_iter(terms)})
+    };
+    let described = futures::future::join_all(pools.iter().map(Summary::of).map(describe)).await;
+    let missing = missing_pools(parsed(&ui.known_jobs().unwrap_or_default()), &pools);
+    Ok(Json(json!({"pools": described, "missingPools": missing})))
+}
+
+pub async fn history(ui: Shared, Query(question): Question) -> Answer<Json<Value>> {
+    let scope = ui.namespace().await?.map(|namespace| format!("/namespaces/{namespace}")).unwrap_or_default();
+    Ok(Json(ui.access.ask(Method::GET, &format!("{scope}/leaserecords"), &question).await?))
+}
+
+pub async fn sizing(ui: Shared, Path(pool): Path<String>, Query(question): Question) -> Answer<Json<Value>> {
+    Ok(Json(ui.access.ask(Method::GET, &format!("/vmpools/{}/sizing", name(&pool)?), &question).await?))
+}

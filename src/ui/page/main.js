@@ -1,0 +1,29 @@
+// Takes the secret out of the address, and draws the page that the address names.
+
+import { fill } from "./dom.js";
+import { fleetPage } from "./fleet.js";
+import { historyPage } from "./history.js";
+import { jobPage } from "./job.js";
+import { jobsPage } from "./jobs.js";
+import { sizingPage } from "./sizing.js";
+
+function takeKey() {
+  if (!location.hash.startsWith("#key=")) return;
+  localStorage.setItem("key", location.hash.slice("#key=".length));
+  history.replaceState(null, "", location.pathname + location.search);
+}
+
+takeKey();
+addEventListener("hashchange", takeKey);
+// A browser would open a file that misses its target, and this one may be malware.
+for (const kind of ["dragover", "drop"]) addEventListener(kind, (event) => event.preventDefault());
+
+const [, section = "", namespace, job] = location.pathname.split("/");
+const tab = document.querySelector(`nav a[href="/${section}"]`);
+tab?.setAttribute("aria-current", "page");
+document.title = `${job ?? tab?.textContent} · sandpool`;
+
+/** @type {Record<string, () => Child>} */
+const pages = { jobs: jobsPage, history: historyPage, sizing: sizingPage };
+const page = namespace && job ? jobPage(namespace, job) : (pages[section] ?? fleetPage)();
+fill(/** @type {HTMLElement} */ (document.querySelector("main")), page);
