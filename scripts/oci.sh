@@ -2,8 +2,8 @@
 # Source this file after servers.sh to make OCI images.
 
 sandpool_use_debian bin/umoci umoci 'ca-certificates!'
-# shellcheck disable=SC2034,SC2154
-public_certificates=$debian/usr/share/ca-certificates/mozilla
+# shellcheck disable=SC2034
+public_certificates=$(dirname "$(type -P umoci)")/../debian/usr/share/ca-certificates/mozilla
 
 # Writes the archive $1, of one image with the tag $2 and the files in the folder $3. Further arguments go to `umoci config`.
 # Prints the digest, which depends on nothing else but SOURCE_DATE_EPOCH.

@@ -48,23 +48,31 @@ sandpool_fetch_micromamba() {
   echo "$program"
 }
 
-# Puts the given conda-forge packages on PATH, installing them the first time.
-sandpool_use() {
-  local prefix
+# Has the command $2 fill the cache's folder $1, unless it has before, and puts that folder's programs on PATH.
+# The command gets the folder's path, then $3…. Name the folder after its contents, so that a change gets a new one.
+sandpool_cached() {
+  local prefix=$SANDPOOL_CACHE/$1
   sandpool_prepare_cache || return
-  # Named after its contents, so that a changed pin gets a new environment.
-  prefix=$SANDPOOL_CACHE/env-$(echo "$*" | sha256sum | cut -c1-12)
   (
     umask 022
     flock 9 || exit
     [[ -e $prefix/.complete ]] && exit
-    echo "Installing $* into $prefix" >&2
-    installer=$(sandpool_installer) || exit
+    echo "Filling $prefix ${*:3}" >&2
     rm -rf "$prefix"
-    "$installer" create --yes --quiet --prefix "$prefix" \
-      --override-channels --channel conda-forge "$@" >&2 && touch "$prefix/.complete"
+    "$2" "$prefix" "${@:3}" >&2 && touch "$prefix/.complete"
   ) 9>"$SANDPOOL_CACHE/lock" || return
   export PATH=$prefix/bin:$PATH
+}
+
+sandpool_install() {
+  local installer
+  installer=$(sandpool_installer) &&
+    "$installer" create --yes --quiet --prefix "$1" --override-channels --channel conda-forge "${@:2}"
+}
+
+# Puts the given conda-forge packages on PATH.
+sandpool_use() {
+  sandpool_cached "env-$(echo "$*" | sha256sum | cut -c1-12)" sandpool_install "$@"
 }
 
 # Puts the given PyPI packages on PYTHONPATH, for the python3 that is on PATH.
@@ -80,23 +88,13 @@ sandpool_use_pypi() {
   export PYTHONPATH=$prefix${PYTHONPATH:+:$PYTHONPATH}
 }
 
-# Puts the program usr/$1 of Debian's packages $2… on PATH, and sets `debian` to where they are unpacked.
+sandpool_unpack() {
+  debian_unpack "$1/debian" "${@:3}" && debian_wrap "$1" "${2##*/}" "$2"
+}
+
+# Puts the program usr/$1 of Debian's packages $2… on PATH.
 sandpool_use_debian() {
-  local prefix program=$1
-  prefix=$SANDPOOL_CACHE/debian-$({ echo "$*" && cat scripts/debian.sh; } | sha256sum | cut -c1-12)
-  shift
-  sandpool_prepare_cache || return
-  (
-    umask 022
-    flock 9 || exit
-    [[ -e $prefix/.complete ]] && exit
-    echo "Unpacking $* into $prefix" >&2
-    rm -rf "$prefix"
-    debian_unpack "$prefix/debian" "$@" >&2 && debian_wrap "$prefix" "${program##*/}" "$program" && touch "$prefix/.complete"
-  ) 9>"$SANDPOOL_CACHE/lock" || return
-  export PATH=$prefix/bin:$PATH
-  # shellcheck disable=SC2034
-  debian=$prefix/debian
+  sandpool_cached "debian-$({ echo "$*" && cat scripts/debian.sh; } | sha256sum | cut -c1-12)" sandpool_unpack "$@"
 }
 
 sandpool_servers() {

@@ -40,4 +40,5 @@ mod shells;
 mod sizing;
 mod submit;
 mod support;
+mod ui;
 mod warm;

@@ -61,6 +61,7 @@ async fn main() -> Result<()> {
         eprintln!("\nThe controller's log:\n{}", controller.log());
         return Err(error);
     }
+    let ui = stack.ui(&stack.kubeconfig).await;
     if args.once {
         return Ok(());
     }
@@ -69,6 +70,7 @@ async fn main() -> Result<()> {
     let mut interrupt = signal(SignalKind::interrupt())?;
     let mut terminate = signal(SignalKind::terminate())?;
     explain(&stack);
+    println!("The web view is at {}/#key={}", ui.origin, ui.key);
     tokio::select! {
         _ = interrupt.recv() => {}
         _ = terminate.recv() => {}

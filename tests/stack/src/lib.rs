@@ -7,6 +7,7 @@
 
 mod access;
 mod board;
+mod browser;
 mod controller;
 mod install;
 pub mod judge;
@@ -36,6 +37,7 @@ use serde_json::json;
 
 pub use access::{ACCESS, FileStore};
 pub use board::Board;
+pub use browser::{Browser, Ui};
 pub use controller::Controller;
 pub use postgres::Pooler;
 pub use programs::Output;

@@ -3,6 +3,8 @@
 //! The guest can reach the API server and the simulator, and nothing else. The API server reaches Services and the
 //! kubelet through a proxy in the guest, as it would through Konnectivity.
 
+use crate::manifests::Manifest;
+use k8s_openapi::api::core;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -70,7 +72,8 @@ impl Stack {
                 spawn(&stack.scratch, "kube-controller-manager", &[shared, manager].concat()),
             ],
         };
-        let is_ready = async || stack.kubectl(&["get", "nodes"]).await.contains(" Ready").then_some(());
+        let nodes = kube::Api::<core::v1::Node>::all(stack.kube.clone());
+        let is_ready = async || json!(nodes.get("node").await.ok()?.status).holds("Ready").map(drop);
         until_within(Duration::from_secs(900), "the node to be ready", is_ready).await;
         (stack, node)
     }

@@ -6,6 +6,7 @@ mod grant;
 mod latency;
 mod load;
 mod operations;
+mod page;
 mod report;
 mod rig;
 
@@ -43,6 +44,7 @@ enum Part {
     Failover,
     Sizing,
     Autoscale,
+    Page,
     Soak,
 }
 
@@ -67,6 +69,7 @@ async fn main() -> Result<()> {
             Part::Failover => operations::failover(&args, &mut report).await,
             Part::Sizing => operations::sizing(&args, &mut report).await?,
             Part::Autoscale => autoscale::measure(&args, &mut report).await?,
+            Part::Page => page::measure(&args, &mut report).await,
             Part::Soak => load::soak(&args, &mut report).await?,
         }
     }

@@ -1,0 +1,58 @@
+//! The web view, over a large fleet.
+
+use futures::StreamExt;
+use stack::manifests::{Manifest, job, pool, timed};
+use stack::{Stack, until};
+
+use crate::Args;
+use crate::report::{Report, Target, percentile};
+
+pub async fn measure(args: &Args, report: &mut Report) {
+    let (slots, jobs) = args.size((10_000, 20_000), (200, 5));
+    let stack = Stack::start_own(&args.binary).await;
+    let _controller =
+        stack.install_with_access(None, |command| _ = command.env_remove("SANDPOOL_RESYNC_SECONDS")).await;
+    let limited = serde_json::json!({"sharing": {"default": {"max": args.size(200, 2)}}});
+    stack.create(pool("bench", 10_000, 10_000 + slots - 1).with(limited)).await.expect("a valid pool");
+    let create = async |number| {
+        stack.create(job(&format!("job-{number}"), [timed("run", "bench", 86_400)])).await.expect("a valid job")
+    };
+    futures::stream::iter(0..jobs).map(create).buffer_unordered(32).count().await;
+    let last = format!("job-{}", jobs - 1);
+    let is_queued = async || (stack.job(&last).await["status"]["reason"] == "QuotaReached").then_some(());
+    stack::until_within(std::time::Duration::from_secs(1200), "the jobs to be queued", is_queued).await;
+
+    let ui = stack.ui(&stack.kubeconfig).await;
+    let browser = stack.browser(&ui).await;
+    browser.go("/jobs").await;
+    until("the jobs to be listed", async || {
+        browser.run("return document.querySelector('td') != null").await.as_bool()?.then_some(())
+    })
+    .await;
+    for (page, path, content) in [
+        ("Fleet", "/", ".signs"),
+        ("Jobs", "/jobs?text=job", "td"),
+        ("Job", &format!("/jobs/default/{last}"), ".track"),
+    ] {
+        let painted = format!(
+            "
+            const frame = () => new Promise(requestAnimationFrame);
+            return (async () => {{
+                while (!document.querySelector('{content}')) await frame();
+                await frame().then(frame);
+                return performance.now();
+            }})()"
+        );
+        let mut times = Vec::new();
+        for _ in 0..args.size(9, 1) {
+            browser.go(path).await;
+            times.push(browser.run(&painted).await.as_f64().expect("a time"));
+        }
+        let measure = format!("{page} page's first paint with data, {slots} slots and {jobs} jobs");
+        report.add(&measure, "ms", percentile(&times, 50), None, Target::AtMost(1000.0));
+    }
+    browser.go("/").await;
+    browser.until("document.querySelector('.signs') != null").await;
+    std::fs::create_dir_all("target/bench").expect("cannot create target/bench");
+    browser.photograph("target/bench/fleet").await;
+}
