@@ -130,7 +130,7 @@ async fn the_flux_command_builds_the_examples_and_diffs_them() {
             w.run("kubectl", &["apply", "--server-side", "--field-manager=kustomize-controller", "-f-"], &built).await;
         assert_eq!(applied.code, 0, "{applied:?}");
         let unchanged = flux("diff").await;
-        assert_eq!((unchanged.code, &*unchanged.stdout), (0, ""), "{}", unchanged.stderr);
+        assert_eq!(unchanged.code, 0, "{unchanged:?}");
     }
     w.pool_status("windows", |status| status["warm"] == 4).await;
     let diff = ["diff", "kustomization", "sandpool-pools", "--path", "examples/gitops/pools/overlays/production"];

@@ -82,9 +82,9 @@ async fn what_is_typed_into_a_real_guest_shows_in_its_output_and_on_its_screen()
 
     let mut console = Console::open(&w, &["console", "j"]).await;
     console.drive(&w, "guessing", &["type", "reboot -f", "key", "enter"]).await;
-    assert!(
-        console.drive(&w, &console.password, &["type", "echo hello | tee /tmp/typed /dev/ttyS0", "key", "enter"]).await
-    );
+    // QEMU drops what it has not read when a viewer leaves, and a capture waits for its answer.
+    let steps = ["type", "echo hello | tee /tmp/typed /dev/ttyS0", "key", "enter", "capture", "seen.png"];
+    assert!(console.drive(&w, &console.password, &steps).await);
     until("the line to run", async || w.proxmox.serial_output(vm.instance).contains("hello").then_some(())).await;
     assert_eq!(console.exit_code().await, 0, "the password works once");
     // More than a blinking cursor.

@@ -162,7 +162,7 @@ async fn sizing_shows_the_past_and_the_patch_and_a_lost_connection_recovers() {
     w.all_succeed(24).await;
     w.ends_clean().await;
     browser.go("/sizing?pool=p&wait=0").await;
-    browser.shows(&["4 now", "recommended", "at most 4", "kind: VmPool", "vmidRange: {min: 9100"]).await;
+    browser.shows(&["4 ← now", "recommended", "at most 4", "kind: VmPool", "vmidRange: {min: 9100"]).await;
     photograph(&browser, "sizing").await;
 
     browser.click("Jobs").await;
@@ -196,7 +196,7 @@ async fn what_a_role_forbids_is_shown_as_such() {
     );
     browser.click("History").await;
     assert!(!browser.shows(&["lab/mine"]).await.contains("theirs"));
-    browser.run("localStorage.key = 'guess'").await;
+    browser.run("localStorage.setItem('key', 'guess')").await;
     browser.shows(&["Locked", "open the address that sandpool ui printed"]).await;
 }
 

@@ -31,7 +31,7 @@ function confirm(path, uid, action) {
   }
   const back = h("button", { type: "button", autofocus: true, onclick: () => dialog.close() }, "Back");
   fill(dialog, h("form", { className: "region", onsubmit: proceed },
-    h("h2", {}, `${label}, at stage ${action.stage}?`),
+    h("h2", {}, `${label} at stage “${action.stage}”?`),
     h("p", {}, effect),
     isHold && field("Minutes", minutes),
     outcome,

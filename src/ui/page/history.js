@@ -17,7 +17,7 @@ function row(lease) {
     sample && link(address("/history", { sample: sampleSha256 ?? sample }), h("span", "sample", sample)),
     moment(grantedAt),
     endedAt && duration((Date.parse(endedAt) - Date.parse(grantedAt)) / 1000),
-    [outcome, remarks && h("span", "quiet line", remarks)],
+    [outcome, remarks && h("span", "quiet", ` ${remarks}`)],
   ];
 }
 
@@ -40,7 +40,7 @@ export function historyPage() {
   });
   const leases = live(question, results.element, results.show, 5000);
   const form = filters(leases.refresh,
-    field("Sample's name or SHA-256", h("input", { name: "sample", type: "search" })),
+    field("Sample or SHA-256", h("input", { name: "sample", type: "search" })),
     field("vmid", h("input", { name: "vmid", type: "number", min: "100" })),
     field("Pool", h("input", { name: "pool" })),
     field("At (local time)", h("input", { name: "at", type: "datetime-local", step: "1" })));

@@ -12,7 +12,7 @@ function explanation({ phase, reason: cause, message, poolMessage, queue, share,
   const details = [poolMessage, place, share, advice].map((line) => line && h("span", "line", reason(line)));
   return [
     cause && notice(tone, h("strong", {}, cause), ": ", message, details),
-    remarks.map((remark) => notice("plain", reason(remark))),
+    remarks.map((remark) => notice("plain", remark)),
   ];
 }
 

@@ -20,7 +20,7 @@ function report({ leases, currentSize, recommendedSize, recommendedWarm, memoryB
   const rows = predictions.map(({ size: slots, meanWaitSeconds, p95WaitSeconds }) => {
     const marks = [slots === currentSize && "now", slots === recommendedSize && "recommended"].filter(Boolean).join(", ");
     const bar = sized(h("span", "bar"), p95WaitSeconds / longest);
-    return [[slots, marks && h("strong", {}, ` ${marks}`)], duration(meanWaitSeconds), duration(p95WaitSeconds), bar];
+    return [[slots, marks && h("strong", {}, ` ← ${marks}`)], duration(meanWaitSeconds), duration(p95WaitSeconds), bar];
   });
   const copy = h("button", { onclick: () => navigator.clipboard.writeText(patch ?? "").then(() => fill(copy, "Copied")) }, "Copy");
   const hours = ((periods.at(-1)?.start ?? 0) - (periods[0]?.start ?? 0)) / 3600;
@@ -29,7 +29,7 @@ function report({ leases, currentSize, recommendedSize, recommendedWarm, memoryB
       stats([
         ["Slots now", currentSize],
         ["Recommended", recommendedSize],
-        ["Warm VMs", recommendedWarm ?? "–"],
+        ["Warm VMs to keep", recommendedWarm ?? "–"],
         ["RAM in full use", memoryBytes ? size(memoryBytes) : "–"],
         ["Leases replayed", leases.toLocaleString()],
       ]),

@@ -182,7 +182,8 @@ impl Browser {
     pub async fn photograph(&self, stem: &str) {
         for (look, width, theme) in [("narrow", 390, "light"), ("dark", 1280, "dark"), ("light", 1280, "light")] {
             self.set_look(width, 800, theme).await;
-            let size = self.run("return [document.documentElement.scrollWidth, document.body.scrollHeight]").await;
+            let size =
+                self.run("return [document.documentElement.scrollWidth, document.documentElement.scrollHeight]").await;
             let clip = json!({"x": 0, "y": 0, "width": width, "height": size[1], "scale": 1});
             let picture =
                 self.devtools("Page.captureScreenshot", json!({"captureBeyondViewport": true, "clip": clip})).await;
