@@ -9,7 +9,7 @@ public_certificates=$(dirname "$(type -P umoci)")/../debian/usr/share/ca-certifi
 # Prints the digest, which depends on nothing else but SOURCE_DATE_EPOCH.
 oci_pack() (
   set -e
-  archive=$1 tag=$2 root=$3
+  output=$1 tag=$2 root=$3
   shift 3
   work=$(mktemp -d)
   trap 'rm -rf "$work"' EXIT
@@ -21,6 +21,6 @@ oci_pack() (
   umoci raw add-layer --image "$work/image:$tag" --history.created "$created" "$work/layer"
   umoci config --image "$work/image:$tag" --no-history --created "$created" "$@"
   umoci gc --layout "$work/image"
-  tar "${plain[@]}" -C "$work/image" -cf "$archive" .
+  tar "${plain[@]}" -C "$work/image" -cf "$output" .
   grep -o 'sha256:[0-9a-f]*' "$work/image/index.json"
 )

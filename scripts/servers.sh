@@ -59,7 +59,9 @@ sandpool_cached() {
     [[ -e $prefix/.complete ]] && exit
     echo "Filling $prefix ${*:3}" >&2
     rm -rf "$prefix"
-    "$2" "$prefix" "${@:3}" >&2 && touch "$prefix/.complete"
+    "$2" "$prefix" "${@:3}" >&2 && touch "$prefix/.complete" && exit
+    echo "That failed. The README says which programs you can put on PATH instead." >&2
+    exit 1
   ) 9>"$SANDPOOL_CACHE/lock" || return
   export PATH=$prefix/bin:$PATH
 }

@@ -58,6 +58,7 @@ pub async fn serve(
         .route("/files/{sha256}/stored", get(files::is_stored))
         .route("/files/{sha256}/ticket", post(files::ticket));
     let api = Router::new()
+        .route("/key", get(()))
         .route("/scope", get(scope))
         .route("/fleet", get(fleet::pools))
         .route("/history", get(fleet::history))
@@ -140,7 +141,6 @@ async fn rights(ui: Shared, axum::extract::Path(namespace): axum::extract::Path<
     for (right, verb, group, resource) in [
         ("create", "create", "sandpool.dev", "analysisjobs"),
         ("annotate", "patch", "sandpool.dev", "analysisjobs"),
-        ("delete", "delete", "sandpool.dev", "analysisjobs"),
         ("upload", "update", "access.sandpool.dev", "files/proxy"),
         ("download", "get", "access.sandpool.dev", "files/proxy"),
         ("screenshot", "get", "access.sandpool.dev", "analysisjobs/screenshot"),

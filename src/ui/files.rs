@@ -79,6 +79,9 @@ impl Ui {
         let answer = self.access.send(request(Method::GET, place, Body::empty())?).await?;
         let ContentLength(bytes) = answer.headers().typed_get().ok_or_else(|| refused("the file has no length"))?;
         let (mut digest, wanted) = (Digest::default(), place.1.clone());
+        if bytes == 0 && digest.sha256() != wanted {
+            return Err(refused("the stored file is empty, and has another hash"));
+        }
         let checked = answer.into_body().into_data_stream().map(move |piece| {
             let piece = piece?;
             digest.update(&piece);

@@ -15,7 +15,7 @@ use axum::extract::{Path, Query, Request};
 use axum::http::StatusCode;
 use axum::response::Response;
 use kube::ResourceExt;
-use kube::api::{Api, DeleteParams, Preconditions};
+use kube::api::Api;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use std::time::Duration;
@@ -80,14 +80,9 @@ pub async fn act(ui: Shared, Path((namespace, job)): JobPath, Json(order): Json<
         return Err(Failure(StatusCode::CONFLICT, "the job has moved on, and nothing was done; look again".into()));
     }
     let (key, value) = match &order.action {
-        Action::Withdraw { .. } => {
-            let unchanged = Preconditions { uid: job.uid(), resource_version: job.resource_version() };
-            call(api.delete(&job.name_any(), &DeleteParams::default().preconditions(unchanged))).await?;
-            return Ok(Json(()));
-        }
         Action::Cancel { stage } => (finish_annotation(stage), "released".into()),
         Action::Release { stage } => (hold_annotation(stage), "0".into()),
-        Action::Hold { stage } => {
+        Action::Hold { stage } | Action::Retime { stage } => {
             let length = Duration::from_secs(order.seconds.clamp(1, LONGEST_HOLD.unsigned_abs()).into());
             let request = holding::request(&job, Some(stage), length).map_err(refused)?;
             if let Ok(pools) = ui.pools().await {

@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 import kubernetes
+
 import sandpool
 import sandpool_lease
 

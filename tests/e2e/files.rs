@@ -38,10 +38,12 @@ async fn a_real_guest_moves_large_files_through_lost_replies_and_a_killed_leader
     w.add_pool(pool("p", 9100, 9101).with(json!({"template": {"vmid": 9002}})).with(posix()).with(discs())).await;
     w.proxmox.configure(|settings| settings.agent_loss = 0.2);
     let sample = random_bytes(64 << 20);
-    let script = "head -c 16777216 $(SAMPLE) >out.bin; mkfifo pipe; echo *.exe; wc -c <$(SAMPLE)";
+    let script =
+        "head -c 16777216 $(SAMPLE) >out.bin; mkfifo pipe; echo dropped >/tmp/file; echo *.exe; wc -c <$(SAMPLE)";
     let optional = json!({"optional": true});
     let outputs = [
         output("out", "out.bin"),
+        output("folder", "/tmp").with(json!({"archive": true})),
         output("pipe", "pipe").with(optional.clone()),
         output("zero", "/dev/zero").with(optional),
     ];
@@ -66,6 +68,8 @@ async fn a_real_guest_moves_large_files_through_lost_replies_and_a_killed_leader
     );
     w.access_available().await;
     assert!(w.download("default", file(stage, "out")["sha256"].text()).await.unwrap() == sample[..16 << 20]);
+    let archive = w.file("folder.tar", w.download("default", file(stage, "folder")["sha256"].text()).await.unwrap());
+    assert_eq!(w.run("tar", &["-xOf", &archive], "").await.stdout, "dropped\n");
     assert_eq!([why_missing(stage, "pipe"), why_missing(stage, "zero")], ["it is not a regular file"; 2]);
     w.ends_clean().await;
 }

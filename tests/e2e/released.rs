@@ -98,3 +98,20 @@ async fn its_manifests_and_chart_values_still_apply() {
     let rendered = w.run("helm", &["template", "sandpool", CHART, "-f", &format!("{FORMAT_1}/values.yaml")], "").await;
     assert!(rendered.code == 0 && rendered.stdout.contains("kind: Deployment"), "{}", rendered.stderr);
 }
+
+#[tokio::test]
+async fn an_upgrade_that_reuses_its_values_gets_the_defaults_of_the_new_ones() {
+    let stack = Stack::start(BINARY).await;
+    let [values, copy] =
+        ["values.yaml", "files/defaults.yaml"].map(|file| std::fs::read(format!("{CHART}/{file}")).unwrap());
+    assert!(values == copy, "run scripts/crds");
+    // What `helm upgrade --reuse-values` renders.
+    let chart = stack.dir.join("chart").display().to_string();
+    stack.run("cp", &["-r", CHART, &chart], "").await;
+    std::fs::write(format!("{chart}/values.yaml"), read("values.yaml")).unwrap();
+    let render =
+        async |chart: &str| stack.run("helm", &["template", "sandpool", chart, "--set=api.enabled=false"], "").await;
+    let reused = render(&chart).await;
+    assert_eq!(reused.code, 0, "{}", reused.stderr);
+    assert_eq!(reused.stdout, render(CHART).await.stdout);
+}

@@ -111,10 +111,10 @@ async fn the_fleet_is_live_jobs_are_found_and_each_action_asks_first() {
     browser.go("/jobs/default/late").await;
     browser.shows(&["QuotaReached", "Place 1 of 1", "5 of at most 5"]).await;
     browser.click("Cancel job").await;
-    browser.shows(&["so it is deleted"]).await;
+    browser.shows(&["The job fails"]).await;
     photograph(&browser, "question").await;
     browser.click("Back").await;
-    assert!(w.job("late").await.is_object());
+    assert_eq!(w.job("late").await["metadata"]["annotations"], Value::Null);
 
     browser.go("/jobs/default/a").await;
     for _ in ["ask", "confirm"] {
@@ -126,9 +126,11 @@ async fn the_fleet_is_live_jobs_are_found_and_each_action_asks_first() {
     browser.go("/").await;
     browser.shows(&["1 held", "6 leased"]).await;
     photograph(&browser, "fleet").await;
-    for (job, action, outcome) in
-        [("late", "Cancel job", "1–7 of 7"), ("a", "Release VM", "Succeeded"), ("b", "Cancel job", "LeaseReleased")]
-    {
+    for (job, action, outcome) in [
+        ("late", "Cancel job", "LeaseReleased"),
+        ("a", "Release VM", "Succeeded"),
+        ("b", "Cancel job", "LeaseReleased"),
+    ] {
         browser.go(&format!("/jobs/default/{job}")).await;
         for _ in ["ask", "confirm"] {
             browser.click(action).await;

@@ -4,6 +4,7 @@ import unittest
 import uuid
 
 import kubernetes
+
 from sandpool_lease import AlreadyRan, Lease, LeaseError, LeaseLost
 
 kubernetes.config.load_kube_config()

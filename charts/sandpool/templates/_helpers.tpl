@@ -1,3 +1,15 @@
+{{/*
+`helm upgrade --reuse-values` from a chart that had fewer values leaves the new ones without their defaults.
+Every template begins with this.
+*/}}
+{{- define "sandpool.defaults" -}}
+{{- if not (hasKey .Values "nameOverride") }}
+{{- range $key, $value := mergeOverwrite (.Files.Get "files/defaults.yaml" | fromYaml) .Values }}
+{{- $_ := set $.Values $key $value }}
+{{- end }}
+{{- end }}
+{{- end }}
+
 {{/* What every object's name begins with. */}}
 {{- define "sandpool.name" -}}
 {{ .Values.fullnameOverride | default .Release.Name }}
@@ -26,7 +38,7 @@ app.kubernetes.io/managed-by: {{ (first .).Release.Service }}
 {{/* Takes the root context, a component's name and its values. The selector's labels win. */}}
 {{- define "sandpool.podLabels" -}}
 {{- $selector := include "sandpool.selector" (initial .) | fromYaml }}
-{{- merge $selector (last .).podLabels (first .).Values.commonLabels | toYaml }}
+{{- merge $selector ((last .).podLabels | default dict) ((first .).Values.commonLabels | default dict) | toYaml }}
 {{- end }}
 
 {{/* Takes the root context and a component's values. */}}
@@ -59,7 +71,7 @@ namespace: {{ (first .).Release.Namespace | quote }}
 
 {{- define "sandpool.container" -}}
 {{- $image := .Values.image }}
-{{- $digest := and $image.digest (print "@" $image.digest) -}}
+{{- $digest := and $image.digest (print "@" $image.digest) | default "" -}}
 image: {{ print $image.repository ":" ($image.tag | default .Chart.AppVersion) $digest | quote }}
 imagePullPolicy: {{ $image.pullPolicy }}
 resources: {{- toYaml .Values.resources | nindent 2 }}

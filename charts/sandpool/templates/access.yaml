@@ -1,3 +1,4 @@
+{{- include "sandpool.defaults" . -}}
 {{- if .Values.api.enabled }}
 apiVersion: v1
 kind: Service

@@ -1,3 +1,4 @@
+{{- include "sandpool.defaults" . -}}
 {{- if .Values.certManager.enabled }}
 {{- $name := include "sandpool.name" . }}
 {{- $issuer := .Values.certManager.issuerRef }}

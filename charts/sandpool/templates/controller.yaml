@@ -1,3 +1,4 @@
+{{- include "sandpool.defaults" . -}}
 {{- $external := .Values.database.external }}
 {{- $s3 := .Values.files.s3 }}
 {{- $volume := .Values.files.volume }}

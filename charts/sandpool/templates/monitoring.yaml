@@ -1,3 +1,4 @@
+{{- include "sandpool.defaults" . -}}
 {{- if .Values.monitoring.serviceMonitor }}
 ---
 apiVersion: monitoring.coreos.com/v1

@@ -1,3 +1,4 @@
+{{- include "sandpool.defaults" . -}}
 {{- $policy := .Values.networkPolicy }}
 {{- if $policy.enabled }}
 {{- $bundled := not .Values.database.external.secretName }}

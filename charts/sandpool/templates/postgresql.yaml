@@ -1,3 +1,4 @@
+{{- include "sandpool.defaults" . -}}
 {{- if not .Values.database.external.secretName }}
 {{- $bundled := .Values.database.bundled }}
 apiVersion: v1

@@ -1,3 +1,4 @@
+{{- include "sandpool.defaults" . -}}
 {{- $trust := .Values.certManager.enabled | ternary "[get]" "[get, patch]" }}
 {{- if .Values.serviceAccount.create }}
 apiVersion: v1

@@ -70,6 +70,10 @@ pub fn success(stage: &Stage, outcome: Outcome) -> Ending {
     Ending { keep, ..Ending::of(outcome) }
 }
 
+fn released() -> Ending {
+    Ending::failure(Failure::LeaseReleased, "the lease was released by hand")
+}
+
 pub fn deleted() -> Ending {
     Ending::failure(Failure::LeaseReleased, "the job was deleted")
 }
@@ -99,6 +103,10 @@ pub fn winds_up(job: &AnalysisJob, stage: &Stage, row: &StageRow, ending: &Endin
 }
 
 fn winding_up<'a>(job: &AnalysisJob, stage: &'a Stage, row: &StageRow, verdict: &Ending) -> Step<'a> {
+    // Or the job would go on to its next stage.
+    if is_cancelled(job, stage) && verdict.outcome == Outcome::Succeeded {
+        return Step::End(Ending { result: verdict.result.clone(), ..released() });
+    }
     let ending = outputs::ending(stage, row, verdict);
     if row.lease.is_none() || is_cancelled(job, stage) {
         return Step::End(ending);
@@ -197,7 +205,7 @@ fn finish(stage: &Stage, row: &StageRow, value: &str) -> Ending {
     let outcome = match &*value.trim().to_lowercase() {
         "succeeded" => Outcome::Succeeded,
         "skip-rest" => Outcome::SkipRest,
-        "released" => return Ending::failure(Failure::LeaseReleased, "the lease was released by hand"),
+        "released" => return released(),
         "failed" => return refuse("was set to failed"),
         _ => {
             return refuse(&format!(

@@ -5,8 +5,13 @@ missing() {
   echo "sandpool missing $1"
   exit 0
 }
+pack() {
+  # Some builds of BusyBox cannot exclude.
+  if tar -c -f - --exclude .sandpool /dev/null >/dev/null; then set -- --exclude .sandpool; fi
+  tar -c -f - "$@" -C "$path" .
+}
 content() {
-  if [ -n "$archive" ]; then tar -c -f - --exclude .sandpool -C "$path" . 2>/dev/null; else cat <"$path"; fi
+  if [ -n "$archive" ]; then pack 2>/dev/null; else cat <"$path"; fi
 }
 
 set -e

@@ -3,19 +3,19 @@
 import { field, fill, h, notice } from "./dom.js";
 import { ask, reason } from "./server.js";
 
-/** @type {Record<Action["kind"], {label: string, right: keyof Rights, effect: string}>} */
+/** @type {Record<Action["kind"], {label: string, effect: string}>} */
 const KINDS = {
-  cancel: { label: "Cancel job", right: "annotate", effect: "The job fails, its VMs are destroyed, and no output is read from them." },
-  withdraw: { label: "Cancel job", right: "delete", effect: "The job is waiting, so it is deleted. History keeps any stage that it has run." },
-  hold: { label: "Hold VM", right: "annotate", effect: "After its stage, the VM is kept, unplugged and paused, if its pool can spare it." },
-  release: { label: "Release VM", right: "annotate", effect: "The held VM is destroyed, with all that is in it." },
+  cancel: { label: "Cancel job", effect: "The job fails. Any VM that it is using is destroyed, and no more is read from it. Held VMs stay." },
+  hold: { label: "Hold VM", effect: "After its stage, the VM is kept for this long, unplugged and paused, if its pool can spare it." },
+  retime: { label: "Change hold", effect: "The held VM is destroyed this long from now, even if that is sooner than before." },
+  release: { label: "Release VM", effect: "The held VM is destroyed, with all that is in it." },
 };
 
 /** @param {string} path @param {string} uid @param {Action} action */
 function confirm(path, uid, action) {
   const { label, effect } = KINDS[action.kind];
   const minutes = h("input", { type: "number", min: "1", max: "43200", value: "60", required: true });
-  const [outcome, isHold] = [h("div", "region"), action.kind === "hold"];
+  const [outcome, isHold] = [h("div", "region"), ["hold", "retime"].includes(action.kind)];
   const dialog = h("dialog", { ariaLabel: label, onclose: () => dialog.remove() });
 
   /** @param {SubmitEvent} event */
@@ -23,7 +23,6 @@ function confirm(path, uid, action) {
     event.preventDefault();
     try {
       await ask(path, { uid, action, seconds: minutes.valueAsNumber * 60 });
-      if (action.kind === "withdraw") location.assign("/jobs");
       dialog.close();
     } catch (error) {
       fill(outcome, notice("bad", reason(error)));
@@ -42,8 +41,8 @@ function confirm(path, uid, action) {
 
 /** @param {string} path @param {Pick<Job, "uid" | "actions">} job @param {Rights} rights */
 export function actionButtons(path, { uid, actions }, rights) {
-  const isAllowed = (/** @type {Action} */ action) => rights[KINDS[action.kind].right];
   const button = (/** @type {Action} */ action) =>
-    h("button", { disabled: !isAllowed(action), onclick: () => confirm(path, uid, action) }, KINDS[action.kind].label);
-  return h("span", "end", !actions.every(isAllowed) && h("span", "quiet", "Your role does not allow what is greyed out"), actions.map(button));
+    h("button", { disabled: !rights.annotate, onclick: () => confirm(path, uid, action) }, KINDS[action.kind].label);
+  const remark = !rights.annotate && actions.length > 0 && h("span", "quiet", "Your role does not allow what is greyed out");
+  return h("span", "end", remark, actions.map(button));
 }

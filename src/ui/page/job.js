@@ -91,9 +91,13 @@ export function jobPage(namespace, name) {
     const screen = screenCard(path, rights);
     /** @type {Map<string, (stage: Stage) => void>} */
     const stageRegions = new Map();
+    /** @type {string | undefined} */
+    let shownUid;
 
     /** @param {Job} job */
     function show({ uid, sample, actions, why, stages, timelines, hasScreen }) {
+      // Another job has taken this one's name.
+      if (uid !== (shownUid ??= uid)) return location.reload();
       head.show({ uid, sample, actions, why });
       lanes.show({ stages, timelines, now: timelines.flat().some((span) => !span.end) ? Date.now() : 0 });
       screen.show(hasScreen);

@@ -7,13 +7,16 @@ import { jobPage } from "./job.js";
 import { jobsPage } from "./jobs.js";
 import { sizingPage } from "./sizing.js";
 
-function takeKey() {
+/** Any site can link here with a key of its own, so one is tried before it replaces the last. */
+async function takeKey() {
   if (!location.hash.startsWith("#key=")) return;
-  localStorage.setItem("key", location.hash.slice("#key=".length));
+  const key = location.hash.slice("#key=".length);
   history.replaceState(null, "", location.pathname + location.search);
+  const answer = await fetch("/api/key", { headers: { "sandpool-key": key } }).catch(() => null);
+  if (answer?.ok) localStorage.setItem("key", key);
 }
 
-takeKey();
+await takeKey();
 addEventListener("hashchange", takeKey);
 // A browser would open a file that misses its target, and this one may be malware.
 for (const kind of ["dragover", "drop"]) addEventListener(kind, (event) => event.preventDefault());

@@ -31,6 +31,16 @@ async function submit(base, profile, file, bar) {
   return /** @type {Promise<string>} */ (ask(`${base}/jobs`, { profile, name: file.name, sha256 }));
 }
 
+/** Fails if no file could be submitted there. @param {string} namespace */
+async function profilesOf(namespace) {
+  const base = `/namespaces/${encodeURIComponent(namespace)}`;
+  const rights = await /** @type {Promise<Rights>} */ (insist(`${base}/rights`));
+  if (!rights.create || !rights.upload) throw new Error(`Your role does not allow submitting files in ${namespace}. That takes sandpool-analyst.`);
+  const profiles = await /** @type {Promise<Profile[]>} */ (insist(`${base}/profiles`));
+  if (!profiles.length) throw new Error(`Namespace ${namespace} has no AnalysisProfile. Apply one, such as examples/profiles.yaml.`);
+  return profiles;
+}
+
 export function submitCard() {
   const [namespace, profile] = [h("input", { name: "into" }), h("select", { name: "profile" })];
   const [button, remark, list] = [h("button", { className: "primary", disabled: true }, "Submit"), h("div", "region"), h("ul", "uploads")];
@@ -51,15 +61,12 @@ export function submitCard() {
 
   async function loadProfiles() {
     const name = namespace.value.trim();
-    const base = `/namespaces/${encodeURIComponent(name)}`;
-    try {
-      const rights = await /** @type {Promise<Rights>} */ (insist(`${base}/rights`));
-      if (!rights.create || !rights.upload) throw new Error(`Your role does not allow submitting files in ${name}. That takes sandpool-analyst.`);
-      profiles = await insist(`${base}/profiles`);
-      obstacle = profiles.length ? "" : `Namespace ${name} has no AnalysisProfile. Apply one, such as examples/profiles.yaml.`;
-    } catch (error) {
-      [profiles, obstacle] = [[], reason(error)];
-    }
+    // No file may go to this namespace with the last one's profile.
+    [profiles, obstacle] = [[], ""];
+    update();
+    const found = await profilesOf(name).catch(reason);
+    if (name !== namespace.value.trim()) return;
+    [profiles, obstacle] = typeof found === "string" ? [[], found] : [found, ""];
     fill(profile, profiles.map((each) => h("option", {}, each.name)));
     update();
   }
@@ -85,9 +92,12 @@ export function submitCard() {
   /** @param {SubmitEvent} event */
   async function submitAll(event) {
     event.preventDefault();
+    if (button.disabled) return;
     const [into, method, files] = [encodeURIComponent(namespace.value.trim()), profile.value, [...waiting]];
     waiting.clear();
     update();
+    const submitting = new AbortController();
+    addEventListener("beforeunload", (leaving) => leaving.preventDefault(), { signal: submitting.signal });
     for (const [, outcome] of files) fill(outcome, "Waiting");
     for (const [file, outcome] of files) {
       const bar = h("progress", { ariaLabel: "Upload" });
@@ -99,6 +109,7 @@ export function submitCard() {
         fill(outcome, notice("bad", reason(error)));
       }
     }
+    submitting.abort();
   }
 
   zone.ondrop = (event) => add(event.dataTransfer?.files ?? []);

@@ -3,7 +3,7 @@
 type Child = Node | string | number | false | null | undefined | Child[];
 type Phase = "Queued" | "Provisioning" | "Running" | "Succeeded" | "Failed" | "Skipped";
 type SlotState = "leased" | "held" | "preparing" | "warm" | "cleaning" | "blocked" | "free";
-type Rights = Record<"create" | "annotate" | "delete" | "upload" | "download" | "screenshot" | "console", boolean>;
+type Rights = Record<"create" | "annotate" | "upload" | "download" | "screenshot" | "console", boolean>;
 type Scope = { namespace: string; showsAll: boolean };
 
 type Run = { state: SlotState; first: number | null; count: number };
@@ -46,7 +46,7 @@ type Stage = {
   missingFiles?: { name: string; message: string }[];
 };
 type Span = { activity: string; start: string; end: string | null };
-type Action = { kind: "cancel" | "withdraw" | "hold" | "release"; stage: string };
+type Action = { kind: "cancel" | "hold" | "retime" | "release"; stage: string };
 type Explanation = {
   phase?: Phase;
   reason?: string;

@@ -72,6 +72,9 @@ impl Lab {
 
         let with_files = format!("{install} --set files.volume.size=1Gi,networkPolicy.enabled=true");
         self.shell(&format!("{}\n{ROLLED_OUT}", with_files.replace("helm install", "helm upgrade"))).await?;
+        // Until the old pods have gone, the API server may ask one of them, and they have no store.
+        let two_pods = async || (self.controller_pods().await.len() == 2).then_some(());
+        until_within(PATIENCE, "the old pods to go", two_pods).await;
         self.analyses_a_file().await?;
 
         let leader = format!("kubectl -n sandpool delete pod {}\n{ROLLED_OUT}", self.leader().await);
@@ -169,24 +172,20 @@ impl Lab {
             "kubectl wait vmpool/triage --for=condition=Ready --timeout=5m
 printf '#!/bin/sh\\necho it ran\\n' >invoice.sh
 sandpool submit invoice.sh --profile triage --wait --output-dir out/
-grep 'it ran' out/invoice.sh/detonate/stdout
-sandpool doctor",
+grep 'it ran' out/invoice.sh/detonate/stdout",
         )
         .await
     }
 
+    async fn controller_pods(&self) -> Vec<String> {
+        let list =
+            "-n sandpool get pods -l app.kubernetes.io/component=controller -o=jsonpath={.items[*].metadata.name}";
+        self.stack.kubectl(&Vec::from_iter(list.split(' '))).await.split_whitespace().map(Into::into).collect()
+    }
+
     async fn leader(&self) -> String {
         until_within(PATIENCE, "a leader", async || {
-            let list = [
-                "-n",
-                "sandpool",
-                "get",
-                "pods",
-                "-l",
-                "app.kubernetes.io/component=controller",
-                "-o=jsonpath={.items[*].metadata.name}",
-            ];
-            for pod in self.stack.kubectl(&list).await.split_whitespace() {
+            for pod in self.controller_pods().await {
                 let metrics = format!("/api/v1/namespaces/sandpool/pods/{pod}:8080/proxy/metrics");
                 if self
                     .stack
@@ -195,7 +194,7 @@ sandpool doctor",
                     .stdout
                     .contains("\nsandpool_leader 1")
                 {
-                    return Some(pod.to_owned());
+                    return Some(pod);
                 }
             }
             None

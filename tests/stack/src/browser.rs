@@ -72,6 +72,7 @@ impl Stack {
         browser.session += &format!("/{}", started["sessionId"].text());
         browser.set_look(1280, 800, "light").await;
         browser.go(&format!("/#key={}", ui.key)).await;
+        browser.until("localStorage.getItem('key')").await;
         browser
     }
 }

@@ -188,3 +188,10 @@ fn act(job: &mut AnalysisJob, rows: &mut Vec<StageRow>, seed: u64) -> bool {
     }
     true
 }
+
+#[test]
+fn a_stage_that_is_released_while_its_outputs_are_read_ends_its_job() {
+    let stage = json!({"timed": {"seconds": 0}, "outputs": [{"name": "o", "path": "/o", "optional": true}]});
+    let gathering = StageRow { verdict: Some(Ending::of(Outcome::Succeeded)), ..running(1) };
+    check(&job(stage, json!({"finish.sandpool.dev/a": "released"}), Value::Null), &[(&[gathering], "LeaseReleased")]);
+}
