@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow, ensure};
-use clap::Parser;
+use clap::{Parser, ValueEnum};
 use serde_json::{Value, json};
 use stack::manifests::{Manifest, exec, job, pool, timed, worker};
 use stack::manual::commands;
@@ -19,6 +19,8 @@ const ROLLED_OUT: &str = "kubectl -n sandpool rollout status deployment/sandpool
 #[derive(Parser)]
 #[command(bin_name = "scripts/check-pod")]
 struct Args {
+    /// What to check, each on a node of its own [default: both]
+    parts: Vec<Part>,
     /// After a failure, leave the cluster up until Ctrl-C.
     #[arg(long)]
     keep: bool,
@@ -32,6 +34,12 @@ struct Args {
     released_chart: PathBuf,
 }
 
+#[derive(ValueEnum, Clone, Copy)]
+enum Part {
+    Install,
+    Upgrade,
+}
+
 struct Lab {
     stack: Stack,
     began: Instant,
@@ -41,6 +49,13 @@ struct Lab {
 #[tokio::main]
 async fn main() -> Result<()> {
     let args = Args::parse();
+    for part in if args.parts.is_empty() { Part::value_variants() } else { &args.parts } {
+        check(&args, *part).await?;
+    }
+    Ok(())
+}
+
+async fn check(args: &Args, part: Part) -> Result<()> {
     let files =
         std::fs::read_dir(&args.node)?.chain(std::fs::read_dir(&args.images)?).flatten().map(|file| file.path());
     let images: Vec<_> = files.filter(|file| file.extension().is_some_and(|kind| kind == "tar")).collect();
@@ -49,7 +64,7 @@ async fn main() -> Result<()> {
     let (stack, _node) = Stack::start_with_node(&args.binary, &args.node.join("disk.raw"), &images).await;
     let lab = Lab { stack, began, jobs_made: Cell::new(0) };
 
-    let outcome = lab.check(&args.released_chart).await;
+    let outcome = lab.check(part, &args.released_chart).await;
     if let Err(error) = &outcome {
         eprintln!("{error:#}");
         let _ = lab.shell("kubectl -n sandpool get pods,events; kubectl -n sandpool logs deployment/sandpool --all-pods --tail=40").await;
@@ -62,11 +77,25 @@ async fn main() -> Result<()> {
 }
 
 impl Lab {
-    async fn check(&self, released_chart: &Path) -> Result<()> {
-        self.heading("The README's install, in a restricted namespace");
-        self.prepare_namespace(1).await?;
+    async fn check(&self, part: Part, released_chart: &Path) -> Result<()> {
+        self.prepare_namespace().await?;
         let install = commands("README.md", "Install").remove(0).replace("YOUR-REGISTRY", REGISTRY);
         let install = install.lines().find(|line| line.starts_with("helm install")).unwrap_or("false");
+        match part {
+            Part::Install => self.installs(install).await?,
+            Part::Upgrade => self.upgrades(install, released_chart).await?,
+        }
+        self.heading("Removing everything");
+        self.shell(&commands("docs/install.md", "Uninstall")[0]).await?;
+        ensure!(self.stack.proxmox.clones().is_empty(), "VMs are left");
+        let breaches = stack::judge::breaches(&self.stack.proxmox.record());
+        ensure!(breaches.is_empty(), "{breaches:?}");
+        self.heading(&format!("All passed, with {} jobs", self.jobs_made.get()));
+        Ok(())
+    }
+
+    async fn installs(&self, install: &str) -> Result<()> {
+        self.heading("The README's install, in a restricted namespace");
         self.install(install).await?;
         self.refuses_an_overlap().await?;
 
@@ -84,30 +113,15 @@ impl Lab {
             "helm uninstall sandpool -n sandpool --wait --cascade foreground --timeout 10m\n{with_files}\n{ROLLED_OUT}"
         );
         self.survives("Uninstalling and reinstalling", &reinstall).await?;
-        self.restores_a_backup().await?;
+        self.restores_a_backup().await
+    }
 
-        self.heading("Removing everything");
-        self.shell(&commands("docs/install.md", "Uninstall")[0]).await?;
-        ensure!(self.stack.proxmox.clones().is_empty(), "VMs are left");
-
+    async fn upgrades(&self, install: &str, released_chart: &Path) -> Result<()> {
         self.heading("Installing the release");
-        self.stack
-            .create(json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": "sandpool"}}))
-            .await
-            .map_err(|e| anyhow!(e))?;
-        self.prepare_namespace(2).await?;
         self.install(&install.replace("charts/sandpool", &released_chart.display().to_string())).await?;
-        self.survives(
-            "Upgrading from it",
-            &format!("{}\n{ROLLED_OUT}", install.replace("helm install", "helm upgrade")),
-        )
-        .await?;
-        self.shell("sandpool history").await?;
-
-        let breaches = stack::judge::breaches(&self.stack.proxmox.record());
-        ensure!(breaches.is_empty(), "{breaches:?}");
-        self.heading(&format!("All passed, with {} jobs", self.jobs_made.get()));
-        Ok(())
+        let upgrade = install.replace("helm install", "helm upgrade --reuse-values");
+        self.survives("Upgrading from it", &format!("{upgrade}\n{ROLLED_OUT}")).await?;
+        self.shell("kubectl -n sandpool exec deployment/sandpool -- sandpool --version\nsandpool history").await
     }
 
     fn heading(&self, text: &str) {
@@ -128,7 +142,7 @@ impl Lab {
         self.stack.apply(&object.to_string()).await.map(drop).map_err(|refusal| anyhow!(refusal))
     }
 
-    async fn prepare_namespace(&self, round: u32) -> Result<()> {
+    async fn prepare_namespace(&self) -> Result<()> {
         self.shell("kubectl label namespace sandpool pod-security.kubernetes.io/enforce=restricted").await?;
         self.stack.install_secret_for_pods().await;
         let anywhere = json!({"matchExpressions": [{"key": "kubernetes.io/hostname", "operator": "Exists"}]});
@@ -136,10 +150,13 @@ impl Lab {
             let spec = json!({
                 "capacity": {"storage": "8Gi"},
                 "accessModes": [mode],
-                "local": {"path": format!("/volumes/{name}-{round}")},
+                "local": {"path": format!("/volumes/{name}")},
                 "nodeAffinity": {"required": {"nodeSelectorTerms": [anywhere]}},
             });
-            self.apply(json!({"apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"name": format!("{name}-{round}")}, "spec": spec})).await?;
+            self.apply(
+                json!({"apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"name": name}, "spec": spec}),
+            )
+            .await?;
         }
         Ok(())
     }
@@ -254,7 +271,7 @@ grep 'it ran' out/invoice.sh/detonate/stdout",
         .await
         .stdout;
         ensure!(
-            history.contains("/job-0 ") && !history.contains(&format!("/{forgotten} ")),
+            history.contains("/job-0/") && !history.contains(&format!("/{forgotten}/")),
             "not the backup's history:\n{history}"
         );
         Ok(())
