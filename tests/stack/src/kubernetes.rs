@@ -58,7 +58,7 @@ const WITHOUT_A_NODE: &[&str] = &[
     "--profiling=false",
     "--enable-priority-and-fairness=false",
     "--runtime-config=autoscaling/v1=false,autoscaling/v2=false,batch/v1=false,\
-     certificates.k8s.io/v1=false,flowcontrol.apiserver.k8s.io/v1=false,node.k8s.io/v1=false,\
+     certificates.k8s.io/v1=false,node.k8s.io/v1=false,\
      storage.k8s.io/v1=false",
     "--disable-admission-plugins=CertificateApproval,CertificateSigning,\
      CertificateSubjectRestriction,DefaultIngressClass,DefaultStorageClass,LimitRanger,\
