@@ -32,12 +32,24 @@ pub fn crds() -> [Value; 3] {
     [pool::VmPool::crd(), job::AnalysisJob::crd(), profile::AnalysisProfile::crd()].map(|crd| {
         let mut crd = json!(crd);
         let fields = &mut crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"];
+        for immutable in ["/spec/properties/sample", "/spec/properties/stages"] {
+            fields.pointer_mut(immutable).into_iter().for_each(drop_nulls);
+        }
         // Flux takes an object with no status for a healthy one.
         if let Some(status) = fields.get_mut("status") {
             status["default"] = json!({"observedGeneration": -1});
         }
         crd
     })
+}
+
+/// Has the API server drop a null. To Kubernetes 1.30, an object that holds one differs from itself, and so an
+/// immutable one would refuse every write to its job.
+fn drop_nulls(schema: &mut Value) {
+    if let Some(keys) = schema.as_object_mut() {
+        keys.retain(|key, _| key != "nullable");
+        keys.values_mut().for_each(drop_nulls);
+    }
 }
 
 /// What the API server fills in before the controller has seen an object.

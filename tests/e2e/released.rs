@@ -13,6 +13,8 @@ async fn thaw() -> (Stack, Value) {
     let stack = Stack::start(BINARY).await;
     tokio::join!(stack.install_crds(), stack.install_secret());
     let (world, mut dump): (Value, _) = (serde_json::from_str(&read("world.json")).unwrap(), read("database.sql"));
+    // PostgreSQL knows this from 17 on.
+    dump = dump.replace("SET transaction_timeout = 0;", "");
     for object in world["objects"].as_array().unwrap() {
         let mut new = object.clone();
         let old_uid = new["metadata"]["uid"].take();

@@ -58,11 +58,12 @@ async fn a_dropped_file_runs_in_a_real_guest_takes_keys_and_gives_its_report() {
     browser.type_into("//input[@type='radio']", "\u{e014}").await;
     browser.shows(&["Screenshot 2 of"]).await;
     browser.click("Download report").await;
-    let saved = browser.downloads.join(format!("{}-detonate-report", job.text()));
-    assert_eq!(
-        until("the download", async || std::fs::read_to_string(&saved).ok().filter(|text| !text.is_empty())).await,
-        "Hi\n"
-    );
+    let saved = until("the download", async || {
+        let file = browser.downloads.read_dir().ok()?.next()?.ok()?.path();
+        let is_whole = file.extension().is_none() && file.file_name()?.to_str()?.starts_with("detonate-report-img-");
+        std::fs::read_to_string(file).ok().filter(|text| is_whole && !text.is_empty())
+    });
+    assert_eq!(saved.await, "Hi\n");
     photograph(&browser, "job").await;
 
     browser.click("Every run of this sample").await;

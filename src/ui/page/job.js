@@ -54,7 +54,7 @@ function stageCard(base, job, stage, rights) {
     file.name,
     size(file.bytes) + (file.truncated ? ", cut at its limit" : ""),
     h("code", { title: file.sha256 }, file.sha256.slice(0, 16)),
-    downloadButton(base, `${job}-${name}-${file.name}`, file, rights),
+    downloadButton(base, `${name}-${file.name}-${job.replaceAll(".", "-")}`, file, rights),
   ]);
   const streams = Object.entries({ stdout: output?.stdout, stderr: output?.stderr });
   const facts = [

@@ -92,17 +92,14 @@ spec:
                 type: integer
               sample:
                 description: What is analysed. A stage gets the file by listing it in `inputs`.
-                nullable: true
                 properties:
                   name:
                     description: The sample's file name.
                     maxLength: 1024
-                    nullable: true
                     type: string
                   sha256:
                     description: The sample's SHA-256, in hex.
                     maxLength: 64
-                    nullable: true
                     pattern: ^[0-9a-fA-F]{64}$
                     type: string
                 type: object
@@ -112,7 +109,6 @@ spec:
                   properties:
                     exec:
                       description: Run a command through the QEMU guest agent, at most once.
-                      nullable: true
                       properties:
                         command:
                           description: The program and its arguments, which no shell interprets. `$(SAMPLE)` becomes the sample's path, if that is an input. Text that is not ASCII needs a pool with `guest.shell`.
@@ -138,7 +134,6 @@ spec:
                       type: object
                     hold:
                       description: Keep the VM after the stage, unplugged and paused, if its pool allows that.
-                      nullable: true
                       properties:
                         seconds:
                           description: For how long after the stage.
@@ -163,13 +158,11 @@ spec:
                           from:
                             description: An output of an earlier stage, as `stage/output`. If that was optional and is missing, so is this.
                             maxLength: 127
-                            nullable: true
                             pattern: ^[-a-z0-9]+/[-a-z0-9]+$
                             type: string
                           name:
                             description: Its file name in the guest. The sample's default is its own name, made safe.
                             maxLength: 64
-                            nullable: true
                             pattern: ^[A-Za-z0-9_]([A-Za-z0-9._-]*[A-Za-z0-9_-])?$
                             type: string
                           sample:
@@ -178,13 +171,11 @@ spec:
                           sha256:
                             description: A file that has been uploaded to this namespace.
                             maxLength: 64
-                            nullable: true
                             pattern: ^[0-9a-fA-F]{64}$
                             type: string
                           text:
                             description: The file's content, up to 64 KiB.
                             maxLength: 65536
-                            nullable: true
                             type: string
                         type: object
                         x-kubernetes-validations:
@@ -214,7 +205,6 @@ spec:
                             description: 'A longer file is cut, and marked as `truncated`. Default: 64 MiB. The store''s own limit also applies.'
                             format: int64
                             minimum: 1.0
-                            nullable: true
                             type: integer
                           name:
                             description: A DNS label, unique within the stage. `stdout`, `stderr` and `screenshots` are taken.
@@ -240,7 +230,6 @@ spec:
                       format: int32
                       maximum: 86400.0
                       minimum: 1.0
-                      nullable: true
                       type: integer
                     pool:
                       description: The VmPool to lease from.
@@ -249,7 +238,6 @@ spec:
                       type: string
                     screenshots:
                       description: Keep the frames of the VM's screen that differ, at most 200 and always the last, as the output `screenshots`.
-                      nullable: true
                       properties:
                         everySeconds:
                           default: 5
@@ -264,11 +252,9 @@ spec:
                       format: int32
                       maximum: 2147483647.0
                       minimum: 2.0
-                      nullable: true
                       type: integer
                     timed:
                       description: The guest does its own work, for a fixed time.
-                      nullable: true
                       properties:
                         seconds:
                           description: The stage succeeds this long after hand-over.
@@ -284,11 +270,9 @@ spec:
                       format: int32
                       maximum: 2147483647.0
                       minimum: 1.0
-                      nullable: true
                       type: integer
                     worker:
                       description: A program outside uses the VM. It heartbeats by changing the annotation `sandpool.dev/heartbeat`, and ends the stage by setting `finish.sandpool.dev/<stage>` to `succeeded`, `failed` or `skip-rest`.
-                      nullable: true
                       type: object
                   required:
                   - name

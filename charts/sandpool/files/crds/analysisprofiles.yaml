@@ -62,7 +62,6 @@ spec:
                   properties:
                     exec:
                       description: Run a command through the QEMU guest agent, at most once.
-                      nullable: true
                       properties:
                         command:
                           description: The program and its arguments, which no shell interprets. `$(SAMPLE)` becomes the sample's path, if that is an input. Text that is not ASCII needs a pool with `guest.shell`.
@@ -88,7 +87,6 @@ spec:
                       type: object
                     hold:
                       description: Keep the VM after the stage, unplugged and paused, if its pool allows that.
-                      nullable: true
                       properties:
                         seconds:
                           description: For how long after the stage.
@@ -113,13 +111,11 @@ spec:
                           from:
                             description: An output of an earlier stage, as `stage/output`. If that was optional and is missing, so is this.
                             maxLength: 127
-                            nullable: true
                             pattern: ^[-a-z0-9]+/[-a-z0-9]+$
                             type: string
                           name:
                             description: Its file name in the guest. The sample's default is its own name, made safe.
                             maxLength: 64
-                            nullable: true
                             pattern: ^[A-Za-z0-9_]([A-Za-z0-9._-]*[A-Za-z0-9_-])?$
                             type: string
                           sample:
@@ -128,13 +124,11 @@ spec:
                           sha256:
                             description: A file that has been uploaded to this namespace.
                             maxLength: 64
-                            nullable: true
                             pattern: ^[0-9a-fA-F]{64}$
                             type: string
                           text:
                             description: The file's content, up to 64 KiB.
                             maxLength: 65536
-                            nullable: true
                             type: string
                         type: object
                         x-kubernetes-validations:
@@ -164,7 +158,6 @@ spec:
                             description: 'A longer file is cut, and marked as `truncated`. Default: 64 MiB. The store''s own limit also applies.'
                             format: int64
                             minimum: 1.0
-                            nullable: true
                             type: integer
                           name:
                             description: A DNS label, unique within the stage. `stdout`, `stderr` and `screenshots` are taken.
@@ -190,7 +183,6 @@ spec:
                       format: int32
                       maximum: 86400.0
                       minimum: 1.0
-                      nullable: true
                       type: integer
                     pool:
                       description: The VmPool to lease from.
@@ -199,7 +191,6 @@ spec:
                       type: string
                     screenshots:
                       description: Keep the frames of the VM's screen that differ, at most 200 and always the last, as the output `screenshots`.
-                      nullable: true
                       properties:
                         everySeconds:
                           default: 5
@@ -214,11 +205,9 @@ spec:
                       format: int32
                       maximum: 2147483647.0
                       minimum: 2.0
-                      nullable: true
                       type: integer
                     timed:
                       description: The guest does its own work, for a fixed time.
-                      nullable: true
                       properties:
                         seconds:
                           description: The stage succeeds this long after hand-over.
@@ -234,11 +223,9 @@ spec:
                       format: int32
                       maximum: 2147483647.0
                       minimum: 1.0
-                      nullable: true
                       type: integer
                     worker:
                       description: A program outside uses the VM. It heartbeats by changing the annotation `sandpool.dev/heartbeat`, and ends the stage by setting `finish.sandpool.dev/<stage>` to `succeeded`, `failed` or `skip-rest`.
-                      nullable: true
                       type: object
                   required:
                   - name
