@@ -21,6 +21,6 @@ oci_pack() (
   umoci raw add-layer --image "$work/image:$tag" --history.created "$created" "$work/layer"
   umoci config --image "$work/image:$tag" --no-history --created "$created" "$@"
   umoci gc --layout "$work/image"
-  tar "${plain[@]}" -C "$work/image" -cf "$output" .
+  tar "${plain[@]}" --mode=u=rwX,go=rX -C "$work/image" -cf "$output" .
   grep -o 'sha256:[0-9a-f]*' "$work/image/index.json"
 )
