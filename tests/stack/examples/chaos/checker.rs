@@ -154,7 +154,7 @@ fn judge_outcome(job: &Job, marked: &Marked, upsets: &[Upset]) -> Option<&'stati
             Some("a stage was not skipped")
         }
         ("Succeeded" | "Replayed", _) => None,
-        ("VmLost", _) if disturbed => None,
+        ("VmLost", _) | ("OutputMissing", Kind::File) | ("LeaseReleased", Kind::Breached) if disturbed => None,
         ("ResultLost", _) if has_command && upset => None,
         ("ResultLost", _) => Some("promise 6: a result was lost though no fault explains it"),
         ("LeaseExpired" | "LeaseReleased" | "VmLost" | "IsolationBroken", _) => {

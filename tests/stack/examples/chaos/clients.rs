@@ -149,12 +149,7 @@ async fn follow(run: &Run, plan: &mut Plan) -> Job {
                 }
                 return;
             }
-            Kind::Breached => {
-                let status = run.board.until(&name, |status| status["phase"] == "Running").await;
-                faults::breach(run, |guest| {
-                    faults::is_stamped(guest, &format!("default/{name}/one")) && status["vmid"] == guest.vmid
-                });
-            }
+            Kind::Breached => breach_own_vm(run, &name).await,
             Kind::File => downloaded = move_files(run, &name).await,
             Kind::Worker | Kind::SlowWorker | Kind::DisturbedWorker => work(run, plan).await,
             _ => {}
@@ -245,5 +240,22 @@ pub async fn sandgnat(run: &Run, calm: &SetOnce<()>) {
         }
         run.log().holds.push(hold);
         analysis = None;
+    }
+}
+
+/// A VM whose node has gone down first cannot be moved, and its job would sit out its whole time.
+async fn breach_own_vm(run: &Run, name: &str) {
+    let status = run.board.until(name, |status| status["phase"] == "Running").await;
+    let is_own =
+        |guest: &Guest| faults::is_stamped(guest, &format!("default/{name}/one")) && status["vmid"] == guest.vmid;
+    let is_in_place = |guest: &Guest| is_own(guest) && guest.config["net0"].contains("vmbr9");
+    while let Some(guest) = run.stack.proxmox.clones().into_iter().find(is_in_place) {
+        if guest.running {
+            faults::breach(run, is_own);
+        } else {
+            let release = json!({"metadata": {"annotations": {"finish.sandpool.dev/one": "released"}}});
+            let _ = run.stack.patch_job(name, release).await;
+        }
+        tokio::time::sleep(Duration::from_millis(500)).await;
     }
 }
