@@ -7,6 +7,8 @@ pub mod api;
 mod cli;
 mod controller;
 mod fleet;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod guest;
 mod http;
 mod kubernetes;
@@ -22,5 +24,7 @@ mod ui;
 mod views;
 mod wire;
 
+// The fuzzer needs none of the program, and builds much faster without it.
+#[cfg(not(fuzzing))]
 #[doc(hidden)]
 pub use cli::main;

@@ -1,6 +1,6 @@
 //! A small Proxmox VE client. It knows nothing of pools.
 
-pub mod agent;
+mod agent;
 mod cause;
 pub mod cluster;
 pub mod config;
@@ -10,8 +10,9 @@ mod error;
 pub mod network;
 pub mod qemu;
 mod quorum;
+pub mod replies;
 pub mod storage;
-mod tail;
+pub mod tail;
 mod tasks;
 mod tls;
 

@@ -3,6 +3,7 @@
 pub mod cache;
 pub mod leadership;
 pub mod metrics;
+pub mod objects;
 pub mod queue;
 pub mod reporter;
 pub mod wakeups;

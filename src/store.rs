@@ -43,6 +43,7 @@ pub mod stages;
 mod tests;
 
 use change::Change;
+use futures::TryStreamExt;
 use serde::de::DeserializeOwned;
 use sqlx::Connection;
 use sqlx::postgres::{PgArguments, PgConnectOptions, PgPoolOptions};
@@ -209,9 +210,8 @@ impl Reader {
 
 /// Statements return one JSON value per row, which lets a row nest others. NULL counts as no row.
 async fn fetch<T: DeserializeOwned>(executor: impl PgExecutor<'_>, query: Query<'_>) -> Result<Vec<T>> {
-    let rows = within(DEADLINE, query.fetch_all(executor)).await?;
-    let values = rows.iter().filter_map(|row| row.try_get::<Option<Json<T>>, _>(0).transpose());
-    values.map(|value| Ok(value?.0)).collect()
+    let values = query.fetch(executor).try_filter_map(|row| std::future::ready(row.try_get::<Option<Json<T>>, _>(0)));
+    within(DEADLINE, values.map_ok(|value| value.0).try_collect()).await
 }
 
 async fn within<T>(deadline: Duration, call: impl Future<Output = sqlx::Result<T>>) -> Result<T> {

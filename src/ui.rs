@@ -46,7 +46,7 @@ pub async fn serve(
     one_namespace: bool,
 ) -> anyhow::Result<()> {
     let one_namespace = SetOnce::new_with(one_namespace.then_some(true));
-    let ui = Arc::new(Ui { kube, access, one_namespace, jobs: Cache::new(), tickets: Default::default() });
+    let ui = Arc::new(Ui { kube, access, one_namespace, jobs: Cache::default(), tickets: Default::default() });
     let in_namespace = Router::new()
         .route("/profiles", get(jobs::profiles))
         .route("/rights", get(rights))

@@ -6,7 +6,7 @@ use crate::library::{self, Library};
 use crate::model::frames::{self, Frame};
 use crate::model::pace::seconds;
 use crate::proxmox;
-use crate::runtime::cache::Objects;
+use crate::runtime::objects::Objects;
 use crate::runtime::queue::Next;
 use crate::store::Leader;
 use crate::store::stages::{Rows, StageRow, State};

@@ -5,7 +5,8 @@ use crate::library::Library;
 use crate::model::files;
 use crate::model::reasons::{Notice, Wait};
 use crate::proxmox::Cause;
-use crate::runtime::cache::Objects;
+use crate::runtime::cache::Form;
+use crate::runtime::objects::{KeptJob, Objects};
 use crate::runtime::queue::Next;
 use crate::runtime::reporter::Reporter;
 use crate::store::Leader;
@@ -75,7 +76,9 @@ impl Janitor {
     pub async fn remove_unused_files(&self) -> Result<bool> {
         let Some(bucket) = &self.library.bucket else { return Ok(false) };
         self.objects.jobs.listed().await;
-        let (doomed, more) = self.store.doom_files(&self.named_by_jobs()).await?;
+        let jobs = self.objects.jobs.all();
+        let named = tokio::task::spawn_blocking(move || named_by(&jobs)).await?;
+        let (doomed, more) = self.store.doom_files(&named).await?;
         for (namespace, sha256) in doomed {
             self.library.remove(&namespace, &sha256).await?;
         }
@@ -84,16 +87,17 @@ impl Janitor {
         }
         Ok(more)
     }
+}
 
-    /// A finished job can outlast its rows.
-    fn named_by_jobs(&self) -> Vec<String> {
-        let mut named = Vec::new();
-        for job in self.objects.jobs.all().iter().filter_map(|(_, job)| job.0.as_ref().ok()) {
-            let inputs = files::stored_inputs(&job.spec, &job.spec.stages, |_| Vec::new());
-            let outputs = job.status.iter().flat_map(|status| &status.stages).flat_map(|stage| &stage.files);
-            let hashes = inputs.iter().chain(outputs.map(|file| &file.sha256));
-            named.extend(hashes.map(|sha256| format!("{}/{sha256}", job.namespace().unwrap_or_default())));
-        }
-        named
+/// A finished job can outlast its rows. This takes seconds if there are very many.
+fn named_by(jobs: &[(Uuid, KeptJob)]) -> Vec<String> {
+    let mut named = Vec::new();
+    for object in jobs.iter().filter_map(|(_, job)| job.object()) {
+        let Ok(job) = &object.0 else { continue };
+        let inputs = files::stored_inputs(&job.spec, &job.spec.stages, |_| Vec::new());
+        let outputs = job.status.iter().flat_map(|status| &status.stages).flat_map(|stage| &stage.files);
+        let hashes = inputs.iter().chain(outputs.map(|file| &file.sha256));
+        named.extend(hashes.map(|sha256| format!("{}/{sha256}", job.namespace().unwrap_or_default())));
     }
+    named
 }

@@ -12,15 +12,13 @@ use crate::fleet::{
     health::Health,
 };
 use crate::library::Library;
-use crate::model::reasons::Wait;
-use crate::runtime::cache::Objects;
 use crate::runtime::leadership::{Mandate, Reach};
 use crate::runtime::metrics::Metrics;
+use crate::runtime::objects::Objects;
 use crate::runtime::queue::{Lane, Next};
 use crate::runtime::reporter::Reporter;
 use crate::runtime::wakeups::Wakeups;
 use crate::store::{Database, Leader, leader};
-use crate::views::why;
 use anyhow::Result;
 use kube::Api;
 use std::collections::HashMap;
@@ -298,13 +296,10 @@ impl Term<'_> {
         let mut open: HashMap<Uuid, bool> = self.store.open_jobs().await?.into_iter().collect();
         let mut without_pool = 0;
         for (uid, job) in self.objects.jobs.all() {
-            without_pool += i64::from(job.0.as_ref().is_ok_and(|job| why::wait(job) == Some(Wait::PoolNotFound)));
-            let settled = match (open.remove(&uid), &job.0) {
-                (Some(only_waits), Ok(job)) => {
-                    only_waits && job.status.as_ref().is_some_and(|s| s.phase == Some(Phase::Queued))
-                }
-                (None, Ok(job)) => job.is_finished(),
-                (_, Err(_)) => true,
+            without_pool += i64::from(job.lacks_pool);
+            let settled = match open.remove(&uid) {
+                Some(only_waits) => !job.is_readable || (only_waits && job.phase == Some(Phase::Queued)),
+                None => job.is_over,
             };
             if !settled {
                 self.wakeups.jobs.wake_unless_due(Lane::Routine, uid);

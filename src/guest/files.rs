@@ -147,7 +147,7 @@ impl Guest<'_> {
 }
 
 /// The size and the SHA-256 of a copy, or else why there is none.
-fn read_report(report: &[u8], limit: u64) -> Result<(u64, String), String> {
+pub fn read_report(report: &[u8], limit: u64) -> Result<(u64, String), String> {
     let report = String::from_utf8_lossy(report);
     if let Some((_, why)) = report.split_once("sandpool missing ") {
         return Err(brief(why.trim()));

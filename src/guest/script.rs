@@ -3,7 +3,7 @@
 use super::Guest;
 use crate::api::pool::Shell;
 use crate::model::pace::Poll;
-use crate::proxmox::agent::Exit;
+use crate::proxmox::replies::Exit;
 use crate::proxmox::{self, Cause, Fate, brief, text_tail};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use std::time::{Duration, Instant};

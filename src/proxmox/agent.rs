@@ -1,32 +1,21 @@
-//! The QEMU guest agent. Whatever it says comes from a guest that may run malware.
+//! Calls to the QEMU guest agent.
 
-use super::config::{Card, is_mac};
+use super::config::Card;
 use super::qemu::Vm;
-use super::tail::{Tails, narrow};
-use super::{Call, Client, Error, Result, data, flag, number};
+use super::replies::{self, Exit};
+use super::tail::Tails;
+use super::{Call, Client, Error, Result};
 use reqwest::Method;
-use serde::Deserialize;
-use serde::de::DeserializeOwned;
-use serde_json::Value;
-use std::net::IpAddr;
-
-/// How a program ended. Of long output, only the end is here.
-#[derive(Debug, Default, PartialEq)]
-pub struct Exit {
-    pub code: Option<i64>,
-    pub signal: Option<i64>,
-    pub stdout: Vec<u8>,
-    pub stderr: Vec<u8>,
-}
 
 impl Client {
-    async fn ask_agent<T: DeserializeOwned>(
+    /// Returns the reply, with only the end of each long text.
+    async fn ask_agent(
         &self,
         name: &'static str,
         method: Method,
         vm: &Vm,
         parameters: &[(&str, &str)],
-    ) -> Result<T> {
+    ) -> Result<Vec<u8>> {
         let path = ["nodes", &vm.node, "qemu", &vm.vmid.to_string(), "agent", name];
         let mut response = self.send(&Call { name, method, path: &path, parameters }).await?;
         let mut tails = Tails::default();
@@ -35,51 +24,30 @@ impl Client {
                 return Err(Error::unknown("the guest agent's reply is too large"));
             }
         }
-        data(&tails.into_json())
-    }
-
-    /// For these calls, an error inside the guest comes back as a success.
-    async fn ask_for_result(&self, name: &'static str, method: Method, vm: &Vm) -> Result<Value> {
-        let reply: Value = self.ask_agent(name, method, vm, &[]).await?;
-        match reply["result"].get("error") {
-            Some(error) => Err(Error::refused(500, &format!("Agent error: {error}"))),
-            None => Ok(reply["result"].clone()),
-        }
+        Ok(tails.into_json())
     }
 
     pub async fn ping(&self, vm: &Vm) -> Result<()> {
-        self.ask_for_result("ping", Method::POST, vm).await.map(drop)
+        replies::result(&self.ask_agent("ping", Method::POST, vm, &[]).await?).map(drop)
     }
 
     /// Up to 16 pairs of IP and MAC address at which another machine could reach these cards, IPv4 first.
     pub async fn addresses(&self, vm: &Vm, cards: &[Card]) -> Result<Vec<(String, String)>> {
-        Ok(usable_addresses(&self.ask_for_result("network-get-interfaces", Method::GET, vm).await?, cards))
+        replies::addresses(&self.ask_agent("network-get-interfaces", Method::GET, vm, &[]).await?, cards)
     }
 
     /// Returns the pid.
     pub async fn exec(&self, vm: &Vm, command: &[String], stdin: &[u8]) -> Result<i64> {
-        #[derive(Deserialize)]
-        struct Started {
-            #[serde(deserialize_with = "number")]
-            pid: Option<i64>,
-        }
         let mut parameters: Vec<_> = command.iter().map(|word| ("command", word.as_str())).collect();
         // Proxmox makes one byte of each code point.
         let stdin: String = stdin.iter().copied().map(char::from).collect();
         parameters.extend((!stdin.is_empty()).then_some(("input-data", &*stdin)));
-        let started: Started = self.ask_agent("exec", Method::POST, vm, &parameters).await?;
-        started.pid.ok_or(Error::unknown("the guest agent gave no pid"))
+        replies::pid(&self.ask_agent("exec", Method::POST, vm, &parameters).await?)
     }
 
     /// At most `limit` bytes of a file, and whether it may have more: from `offset`, or else from its start. Proxmox VE 8
     /// refuses an offset, and reads 16 MiB unless the file is shorter.
     pub async fn read_file(&self, vm: &Vm, file: &str, offset: Option<u64>, limit: usize) -> Result<(Vec<u8>, bool)> {
-        #[derive(Deserialize)]
-        struct Read {
-            content: String,
-            #[serde(default, deserialize_with = "flag")]
-            truncated: bool,
-        }
         let (path, count) =
             (["nodes", &vm.node, "qemu", &vm.vmid.to_string(), "agent", "file-read"], limit.to_string());
         let offset = offset.map(|offset| offset.to_string());
@@ -87,106 +55,19 @@ impl Client {
         parameters.extend(offset.iter().flat_map(|offset| [("offset", &**offset), ("count", &count)]));
         let mut response =
             self.send(&Call { name: "file-read", method: Method::GET, path: &path, parameters: &parameters }).await?;
-        let too_long = || Error::refused(500, "Agent error: it sent more than was asked for");
         let mut body = Vec::new();
         while let Some(chunk) = response.chunk().await.map_err(Error::in_transit)? {
             body.extend_from_slice(&chunk);
             // A byte can take six in JSON.
             if body.len() > limit * 6 + 1024 {
-                return Err(too_long());
+                return Err(replies::too_long());
             }
         }
-        let read: Read = data(&body)?;
-        Some((narrow(&read.content), read.truncated)).filter(|(content, _)| content.len() <= limit).ok_or_else(too_long)
+        replies::file_piece(&body, limit)
     }
 
     /// `None` while the command runs. The agent tells how it ended only once.
     pub async fn exec_status(&self, vm: &Vm, pid: i64) -> Result<Option<Exit>> {
-        #[derive(Deserialize, Default)]
-        #[serde(default, rename_all = "kebab-case")]
-        struct Status {
-            #[serde(deserialize_with = "flag")]
-            exited: bool,
-            #[serde(deserialize_with = "number")]
-            exitcode: Option<i64>,
-            #[serde(deserialize_with = "number")]
-            signal: Option<i64>,
-            out_data: String,
-            err_data: String,
-        }
-        let status: Status = self.ask_agent("exec-status", Method::GET, vm, &[("pid", &pid.to_string())]).await?;
-        let (stdout, stderr) = (narrow(&status.out_data), narrow(&status.err_data));
-        Ok(status.exited.then_some(Exit { code: status.exitcode, signal: status.signal, stdout, stderr }))
-    }
-}
-
-fn usable_addresses(interfaces: &Value, cards: &[Card]) -> Vec<(String, String)> {
-    let interfaces = interfaces.as_array().map_or(&[][..], Vec::as_slice);
-    let mac_of = |interface: &Value| {
-        interface["hardware-address"].as_str().filter(|mac| is_mac(mac)).unwrap_or_default().to_lowercase()
-    };
-    let card_of = |interface: &Value| cards.iter().find(|card| card.mac == mac_of(interface));
-    // A guest may change its cards' addresses, so as not to look like a VM. Then only names are left to go by.
-    let disguised = interfaces.iter().all(|interface| card_of(interface).is_none());
-    let leads_outside = |interface: &&Value| match disguised {
-        false => card_of(interface).is_some_and(|card| card.plugged_in),
-        true => !is_internal(interface["name"].as_str().unwrap_or_default()),
-    };
-    let mut found = Vec::new();
-    for interface in interfaces.iter().filter(leads_outside) {
-        let addresses = interface["ip-addresses"].as_array().into_iter().flatten();
-        let ips = addresses.filter_map(|address| address["ip-address"].as_str()?.parse::<IpAddr>().ok());
-        found.extend(ips.map(|ip| ip.to_canonical()).filter(is_routable).map(|ip| (ip, mac_of(interface))));
-    }
-    found.sort_by_key(|(ip, _)| ip.is_ipv6());
-    found.into_iter().take(16).map(|(ip, mac)| (ip.to_string(), mac)).collect()
-}
-
-fn is_internal(interface: &str) -> bool {
-    let prefixes = ["docker", "br-", "veth", "virbr", "lxcbr", "lxdbr", "cni", "podman", "vEthernet"];
-    prefixes.iter().any(|prefix| interface.starts_with(prefix))
-}
-
-fn is_routable(ip: &IpAddr) -> bool {
-    // Windows gives itself a link-local address while it waits for DHCP.
-    let link_local = match ip {
-        IpAddr::V4(ip) => ip.is_link_local(),
-        IpAddr::V6(ip) => ip.is_unicast_link_local(),
-    };
-    !(link_local || ip.is_loopback() || ip.is_unspecified() || ip.is_multicast())
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use serde_json::json;
-
-    fn interface(name: &str, mac: &str, ips: &[&str]) -> Value {
-        let ips: Vec<_> = ips.iter().map(|ip| json!({"ip-address": ip})).collect();
-        json!({"name": name, "hardware-address": mac, "ip-addresses": ips})
-    }
-
-    #[test]
-    fn only_well_formed_routable_addresses_get_through() {
-        let reported = json!([
-            interface("eth0", "\u{1b}[2J", &["2001:db8::1", "127.0.0.1", "::ffff:127.0.0.1", "$(reboot)"]),
-            interface("eth1", "BC:24:11:00:00:01", &["169.254.1.1", "fe80::1%4", "fe80::1", "192.0.2.7"]),
-            7,
-        ]);
-        let expected = [("192.0.2.7".to_owned(), "bc:24:11:00:00:01".to_owned()), ("2001:db8::1".into(), "".into())];
-        assert_eq!(usable_addresses(&reported, &[]), expected);
-    }
-
-    #[test]
-    fn only_cards_that_are_plugged_in_count() {
-        let reported = json!([
-            interface("docker0", "02:42:00:00:00:01", &["172.17.0.1"]),
-            interface("eth0", "BC:24:11:00:00:01", &["192.0.2.7"]),
-            interface("eth1", "BC:24:11:00:00:02", &["198.51.100.7"]),
-        ]);
-        let card = |last, plugged_in| Card { mac: format!("bc:24:11:00:00:0{last}"), plugged_in };
-        let ips = |cards: &[Card]| Vec::from_iter(usable_addresses(&reported, cards).into_iter().map(|(ip, _)| ip));
-        assert_eq!(ips(&[card(1, false), card(2, true)]), ["198.51.100.7"]);
-        assert_eq!(ips(&[card(9, true)]), ["192.0.2.7", "198.51.100.7"]);
+        replies::exit(&self.ask_agent("exec-status", Method::GET, vm, &[("pid", &pid.to_string())]).await?)
     }
 }

@@ -2,7 +2,7 @@
 
 use super::cause::Cause;
 use crate::model::reasons::Class;
-use reqwest::Response;
+use reqwest::{Response, StatusCode};
 use serde_json::Value;
 
 pub type Result<T> = std::result::Result<T, Error>;
@@ -81,9 +81,13 @@ impl Error {
         {
             body.extend(chunk);
         }
-        let json: Value = serde_json::from_slice(&body).unwrap_or_default();
-        let headline = json["message"].as_str().or(phrase.as_deref()).or(status.canonical_reason());
-        let mut message = headline.map_or_else(|| String::from_utf8_lossy(&body), Into::into).trim().to_owned();
+        Self::of_body(status, phrase.as_deref(), &body)
+    }
+
+    pub fn of_body(status: StatusCode, phrase: Option<&str>, body: &[u8]) -> Self {
+        let json: Value = serde_json::from_slice(body).unwrap_or_default();
+        let headline = json["message"].as_str().or(phrase).or(status.canonical_reason());
+        let mut message = headline.map_or_else(|| String::from_utf8_lossy(body), Into::into).trim().to_owned();
         for (field, fault) in json["errors"].as_object().into_iter().flatten() {
             message += &format!(" {field}: {}", fault.as_str().unwrap_or_default().trim());
         }

@@ -1,16 +1,15 @@
 //! The objects of one kind, by uid. One that cannot be parsed is kept as its error, and stops no other.
 
-use crate::api::{job::AnalysisJob, pool::VmPool};
 use crate::kubernetes::{WATCH_SECONDS, uid};
 use crate::sync::lock;
 use futures::StreamExt;
-use k8s_openapi::api::core::v1::Namespace;
 use kube::core::DeserializeGuard;
 use kube::{Api, Resource, ResourceExt};
 use kube_runtime::watcher::{self, Event};
 use serde::de::DeserializeOwned;
-use std::collections::HashMap;
+use std::collections::hash_map::{Entry, HashMap};
 use std::fmt::Debug;
+use std::marker::PhantomData;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 use tokio::sync::SetOnce;
@@ -23,36 +22,47 @@ pub type Object<K> = Arc<DeserializeGuard<K>>;
 pub trait Kind: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + Sync + 'static {}
 impl<K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + Sync + 'static> Kind for K {}
 
-/// All that a leader watches.
-pub struct Objects {
-    pub pools: Cache<VmPool>,
-    pub jobs: Cache<AnalysisJob>,
-    pub namespaces: Cache<Namespace>,
+/// The form in which a cache keeps an object.
+pub trait Form<K>: Clone {
+    fn of(object: Object<K>) -> Self;
+    fn object(&self) -> Option<Object<K>>;
+    fn version(&self) -> i64;
 }
 
-impl Default for Objects {
-    fn default() -> Self {
-        Self { pools: Cache::new(), jobs: Cache::new(), namespaces: Cache::new() }
+impl<K: Kind> Form<K> for Object<K> {
+    fn of(object: Self) -> Self {
+        object
+    }
+
+    fn object(&self) -> Option<Self> {
+        Some(self.clone())
+    }
+
+    fn version(&self) -> i64 {
+        version(&**self)
     }
 }
 
-pub struct Cache<K> {
-    objects: Mutex<HashMap<Uuid, Object<K>>>,
+pub struct Cache<K, F = Object<K>> {
+    objects: Mutex<HashMap<Uuid, F>>,
     listed: SetOnce<()>,
     /// When the watch last failed or was last listing.
     broken_at: Mutex<Option<Instant>>,
+    kind: PhantomData<K>,
 }
 
-impl<K: Kind> Cache<K> {
-    pub fn new() -> Self {
-        Self { objects: Mutex::default(), listed: SetOnce::new(), broken_at: Mutex::default() }
+impl<K, F> Default for Cache<K, F> {
+    fn default() -> Self {
+        Self { objects: Mutex::default(), listed: SetOnce::new(), broken_at: Mutex::default(), kind: PhantomData }
     }
+}
 
+impl<K: Kind, F: Form<K>> Cache<K, F> {
     pub fn get(&self, uid: Uuid) -> Option<Object<K>> {
-        lock(&self.objects).get(&uid).cloned()
+        lock(&self.objects).get(&uid)?.object()
     }
 
-    pub fn all(&self) -> Vec<(Uuid, Object<K>)> {
+    pub fn all(&self) -> Vec<(Uuid, F)> {
         lock(&self.objects).iter().map(|(uid, object)| (*uid, object.clone())).collect()
     }
 
@@ -78,7 +88,7 @@ impl<K: Kind> Cache<K> {
     }
 
     /// Keeps the cache up to date for ever, and reports the objects that appear, change or go.
-    pub async fn follow(&self, api: Api<DeserializeGuard<K>>, changed: impl Fn(Vec<(Uuid, Object<K>)>)) {
+    pub async fn follow(&self, api: Api<DeserializeGuard<K>>, changed: impl Fn(Vec<(Uuid, F)>)) {
         let config = watcher::Config::default().timeout(WATCH_SECONDS);
         let mut events = watcher::watcher(api, config).boxed();
         let mut listing = HashMap::new();
@@ -88,7 +98,7 @@ impl<K: Kind> Cache<K> {
             }
             match event {
                 Ok(Event::Init) => listing.clear(),
-                Ok(Event::InitApply(object)) => listing.extend(uid(&object).map(|uid| (uid, slim(object)))),
+                Ok(Event::InitApply(object)) => listing.extend(uid(&object).map(|uid| (uid, F::of(slim(object))))),
                 Ok(Event::InitDone) => {
                     let mut concerned = std::mem::replace(&mut *lock(&self.objects), listing.clone());
                     concerned.extend(std::mem::take(&mut listing));
@@ -96,16 +106,8 @@ impl<K: Kind> Cache<K> {
                     let _ = self.listed.set(());
                 }
                 Ok(Event::Apply(object)) => {
-                    let Some(uid) = uid(&object) else { continue };
-                    let (object, mut news) = (slim(object), true);
-                    let mut objects = lock(&self.objects);
-                    objects
-                        .entry(uid)
-                        .and_modify(|known| news = replace(known, object.clone()))
-                        .or_insert(object.clone());
-                    drop(objects);
-                    if news {
-                        changed(vec![(uid, object)]);
+                    if let Some(news) = self.apply(slim(object)) {
+                        changed(vec![news]);
                     }
                 }
                 Ok(Event::Delete(object)) => {
@@ -119,6 +121,15 @@ impl<K: Kind> Cache<K> {
             }
         }
     }
+
+    /// Returns the object if it is new, or more than its status has changed.
+    fn apply(&self, object: Object<K>) -> Option<(Uuid, F)> {
+        let uid = uid(&*object)?;
+        match lock(&self.objects).entry(uid) {
+            Entry::Occupied(mut known) => replace(known.get_mut(), object).then(|| (uid, known.get().clone())),
+            Entry::Vacant(place) => Some((uid, place.insert(F::of(object)).clone())),
+        }
+    }
 }
 
 /// Rises with each write to an object, and across the objects of a kind.
@@ -127,15 +138,18 @@ pub fn version(object: &impl Resource) -> i64 {
 }
 
 /// Keeps the later of the two. True if that changed more than the status.
-fn replace<K: Kind>(known: &mut Object<K>, object: Object<K>) -> bool {
-    if version(&*object) < version(&**known) {
+fn replace<K: Kind>(known: &mut impl Form<K>, object: Object<K>) -> bool {
+    if version(&*object) <= known.version() {
         return false;
     }
-    let (old, new) = (known.meta(), object.meta());
-    let news = (old.generation, &old.annotations, &old.labels, &old.finalizers, known.0.is_ok())
-        != (new.generation, &new.annotations, &new.labels, &new.finalizers, object.0.is_ok());
-    *known = object;
-    news
+    let is_alike = |known: Object<K>| {
+        let (old, new) = (known.meta(), object.meta());
+        (old.generation, &old.annotations, &old.labels, &old.finalizers, known.0.is_ok())
+            == (new.generation, &new.annotations, &new.labels, &new.finalizers, object.0.is_ok())
+    };
+    let is_news = !known.object().is_some_and(is_alike);
+    *known = Form::of(object);
+    is_news
 }
 
 /// These two would more than double the memory that an object takes.

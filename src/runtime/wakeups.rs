@@ -1,9 +1,10 @@
 //! The loops' queues, and the one place that decides whom a change concerns.
 
-use super::cache::{Object, Objects, version};
+use super::cache::Form;
 use super::metrics::Metrics;
+use super::objects::{KeptJob, Objects};
 use super::queue::{Lane, Queue};
-use crate::api::job::{AnalysisJob, Phase};
+use crate::api::job::Phase;
 use crate::store::change::{Change, Ended, Notification};
 use crate::sync::lock;
 use kube::{Resource, ResourceExt};
@@ -122,15 +123,12 @@ impl Wakeups {
     }
 
     /// After a listing, the jobs that would be served first are looked at first.
-    pub fn jobs_changed(&self, mut jobs: Vec<(Uuid, Object<AnalysisJob>)>) {
-        jobs.sort_by_cached_key(|(_, object)| {
-            let job = object.0.as_ref().ok();
-            let (finished, priority) = job.map_or((true, 0), |job| (job.is_finished(), job.spec.priority));
-            (finished, std::cmp::Reverse(priority), object.creation_timestamp(), version(&**object))
+    pub fn jobs_changed(&self, mut jobs: Vec<(Uuid, KeptJob)>) {
+        jobs.sort_unstable_by_key(|(_, job)| {
+            (job.is_over, std::cmp::Reverse(job.priority), job.created_at, job.version())
         });
         for (uid, job) in jobs {
-            let phase = job.0.as_ref().ok().and_then(|job| job.status.as_ref()?.phase);
-            let has_vm = matches!(phase, Some(Phase::Provisioning | Phase::Running));
+            let has_vm = matches!(job.phase, Some(Phase::Provisioning | Phase::Running));
             self.jobs.wake_in(if has_vm { Lane::Urgent } else { Lane::Routine }, uid);
         }
     }

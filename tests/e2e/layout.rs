@@ -10,7 +10,7 @@ const LEVELS: [&[&str]; 6] = [
     &["store", "proxmox", "objects", "kubernetes"],
     &["fleet", "guest", "views", "runtime", "library"],
     &["controller", "http"],
-    &["cli", "ui", "server"],
+    &["cli", "ui", "server", "fuzz"],
 ];
 
 type Module = Vec<String>;

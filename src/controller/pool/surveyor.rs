@@ -8,7 +8,7 @@ use crate::fleet::ownership::{Found, inspect};
 use crate::fleet::survey::{self, Fault, Inputs, Survey};
 use crate::model::reasons::{Notice, Obstacle, PoolFault};
 use crate::proxmox::cluster::Inventory;
-use crate::runtime::cache::Objects;
+use crate::runtime::objects::Objects;
 use crate::runtime::queue::{Lane, Next};
 use crate::runtime::reporter::Reporter;
 use crate::runtime::wakeups::Wakeups;

@@ -4,7 +4,7 @@ use super::{CommandResult, success};
 use crate::api::job::{Output, Stage};
 use crate::guest::command::read_report;
 use crate::model::reasons::Failure::{CommandFailed, ResultLost, VmLost};
-use crate::proxmox::agent::Exit;
+use crate::proxmox::replies::Exit;
 use crate::proxmox::{self, Cause, Error, Fate, text_tail};
 use crate::store::stages::{Ending, Outcome};
 use std::fmt::Display;

@@ -1,0 +1,119 @@
+//! What must hold of each parser of hostile input, whatever it is given. `scripts/fuzz` looks for where it does not.
+
+mod access;
+
+use crate::api::is_name;
+use crate::guest::{command, files};
+use crate::model::digest::is_sha256;
+use crate::model::files::{is_device, safe_name};
+use crate::model::isolation;
+use crate::model::marker::Marker;
+use crate::model::properties::{Properties, is_on};
+use crate::proxmox::config::{Card, Config, is_mac};
+use crate::proxmox::replies::{self, Exit};
+use crate::proxmox::tail::Tails;
+use crate::proxmox::{Cause, Error, text_tail};
+use crate::views::submission::Method;
+use reqwest::StatusCode;
+use serde_json::{Value, json};
+
+pub type Target = fn(&[u8]);
+
+pub const TARGETS: [(&str, Target); 5] =
+    [("agent", agent), ("marker", marker), ("config", config), ("name", name), ("access", access::request)];
+
+fn assert_fit_for_a_log(message: &str) {
+    assert!(message.chars().count() < 600 && !message.contains(char::is_control), "{message:?}");
+}
+
+fn agent(reply: &[u8]) {
+    let mut tails = Tails::default();
+    let (first, second) = reply.split_at(reply.len() / 2);
+    assert!(tails.push(first) && tails.push(second));
+    if let Ok(Some(whole)) = replies::exit(reply) {
+        let cut = replies::exit(&tails.into_json()).ok().flatten().expect("cutting a reply leaves it readable");
+        assert_eq!((cut.code, cut.signal), (whole.code, whole.signal));
+        assert!(text_tail(&cut.stdout).0.len() <= 4096);
+    }
+    assert!(replies::file_piece(reply, 64).ok().is_none_or(|(content, _)| content.len() <= 64));
+    let card = Card { mac: "bc:24:11:00:00:01".into(), plugged_in: true };
+    let addresses = replies::addresses(reply, &[card]).unwrap_or_default();
+    assert!(addresses.len() <= 16);
+    for (ip, mac) in addresses {
+        assert!(!ip.parse::<std::net::IpAddr>().expect("an address").is_loopback() && (mac.is_empty() || is_mac(&mac)));
+    }
+    let refusal = Error::of_body(StatusCode::INTERNAL_SERVER_ERROR, None, reply);
+    for error in [replies::pid(reply).err(), replies::result(reply).err(), Some(refusal)].into_iter().flatten() {
+        assert_fit_for_a_log(&error.to_string());
+    }
+
+    // The same bytes as the guest's own words: in an error, and in the reports of the scripts.
+    let words = json!({"message": format!("Agent error: {}", String::from_utf8_lossy(reply))}).to_string();
+    let cause = Error::of_body(StatusCode::INTERNAL_SERVER_ERROR, None, words.as_bytes()).cause;
+    assert!(matches!(cause, Cause::Guest | Cause::PidUnknown), "a guest passed for Proxmox: {cause:?}");
+    if let Err(why) = command::read_report(&Exit { stdout: reply.into(), stderr: reply.into(), ..Exit::default() }) {
+        assert_fit_for_a_log(&why);
+    }
+    match files::read_report(reply, 1000) {
+        Ok((bytes, sha256)) => assert!(bytes <= 1000 && is_sha256(&sha256)),
+        Err(why) => assert_fit_for_a_log(&why),
+    }
+}
+
+fn marker(description: &[u8]) {
+    let description = String::from_utf8_lossy(description);
+    let Some(found) = Marker::find(&description) else { return };
+    assert!(description.lines().any(|line| line.trim_start().starts_with("sandpool ")));
+    assert_eq!(Marker::find(&found.to_string()), Some(found), "a marker changes when it is written again");
+}
+
+fn config(reply: &[u8]) {
+    let Ok(config) = serde_json::from_slice::<Config>(reply) else { return };
+    assert!(config.memory_bytes() >= 0);
+    assert!(config.cards().iter().all(|card| card.mac.is_empty() || is_mac(&card.mac)));
+    assert!(config.disc_drive("discs").is_none_or(|key| config.options.contains_key(key)));
+    assert!(config.free_drive().is_none_or(|key| !config.options.contains_key(key)));
+    assert!(config.storages().iter().all(|storage| !storage.contains(':')));
+
+    let rule = json!({"networks": [{"bridge": "lab", "vlan": 66}], "firewall": true});
+    let rule = serde_json::from_value(rule).expect("a valid rule");
+    let passes = |key: &str, value: &Value| isolation::breach(&rule, key, &Properties::of(value)).is_none();
+    let passing = Vec::from_iter(config.options.iter().filter(|(key, value)| passes(key, value)).map(|(key, _)| key));
+    for (key, card) in config.card_options() {
+        if passing.iter().any(|passed| *passed == key) {
+            let parts = Vec::from_iter(card.0.split(',').map(str::trim));
+            assert!(parts.contains(&"bridge=lab") && !parts.iter().any(|part| part.starts_with("trunks=")));
+        }
+        let unplugged = Properties(card.with("link_down", "1"));
+        assert!(is_on(unplugged.get("link_down")) && unplugged.get("bridge") == card.get("bridge"));
+    }
+}
+
+fn name(hostile: &[u8]) {
+    let hostile = String::from_utf8_lossy(hostile);
+    let safe = safe_name(&hostile);
+    assert!((1..=60).contains(&safe.encode_utf16().count()), "Joliet cannot hold {safe:?} with a number before it");
+    assert!(safe.len() <= 250, "{safe:?} is too long for a file system");
+    assert!(
+        !safe.contains(|c: char| c.is_control() || c.is_whitespace() || r#"/\:*?"'<>|$`;&()[]{}!#~%^"#.contains(c))
+    );
+    assert!(!safe.starts_with(['.', '-']) && !safe.ends_with('.') && !is_device(&safe), "{safe:?}");
+    if is_name(&hostile) {
+        assert!(
+            hostile.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-.".contains(&byte))
+                && !hostile.contains("..")
+        );
+    }
+    let method =
+        Method::of(&json!({"stages": [{"name": "a", "pool": "p", "worker": {}, "inputs": [{"sample": true}]}]}));
+    let job = method.expect("a valid method").job("default", &hostile, &"0".repeat(64), false);
+    assert!(is_name(&format!("{}k2m8x", job.metadata.generate_name.unwrap_or_default())));
+}
+
+#[test]
+fn each_target_holds_for_its_seeds() {
+    for (name, target) in TARGETS {
+        let seeds = std::fs::read(format!("{}/tests/fuzz/seeds/{name}.txt", env!("CARGO_MANIFEST_DIR"))).unwrap();
+        seeds.split_inclusive(|byte| *byte == b'\n').for_each(target);
+    }
+}
