@@ -4,6 +4,7 @@ use std::net::{Ipv4Addr, SocketAddr, TcpListener};
 use std::path::PathBuf;
 use std::process::Command;
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::json;
 
 use crate::process::Process;
@@ -114,16 +115,7 @@ impl Stack {
         adjust: impl FnOnce(&mut Command),
     ) -> (Controller, SocketAddr) {
         let addr = self.free_addr();
-        let service = json!({"name": "sandpool-access", "namespace": NAMESPACE});
-        let (mut reference, place) = (service.clone(), json!({"type": "ExternalName", "externalName": addr.ip()}));
-        reference["port"] = addr.port().into();
-        let spec = json!({"group": "access.sandpool.dev", "version": "v1alpha1", "groupPriorityMinimum": 100, "versionPriority": 100, "service": reference});
-        for object in [
-            json!({"apiVersion": "v1", "kind": "Service", "metadata": service, "spec": place}),
-            json!({"apiVersion": "apiregistration.k8s.io/v1", "kind": "APIService", "metadata": {"name": API_SERVICE}, "spec": spec}),
-        ] {
-            self.create(object).await.expect("cannot register the access API");
-        }
+        self.register_api("access.sandpool.dev", "sandpool-access", addr, None).await;
         let controller = self.install_with(|command| {
             command.env("SANDPOOL_API_SERVICE", API_SERVICE).env("SANDPOOL_API_ADDR", addr.to_string());
             adjust(command.envs(store.iter().flat_map(|store| store.variables.clone())));
@@ -131,6 +123,24 @@ impl Stack {
         let controller = controller.await;
         self.access_available().await;
         (controller, addr)
+    }
+
+    /// Has the API server pass the requests for `v1alpha1` of a group to `addr`, which it calls `SERVICE.sandpool.svc`.
+    pub async fn register_api(&self, group: &str, service: &str, addr: SocketAddr, ca: Option<&str>) {
+        let service = json!({"name": service, "namespace": NAMESPACE});
+        let (mut reference, place) = (service.clone(), json!({"type": "ExternalName", "externalName": addr.ip()}));
+        reference["port"] = addr.port().into();
+        let spec = json!({
+            "group": group, "version": "v1alpha1", "groupPriorityMinimum": 100, "versionPriority": 100,
+            "service": reference, "caBundle": ca.map(|ca| BASE64_STANDARD.encode(ca)),
+        });
+        let metadata = json!({"name": format!("v1alpha1.{group}")});
+        for object in [
+            json!({"apiVersion": "v1", "kind": "Service", "metadata": service, "spec": place}),
+            json!({"apiVersion": "apiregistration.k8s.io/v1", "kind": "APIService", "metadata": metadata, "spec": spec}),
+        ] {
+            self.create(object).await.expect("cannot register an API");
+        }
     }
 
     pub async fn access_available(&self) {

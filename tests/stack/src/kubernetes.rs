@@ -144,7 +144,7 @@ pub(crate) fn spawn(scratch: &Scratch, program: &str, args: &[&str]) -> Process 
     command.env_clear();
     command.envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
     // Collecting garbage less often saves much of the start-up's processor time.
-    command.env("GOGC", "400");
+    command.env("GOGC", "400").env("GOMEMLIMIT", "10GiB");
     command.args(args).current_dir(&scratch.dir);
     let log = scratch.dir.join(format!("{program}.log"));
     Process::spawn(command, scratch.program_group(), log)

@@ -45,6 +45,8 @@ pub use discs::Disc;
 pub use display::Screen;
 pub use faults::{Call, Fault, Moment, Observer, Verdict};
 pub use guest::{Action, Actor, Entry, Guest, Runs};
+pub use http::Asked;
+pub use listener::without_http2;
 use listener::{Authority, Listener};
 pub use machines::Host;
 pub use qemu::has_kvm;
@@ -107,7 +109,7 @@ impl Proxmox {
     /// Has every node present this certificate from now on.
     pub async fn present(&self, certificate_pem: &str, key_pem: &str) -> Result<()> {
         let tls = RustlsConfig::from_pem(certificate_pem.into(), key_pem.into()).await?;
-        let tls = listener::without_http2(&tls).get_inner();
+        let tls = without_http2(&tls).get_inner();
         self.listeners().iter().for_each(|listener| listener.tls.reload_from_config(tls.clone()));
         Ok(())
     }
@@ -176,6 +178,13 @@ impl Proxmox {
     /// How many requests of one kind have arrived.
     pub fn calls(&self, call: Call) -> u64 {
         self.state().calls.get(&call).copied().unwrap_or(0)
+    }
+
+    /// Also returns the requests that arrive during `work`.
+    pub async fn transcribe<T>(&self, work: impl Future<Output = T>) -> (T, Vec<Asked>) {
+        self.state().transcript = Some(Vec::new());
+        let result = work.await;
+        (result, self.state().transcript.take().unwrap_or_default())
     }
 
     /// The most agent calls that held or awaited one of a node's workers at once.

@@ -65,7 +65,7 @@ pub async fn throughput(args: &Args, report: &mut Report) -> Result<()> {
     }
     let jobs = (batch * rounds) as f64;
     let rate = |millis: f64| jobs / millis * 1000.0;
-    report.add("One-stage jobs a second", "", rate(ours), rate(floor), Target::AtLeastTimes(0.5));
+    report.add("One-stage jobs a second", "", rate(ours), rate(floor), Target::AtLeastTimes(0.65));
     report.add("Kubernetes writes per one-stage job", "", writes / jobs, None, Target::AtMost(4.0));
     report.add("SQL statements per one-stage job", "", statements / jobs, None, Target::AtMost(12.0));
     report.add("Commits per one-stage job", "", commits / jobs, None, Target::AtMost(7.0));
@@ -118,6 +118,39 @@ pub async fn scale(args: &Args, report: &mut Report) -> Result<()> {
     Ok(())
 }
 
+/// Milliseconds until so many new jobs show that they wait.
+pub async fn queue(rig: &Rig, pool: &str, jobs: usize) -> Result<f64> {
+    each("job", jobs, async |name| {
+        rig.add(job(name, [manifests::timed("run", pool, 0)])).await;
+        rig.board.until(name, |status| status["phase"] == "Queued").await;
+        Ok(())
+    })
+    .await
+}
+
+/// A pool of one slot, which is taken.
+pub async fn add_full_pool(rig: &Rig) {
+    rig.add_pool(pool("full", 3000, 3000)).await;
+    rig.add(job("holder", [manifests::timed("run", "full", 86_400)])).await;
+    rig.board.until("holder", |status| status.holds("VmReady").is_some()).await;
+}
+
+pub async fn crowd(args: &Args, report: &mut Report) -> Result<()> {
+    let (rig, jobs) = (Rig::start(args).await, args.size(100_000, 10));
+    add_full_pool(&rig).await;
+    queue(&rig, "full", jobs).await?;
+    // Two resyncs, each of which looks at every job.
+    tokio::time::sleep(Duration::from_secs(args.size(21, 0))).await;
+    report.add(
+        &format!("Memory at its peak, {jobs} jobs queued"),
+        "MiB",
+        rig.peak_memory_mib()?,
+        None,
+        Target::AtMost(256.0),
+    );
+    Ok(())
+}
+
 async fn backlog(args: &Args, jobs: usize) -> Result<Backlog> {
     let slots = args.size(32, 2);
     let mut rig = start(args, slots as u32).await;
@@ -128,12 +161,7 @@ async fn backlog(args: &Args, jobs: usize) -> Result<Backlog> {
     })
     .await?;
     let idle = rig.memory_mib()?;
-    let queueing = each("job", jobs, async |name| {
-        rig.add(instant_job(name)).await;
-        rig.board.until(name, |status| status["phase"] == "Queued").await;
-        Ok(())
-    })
-    .await?;
+    let queueing = queue(&rig, "bench", jobs).await?;
     let memory_mib = rig.memory_mib()?;
 
     rig.add(job("first", [worker("work", "bench")]).with(json!({"priority": 1}))).await;
@@ -171,27 +199,31 @@ pub async fn soak(args: &Args, report: &mut Report) -> Result<()> {
     let sampling = async {
         let mut samples = Vec::new();
         for _ in 0..40 {
-            tokio::time::sleep(Duration::from_millis(args.size(15_000, 50))).await;
-            let size = sqlx::query_scalar::<_, i64>("SELECT pg_total_relation_size('vm_pool_leases') / 1024");
+            let mut table_kib = 0;
+            for _ in 0..args.size(15, 1) {
+                tokio::time::sleep(Duration::from_millis(args.size(1000, 50))).await;
+                let size = sqlx::query_scalar::<_, i64>("SELECT pg_total_relation_size('vm_pool_leases') / 1024");
+                table_kib = size.fetch_one(&rig.stack.db).await?.max(table_kib);
+            }
             samples.push(Sample {
                 seconds: began.elapsed().as_secs_f64().round(),
                 jobs: finished.load(Relaxed),
                 memory_mib: rig.memory_mib()?,
                 open_files: std::fs::read_dir(format!("/proc/{}/fd", rig.controller.pid()))?.count() as f64,
-                table_kib: size.fetch_one(&rig.stack.db).await? as f64,
+                table_kib: table_kib as f64,
             });
         }
         anyhow::Ok(samples)
     };
     report.soak = tokio::select! { samples = sampling => samples?, failed = load => failed.map(|_| Vec::new())? };
     let samples = report.soak.clone();
-    let mut level = |what, unit, value: fn(&Sample) -> f64| {
-        let [third, last] = [20, 30].map(|from| samples[from..from + 10].iter().map(value).sum::<f64>() / 10.0);
+    let mut level = |what, unit, of_quarter: fn(&[Sample]) -> f64| {
         let measure = format!("Soak: {what}, last quarter against the third");
-        report.add(&measure, unit, last, third, Target::AtMostTimes(1.1));
+        report.add(&measure, unit, of_quarter(&samples[30..]), of_quarter(&samples[20..30]), Target::AtMostTimes(1.1));
     };
-    level("memory", "MiB", |sample| sample.memory_mib);
-    level("open files", "", |sample| sample.open_files);
-    level("lease table", "KiB", |sample| sample.table_kib);
+    level("memory", "MiB", |quarter| quarter.iter().map(|sample| sample.memory_mib).sum::<f64>() / 10.0);
+    level("open files", "", |quarter| quarter.iter().map(|sample| sample.open_files).sum::<f64>() / 10.0);
+    // Each quarter has at least two vacuums, so its peak is one between them.
+    level("lease table's peak", "KiB", |quarter| quarter.iter().map(|sample| sample.table_kib).fold(0.0, f64::max));
     Ok(())
 }

@@ -3,17 +3,23 @@
 mod autoscale;
 mod chart;
 mod grant;
+mod guest;
+mod history;
 mod latency;
 mod load;
 mod operations;
 mod page;
 mod report;
+mod requests;
 mod rig;
+mod script;
+mod transfers;
 
 use std::path::PathBuf;
 
 use anyhow::Result;
 use clap::{Parser, ValueEnum};
+use serde::{Deserialize, Serialize};
 
 use report::Report;
 
@@ -26,7 +32,7 @@ struct Args {
     /// Only show that the benchmark works. The figures mean nothing.
     #[arg(long)]
     tiny: bool,
-    /// Where to write performance.json and performance.svg.
+    /// Where to write performance.json and performance.svg. Parts that are not measured stay as they are there.
     #[arg(long, default_value = "target/bench")]
     out: PathBuf,
     /// The sandpool program, which the script builds.
@@ -34,13 +40,19 @@ struct Args {
     binary: PathBuf,
 }
 
-#[derive(ValueEnum, Clone, Copy, Debug)]
+#[derive(ValueEnum, Serialize, Deserialize, Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 enum Part {
+    #[default]
     Grant,
     Latency,
     Throughput,
+    Requests,
     Idle,
     Scale,
+    Crowd,
+    Transfers,
+    Guest,
+    History,
     Failover,
     Sizing,
     Autoscale,
@@ -60,18 +72,27 @@ async fn main() -> Result<()> {
     let mut report = Report::new()?;
     for part in if args.parts.is_empty() { Part::value_variants() } else { &args.parts } {
         eprintln!("Measuring: {part:?}");
+        report.part = *part;
         match part {
             Part::Grant => grant::measure(&args, &mut report).await?,
             Part::Latency => latency::measure(&args, &mut report).await?,
             Part::Throughput => load::throughput(&args, &mut report).await?,
             Part::Idle => operations::idle(&args, &mut report).await?,
             Part::Scale => load::scale(&args, &mut report).await?,
+            Part::Requests => requests::measure(&args, &mut report).await?,
+            Part::Crowd => load::crowd(&args, &mut report).await?,
+            Part::Transfers => transfers::measure(&args, &mut report).await?,
+            Part::Guest => guest::measure(&args, &mut report).await?,
+            Part::History => history::measure(&args, &mut report).await?,
             Part::Failover => operations::failover(&args, &mut report).await,
             Part::Sizing => operations::sizing(&args, &mut report).await?,
             Part::Autoscale => autoscale::measure(&args, &mut report).await?,
             Part::Page => page::measure(&args, &mut report).await,
             Part::Soak => load::soak(&args, &mut report).await?,
         }
+    }
+    if let Ok(earlier) = std::fs::read(args.out.join("performance.json")) {
+        report.complete_from(serde_json::from_slice(&earlier)?);
     }
     print!("{}", report.table());
     let json = serde_json::to_string_pretty(&report)?;

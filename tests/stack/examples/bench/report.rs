@@ -3,8 +3,13 @@
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
+use crate::Part;
+
 #[derive(Serialize, Deserialize, Default)]
 pub struct Report {
+    /// The one that is being measured.
+    #[serde(skip)]
+    pub part: Part,
     pub hardware: String,
     pub figures: Vec<Figure>,
     /// Slots, then the milliseconds of our grant and of the upsert loop.
@@ -14,6 +19,7 @@ pub struct Report {
 
 #[derive(Serialize, Deserialize)]
 pub struct Figure {
+    part: Part,
     measure: String,
     unit: String,
     value: f64,
@@ -25,6 +31,8 @@ pub struct Figure {
 #[derive(Serialize, Deserialize, Clone, Copy)]
 #[serde(rename_all = "snake_case")]
 pub enum Target {
+    /// It only explains another figure.
+    None,
     AtMost(f64),
     /// These two bound the value divided by its baseline.
     AtMostTimes(f64),
@@ -39,6 +47,7 @@ pub struct Sample {
     pub jobs: u64,
     pub memory_mib: f64,
     pub open_files: f64,
+    /// The most since the sample before.
     pub table_kib: f64,
 }
 
@@ -57,15 +66,30 @@ impl Report {
         let baseline = baseline.into();
         let ratio = value / baseline.unwrap_or(1.0);
         let met = match target {
+            Target::None => true,
             Target::AtMost(limit) => value <= limit,
             Target::AtMostTimes(limit) => ratio <= limit,
             Target::AtLeastTimes(limit) => ratio >= limit,
             Target::TimesFaster(factor) => ratio * factor <= 1.0,
             Target::WithinPercent(percent) => (ratio - 1.0).abs() * 100.0 <= percent,
         };
-        let figure = Figure { measure: measure.into(), unit: unit.into(), value, baseline, target, met };
+        let figure =
+            Figure { part: self.part, measure: measure.into(), unit: unit.into(), value, baseline, target, met };
         eprint!("{}", figure.row());
         self.figures.push(figure);
+    }
+
+    /// Takes from an earlier report the parts that this one lacks.
+    pub fn complete_from(&mut self, mut earlier: Self) {
+        earlier.figures.retain(|old| self.figures.iter().all(|new| new.part != old.part));
+        self.figures.extend(earlier.figures);
+        self.figures.sort_by_key(|figure| figure.part);
+        if self.grants.is_empty() {
+            self.grants = earlier.grants;
+        }
+        if self.soak.is_empty() {
+            self.soak = earlier.soak;
+        }
     }
 
     pub fn table(&self) -> String {
@@ -79,13 +103,19 @@ impl Report {
 
 impl Figure {
     fn row(&self) -> String {
-        let Self { measure, unit, value, baseline, target, met } = self;
+        let Self { measure, unit, value, baseline, target, met, .. } = self;
         let amount = |value| format!("{} {unit}", rounded(value)).trim().to_owned();
         let ratio = baseline.map(|baseline| match target {
             Target::TimesFaster(_) => format!("{}× faster", rounded(baseline / value)),
             _ => format!("{:.2}×", value / baseline),
         });
+        let met = match (target, met) {
+            (Target::None, _) => "",
+            (_, true) => "yes",
+            (_, false) => "**no**",
+        };
         let target = match target {
+            Target::None => String::new(),
             Target::AtMost(limit) => format!("≤ {limit} {unit}"),
             Target::AtMostTimes(limit) => format!("≤ {limit}×"),
             Target::AtLeastTimes(limit) => format!("≥ {limit}×"),
@@ -93,7 +123,6 @@ impl Figure {
             Target::WithinPercent(percent) => format!("± {percent}%"),
         };
         let (baseline, ratio) = (baseline.map(amount).unwrap_or_default(), ratio.unwrap_or_default());
-        let met = if *met { "yes" } else { "**no**" };
         format!("| {measure} | {} | {baseline} | {ratio} | {} | {met} |\n", amount(*value), target.trim())
     }
 }

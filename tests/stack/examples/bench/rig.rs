@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use kube::api::{Api, ApiResource, DynamicObject, GroupVersionKind, Patch};
 use serde_json::{Value, json};
 use stack::manifests::Manifest;
@@ -27,12 +27,13 @@ impl Rig {
     pub async fn start(args: &Args) -> Self {
         let stack = Stack::start_own(&args.binary).await;
         stack.proxmox.configure(|s| [s.clone_time, s.start_time, s.stop_time, s.destroy_time] = [Duration::ZERO; 4]);
-        let controller = stack.install_with(|command| {
+        let store = stack.folder_store();
+        let controller = stack.install_with_access(Some(&store), |command| {
             if !args.tiny {
                 command.env_remove("SANDPOOL_RESYNC_SECONDS").env_remove("SANDPOOL_CLONE_SETTLE_SECONDS");
             }
         });
-        Self { controller: controller.await, board: Board::of(stack.jobs("default")), stack }
+        Self { controller: controller.await.0, board: Board::of(stack.jobs("default")), stack }
     }
 
     pub async fn add(&self, object: Value) -> Value {
@@ -64,9 +65,24 @@ impl Rig {
     }
 
     pub fn memory_mib(&self) -> Result<f64> {
+        self.mib("VmRSS:")
+    }
+
+    pub fn peak_memory_mib(&self) -> Result<f64> {
+        self.mib("VmHWM:")
+    }
+
+    fn mib(&self, field: &str) -> Result<f64> {
         let status = std::fs::read_to_string(format!("/proc/{}/status", self.controller.pid()))?;
-        let resident = status.lines().find_map(|line| line.strip_prefix("VmRSS:")?.split_whitespace().next());
-        Ok(resident.context("no VmRSS")?.parse::<f64>()? / 1024.0)
+        let kib = status.lines().find_map(|line| line.strip_prefix(field)?.split_whitespace().next());
+        Ok(kib.context("no figure for memory")?.parse::<f64>()? / 1024.0)
+    }
+
+    /// The milliseconds that the program takes.
+    pub async fn time_program(&self, arguments: &[&str]) -> Result<f64> {
+        let (millis, output) = timed(self.stack.sandpool(arguments)).await;
+        ensure!(output.code == 0, "sandpool {arguments:?}: {}", output.stderr);
+        Ok(millis)
     }
 
     pub async fn get(&self, path: &str) -> Result<String> {
@@ -119,4 +135,14 @@ pub async fn timed<T>(work: impl Future<Output = T>) -> (f64, T) {
     let began = Instant::now();
     let result = tokio::time::timeout(Duration::from_secs(1800), work).await.expect("a measurement hangs");
     (began.elapsed().as_secs_f64() * 1000.0, result)
+}
+
+pub fn random_bytes(count: usize) -> Vec<u8> {
+    let mut bytes = vec![0; count];
+    fastrand::fill(&mut bytes);
+    bytes
+}
+
+pub fn mib_a_second(bytes: usize, millis: f64) -> f64 {
+    bytes as f64 / f64::from(1 << 20) / millis * 1000.0
 }

@@ -87,7 +87,7 @@ impl State {
             Call::Destroy => &["VM.Allocate"],
             _ if !request.is_for_agent() => return Ok(()),
             _ if self.settings.version < 9 => &["VM.Monitor"],
-            Call::Exec | Call::ExecStatus | Call::FileRead => &["VM.GuestAgent.Unrestricted"],
+            Call::Exec | Call::ExecStatus | Call::FileRead | Call::FileWrite => &["VM.GuestAgent.Unrestricted"],
             _ => &["VM.GuestAgent.Audit", "VM.GuestAgent.Unrestricted"],
         };
         self.require(&vm, any_of)

@@ -157,6 +157,15 @@ pub async fn file_read(cluster: &Cluster, request: &Request) -> Reply {
     Ok(reply)
 }
 
+/// It replaces the file, and cannot add to one. Only real guests take it.
+pub async fn file_write(cluster: &Cluster, request: &Request) -> Reply {
+    let [path, content] = ["file", "content"].map(|name| request.params.get(name).ok_or_else(|| missing(name)));
+    let data = BASE64_STANDARD.encode(narrow(content?)?);
+    let handle = checked(cluster, request, "file-open", json!({"path": path?, "mode": "wb"})).await?;
+    checked(cluster, request, "file-write", json!({"handle": handle, "buf-b64": data})).await?;
+    checked(cluster, request, "file-close", json!({"handle": handle})).await.map(|_| Value::Null)
+}
+
 /// Perl encodes each code point as one byte, and dies of one that does not fit.
 fn narrow(text: &str) -> Result<Vec<u8>, String> {
     let bytes: Result<_, _> = text.chars().map(u8::try_from).collect();

@@ -35,6 +35,7 @@ pub enum Call {
     Exec,
     ExecStatus,
     FileRead,
+    FileWrite,
     Upload,
     ListImages,
     DeleteImage,

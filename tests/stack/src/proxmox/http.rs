@@ -29,6 +29,14 @@ impl Connected<SocketAddr> for Connection {
     }
 }
 
+/// A request as it arrived.
+pub struct Asked {
+    pub call: Call,
+    pub vmid: Option<u32>,
+    pub head: Parts,
+    pub body: axum::body::Bytes,
+}
+
 pub async fn serve(
     cluster: Cluster,
     node: String,
@@ -74,6 +82,9 @@ async fn observe(cluster: &Cluster, node: &str, head: &Parts, body: &axum::body:
         }
     };
     *cluster.state().calls.entry(call).or_default() += 1;
+    if let Some(transcript) = &mut cluster.state().transcript {
+        transcript.push(Asked { call, vmid, head: head.clone(), body: body.clone() });
+    }
     checkpoint(Moment::Before)?;
     let reply = match admit(cluster, head, body).await.and(request) {
         Ok(request) => sabotage(cluster, request).await,

@@ -59,7 +59,7 @@ impl Request {
 
     pub fn is_for_agent(&self) -> bool {
         use Call::*;
-        matches!(self.call, AgentPing | AgentInterfaces | Exec | ExecStatus | FileRead)
+        matches!(self.call, AgentPing | AgentInterfaces | Exec | ExecStatus | FileRead | FileWrite)
     }
 
     pub fn storage(&self) -> &str {
@@ -109,6 +109,7 @@ impl Request {
             Call::Exec => agent::exec(cluster, self).await,
             Call::ExecStatus => agent::exec_status(cluster, self).await,
             Call::FileRead => agent::file_read(cluster, self).await,
+            Call::FileWrite => agent::file_write(cluster, self).await,
             Call::Upload => discs::upload(cluster, self, self.storage()),
             Call::ListImages => cluster.state().list_images(self.storage()),
             Call::DeleteImage => discs::delete(cluster, self, self.storage(), self.path[5].clone()),
@@ -158,6 +159,7 @@ impl Request {
             Call::Resources => &[("type", OneOf(&["vm", "storage", "node", "sdn"]))],
             Call::Exec => &[("command", List), ("input-data", Text(65536))],
             Call::FileRead => &[("file", ANY), ("offset", Integer), ("count", Integer)],
+            Call::FileWrite => &[("file", ANY), ("content", Text(60 << 10))],
             Call::Upload => &[
                 ("content", OneOf(&["iso"])),
                 ("checksum-algorithm", OneOf(&["sha256"])),
@@ -204,6 +206,7 @@ fn route(method: &str, path: &[&str]) -> Option<Call> {
             ("POST", ["agent", "ping"]) => Call::AgentPing,
             ("GET", ["agent", "network-get-interfaces"]) => Call::AgentInterfaces,
             ("GET", ["agent", "file-read"]) => Call::FileRead,
+            ("POST", ["agent", "file-write"]) => Call::FileWrite,
             ("POST", ["agent", "exec"]) => Call::Exec,
             ("GET", ["agent", "exec-status"]) => Call::ExecStatus,
             _ => return None,

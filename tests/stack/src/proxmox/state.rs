@@ -62,6 +62,7 @@ pub struct State {
     pub tasks: Tasks,
     pub record: Vec<Entry>,
     pub calls: HashMap<Call, u64>,
+    pub transcript: Option<Vec<super::http::Asked>>,
     pub operations: Gauge<usize>,
     pub faults: Faults,
     pub observer: Option<Observer>,
