@@ -86,6 +86,8 @@ enum Command {
     Watchdog,
 }
 
+// The work is waiting on servers, and passing tasks between threads would cost more than it gains.
+#[tokio::main(flavor = "current_thread")]
 pub async fn main() -> ExitCode {
     let is_plugin =
         std::env::args_os().next().is_some_and(|path| std::path::Path::new(&path).ends_with("kubectl-sandpool"));

@@ -2,25 +2,29 @@
 
 use crate::model::digest::Digest;
 use bytes::Bytes;
-use futures::stream::{BoxStream, Stream, StreamExt};
+use futures::stream::{BoxStream, StreamExt, TryStreamExt};
 use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey};
 use object_store::buffered::BufWriter;
 use object_store::local::LocalFileSystem;
 use object_store::path::Path;
 use object_store::prefix::PrefixStore;
-use object_store::{ClientConfigKey, GetOptions, ObjectStore, ObjectStoreExt, RetryConfig};
-use std::io;
+use object_store::{
+    ClientConfigKey, GetOptions, GetResult, GetResultPayload, ObjectStore, ObjectStoreExt, RetryConfig,
+};
+use std::io::{self, Seek, SeekFrom};
 use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
-use tokio::io::AsyncWriteExt;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::timeout;
+use tokio_util::io::ReaderStream;
 
 /// For each call, and for each piece of a stream.
 const DEADLINE: Duration = Duration::from_secs(60);
 /// The least that S3 allows. An upload holds three parts in memory.
 const PART_BYTES: usize = 5 << 20;
+const READ_BYTES: usize = 256 << 10;
 
 pub type Chunks = BoxStream<'static, io::Result<Bytes>>;
 
@@ -126,7 +130,16 @@ impl Bucket {
             return Ok(futures::stream::empty().boxed());
         }
         let options = GetOptions { range: Some(range.into()), ..GetOptions::default() };
-        Ok(with_deadlines(call(self.store.get_opts(&path(namespace, sha256), options)).await?.into_stream()))
+        let GetResult { payload, range, .. } = call(self.store.get_opts(&path(namespace, sha256), options)).await?;
+        Ok(with_deadlines(match payload {
+            GetResultPayload::Stream(chunks) => chunks.map_err(io::Error::other).boxed(),
+            // The library would read 8 KiB at a time, each on another thread.
+            GetResultPayload::File(mut file, _) => {
+                file.seek(SeekFrom::Start(range.start)).map_err(unavailable)?;
+                ReaderStream::with_capacity(tokio::fs::File::from(file).take(range.end - range.start), READ_BYTES)
+                    .boxed()
+            }
+        }))
     }
 
     pub async fn delete(&self, namespace: &str, sha256: &str) -> Result<(), Error> {
@@ -162,10 +175,10 @@ fn about_the_store(error: Error) -> Error {
     if matches!(error, Error::Missing) { unavailable("its bucket or folder does not exist") } else { error }
 }
 
-fn with_deadlines(chunks: impl Stream<Item = object_store::Result<Bytes>> + Send + Unpin + 'static) -> Chunks {
-    let next = async |mut chunks: BoxStream<'static, object_store::Result<Bytes>>| {
+fn with_deadlines(chunks: Chunks) -> Chunks {
+    let next = async |mut chunks: Chunks| {
         let chunk = timeout(DEADLINE, chunks.next()).await?;
-        io::Result::Ok(Option::transpose(chunk).map_err(io::Error::other)?.map(|chunk| (chunk, chunks)))
+        io::Result::Ok(Option::transpose(chunk)?.map(|chunk| (chunk, chunks)))
     };
-    futures::stream::try_unfold(chunks.boxed(), next).boxed()
+    futures::stream::try_unfold(chunks, next).boxed()
 }

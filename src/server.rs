@@ -17,7 +17,7 @@ use std::net::{SocketAddr, TcpListener};
 use std::sync::Arc;
 use std::time::Duration;
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::sync::SetOnce;
+use tokio::sync::{SetOnce, oneshot};
 
 #[derive(clap::Args)]
 pub struct Settings {
@@ -97,6 +97,7 @@ pub async fn run(settings: Settings, kube: kube::Client, namespace: String, data
     };
     let access = async {
         let Some(service) = settings.api_service else { return Ok(()) };
+        let (listener, kube, progress) = (listen(settings.api_addr, "--api-addr")?, kube.clone(), progress.clone());
         let connections = Arc::new(Connections::new(kube.clone(), &namespace, resync, metrics.clone(), Arc::default()));
         let routes =
             Access { library, connections, reader: database.lazy_reader(), outsider: database.outsider(), metrics }
@@ -104,10 +105,13 @@ pub async fn run(settings: Settings, kube: kube::Client, namespace: String, data
         let (callers, unwatched) = (Arc::new(Callers::default()), SetOnce::new());
         let keeper = Keeper::new(&kube, &namespace, Registration::ApiService(service), settings.certificates, resync)
             .admitting(callers.clone());
-        tokio::select! {
-            served = keeper.serve(listen(settings.api_addr, "--api-addr")?, routes, &unwatched, stop) => served,
-            () = callers.follow(&kube, resync) => Ok(()),
-        }
+        on_own_thread(async move {
+            tokio::select! {
+                served = keeper.serve(listener, routes, &unwatched, &progress.stop) => served,
+                () = callers.follow(&kube, resync) => Ok(()),
+            }
+        })
+        .await
     };
     let signalled = async {
         tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} }
@@ -116,6 +120,20 @@ pub async fn run(settings: Settings, kube: kube::Client, namespace: String, data
     };
     let leading = election.run(migrated, stop, async |term, mandate| controller.lead(term, mandate, stop).await);
     tokio::try_join!(leading, webhook, access, signalled).map(drop)
+}
+
+/// Transfers can keep a thread busy, and the loops must not wait for them.
+async fn on_own_thread(work: impl Future<Output = Result<()>> + Send + 'static) -> Result<()> {
+    let (runtime, (done, result)) =
+        (tokio::runtime::Builder::new_current_thread().enable_all().build()?, oneshot::channel());
+    std::thread::Builder::new().spawn(move || {
+        runtime.block_on(async {
+            let _ = done.send(work.await);
+            // The loops may still use connections that were opened here.
+            std::future::pending::<()>().await
+        })
+    })?;
+    result.await?
 }
 
 fn listen(addr: SocketAddr, flag: &str) -> Result<TcpListener> {

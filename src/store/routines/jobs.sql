@@ -65,7 +65,9 @@ BEGIN
             CASE WHEN s.has_inputs AND s.state = 'granted' THEN
                 (SELECT to_json(d) FROM sandpool.discs d WHERE lease_id = s.lease_id AND uploaded AND node = l.node) END AS disc,
             CASE WHEN l.vmid IS NOT NULL THEN to_json(l) END AS lease,
-            CASE WHEN s.handed_over_at IS NOT NULL THEN sandpool.consoles_of(s.lease_id) END AS consoles,
+            -- That function is planned anew at each call.
+            CASE WHEN s.handed_over_at IS NOT NULL AND (SELECT true FROM sandpool.consoles WHERE lease_id = s.lease_id LIMIT 1)
+                 THEN sandpool.consoles_of(s.lease_id) END AS consoles,
             CASE WHEN l.vmid IS NULL AND s.closed_at IS NULL THEN
                 (SELECT json_build_array(reason, message) FROM sandpool.lease_history WHERE lease_id = s.lease_id) END AS lease_end,
             CASE WHEN s.state = 'waiting' THEN
@@ -123,6 +125,10 @@ BEGIN
     WHERE id = last.analysis_id AND status IN ('queued', 'running')
       AND (SELECT own_row AND namespace = last.namespace FROM sandpool.analyses WHERE id = last.analysis_id)
       AND NOT EXISTS (SELECT FROM sandpool.stages WHERE analysis_id = last.analysis_id AND state <> 'ended');
+    -- A statement that writes costs much even if it finds no row, and end_stage has closed the only stage of most jobs.
+    IF last.position = 0 AND last.closed_at IS NOT NULL AND NOT last.kept THEN
+        RETURN;
+    END IF;
     RETURN QUERY
         WITH stage AS (UPDATE sandpool.stages SET closed_at = now() WHERE job_uid = last.job_uid AND state = 'ended' RETURNING *)
         UPDATE public.vm_pool_leases l SET status = 'released', end_reason = 'Succeeded'
@@ -148,7 +154,7 @@ BEGIN
         handed_over_at = coalesce(handed_over_at, (forgotten ->> 'at')::timestamptz),
         vmid = coalesce((forgotten ->> 'vmid')::integer, vmid), node = coalesce(forgotten ->> 'node', slot.node, node),
         addresses = coalesce(forgotten -> 'addresses', addresses), frames = NULL, hold_message = ending ->> 'hold_message',
-        held_until = now() + (ending ->> 'hold_seconds')::integer * interval '1 second'
+        closed_at = CASE WHEN closes THEN now() END, held_until = now() + (ending ->> 'hold_seconds')::integer * interval '1 second'
     WHERE id = wanted RETURNING * INTO stage;
 
     IF stage.kept THEN

@@ -23,7 +23,7 @@ pub async fn measure(args: &Args, report: &mut Report) -> Result<()> {
     let rig = Rig::start(args).await;
     rig.stack.proxmox.add(template);
     let guest = json!({"shell": "Posix", "discStorage": "discs"});
-    let spec = json!({"template": {"vmid": TEMPLATE}, "warm": 1, "readiness": {"until": "Agent"}, "guest": guest});
+    let spec = json!({"template": {"vmid": TEMPLATE}, "warm": 1, "readiness": {"until": "GuestAgent"}, "guest": guest});
     rig.add(pool("real", VMID, VMID).with(spec)).await;
 
     let content = random_bytes(args.size(32 << 20, 100 << 10));

@@ -36,7 +36,7 @@ pub async fn measure(args: &Args, report: &mut Report) -> Result<()> {
     }
     // The median leaves out the jobs that met a survey of the pool.
     jobs.sort_by_key(Vec::len);
-    add(report, "per one-stage job", &jobs[jobs.len() / 2], 21.0);
+    add(report, "per one-stage job", &jobs[jobs.len() / 2], 20.0);
 
     rig.add(job("long", [exec("run", "bench", "sleep 600")])).await;
     rig.board.until("long", |status| status.holds("VmReady").is_some()).await;
