@@ -114,15 +114,24 @@ impl Stack {
         store: Option<&FileStore>,
         adjust: impl FnOnce(&mut Command),
     ) -> (Controller, SocketAddr) {
+        let installed = self.install_with_access_unchecked(store, adjust).await;
+        self.access_available().await;
+        installed
+    }
+
+    /// The same, for a program that may not serve the access API.
+    pub async fn install_with_access_unchecked(
+        &self,
+        store: Option<&FileStore>,
+        adjust: impl FnOnce(&mut Command),
+    ) -> (Controller, SocketAddr) {
         let addr = self.free_addr();
         self.register_api("access.sandpool.dev", "sandpool-access", addr, None).await;
         let controller = self.install_with(|command| {
             command.env("SANDPOOL_API_SERVICE", API_SERVICE).env("SANDPOOL_API_ADDR", addr.to_string());
             adjust(command.envs(store.iter().flat_map(|store| store.variables.clone())));
         });
-        let controller = controller.await;
-        self.access_available().await;
-        (controller, addr)
+        (controller.await, addr)
     }
 
     /// Has the API server pass the requests for `v1alpha1` of a group to `addr`, which it calls `SERVICE.sandpool.svc`.

@@ -47,7 +47,7 @@ impl Stack {
         }
     }
 
-    pub(crate) fn controller_command(&self, http: SocketAddr, webhook: SocketAddr) -> Command {
+    pub fn controller_command(&self, http: SocketAddr, webhook: SocketAddr) -> Command {
         let mut command = Command::new(&self.binary);
         command
             .arg("controller")

@@ -109,7 +109,7 @@ impl Plan {
         let manifest = job(&name, stages).with(json!({
             "analysisId": Uuid::from_u128(random.u128(..)),
             "sample": {"sha256": stack::sha256(sample(&name))},
-        "priority": random.i8(-1..2),
+            "priority": random.i8(-1..2),
             "backoffLimit": 100,
             "queueTimeoutSeconds": 3600,
         }));
@@ -122,6 +122,9 @@ fn sample(job: &str) -> String {
 }
 
 pub async fn run_job(run: &Run, mut plan: Plan) -> Vec<Job> {
+    if matches!(plan.kind, Kind::File | Kind::Held | Kind::Breached) {
+        run.current.wait().await;
+    }
     let mut jobs = vec![follow(run, &mut plan).await];
     if plan.kind == Kind::Repeated {
         plan.name += "-again";

@@ -3,6 +3,8 @@
 mod checker;
 mod clients;
 mod faults;
+mod pools;
+mod upgrade;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -14,16 +16,12 @@ use clap::Parser;
 use fastrand::Rng;
 use futures::{StreamExt, stream};
 use jiff::Timestamp;
-use serde_json::json;
-use stack::manifests::{Manifest, pool};
-use stack::proxmox::{Call, Guest};
-use stack::{Board, NAMESPACE, Stack, until};
-use tokio::time::{sleep, timeout};
+use stack::proxmox::Call;
+use stack::{Board, Stack};
+use tokio::sync::SetOnce;
 
 const NODES: [&str; 3] = ["pve1", "pve2", "pve3"];
 const CONCURRENT_JOBS: usize = 40;
-/// Of the Windows pool.
-const QUOTA: usize = 12;
 
 /// Runs jobs under faults, and judges the promises by what Proxmox recorded and what workers saw.
 #[derive(Parser)]
@@ -34,6 +32,9 @@ struct Args {
     seed: u64,
     #[arg(long, default_value_t = 500)]
     jobs: usize,
+    /// Starts with this program, which scripts/build-old-release makes, and upgrades under load before the faults begin.
+    #[arg(long, value_name = "PROGRAM")]
+    upgrade_from: Option<PathBuf>,
     /// The sandpool program, which the script builds.
     #[arg(long, hide = true)]
     binary: PathBuf,
@@ -43,6 +44,8 @@ struct Run {
     stack: Stack,
     board: Board,
     log: Mutex<Log>,
+    /// Set once the replicas run the program under test, and the pools use its features.
+    current: SetOnce<()>,
 }
 
 #[derive(Default)]
@@ -72,15 +75,16 @@ impl Run {
 #[tokio::main]
 async fn main() -> Result<()> {
     let args = Args::parse();
-    let stack = Stack::start_own(&args.binary).await;
+    let mut stack = Stack::start_own(&args.binary).await;
+    stack.binary = stack.dir.join("program");
+    upgrade::choose_program(&stack, args.upgrade_from.as_ref().unwrap_or(&args.binary))?;
     let store = stack.folder_store();
-    let (first, _) = stack.install_with_access(Some(&store), |_| ()).await;
-    let mut replicas = [first, stack.controller(&["--files-url", &store.variables[0].1])];
-    add_pools(&stack).await;
-    let run = Run { board: Board::of(stack.jobs("default")), stack, log: Mutex::default() };
+    let mut replicas = upgrade::start_replicas(&stack, &store).await;
+    pools::add(&stack).await;
+    let run = Run { board: Board::of(stack.jobs("default")), stack, log: Mutex::default(), current: SetOnce::new() };
     let (mut random, began) = (Rng::with_seed(args.seed), Instant::now());
 
-    let (calm, cleared) = (tokio::sync::SetOnce::new(), tokio::sync::SetOnce::new());
+    let (calm, cleared) = (SetOnce::new(), SetOnce::new());
     let plans: Vec<_> = (0..args.jobs).map(|number| clients::Plan::draw(number, &mut random)).collect();
     let jobs = async {
         let jobs = stream::iter(plans).map(|plan| clients::run_job(&run, plan)).buffer_unordered(CONCURRENT_JOBS);
@@ -88,17 +92,20 @@ async fn main() -> Result<()> {
         let _ = calm.set(());
         jobs
     };
-    let (jobs, (), (), (), ()) = tokio::join!(
-        jobs,
-        clients::sandgnat(&run, &calm),
-        faults::on_proxmox(&run, random.fork(), &calm),
-        faults::clear_named_slots(&run, &cleared),
-        async {
+    let upsets = async {
+        match args.upgrade_from {
+            Some(_) => upgrade::roll_out(&run, &mut replicas, &args.binary).await.expect("cannot change the program"),
+            None => pools::use_every_feature(&run.stack).await,
+        }
+        let _ = run.current.set(());
+        tokio::join!(faults::on_proxmox(&run, random.fork(), &calm), async {
             faults::on_servers(&run, &mut replicas, random.fork(), &calm).await;
-            drain(&run).await;
+            pools::drain(&run).await;
             let _ = cleared.set(());
-        },
-    );
+        });
+    };
+    let (jobs, ..) =
+        tokio::join!(jobs, upsets, clients::sandgnat(&run, &calm), faults::clear_named_slots(&run, &cleared));
 
     let mut log = run.log();
     log.faults.insert("failed Proxmox call or task", run.stack.proxmox.faults_fired());
@@ -132,41 +139,4 @@ async fn main() -> Result<()> {
     }
     ensure!(breaches.is_empty(), "a promise was broken");
     Ok(())
-}
-
-/// Two neighbours, so that a resize can pass vmids from one to the other.
-async fn add_pools(stack: &Stack) {
-    stack.proxmox.add(Guest::template(9002, "pve2").with("protection", 1).with("onboot", 1));
-    let urls = json!({"stringData": {"url": NODES.map(|node| stack.proxmox.url_of(node)).join(",")}});
-    stack.kubectl(&["-n", NAMESPACE, "patch", "secret", "proxmox", "-p", &urls.to_string()]).await;
-    let common = json!({
-        "warm": 2,
-        "guest": {"discStorage": "discs"},
-        "nodes": NODES.map(|name| json!({"name": name})),
-        "isolation": {"networks": [{"bridge": "vmbr9"}]},
-        "holds": {"max": 3},
-    });
-    let windows = json!({"staleLeaseSeconds": clients::LONG_WINDOW, "sharing": {"default": {"max": QUOTA}}});
-    let linux = json!({"staleLeaseSeconds": clients::SHORT_WINDOW, "template": {"vmid": 9001}, "readiness": {"until": "Address"}});
-    for pool in [pool("windows", 9100, 9123).with(windows), pool("linux", 9124, 9147).with(linux)] {
-        let name = stack.create(pool.with(common.clone())).await.expect("a valid pool")["metadata"]["name"].clone();
-        until("a warm pool", async || (stack.pool(name.text()).await["status"]["warm"] == 2).then_some(())).await;
-    }
-}
-
-/// Deletes the pools. Promise 4 says that every VM then goes.
-async fn drain(run: &Run) {
-    let stack = &run.stack;
-    stack.proxmox.clear_faults();
-    stack.delete_pool("windows").await;
-    stack.delete_pool("linux").await;
-    let gone = async {
-        while !stack.pool("windows").await.is_null() || !stack.pool("linux").await.is_null() {
-            sleep(Duration::from_millis(200)).await;
-        }
-    };
-    if timeout(Duration::from_secs(90), gone).await.is_err() {
-        run.log().breaches.push("promise 4: the pools did not drain".into());
-    }
-    run.log().breaches.extend(stack.proxmox.images().iter().map(|disc| format!("promise 4: the disc {disc} is left")));
 }

@@ -1,0 +1,63 @@
+//! The two pools, from their creation to their deletion.
+
+use std::time::Duration;
+
+use serde_json::json;
+use stack::manifests::{Manifest, pool};
+use stack::proxmox::Guest;
+use stack::{NAMESPACE, Stack, until};
+use tokio::time::{sleep, timeout};
+
+use crate::{NODES, Run, clients};
+
+/// Of the Windows pool.
+const QUOTA: usize = 12;
+
+/// Two neighbours, so that a resize can pass vmids from one to the other. Every release knows these fields.
+pub async fn add(stack: &Stack) {
+    stack.proxmox.add(Guest::template(9002, "pve2").with("protection", 1).with("onboot", 1));
+    let urls = json!({"stringData": {"url": NODES.map(|node| stack.proxmox.url_of(node)).join(",")}});
+    stack.kubectl(&["-n", NAMESPACE, "patch", "secret", "proxmox", "-p", &urls.to_string()]).await;
+    let common = json!({"warm": 2, "nodes": NODES.map(|name| json!({"name": name}))});
+    let windows = json!({"staleLeaseSeconds": clients::LONG_WINDOW});
+    let linux = json!({"staleLeaseSeconds": clients::SHORT_WINDOW, "template": {"vmid": 9001}, "readiness": {"until": "Address"}});
+    for pool in [pool("windows", 9100, 9123).with(windows), pool("linux", 9124, 9147).with(linux)] {
+        let name = stack.create(pool.with(common.clone())).await.expect("a valid pool")["metadata"]["name"].clone();
+        until("a warm pool", async || (stack.pool(name.text()).await["status"]["warm"] == 2).then_some(())).await;
+    }
+}
+
+pub async fn use_every_feature(stack: &Stack) {
+    stack.access_available().await;
+    for (name, sharing) in [("windows", json!({"default": {"max": QUOTA}})), ("linux", json!(null))] {
+        let patch = json!({"spec": {
+            "guest": {"discStorage": "discs"},
+            "isolation": {"networks": [{"bridge": "vmbr9"}]},
+            "holds": {"max": 3},
+            "sharing": sharing,
+        }});
+        let patched = until("the new fields to be stored", async || {
+            stack.patch_pool(name, patch.clone()).await.ok().filter(|pool| pool["spec"]["holds"].is_object())
+        });
+        let generation = patched.await["metadata"]["generation"].clone();
+        let is_seen = async || (stack.pool(name).await["status"]["observedGeneration"] == generation).then_some(());
+        until("the new fields to be seen", is_seen).await;
+    }
+}
+
+/// Deletes the pools. Promise 4 says that every VM then goes.
+pub async fn drain(run: &Run) {
+    let stack = &run.stack;
+    stack.proxmox.clear_faults();
+    stack.delete_pool("windows").await;
+    stack.delete_pool("linux").await;
+    let gone = async {
+        while !stack.pool("windows").await.is_null() || !stack.pool("linux").await.is_null() {
+            sleep(Duration::from_millis(200)).await;
+        }
+    };
+    if timeout(Duration::from_secs(90), gone).await.is_err() {
+        run.log().breaches.push("promise 4: the pools did not drain".into());
+    }
+    run.log().breaches.extend(stack.proxmox.images().iter().map(|disc| format!("promise 4: the disc {disc} is left")));
+}
