@@ -29,7 +29,6 @@ sandpool_installer() {
   type -P micromamba || type -P mamba || type -P conda || sandpool_fetch_micromamba
 }
 
-# Untried: this was written on a machine that cannot reach GitHub.
 sandpool_fetch_micromamba() {
   local program=$SANDPOOL_CACHE/micromamba platform
   if [[ ! -x $program ]]; then

@@ -20,6 +20,8 @@ const SHA256: &str = "^[0-9a-fA-F]{64}$";
 
 /// Where the access API is.
 pub const ACCESS: &str = "/apis/access.sandpool.dev/v1alpha1";
+/// In its answer to a HEAD of a file.
+pub(crate) const MAX_FILE_BYTES_HEADER: &str = "sandpool-max-file-bytes";
 
 pub(crate) fn is_name(text: &str) -> bool {
     static NAME: std::sync::LazyLock<Option<regex::Regex>> =

@@ -13,6 +13,7 @@ use crate::fleet::survey::{Inputs, survey};
 use crate::kubernetes::{call, code};
 use crate::model::lints;
 use crate::model::marker::Marker;
+use crate::model::needs::Feature;
 use crate::model::reasons::PoolFault;
 use crate::proxmox::cluster::Inventory;
 use crate::proxmox::qemu::Vm;
@@ -111,7 +112,7 @@ pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
                 let jobs = Api::namespaced(kube.clone(), options::object_name(&access.namespace, &[])?);
                 // Why there is none has been reported above.
                 let proxmox = connect(&kube, namespace.as_deref(), pool, "", &mut Findings::default()).await;
-                trial::run(&jobs, pool, proxmox.as_ref(), has_store.then_some(&access), &mut findings).await?;
+                trial::run(&jobs, pool, proxmox.as_ref(), has_store.then_some(&access), &mut findings).await;
             }
         }
     }
@@ -280,7 +281,7 @@ async fn check_privileges(
         );
     }
     if !on_clones("VM.Monitor") && !on_clones("VM.GuestAgent.Unrestricted") {
-        let has_shell = pool.spec.guest.as_ref().is_some_and(|guest| guest.shell.is_some());
+        let has_shell = Feature::Workplace.is_in(&pool.spec);
         let waits_for_agent = pool.spec.readiness.until != ReadyWhen::Started;
         let needed = has_shell || (waits_for_agent && !on_clones("VM.GuestAgent.Audit"));
         let message = format!(

@@ -58,7 +58,7 @@ pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
     let filter = Filter {
         vmid,
         pool,
-        namespace: cluster.namespace.clone(),
+        namespace: cluster.only_namespace().map(Into::into),
         analysis,
         sample,
         since: at.or(since),

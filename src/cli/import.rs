@@ -151,7 +151,8 @@ Next, in a shell that has the file's variables:
 
 The chart must use SandGNAT's database: with two, each would destroy or block the other's VMs.
 
-  helm install sandpool charts/sandpool -n {namespace} --set database.external.secretName=sandgnat-database
+  helm install sandpool charts/sandpool -n {namespace} --set image.repository=YOUR-REGISTRY/sandpool \
+    --set database.external.secretName=sandgnat-database
 {snapshots}"#
     ))
 }

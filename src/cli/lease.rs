@@ -49,7 +49,7 @@ pub struct Lease {
     pub job: AnalysisJob,
 }
 
-fn verdict(status: &AnalysisJobStatus) -> String {
+pub fn verdict(status: &AnalysisJobStatus) -> String {
     format!(
         "{} ({})",
         status.message.as_deref().unwrap_or("the stage was ended"),

@@ -64,9 +64,14 @@ impl Cluster {
         Ok(config)
     }
 
+    /// The namespace to which a question about the whole fleet is narrowed.
+    pub fn only_namespace(&self) -> Option<&str> {
+        self.namespace.as_deref().filter(|_| !self.all_namespaces)
+    }
+
     /// For questions about a pool, whose jobs can be anywhere: every namespace, unless one is named.
     pub async fn jobs_of_pools(&self, kube: &Client) -> Result<Vec<AnalysisJob>> {
-        let api = if self.namespace.is_some() && !self.all_namespaces { Api::default_namespaced } else { Api::all };
+        let api = if self.only_namespace().is_some() { Api::default_namespaced } else { Api::all };
         let jobs = list(api(kube.clone()), ListParams::default()).await;
         jobs.map_err(|error| {
             if code(&error) == Some(403) { error.context("name a namespace that you may read, with -n") } else { error }

@@ -38,8 +38,10 @@ pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
         inputs.push(Input { name: Some(name), sha256: Some(file.sha256), ..Input::default() });
     }
     let (lease, mut signals) = Lease::ask(kube, &arguments.terms, "shell-", &inputs).await?;
+    let mut had_vm = false;
     let session = async {
         let (status, job) = (lease.hand_over().await?, lease.job.name_any());
+        had_vm = true;
         note(&format!("{job}: VM {}", status.vmid.unwrap_or_default()));
         tokio::select! {
             ended = arguments.viewing.serve(&access, &access.namespace, &job, None) => ended,
@@ -47,6 +49,6 @@ pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
         }
     };
     let outcome = tokio::select! { outcome = session => outcome, _ = signals.next() => Ok(()) };
-    let ended = lease.end(outcome.is_ok()).await;
+    let ended = lease.end(had_vm && outcome.is_ok()).await;
     outcome.and(ended)
 }

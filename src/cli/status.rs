@@ -46,7 +46,7 @@ pub fn holdings_table<'a>(leases: impl IntoIterator<Item = &'a Holding>) -> Vec<
 
 /// They are in no namespace. The answer stands without them, if the access API is not there or not allowed.
 pub async fn leases_through_sql(cluster: &Cluster, access: &Access, pool: Option<&str>) -> Vec<Holding> {
-    if cluster.namespace.is_some() && !cluster.all_namespaces {
+    if cluster.only_namespace().is_some() {
         return Vec::new();
     }
     let filter = Filter { pool: pool.map(Into::into), live: true, ..Filter::default() };

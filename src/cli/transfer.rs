@@ -94,9 +94,7 @@ pub async fn upload(access: &Access, file: &Local) -> Result<bool> {
     let request = |method| Access::file_request(method, &access.namespace, &file.sha256);
     let attempt = async || {
         let known = access.exchange(request(Method::HEAD).body(Body::empty())?).await?;
-        let limit =
-            known.headers().get("sandpool-max-file-bytes").and_then(|limit| limit.to_str().ok()?.parse::<u64>().ok());
-        match (known.status(), limit) {
+        match (known.status(), Access::max_file_bytes(&known)) {
             (StatusCode::OK, _) => return Ok(false),
             (StatusCode::NOT_FOUND, Some(limit)) if file.bytes > limit => {
                 return Err(Final(crate::objects::Error::TooLarge(limit).to_string()).into());

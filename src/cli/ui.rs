@@ -45,8 +45,7 @@ pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
         open(&door).inspect_err(|_| note("Open that address in a browser.")).ok()
     };
     note("Ctrl-C stops serving it.");
-    let (mut terminate, one_namespace) =
-        (signal(SignalKind::terminate())?, cluster.namespace.is_some() && !cluster.all_namespaces);
+    let (mut terminate, one_namespace) = (signal(SignalKind::terminate())?, cluster.only_namespace().is_some());
     tokio::select! {
         served = ui::serve(listener, door, kube, access, one_namespace) => served,
         _ = tokio::signal::ctrl_c() => Ok(()),

@@ -1,7 +1,7 @@
 //! A client of the access API. It is made from kube's parts, since kube's own client cannot stream a request.
 
 use super::Refusal;
-use crate::api::ACCESS;
+use crate::api::{ACCESS, MAX_FILE_BYTES_HEADER};
 use crate::wire::{rfb, websocket};
 use anyhow::{Result, anyhow};
 use axum::body::Body;
@@ -52,6 +52,11 @@ impl Access {
     /// `path` must be made of names that have been checked.
     fn request(method: Method, path: &str) -> Builder {
         Request::builder().method(method).uri(format!("{ACCESS}{path}"))
+    }
+
+    /// The limit on a file's size, from the answer to a HEAD.
+    pub fn max_file_bytes<B>(answer: &Response<B>) -> Option<u64> {
+        answer.headers().get(MAX_FILE_BYTES_HEADER)?.to_str().ok()?.parse().ok()
     }
 
     pub fn file_request(method: Method, namespace: &str, sha256: &str) -> Builder {

@@ -34,8 +34,7 @@ fn request(method: Method, (namespace, sha256): &Place, body: Body) -> Answer<hy
 /// Also tells the limit on size.
 pub async fn is_stored(ui: Shared, Path(place): Path<Place>) -> Answer<Json<Value>> {
     let answer = ui.access.exchange(request(Method::HEAD, &place, Body::empty())?).await?;
-    let limit =
-        answer.headers().get("sandpool-max-file-bytes").and_then(|limit| limit.to_str().ok()?.parse::<u64>().ok());
+    let limit = Access::max_file_bytes(&answer);
     let is_verdict = limit.is_some() && matches!(answer.status(), StatusCode::OK | StatusCode::NOT_FOUND);
     // Only an answer with a body says why.
     let stored =

@@ -76,10 +76,13 @@ impl Comparison<'_> {
                 continue;
             };
             let (name, giver_after) = (giver.name_any(), named(self.new, giver));
-            effects.push(match giver_after.and_then(|after| after.spec.vmids().shared_with(vmids)) {
-                Some(withheld) => format!("waits for vmids {withheld}, which pool {name} keeps in its range"),
-                None => format!("takes vmids {vmids} from pool {name}{}", self.awaited(vmids)),
-            });
+            let withheld = giver_after.and_then(|after| after.spec.vmids().shared_with(vmids));
+            for taken in withheld.map_or(vec![vmids], |withheld| vmids.without(withheld)) {
+                effects.push(format!("takes vmids {taken} from pool {name}{}", self.awaited(taken)));
+            }
+            effects.extend(
+                withheld.map(|withheld| format!("waits for vmids {withheld}, which pool {name} keeps in its range")),
+            );
             if giver_after.is_some() && !giver.spec.vmid_range.take_from.contains(&new.name_any()) {
                 effects.push(format!(
                     "a revert of this must also set vmidRange.takeFrom: [{}] in pool {name}",

@@ -16,7 +16,9 @@ content = os.urandom(100_000)
 Path("Naïve sample.exe").write_bytes(content)
 job = sandpool.wait(sandpool.submit("Naïve sample.exe", profile="echo", namespace="default"), timeout=80)
 assert job.succeeded, job
-assert [path.read_bytes() for path in sandpool.download(job, "out")] == [content]
+saved = {path.name: path.read_bytes() for path in sandpool.download(job, "out")}
+assert saved["back"] == content
+assert saved["screenshots.001.png"].startswith(b"\x89PNG"), list(saved)
 
 try:
     sandpool.upload("Naïve sample.exe", namespace="sandpool")

@@ -116,6 +116,8 @@ async fn plan_foretells_the_refusal_the_hand_over_and_what_the_revert_needs() {
         &["**change pool windows**\n- takes vmids 9104-9105", r"\[windows\]"],
     )
     .await;
+    let in_part = w.file("part.json", list(&[pool("linux", 9105, 9107), careful[1].clone()]));
+    w.prints(&["plan", &in_part], 0, &["takes vmids 9104 from pool linux, waiting for", "waits for vmids 9105"]).await;
     sync(&w, &careful).await.unwrap();
     w.prints(&["plan", &new], 0, &["No pool changes."]).await;
     w.prints(&["plan", &old], 1, &["REFUSED", "takeFrom: [windows]"]).await;

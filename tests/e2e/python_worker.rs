@@ -27,6 +27,7 @@ async fn the_python_worker_needs_only_the_worker_role() {
     let outcomes = json!([
         ["crashes", "WorkerFailed"],
         ["doomed", "LeaseReleased"],
+        ["ended", "Succeeded"],
         ["windows", "Succeeded"],
         ["windows", "Succeeded"]
     ]);
@@ -42,7 +43,7 @@ async fn the_package_installs_from_a_wheel_and_from_git_and_analyses_a_file() {
     w.add_pool(pool("p", 9100, 9100).with(discs())).await;
     let files =
         json!({"inputs": [{"sample": true, "name": "sample"}], "outputs": [{"name": "back", "path": "/disc/sample"}]});
-    let stage = timed("run", "p", 0).with(files);
+    let stage = timed("run", "p", 0).with(files).with(json!({"screenshots": {"everySeconds": 1}}));
     w.add(json!({"apiVersion": "sandpool.dev/v1alpha1", "kind": "AnalysisProfile", "metadata": {"name": "echo"}, "spec": {"description": "x", "stages": [stage]}})).await;
     let script = r#"set -e
         mkdir -p repository/clients && cp -r "$0/clients/python" repository/clients

@@ -111,6 +111,8 @@ async fn doctor_names_the_step_at_which_a_trial_fails() {
     let doctor = w.sandpool(&["doctor", "-n", "sandpool", "--try", "p"]).await;
     assert_contains(&doctor.stdout, &["FAULT    try p: got no VM: cannot start VM 9100", "QEMU exited"]);
     assert_eq!(doctor.code, 1);
+    let nowhere = ["doctor", "-n", "sandpool", "--try", "p", "--job-namespace", "nowhere"];
+    w.prints(&nowhere, 1, &["ok       CRDs", "FAULT    try p:", "nowhere"]).await;
     assert_contains(&w.sandpool(&["doctor", "--try", "q"]).await.stderr, &["there is no pool \"q\"; the pools are p"]);
     w.ends_clean().await;
 }

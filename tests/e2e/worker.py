@@ -37,6 +37,23 @@ class Worker(unittest.TestCase):
             self.assertTrue(vm.lost.wait(60))
         self.assertEqual(raised.exception.reason, "LeaseReleased")
 
+    def test_a_stage_that_someone_else_ends_is_lost_too(self):
+        with self.assertRaises(LeaseLost) as raised, lease(stage="ended", stale_lease_seconds=5) as vm:
+            ending = {"metadata": {"annotations": {"finish.sandpool.dev/ended": "succeeded"}}}
+            place = ("sandpool.dev", "v1alpha1", "lab", "analysisjobs", vm.name)
+            kubernetes.client.CustomObjectsApi().patch_namespaced_custom_object(*place, ending)
+            self.assertTrue(vm.lost.wait(60))
+        self.assertEqual(raised.exception.reason, "Succeeded")
+
+    def test_a_worker_that_may_not_read_its_job_does_not_wait_for_ever(self):
+        class Blind(kubernetes.client.CustomObjectsApi):
+            def get_namespaced_custom_object(self, group, version, _, *rest, **options):
+                return super().get_namespaced_custom_object(group, version, "forbidden", *rest, **options)
+
+        with self.assertRaises(kubernetes.client.ApiException) as raised, lease("nowhere", api=Blind()):
+            self.fail("there is no such pool")
+        self.assertEqual(raised.exception.status, 403)
+
     def test_a_job_that_gets_no_vm_says_why(self):
         with self.assertRaises(LeaseError) as raised, lease("nowhere", queue_timeout_seconds=1):
             self.fail("there is no such pool")

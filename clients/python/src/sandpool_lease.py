@@ -1,4 +1,4 @@
-"""The name under which `Lease` was first published."""
+"""`Lease`, under the name that it has as a single file."""
 
 from sandpool.lease import AlreadyRan, Lease, LeaseError, LeaseLost
 

@@ -3,16 +3,17 @@
 use super::Findings;
 use crate::api::job::{AnalysisJob, AnalysisJobStatus, Phase, StageStatus};
 use crate::api::pool::{ReadyWhen, VmPool};
+use crate::cli::lease::verdict;
 use crate::cli::terminal::{note, span};
 use crate::cli::transfer::{self, Local};
 use crate::kubernetes::{access::Access, call};
 use crate::model::marker::Marker;
 use crate::model::needs::Feature;
+use crate::model::pace::between;
 use crate::model::reasons::{Class, Reason, Wait};
 use crate::proxmox::Client;
 use crate::proxmox::qemu::Vm;
 use anyhow::{Result, bail};
-use jiff::Timestamp;
 use kube::{Api, ResourceExt};
 use serde_json::json;
 use std::time::{Duration, Instant};
@@ -35,30 +36,15 @@ pub async fn run(
     proxmox: Option<&Client>,
     files: Option<&Access>,
     findings: &mut Findings,
-) -> Result<()> {
-    let takes_files = [Feature::Workplace, Feature::DiscStorage].iter().all(|feature| feature.is_in(&pool.spec));
+) {
     let mut trial = Trial { subject: format!("try {}", pool.name_any()), findings, files: None };
-    if let Some(access) = files.filter(|_| takes_files) {
-        trial.files = Some((access, trial.upload(access).await?));
-    }
-    let job =
-        call(jobs.create(&Default::default(), &job_for(pool, trial.files.as_ref().map(|(_, sha256)| &**sha256))?))
-            .await?;
-    note(&format!("Trying pool {} with job {} ...", pool.name_any(), job.name_any()));
-    let tried = tokio::select! {
-        tried = trial.follow(jobs, &job, proxmox) => tried,
-        _ = tokio::signal::ctrl_c() => Err(anyhow::anyhow!("interrupted")),
-    };
-    // This ends its lease if it still has one. Should it fail, the job's own limits do.
-    let _ = call(jobs.delete(&job.name_any(), &Default::default())).await;
-    if let Err(error) = tried {
+    if let Err(error) = trial.run(jobs, pool, proxmox, files).await {
         trial.findings.add("fault", &trial.subject, error.to_string());
     }
-    Ok(())
 }
 
 fn job_for(pool: &VmPool, file: Option<&str>) -> Result<AnalysisJob> {
-    let has_shell = pool.spec.guest.as_ref().is_some_and(|guest| guest.shell.is_some());
+    let has_shell = Feature::Workplace.is_in(&pool.spec);
     let mut stage = json!({"name": "try", "pool": pool.name_any(), "timeoutSeconds": PATIENCE.as_secs()});
     match has_shell || pool.spec.readiness.until != ReadyWhen::Started {
         // Every system has this program.
@@ -75,7 +61,30 @@ fn job_for(pool: &VmPool, file: Option<&str>) -> Result<AnalysisJob> {
     Ok(serde_json::from_value(json!({"metadata": {"generateName": "doctor-"}, "spec": spec}))?)
 }
 
-impl Trial<'_> {
+impl<'a> Trial<'a> {
+    async fn run(
+        &mut self,
+        jobs: &Api<AnalysisJob>,
+        pool: &VmPool,
+        proxmox: Option<&Client>,
+        files: Option<&'a Access>,
+    ) -> Result<()> {
+        let takes_files = [Feature::Workplace, Feature::DiscStorage].iter().all(|feature| feature.is_in(&pool.spec));
+        if let Some(access) = files.filter(|_| takes_files) {
+            self.files = Some((access, self.upload(access).await?));
+        }
+        let job = job_for(pool, self.files.as_ref().map(|(_, sha256)| &**sha256))?;
+        let job = call(jobs.create(&Default::default(), &job)).await?;
+        note(&format!("Trying pool {} with job {} ...", pool.name_any(), job.name_any()));
+        let tried = tokio::select! {
+            tried = self.follow(jobs, &job, proxmox) => tried,
+            _ = tokio::signal::ctrl_c() => Err(anyhow::anyhow!("interrupted")),
+        };
+        // This ends its lease if it still has one. Should it fail, the job's own limits do.
+        let _ = call(jobs.delete(&job.name_any(), &Default::default())).await;
+        tried
+    }
+
     fn step(&mut self, name: &str, took: Duration, detail: &str) {
         let line = format!("{name:8} {:>6}  {detail}", span(took));
         self.findings.add("ok", &self.subject, line.trim_end());
@@ -139,7 +148,6 @@ impl Trial<'_> {
 
     fn provisioning(&mut self, stage: &StageStatus, vm: &Vm) {
         let Some(times) = &stage.provisioning else { return };
-        let between = |from: Timestamp, to: Timestamp| to.duration_since(from).try_into().unwrap_or_default();
         let was_warm = stage.queue_time.as_ref().is_some_and(|queued| times.ready_time.0 < queued.0);
         let place =
             format!("VM {} on {}{}", vm.vmid, vm.node, if was_warm { ", made earlier and kept warm" } else { "" });
@@ -172,10 +180,6 @@ async fn until(
             _ => sleep(POLL).await,
         }
     }
-}
-
-fn verdict(status: &AnalysisJobStatus) -> String {
-    format!("{} ({})", status.message.as_deref().unwrap_or_default(), status.reason.as_deref().unwrap_or_default())
 }
 
 /// Its vmid may have the next VM by now.

@@ -36,7 +36,7 @@ pub async fn look(State(access): State<Access>, path: FilePath) -> Response {
         let bytes = access.library.reserve(namespace, sha256).await?;
         Answer::Ok((AS_A_DOWNLOAD, [(header::CONTENT_LENGTH, bytes)]))
     };
-    ([("sandpool-max-file-bytes", access.library.max_bytes)], found.await).into_response()
+    ([(crate::api::MAX_FILE_BYTES_HEADER, access.library.max_bytes)], found.await).into_response()
 }
 
 pub async fn read(State(access): State<Access>, path: FilePath, headers: HeaderMap) -> Answer<Response> {

@@ -50,7 +50,7 @@ function showConnection(error) {
 }
 
 /** @param {unknown} error */
-export function refusal(error) {
+function refusal(error) {
   /** @type {Record<number, string>} */
   const titles = { 401: "Locked", 403: "Your role does not allow this", 404: "Not found", 422: "Not yet" };
   return empty((error instanceof Failure && titles[error.status]) || "That did not work", reason(error));

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import logging
 import os
 import re
@@ -19,6 +20,7 @@ from .access import TransferError, fetch, upload
 
 GROUP = ("sandpool.dev", "v1alpha1")
 DEADLINE_SECONDS = 10
+SCREENSHOTS = "screenshots"
 log = logging.getLogger(__name__)
 
 
@@ -105,7 +107,10 @@ def wait(job: Job, *, timeout: float | None = None, client: ApiClient | None = N
 
 
 def download(job: Job, folder: str | os.PathLike[str], *, client: ApiClient | None = None) -> list[Path]:
-    """Saves each output as `folder/STAGE/NAME`, checks its hash, and returns the paths."""
+    """Saves each output as `folder/STAGE/NAME`, with the frames of its screenshots, and returns the paths.
+
+    Every hash is checked.
+    """
     client, saved = client or ApiClient(), []
     for file in job.files:
         target = Path(folder, file.stage, file.name)
@@ -115,4 +120,8 @@ def download(job: Job, folder: str | os.PathLike[str], *, client: ApiClient | No
         target.parent.mkdir(parents=True, exist_ok=True)
         fetch(client, job.namespace, file.sha256, target)
         saved.append(target)
+        if file.name == SCREENSHOTS:
+            for number, frame in enumerate(json.loads(target.read_bytes())["frames"], 1):
+                saved.append(target.with_name(f"{SCREENSHOTS}.{number:03}.png"))
+                fetch(client, job.namespace, frame["sha256"], saved[-1])
     return saved

@@ -122,20 +122,22 @@ class Lease:
         began = time.monotonic()
         while True:
             time.sleep(min(0.05 + (time.monotonic() - began) / 8, 2))
-            status = self._status(self._api.get_namespaced_custom_object) or {}
+            status = self._status(self._api.get_namespaced_custom_object, final=(401, 403)) or {}
             if status.get("phase") == "Running":
                 return status
             if any(stage.get("replayed") for stage in status.get("stages", [])):
                 raise AlreadyRan(status.get("reason", "Succeeded"), status.get("message", "it succeeded"))
-            if status.get("phase") == "Failed":
-                raise LeaseError(status["reason"], status["message"])
+            if status.get("phase") in ("Succeeded", "Failed"):
+                raise LeaseError(status.get("reason", "Succeeded"), status.get("message", "someone else has ended the stage"))
 
     def _heartbeat(self) -> None:
         while not self.lost.is_set():
             sent_at = time.monotonic()
             status = self._annotate("sandpool.dev/heartbeat", uuid.uuid4().hex)
             self._notice(status)
-            if status is not None:
+            if status and status.get("phase") == "Succeeded":
+                self._lose("Succeeded", "someone else has ended the stage")
+            elif status is not None:
                 self._good_until = sent_at + self._window
             elif time.monotonic() > self._good_until:
                 self._lose("LeaseExpired", f"no heartbeat has reached Kubernetes for {self._window} seconds")
@@ -162,12 +164,14 @@ class Lease:
     def _annotate(self, key: str, value: str) -> dict[str, Any] | None:
         return self._status(self._api.patch_namespaced_custom_object, {"metadata": {"annotations": {key: value}}})
 
-    def _status(self, request: Any, *body: dict[str, Any]) -> dict[str, Any] | None:
-        """The job's status after the request, or None if that is worth another try."""
+    def _status(self, request: Any, *body: dict[str, Any], final: tuple[int, ...] = ()) -> dict[str, Any] | None:
+        """The job's status after the request, or None if that is worth another try. A `final` refusal is raised."""
         try:
             status: dict[str, Any] = request(*self._place, self.name, *body, _request_timeout=DEADLINE_SECONDS)["status"]
             return status
         except ApiException as error:
+            if error.status in final:
+                raise
             if error.status == 404:
                 return {"phase": "Failed", "reason": "LeaseReleased", "message": "the job was deleted"}
             log.warning("Kubernetes answered %s about %s", error.status, self.name)
