@@ -78,7 +78,7 @@ impl Library {
         Ok(self.bucket()?.read(namespace, sha256, range).await?)
     }
 
-    /// For a file whose content has turned out to be gone or spoilt.
+    /// For a file that is unused, or whose content has turned out to be gone or spoilt.
     pub async fn remove(&self, namespace: &str, sha256: &str) -> Result<(), Error> {
         self.bucket()?.delete(namespace, sha256).await?;
         Ok(self.catalogue.forget(namespace, sha256).await?)

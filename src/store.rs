@@ -1,5 +1,5 @@
-//! All SQL. Each method of [`Leader`] is a named transition whose precondition is part of its statement,
-//! so acting on an outdated observation changes nothing. Each announces what it has changed.
+//! All SQL. Each method of [`Leader`] is a named transition. Where an outdated observation could do harm, the
+//! precondition is part of the statement. One that another loop waits for announces what it has changed.
 //!
 //! `migrations/` has the tables, and the triggers that bind every writer. `routines/` has the functions that only the
 //! leader calls, which each leader installs as its term begins.

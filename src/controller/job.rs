@@ -110,7 +110,9 @@ impl Reconciler {
             match self.report(uid, &object, job, &rows).await? {
                 Reported::Gone => return Ok(SOON),
                 Reported::Later => return next.map(|_| SOON),
-                Reported::Now if is_settled => return self.expire(uid).await,
+                Reported::Now if is_settled && job.spec.ttl_seconds_after_finished.is_some() => {
+                    return self.expire(uid).await;
+                }
                 Reported::Now if !matches!(next, Ok(Next::After(Duration::ZERO))) => return next,
                 Reported::Now => {}
             }

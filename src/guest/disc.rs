@@ -10,7 +10,7 @@ use std::fs::File;
 use std::io::{self, Seek};
 use std::sync::Arc;
 
-pub const LABEL: &str = "SANDPOOL";
+const LABEL: &str = "SANDPOOL";
 
 /// Blocks. The image has no name on this machine, so nothing of it outlasts the process.
 pub fn burn(files: Vec<(String, File)>) -> io::Result<Image> {

@@ -1,6 +1,5 @@
 //! What is allowed, but does not do what its author is likely to want. What cannot work at all is in `needs`.
 
-use super::files::SAMPLE;
 use crate::api::containment::HoldWhen;
 use crate::api::job::{AnalysisJobSpec, Stage};
 use crate::api::pool::VmPoolSpec;
@@ -48,11 +47,10 @@ pub fn of_job<'a>(spec: &AnalysisJobSpec, pool_named: impl Fn(&str) -> Option<&'
 }
 
 fn of_stage(stage: &Stage, pool: Option<&VmPoolSpec>) -> impl Iterator<Item = &'static str> {
-    let names_sample = stage.exec.iter().flat_map(|exec| &exec.command).any(|word| word.contains(SAMPLE));
     let (hold, window) = (stage.hold.zip(pool), stage.stale_lease_seconds);
     let lints = [
         (
-            names_sample && !stage.inputs.iter().any(|input| input.sample),
+            super::needs::names_sample(stage) && !stage.inputs.iter().any(|input| input.sample),
             "uses $(SAMPLE), which stays as it is; add inputs: [{sample: true}]",
         ),
         (

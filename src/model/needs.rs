@@ -83,15 +83,26 @@ pub fn needs(spec: &AnalysisJobSpec, first: usize) -> Vec<Need> {
                 ..need(kept, Feature::OtherGuestType, &why)
             }
         });
-        let own = [fault.map(|why| need(stage, Feature::Impossible, &why)), shell_need(stage), disc];
+        let streams = passes_on_a_stream(spec, stage)
+            .then(|| need(stage, Feature::Workplace, "passes its stdout or stderr on, which only a script can keep"));
+        let own = [fault.map(|why| need(stage, Feature::Impossible, &why)), shell_need(stage), streams, disc];
         Vec::from_iter(own.into_iter().flatten().chain(beside_kept))
     };
     spec.stages.iter().enumerate().skip(first).flat_map(of_stage).collect()
 }
 
+fn passes_on_a_stream(spec: &AnalysisJobSpec, stage: &Stage) -> bool {
+    let inputs = spec.stages.iter().flat_map(|stage| &stage.inputs);
+    let mut sources = inputs.filter_map(|input| input.from.as_ref()?.split_once('/'));
+    sources.any(|(maker, output)| maker == stage.name && STREAMS.contains(&output))
+}
+
+pub fn names_sample(stage: &Stage) -> bool {
+    stage.exec.iter().flat_map(|exec| &exec.command).any(|word| word.contains(SAMPLE))
+}
+
 pub fn shell_need(stage: &Stage) -> Option<Need> {
-    let names_sample = |exec: &Exec| exec.command.iter().any(|word| word.contains(SAMPLE));
-    let needs_path = stage.exec.as_ref().is_some_and(names_sample) && stage.inputs.iter().any(|input| input.sample);
+    let needs_path = names_sample(stage) && stage.inputs.iter().any(|input| input.sample);
     let why = (stage.exec.as_ref().and_then(beyond_bare_agent))
         .or(needs_path.then_some("uses $(SAMPLE), and only a script can copy the sample from its disc"))
         .or(stage.outputs.iter().find_map(beyond_bare_read))?;
@@ -165,4 +176,19 @@ fn fault_in_outputs(stage: &Stage) -> Option<String> {
 fn repeated<T: Ord + Clone>(items: impl IntoIterator<Item = T>) -> Option<T> {
     let mut seen = std::collections::BTreeSet::new();
     items.into_iter().find(|item| !seen.insert(item.clone()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use serde_json::json;
+
+    #[test]
+    fn a_stream_is_an_input_only_if_its_stage_has_a_shell() {
+        let maker = json!({"name": "a", "pool": "p", "exec": {"command": ["true"]}});
+        let taker = json!({"name": "b", "pool": "q", "worker": {}, "inputs": [{"name": "log", "from": "a/stdout"}]});
+        let spec = serde_json::from_value(json!({"stages": [maker, taker]})).unwrap();
+        let expected = r#"stage "a" passes its stdout or stderr on, which only a script can keep; set spec.guest.shell in pool "p""#;
+        assert_eq!(needs(&spec, 0)[0].refusal, expected);
+    }
 }

@@ -1,4 +1,4 @@
-//! Why a call failed. Proxmox gives causes only as text, and this is the one place that reads it.
+//! Why a call failed. Proxmox gives causes only as text, and this is the one place that tells them apart.
 
 use crate::model::reasons::Class;
 

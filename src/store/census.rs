@@ -31,7 +31,7 @@ impl Reader {
                 SELECT l.vmid, CASE
                     WHEN l.status = 'leased' AND s.state = 'ended' AND held_until IS NOT NULL THEN 'held'
                     WHEN l.status = 'leased' AND (s.id IS NULL OR handed_over_at IS NOT NULL) THEN 'leased'
-                    WHEN l.status = 'leased' OR vm_state IN ('pending', 'cloning', 'starting') THEN 'preparing'
+                    WHEN l.status = 'leased' OR vm_state IN ('cloning', 'starting') THEN 'preparing'
                     WHEN vm_state = 'ready' THEN 'warm'
                     WHEN vm_state = 'absent' THEN 'free'
                     WHEN problem IS NULL THEN 'cleaning'

@@ -1,5 +1,5 @@
 //! The job reconciler's transitions: queue, hand-over, commands, and the end of stages and jobs.
-//! Each returns the job's rows as they have become, whether or not it applied.
+//! Most return the job's rows as they have become, whether or not it applied.
 
 use super::change::{Change, Ended};
 use super::files::Disc;
@@ -297,12 +297,13 @@ impl Leader {
         self.change(sql!(intend, row.id, row.command_tries, ticket.map(Json))).await
     }
 
-    /// The command, or the script that runs it, got this pid. With `None`, it is to be sent again.
-    pub async fn settle_command(&self, row: &StageRow, pid: Option<i64>) -> Result<Rows> {
+    /// The command, or the script that runs it, got this pid at this try. With `None`, it is to be sent again.
+    pub async fn settle_command(&self, row: &StageRow, of_try: i32, pid: Option<i64>) -> Result<Rows> {
         let settle = then_observe!(
-            "UPDATE sandpool.stages SET command_pid = $3, command_sent = $3 IS NOT NULL OR command_ticket IS NOT NULL WHERE id = $2"
+            "UPDATE sandpool.stages SET command_pid = $3, command_sent = $3 IS NOT NULL OR command_ticket IS NOT NULL
+            WHERE id = $2 AND command_tries = $4"
         );
-        self.one(sql!(settle, row.job_uid, row.id, pid)).await
+        self.one(sql!(settle, row.job_uid, row.id, pid, of_try)).await
     }
 
     /// Records how a running stage will end, and starts the time for reading its outputs, anew if it has begun.

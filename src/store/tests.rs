@@ -117,6 +117,7 @@ async fn an_outdated_observation_changes_nothing() {
     rig.store.vacate(&slot, None).await.unwrap();
     assert!(rig.store.intend_command(&running, None).await.unwrap());
     assert!(!rig.store.intend_command(&running, None).await.unwrap());
+    assert!(rig.store.settle_command(&running, 0, None).await.unwrap()[0].command_sent, "news of an earlier try");
     let timed_out = Ending::failure(Failure::QueueTimeout, "");
     assert_eq!(rig.store.end_stage(&queued, &timed_out, true).await.unwrap()[0].state, State::Running);
     assert_eq!((rig.state(&slot).await, rig.told()), (VmState::Ready, "Recount".into()));

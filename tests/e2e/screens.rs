@@ -121,6 +121,20 @@ async fn only_changed_frames_are_kept_and_always_the_last() {
 }
 
 #[tokio::test]
+async fn a_frame_past_the_limit_on_files_is_missing_and_holds_no_vm() {
+    let stack = Stack::start(BINARY).await;
+    let store = stack.folder_store();
+    let installed =
+        stack.install_with_access(Some(&store), |command| _ = command.args(["--max-file-bytes", "20"])).await;
+    let w = World { controller: installed.0, stack };
+    w.add_pool(pool("p", 9100, 9100)).await;
+    w.add(job("j", [watched(timed("run", "p", 0))])).await;
+    let status = w.succeeded("j").await;
+    assert_contains(status["stages"][0]["missingFiles"][0]["message"].text(), &["larger than the limit of 20 bytes"]);
+    w.ends_clean().await;
+}
+
+#[tokio::test]
 async fn no_display_a_huge_one_or_a_flood_fails_no_stage_and_costs_little() {
     let (w, _store) = World::with_store(false).await;
     w.add_pool(pool("p", 9100, 9107)).await;

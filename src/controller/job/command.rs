@@ -4,7 +4,7 @@
 //! did not reach the guest. With one, it holds the ticket that lets the guest run the command once however often it is asked.
 
 use super::leased::Leased;
-use super::plan::replies::{self, News, Reaction};
+use super::plan::replies::{self, Dated, News, Reaction};
 use super::{Then, Turn};
 use crate::api::job::{Exec, Stage};
 use crate::fleet::ownership::Own;
@@ -26,7 +26,11 @@ impl Turn<'_> {
     /// Writes down what has been learnt of the stage's command, if anything has.
     pub(super) async fn save_news(self) -> Result<Option<Then>> {
         match self.jobs.commands.unsaved(self.lease_id()) {
-            Some(news) => self.learn(news).await.map(Some),
+            Some(news) if news.is_outdated(self.row) => {
+                self.jobs.commands.saved(self.lease_id());
+                Ok(None)
+            }
+            Some(news) => self.save(news).await.map(Some),
             None => Ok(None),
         }
     }
@@ -38,15 +42,20 @@ impl Turn<'_> {
 
     /// Remembers the news until the database has it.
     async fn learn(self, news: News) -> Result<Then> {
+        let news = Dated::new(news, self.row);
+        self.jobs.commands.learn(self.lease_id(), news.clone());
+        self.save(news).await
+    }
+
+    async fn save(self, Dated { news, of_try }: Dated) -> Result<Then> {
         let (commands, store) = (&self.jobs.commands, &self.jobs.store);
-        commands.learn(self.lease_id(), news.clone());
         let then = match news {
             News::Pid(pid) => {
                 commands.heard(self.lease_id());
-                Then::Plan(store.settle_command(self.row, Some(pid)).await?)
+                Then::Plan(store.settle_command(self.row, of_try, Some(pid)).await?)
             }
             News::Resend => {
-                store.settle_command(self.row, None).await?;
+                store.settle_command(self.row, of_try, None).await?;
                 // An agent may forget every pid.
                 self.pause()
             }

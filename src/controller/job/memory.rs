@@ -1,7 +1,7 @@
 //! What this process knows of running commands and the database does not, by lease.
 //! It outlives a term, since a database error often ends one.
 
-use super::plan::replies::News;
+use super::plan::replies::Dated;
 use crate::sync::lock;
 use std::collections::HashMap;
 use std::sync::Mutex;
@@ -13,18 +13,18 @@ const KEPT_FOR: Duration = Duration::from_secs(86_400);
 
 #[derive(Default)]
 pub struct Commands {
-    unsaved: Mutex<HashMap<Uuid, (Instant, News)>>,
+    unsaved: Mutex<HashMap<Uuid, (Instant, Dated)>>,
     silences: Mutex<HashMap<Uuid, Instant>>,
 }
 
 impl Commands {
-    pub(super) fn learn(&self, lease: Uuid, news: News) {
+    pub(super) fn learn(&self, lease: Uuid, news: Dated) {
         let mut unsaved = lock(&self.unsaved);
         unsaved.retain(|_, (at, _)| at.elapsed() < KEPT_FOR);
         unsaved.insert(lease, (Instant::now(), news));
     }
 
-    pub(super) fn unsaved(&self, lease: Uuid) -> Option<News> {
+    pub(super) fn unsaved(&self, lease: Uuid) -> Option<Dated> {
         lock(&self.unsaved).get(&lease).map(|(_, news)| news.clone())
     }
 

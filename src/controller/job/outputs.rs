@@ -6,13 +6,13 @@ use crate::api::files::{DEFAULT_MAX_BYTES, File, MissingFile, OutputFile};
 use crate::api::job::Stage;
 use crate::guest::files::{Sink, Unread};
 use crate::guest::screen::Camera;
-use crate::library;
 use crate::model::files::SCREENSHOTS;
 use crate::model::frames::Index;
 use crate::model::identity::storable;
 use crate::model::pace::backoff;
 use crate::proxmox::Error;
 use crate::store::stages::Gathered;
+use crate::{library, objects};
 use anyhow::Result;
 use std::time::Duration;
 use tokio::io::{AsyncSeekExt, AsyncWriteExt};
@@ -28,6 +28,7 @@ fn missing(name: String, why: &str) -> Gathered {
 impl Turn<'_> {
     pub(super) async fn gather(self, stage: &Stage, wanted: Wanted) -> Result<Then> {
         self.jobs.wakeups.jobs.step_aside(self.row.job_uid);
+        let name = wanted.name().to_owned();
         let gathered = match wanted {
             Wanted::Known { name, text } => self.store_text(name, text).await,
             Wanted::Screenshots => self.index_frames().await,
@@ -38,7 +39,11 @@ impl Turn<'_> {
         };
         match gathered {
             Ok(file) => Ok(Then::Plan(self.jobs.store.add_file(self.row, &file).await?)),
+            Err(error @ library::Error::Store(objects::Error::TooLarge(_))) => {
+                Ok(Then::Plan(self.jobs.store.add_file(self.row, &missing(name, &error.to_string())).await?))
+            }
             Err(library::Error::Database(error)) => Err(error.into()),
+            Err(library::Error::BeingRemoved) => self.wait_for_store().await,
             Err(error) => {
                 self.store_failed(&error).await?;
                 self.wait_for_store().await

@@ -186,7 +186,9 @@ fn interruption(job: &AnalysisJob, stage: &Stage, row: &StageRow, earlier: &[Sta
         return Some(Ending { forgotten_hand_over: shown_hand_over(job, earlier.len()).filter(|_| forgotten), ..lost });
     }
     if let Some(value) = job.annotation(&finish_annotation(&stage.name)) {
-        return Some(finish(stage, row, value));
+        let ending = finish(stage, row, value);
+        // With no lease left, its outputs will never be read.
+        return Some(if row.lease.is_none() { outputs::ending(stage, row, &ending) } else { ending });
     }
     if job.metadata.deletion_timestamp.is_some() {
         return Some(deleted());

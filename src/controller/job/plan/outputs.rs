@@ -22,6 +22,15 @@ pub enum Wanted {
     Screenshots,
 }
 
+impl Wanted {
+    pub fn name(&self) -> &str {
+        match self {
+            Self::Known { name, .. } | Self::InGuest(OutputFile { name, .. }) => name,
+            Self::Screenshots => SCREENSHOTS,
+        }
+    }
+}
+
 /// Whether there is anything to read before a stage lets go of its VM.
 pub fn are_due(stage: &Stage, row: &StageRow, verdict: &Ending, has_store: bool) -> bool {
     !stage.outputs.is_empty() || stage.screenshots.is_some() || (has_store && !streams(row, verdict).is_empty())
@@ -49,13 +58,8 @@ pub fn next(stage: &Stage, row: &StageRow, verdict: &Ending) -> Option<Wanted> {
     let streams = if row.files_fault == Some(Wait::FilesNotConfigured) { Vec::new() } else { streams(row, verdict) };
     // The last frame is to show how the stage ended, so it comes first.
     let screenshots = stage.screenshots.map(|_| Wanted::Screenshots);
-    screenshots.into_iter().chain(stage.outputs.iter().cloned().map(Wanted::InGuest)).chain(streams).find(|wanted| {
-        let name = match wanted {
-            Wanted::Known { name, .. } | Wanted::InGuest(OutputFile { name, .. }) => name,
-            Wanted::Screenshots => SCREENSHOTS,
-        };
-        row.gathered(name).is_none()
-    })
+    let declared = stage.outputs.iter().cloned().map(Wanted::InGuest);
+    screenshots.into_iter().chain(declared).chain(streams).find(|wanted| row.gathered(wanted.name()).is_none())
 }
 
 pub fn time_left(stage: &Stage, row: &StageRow) -> Duration {

@@ -6,7 +6,7 @@ use crate::guest::command::read_report;
 use crate::model::reasons::Failure::{CommandFailed, ResultLost, VmLost};
 use crate::proxmox::replies::Exit;
 use crate::proxmox::{self, Cause, Error, Fate, text_tail};
-use crate::store::stages::{Ending, Outcome};
+use crate::store::stages::{Ending, Outcome, StageRow, State};
 use std::fmt::Display;
 
 /// What Proxmox says only once.
@@ -16,6 +16,25 @@ pub enum News {
     /// No pid is of any use, and the command can safely be sent again.
     Resend,
     Ended(Ending),
+}
+
+/// News, and which try at the command it is of.
+#[derive(Clone, Debug)]
+pub struct Dated {
+    pub news: News,
+    pub of_try: i32,
+}
+
+impl Dated {
+    /// A row that shows no intent was read before the try that the news is of.
+    pub fn new(news: News, row: &StageRow) -> Self {
+        Self { news, of_try: row.command_tries + i32::from(!row.command_sent) }
+    }
+
+    /// A write whose reply was lost may have saved it, and another leader may have gone on from there.
+    pub fn is_outdated(&self, row: &StageRow) -> bool {
+        row.state != State::Running || row.verdict.is_some() || row.command_tries > self.of_try
+    }
 }
 
 #[derive(Debug)]
@@ -104,6 +123,27 @@ fn verdict(stage: &Stage, Exit { code, signal, stdout, stderr }: Exit) -> Ending
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn news_is_not_saved_once_the_stage_has_gone_on() {
+        let row = |command_tries, command_sent| StageRow {
+            state: State::Running,
+            command_tries,
+            command_sent,
+            ..StageRow::default()
+        };
+        let resend = Dated::new(News::Resend, &row(0, false));
+        let winding_up = StageRow { verdict: Some(Ending::of(Outcome::Succeeded)), ..row(1, true) };
+        for (now, outdated) in [
+            (row(1, true), false),
+            (row(1, false), false),
+            (row(2, true), true),
+            (winding_up, true),
+            (StageRow { state: State::Ended, ..row(1, true) }, true),
+        ] {
+            assert_eq!(resend.is_outdated(&now), outdated, "{now:?}");
+        }
+    }
 
     #[test]
     fn a_command_is_tried_again_only_if_it_cannot_run_twice() {

@@ -86,6 +86,15 @@ fn a_job_moves_through_its_stages() {
 }
 
 #[test]
+fn a_worker_that_finishes_after_its_lease_has_gone_still_owes_its_outputs() {
+    let (finished, lost) = (json!({"finish.sandpool.dev/a": "succeeded"}), [row(State::Running, None, 0)]);
+    for (optional, expected) in [(false, "OutputMissing"), (true, "Succeeded")] {
+        let stage = json!({"worker": {}, "outputs": [{"name": "report", "path": "/r", "optional": optional}]});
+        check(&job(stage, finished.clone(), Value::Null), &[(&lost, expected)]);
+    }
+}
+
+#[test]
 fn a_finish_annotation_counts_as_success_only_from_a_worker_that_has_its_vm() {
     let (worker, timed) = (json!({"worker": {}}), json!({"timed": {"seconds": 10}}));
     for (stage, value, before_hand_over, after) in [
