@@ -19,8 +19,10 @@ fn held_until(stage: &Value) -> jiff::Timestamp {
 #[tokio::test]
 async fn a_held_real_guest_is_silent_shows_its_last_state_and_goes_on_time() {
     let Some(mut w) = with_real_guest().await else { return };
-    // A red screen with no cursor, and packets for as long as it runs.
-    let script = r"printf '\033[?25l\033[41m\033[2J' >/dev/tty1; (arping -I eth0 192.0.2.254 >/dev/null 2>&1 &); sleep 3; exit 1";
+    // A red screen with no cursor, and packets for as long as it runs. A busy guest's keyboard has room for few keys,
+    // so what is to be typed later has a short name.
+    let script = r"echo 'arping -c 3 -I eth0 192.0.2.254; echo tried >/dev/ttyS0' >/bin/t; chmod +x /bin/t
+        printf '\033[?25l\033[41m\033[2J' >/dev/tty1; (arping -I eth0 192.0.2.254 >/dev/null 2>&1 &); sleep 3; exit 1";
     w.add(job("j", [sh("run", script).with(json!({"hold": {"seconds": 3600}}))])).await;
     let stage = w.finished_or("j", |_| false).await["stages"][0].take();
     held_until(&stage);
@@ -32,8 +34,7 @@ async fn a_held_real_guest_is_silent_shows_its_last_state_and_goes_on_time() {
     w.access_available().await;
     let console = Console::open(&w, &["console", "j"]).await;
     until("the VM to wake", async || (!w.proxmox.guest(vm.vmid)?.paused).then_some(())).await;
-    let typed =
-        ["capture", "seen.png", "type", "arping -c 3 -I eth0 192.0.2.254; echo tried >/dev/ttyS0", "key", "enter"];
+    let typed = ["capture", "seen.png", "type", "t", "key", "enter"];
     assert!(console.drive(&w, &console.password, &typed).await);
     let colour = "from PIL import Image\nimport sys\nprint(Image.open(sys.argv[1]).getpixel((300, 300))[:3])";
     assert_eq!(

@@ -27,8 +27,9 @@ impl Console {
     pub async fn drive(&self, w: &World, password: &str, steps: &[&str]) -> bool {
         let mut client = w.command("python3");
         client.args(["-m", "vncdotool.command", "--timeout=80", "--delay=40", "--force-caps", "-s", &self.address]);
-        let output =
-            client.arg(format!("--password={password}")).args(steps).current_dir(&w.dir).output().await.unwrap();
+        client.arg(format!("--password={password}")).args(steps).current_dir(&w.dir);
+        // QEMU drops what it has not read when a viewer leaves, and a capture waits for its answer.
+        let output = client.args(["capture", "last.png"]).output().await.unwrap();
         println!("{output:?}");
         output.status.success()
     }
@@ -82,8 +83,7 @@ async fn what_is_typed_into_a_real_guest_shows_in_its_output_and_on_its_screen()
 
     let mut console = Console::open(&w, &["console", "j"]).await;
     console.drive(&w, "guessing", &["type", "reboot -f", "key", "enter"]).await;
-    // QEMU drops what it has not read when a viewer leaves, and a capture waits for its answer.
-    let steps = ["type", "echo hello | tee /tmp/typed /dev/ttyS0", "key", "enter", "capture", "seen.png"];
+    let steps = ["type", "echo hello | tee /tmp/typed /dev/ttyS0", "key", "enter"];
     assert!(console.drive(&w, &console.password, &steps).await);
     until("the line to run", async || w.proxmox.serial_output(vm.instance).contains("hello").then_some(())).await;
     assert_eq!(console.exit_code().await, 0, "the password works once");
