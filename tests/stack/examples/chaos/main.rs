@@ -32,6 +32,9 @@ struct Args {
     seed: u64,
     #[arg(long, default_value_t = 500)]
     jobs: usize,
+    /// Multiplies the slots, the quota and the jobs in flight.
+    #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..=4))]
+    scale: u32,
     /// Starts with this program, which scripts/build-old-release makes, and upgrades under load before the faults begin.
     #[arg(long, value_name = "PROGRAM")]
     upgrade_from: Option<PathBuf>,
@@ -43,6 +46,7 @@ struct Args {
 struct Run {
     stack: Stack,
     board: Board,
+    scale: u32,
     log: Mutex<Log>,
     /// Set once the replicas run the program under test, and the pools use its features.
     current: SetOnce<()>,
@@ -80,14 +84,22 @@ async fn main() -> Result<()> {
     upgrade::choose_program(&stack, args.upgrade_from.as_ref().unwrap_or(&args.binary))?;
     let store = stack.folder_store();
     let mut replicas = upgrade::start_replicas(&stack, &store).await;
-    pools::add(&stack).await;
-    let run = Run { board: Board::of(stack.jobs("default")), stack, log: Mutex::default(), current: SetOnce::new() };
+    pools::add(&stack, args.scale).await;
+    let run = Run {
+        board: Board::of(stack.jobs("default")),
+        stack,
+        scale: args.scale,
+        log: Mutex::default(),
+        current: SetOnce::new(),
+    };
     let (mut random, began) = (Rng::with_seed(args.seed), Instant::now());
 
     let (calm, cleared) = (SetOnce::new(), SetOnce::new());
     let plans: Vec<_> = (0..args.jobs).map(|number| clients::Plan::draw(number, &mut random)).collect();
     let jobs = async {
-        let jobs = stream::iter(plans).map(|plan| clients::run_job(&run, plan)).buffer_unordered(CONCURRENT_JOBS);
+        let jobs = stream::iter(plans)
+            .map(|plan| clients::run_job(&run, plan))
+            .buffer_unordered(CONCURRENT_JOBS * args.scale as usize);
         let jobs: Vec<_> = jobs.concat().await;
         let _ = calm.set(());
         jobs
@@ -95,7 +107,7 @@ async fn main() -> Result<()> {
     let upsets = async {
         match args.upgrade_from {
             Some(_) => upgrade::roll_out(&run, &mut replicas, &args.binary).await.expect("cannot change the program"),
-            None => pools::use_every_feature(&run.stack).await,
+            None => pools::use_every_feature(&run).await,
         }
         let _ = run.current.set(());
         tokio::join!(faults::on_proxmox(&run, random.fork(), &calm), async {

@@ -11,29 +11,33 @@ use tokio::time::{sleep, timeout};
 use crate::{NODES, Run, clients};
 
 /// Of the Windows pool.
-const QUOTA: usize = 12;
+const QUOTA: u32 = 12;
+const SLOTS: u32 = 24;
+/// The first vmid of the Linux pool.
+const BOUNDARY: u32 = 9124;
 
 /// Two neighbours, so that a resize can pass vmids from one to the other. Every release knows these fields.
-pub async fn add(stack: &Stack) {
+pub async fn add(stack: &Stack, scale: u32) {
     stack.proxmox.add(Guest::template(9002, "pve2").with("protection", 1).with("onboot", 1));
     let urls = json!({"stringData": {"url": NODES.map(|node| stack.proxmox.url_of(node)).join(",")}});
     stack.kubectl(&["-n", NAMESPACE, "patch", "secret", "proxmox", "-p", &urls.to_string()]).await;
     let common = json!({"warm": 2, "nodes": NODES.map(|name| json!({"name": name}))});
     let windows = json!({"staleLeaseSeconds": clients::LONG_WINDOW});
     let linux = json!({"staleLeaseSeconds": clients::SHORT_WINDOW, "template": {"vmid": 9001}, "readiness": {"until": "Address"}});
-    for pool in [pool("windows", 9100, 9123).with(windows), pool("linux", 9124, 9147).with(linux)] {
+    let (first, last) = (BOUNDARY - SLOTS * scale, BOUNDARY + SLOTS * scale - 1);
+    for pool in [pool("windows", first, BOUNDARY - 1).with(windows), pool("linux", BOUNDARY, last).with(linux)] {
         let name = stack.create(pool.with(common.clone())).await.expect("a valid pool")["metadata"]["name"].clone();
         until("a warm pool", async || (stack.pool(name.text()).await["status"]["warm"] == 2).then_some(())).await;
     }
 }
 
-pub async fn use_every_feature(stack: &Stack) {
+pub async fn use_every_feature(Run { stack, scale, .. }: &Run) {
     stack.access_available().await;
-    for (name, sharing) in [("windows", json!({"default": {"max": QUOTA}})), ("linux", json!(null))] {
+    for (name, sharing) in [("windows", json!({"default": {"max": QUOTA * scale}})), ("linux", json!(null))] {
         let patch = json!({"spec": {
             "guest": {"discStorage": "discs"},
             "isolation": {"networks": [{"bridge": "vmbr9"}]},
-            "holds": {"max": 3},
+            "holds": {"max": 3 * scale},
             "sharing": sharing,
         }});
         let patched = until("the new fields to be stored", async || {

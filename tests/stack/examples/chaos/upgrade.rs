@@ -41,6 +41,6 @@ pub async fn roll_out(run: &Run, replicas: &mut [Controller; 2], program: &Path)
         replicas[index].ready().await;
     }
     run.upset("upgrade", began);
-    pools::use_every_feature(&run.stack).await;
+    pools::use_every_feature(run).await;
     Ok(())
 }
