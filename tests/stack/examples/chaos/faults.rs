@@ -33,7 +33,8 @@ pub async fn on_servers(run: &Run, replicas: &mut [Controller; 2], mut random: R
     use Blow::*;
     let (stack, mut deck) = (&run.stack, Vec::new());
     loop {
-        pause(&mut random, 2000..5000).await;
+        // More jobs take longer to recover, and blows that come sooner than that leave no time for work.
+        pause(&mut random, 2000 * u64::from(run.scale)..5000 * u64::from(run.scale)).await;
         if calm.initialized() {
             return;
         }

@@ -32,7 +32,7 @@ struct Args {
     seed: u64,
     #[arg(long, default_value_t = 500)]
     jobs: usize,
-    /// Multiplies the slots, the quota and the jobs in flight.
+    /// Multiplies the slots, the quota, the jobs in flight and the time between faults of the servers.
     #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..=4))]
     scale: u32,
     /// Starts with this program, which scripts/build-old-release makes, and upgrades under load before the faults begin.
