@@ -4,10 +4,12 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use jiff::Timestamp;
+use kube::api::{Api, ApiResource, GroupVersionKind};
+use kube::config::Kubeconfig;
 use serde_json::{Value, json};
 use stack::manifests::{Manifest, exec, job, timed, worker};
 use stack::proxmox::{Actor, Guest};
-use stack::sandgnat;
+use stack::{Board, Stack, sandgnat};
 use tokio::sync::SetOnce;
 use tokio::time::{Instant, sleep, timeout};
 use uuid::Uuid;
@@ -115,6 +117,16 @@ impl Plan {
         }));
         Self { name, kind, manifest, random: random.fork() }
     }
+}
+
+/// The usual client doubles its pause at each refusal. After a restart of the API server that would leave workers
+/// unaware of their VMs, and so really silent, for as long again as watches were refused.
+pub async fn board(stack: &Stack) -> anyhow::Result<Board> {
+    let mut config =
+        kube::Config::from_custom_kubeconfig(Kubeconfig::read_from(&stack.kubeconfig)?, &Default::default()).await?;
+    (config.default_retry, config.proxy_url) = (false, None);
+    let jobs = ApiResource::from_gvk(&GroupVersionKind::gvk("sandpool.dev", "v1alpha1", "AnalysisJob"));
+    Ok(Board::of(Api::namespaced_with(config.try_into()?, "default", &jobs)))
 }
 
 fn sample(job: &str) -> String {

@@ -86,7 +86,7 @@ async fn main() -> Result<()> {
     let mut replicas = upgrade::start_replicas(&stack, &store).await;
     pools::add(&stack, args.scale).await;
     let run = Run {
-        board: Board::of(stack.jobs("default")),
+        board: clients::board(&stack).await?,
         stack,
         scale: args.scale,
         log: Mutex::default(),
