@@ -127,6 +127,23 @@ async fn fresh_vms_that_fail_the_hand_over_check_spend_the_backoff_limit() {
 }
 
 #[tokio::test]
+async fn a_vm_that_stops_while_it_is_being_stamped_is_replaced() {
+    let w = World::new([pool("p", 9100, 9101)]).await;
+    let proxmox = w.proxmox.clone();
+    w.proxmox.set_observer(Some(std::sync::Arc::new(move |call, vmid, moment| {
+        let is_running = || proxmox.guest(9100).is_some_and(|guest| guest.running);
+        if matches!((call, vmid, moment), (Call::WriteConfig, Some(9100), Moment::Before)) && is_running() {
+            proxmox.power_off(9100);
+        }
+        Verdict::Proceed
+    })));
+    w.add(job("j", [exec("run", "p", "true")])).await;
+    assert_eq!(w.succeeded("j").await["stages"][0]["vmid"], 9101);
+    w.proxmox.set_observer(None);
+    w.ends_clean().await;
+}
+
+#[tokio::test]
 async fn a_database_error_loses_neither_a_pid_nor_a_result() {
     let w = World::new([pool("p", 9100, 9100)]).await;
     for (name, check) in [("pid", "command_pid IS NULL"), ("result", "result IS NULL")] {

@@ -126,14 +126,20 @@ impl Leased<'_> {
 
     /// Checks the VM live, and marks it as used.
     async fn claim(&self) -> proxmox::Result<Result<Vm, Discard>> {
-        let (client, row) = (&self.connection.client, self.turn.row);
-        let candidate = fitness::Candidate { row, lease: self.lease, pool: self.pool };
+        let candidate = fitness::Candidate { row: self.turn.row, lease: self.lease, pool: self.pool };
+        Ok(match self.stamp_if_fit(&candidate).await? {
+            // Asked last: the stamp vouches for the config, but is written to a VM that has stopped meanwhile too.
+            Ok(vm) if !self.connection.client.is_running(&vm).await? => Err(candidate.stopped()),
+            judged => judged,
+        })
+    }
+
+    async fn stamp_if_fit(&self, candidate: &fitness::Candidate<'_>) -> proxmox::Result<Result<Vm, Discard>> {
+        let (client, stamped) = (&self.connection.client, &self.turn.jobs.stamped);
         if let Some(why) = candidate.outdated() {
             return Ok(Err(why));
         }
-        let recorded = Vm { node: self.lease.node.clone(), vmid: self.lease.vmid };
-        let (found, running) = tokio::join!(self.find(), client.is_running(&recorded));
-        let found = found?;
+        let found = self.find().await?;
         if let Ok(own) = &found
             && let Some(breach) = containment::breach(client, self.pool.recipe.isolation.as_ref(), &own.vm).await?
         {
@@ -141,7 +147,7 @@ impl Leased<'_> {
         }
         if let Ok(own) = &found
             && own.marker.job == Some(self.stamp_text())
-            && lock(&self.turn.jobs.stamped).contains(&self.turn.lease_id())
+            && lock(stamped).contains(&self.turn.lease_id())
         {
             return Ok(Ok(own.vm.clone()));
         }
@@ -149,12 +155,10 @@ impl Leased<'_> {
             Ok(own) => own,
             Err(why) => return Ok(Err(why)),
         };
-        if !(if own.vm == recorded { running? } else { client.is_running(&own.vm).await? }) {
-            return Ok(Err(candidate.unfit("is not running")));
-        }
         if candidate.needs_ping() {
             let _turn = self.turn.jobs.fleet.budget.call(&own.vm.node).await;
             match client.ping(&own.vm).await {
+                Err(error) if error.is(Cause::NotRunning) => return Ok(Err(candidate.stopped())),
                 Err(error) if error.fate == Fate::Refused(500) => {
                     return Ok(Err(candidate.unfit("has an agent that no longer answers")));
                 }
@@ -162,7 +166,7 @@ impl Leased<'_> {
             }
         }
         self.stamp(&own, Marker { job: Some(self.stamp_text()), ..own.marker.clone() }).await?;
-        lock(&self.turn.jobs.stamped).extend(row.disc.as_ref().and(row.lease_id));
+        lock(stamped).insert(self.turn.lease_id());
         Ok(Ok(own.vm))
     }
 }

@@ -27,6 +27,10 @@ impl Candidate<'_> {
         Discard { spends: self.is_new(), ..self.replace(why) }
     }
 
+    pub fn stopped(&self) -> Discard {
+        self.unfit("is not running")
+    }
+
     pub fn breaching(&self, breach: &str) -> Discard {
         Discard { spends: self.is_new(), ..Discard::breaching(self.lease.vmid, breach) }
     }
