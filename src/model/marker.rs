@@ -29,13 +29,13 @@ impl Marker {
     pub fn find(description: &str) -> Option<Self> {
         description.lines().find_map(|line| {
             let fields = line.trim().strip_prefix("sandpool ")?;
-            let field = |key| fields.split(' ').find_map(|field| field.strip_prefix(key)?.strip_prefix('='));
+            let field = |key| fields.split_whitespace().find_map(|field| field.strip_prefix(key)?.strip_prefix('='));
             Some(Self {
                 installation: field("installation")?.parse().ok()?,
                 vmid: field("vmid")?.parse().ok()?,
                 token: field("token")?.parse().ok()?,
                 job: field("job").map(Into::into),
-                command: field("command").and_then(|tries| tries.parse().ok()).unwrap_or(0),
+                command: field("command").and_then(|tries| tries.parse().ok()).unwrap_or(0).max(0),
             })
         })
     }

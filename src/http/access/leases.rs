@@ -73,8 +73,8 @@ pub async fn slots(State(access): State<Access>, Path(pool): Path<String>) -> An
 
 pub async fn sizing(State(access): State<Access>, Path(pool): Path<String>, query: RawQuery) -> Answer<Json<Advice>> {
     let question: Question = parse(&query)?;
-    let (pools, demand) =
-        (access.reader.pools_in_service().await?, access.reader.demand(name(&pool)?, question.since()).await?);
+    let demand = access.reader.demand(name(&pool)?, question.since()).await?;
+    let pools = access.reader.pools_in_service().await?;
     // A long history takes seconds to replay, which transfers and consoles must not wait for.
     let advice = tokio::task::spawn_blocking(move || sizing::advise(&pool, &pools, &demand, &question)).await;
     advice.map_err(bad_request)?.map(Json).map_err(|why| Refusal(StatusCode::UNPROCESSABLE_ENTITY, why.to_string()))
