@@ -165,6 +165,22 @@ pub fn read_report(report: &[u8], limit: u64) -> Result<(u64, String), String> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::api::pool::Shell;
+
+    #[test]
+    fn a_copy_that_a_full_disk_cuts_short_is_not_reported() {
+        let folder = tempfile::tempdir().unwrap();
+        let (work, path) = (folder.path().to_str().unwrap(), folder.path().join("path"));
+        std::fs::write(&path, BASE64_STANDARD.encode("path")).unwrap();
+        std::os::unix::fs::symlink("/dev/full", folder.path().join("whole")).unwrap();
+        let variables = [("work", work), ("parts", work), ("archive", ""), ("limit", "1000"), ("piece", "100")];
+        let command = SNAPSHOT.command(Shell::Posix, &variables);
+        let mut script = std::process::Command::new(&command[0]);
+        let ended = script.args(&command[1..]).env("LC_ALL", "C").stdin(std::fs::File::open(path).unwrap());
+        let ended = ended.output().unwrap();
+        assert_eq!((ended.status.code(), &ended.stdout[..]), (Some(1), &[][..]));
+        assert!(String::from_utf8_lossy(&ended.stderr).contains("No space left"));
+    }
 
     #[test]
     fn only_a_plausible_report_is_followed() {

@@ -13,8 +13,20 @@ pack() {
 content() {
   if [ -n "$archive" ]; then pack 2>/dev/null; else cat <"$path"; fi
 }
+# These two stand in for `wc -c` and `head -c`, which in BusyBox go byte by byte.
+size_of() {
+  # shellcheck disable=SC2012
+  ls -ln "$1" | { read -r _ _ _ _ size _ && echo "$size"; }
+}
+# It fails a little past the limit.
+keep_start() (
+  trap '' XFSZ
+  ulimit -f $((limit / 512 + 1))
+  cat
+)
 
 set -e
+failed=
 path=$(base64 -d && echo .)
 path=${path%.}
 mkdir -p "$parts"
@@ -27,9 +39,15 @@ else
   [ -f "$path" ] || missing "it is not a regular file"
   head -c 1 <"$path" >/dev/null || missing "it cannot be read"
 fi
-content | head -c "$limit" >"$parts/whole"
+content | keep_start >"$parts/whole" || failed=1
 cd "$parts"
-bytes=$(($(wc -c <whole)))
+bytes=$(size_of whole)
+if [ "$bytes" -ge "$limit" ]; then
+  dd if=/dev/null of=whole bs=1 seek="$limit" 2>/dev/null
+  bytes=$limit
+elif [ -n "$failed" ]; then
+  exit 1
+fi
 [ -z "$archive" ] || [ "$bytes" -gt 0 ] || missing "the guest's tar failed"
 number=0
 while [ $((number * piece)) -lt "$bytes" ]; do
