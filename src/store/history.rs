@@ -137,9 +137,11 @@ impl Reader {
                 date_part('epoch', (provisioning ->> 3)::timestamptz - (provisioning ->> 0)::timestamptz),
                 date_part('epoch', granted_at - coalesce(h.queued_at, granted_at)))
             FROM sandpool.lease_history h LEFT JOIN sandpool.stages USING (lease_id)
-            WHERE h.pool = $1 AND h.ended_at >= $2::timestamptz AND h.reason <> 'Abandoned'
-            ORDER BY coalesce(h.queued_at, granted_at)";
-        self.all(sql!(demand, pool, since.to_string())).await
+            WHERE h.pool = $1 AND h.ended_at >= $2::timestamptz AND h.reason <> 'Abandoned'";
+        let mut demand: Vec<Use> = self.all(sql!(demand, pool, since.to_string())).await?;
+        // PostgreSQL would sort a long history on disk.
+        demand.sort_unstable_by(|a, b| a.arrival.total_cmp(&b.arrival));
+        Ok(demand)
     }
 
     pub async fn pools_in_service(&self) -> Result<Vec<Pool>> {
