@@ -117,10 +117,13 @@ impl Database {
             }
             Ok(served_by)
         });
+        let cure = "set PgBouncer's pool_mode to session, or connect directly";
         match served_by.await? {
-[first, second] if first.len() == 1 && second.len() == 1 && first != second => Ok(()),
-_ => Err(Error::Unusable("it is reached through transaction pooling, which breaks the leader's lock; set PgBouncer's pool_mode to session, or connect directly".into())),
-}
+            [first, second] if first.len() == 1 && second.len() == 1 && first != second => Ok(()),
+            _ => Err(Error::Unusable(format!(
+                "it is reached through transaction pooling, which breaks the leader's lock; {cure}"
+            ))),
+        }
     }
 
     pub fn lazy_reader(&self) -> Reader {
