@@ -46,14 +46,14 @@ impl<K: Kind> Form<K> for Object<K> {
 pub struct Cache<K, F = Object<K>> {
     objects: Mutex<HashMap<Uuid, F>>,
     listed: SetOnce<()>,
-    /// When the watch last failed or was last listing.
-    broken_at: Mutex<Option<Instant>>,
+    /// When the watch last failed or finished listing. `None` while it lists, which on a busy server takes long.
+    begun_at: Mutex<Option<Instant>>,
     kind: PhantomData<K>,
 }
 
 impl<K, F> Default for Cache<K, F> {
     fn default() -> Self {
-        Self { objects: Mutex::default(), listed: SetOnce::new(), broken_at: Mutex::default(), kind: PhantomData }
+        Self { objects: Mutex::default(), listed: SetOnce::new(), begun_at: Mutex::default(), kind: PhantomData }
     }
 }
 
@@ -76,7 +76,11 @@ impl<K: Kind, F: Form<K>> Cache<K, F> {
 
     /// A watch that works again does not say so, so this waits for a retry to pass without an error.
     pub fn is_watching(&self) -> bool {
-        self.is_listed() && lock(&self.broken_at).is_none_or(|at| at.elapsed() > RETRY * 2)
+        self.is_watching_at(Instant::now())
+    }
+
+    fn is_watching_at(&self, now: Instant) -> bool {
+        self.is_listed() && lock(&self.begun_at).is_some_and(|at| now > at + RETRY * 2)
     }
 
     /// Takes in the reply to a write, so that the next reconcile sees it. True if it also brought news.
@@ -93,8 +97,10 @@ impl<K: Kind, F: Form<K>> Cache<K, F> {
         let mut events = watcher::watcher(api, config).boxed();
         let mut listing = HashMap::new();
         while let Some(event) = events.next().await {
-            if !matches!(event, Ok(Event::Apply(_) | Event::Delete(_))) {
-                *lock(&self.broken_at) = Some(Instant::now());
+            match event {
+                Ok(Event::Init | Event::InitApply(_)) => *lock(&self.begun_at) = None,
+                Ok(Event::InitDone) | Err(_) => *lock(&self.begun_at) = Some(Instant::now()),
+                Ok(Event::Apply(_) | Event::Delete(_)) => {}
             }
             match event {
                 Ok(Event::Init) => listing.clear(),
@@ -159,4 +165,39 @@ fn slim<K: Kind>(mut object: DeserializeGuard<K>) -> Object<K> {
         object.annotations_mut().remove("kubectl.kubernetes.io/last-applied-configuration");
     }
     Arc::new(object)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use axum::body::Body;
+    use axum::http::Response;
+    use k8s_openapi::api::core::v1::Namespace;
+    use tokio::sync::Notify;
+
+    #[tokio::test]
+    async fn a_cache_that_lists_again_is_not_watching_however_long_that_takes() {
+        let mut replies = [
+            r#"{"metadata": {"resourceVersion": "1"}, "items": []}"#,
+            concat!(r#"{"type": "ERROR", "object": {"code": 410, "reason": "Expired", "message": "too old"}}"#, "\n"),
+        ]
+        .into_iter();
+        let (cache, asked_again) = (Cache::<Namespace>::default(), Arc::new(Notify::new()));
+        let signal = asked_again.clone();
+        let server = tower::service_fn(move |_| {
+            let (reply, signal) = (replies.next(), signal.clone());
+            async move {
+                let Some(reply) = reply else {
+                    signal.notify_one();
+                    return std::future::pending().await;
+                };
+                Ok::<_, std::convert::Infallible>(Response::new(Body::from(reply)))
+            }
+        });
+        tokio::select! {
+            () = cache.follow(Api::all(kube::Client::new(server, "default")), drop) => {}
+            () = asked_again.notified() => {}
+        }
+        assert!(cache.is_listed() && !cache.is_watching_at(Instant::now() + Duration::from_secs(60)));
+    }
 }
