@@ -137,7 +137,7 @@ async fn a_vm_that_stops_while_it_is_being_stamped_is_replaced() {
         }
         Verdict::Proceed
     })));
-    w.add(job("j", [exec("run", "p", "true")])).await;
+    w.add(job("j", [exec("run", "p", "echo ran")])).await;
     assert_eq!(w.succeeded("j").await["stages"][0]["vmid"], 9101);
     w.proxmox.set_observer(None);
     w.ends_clean().await;
