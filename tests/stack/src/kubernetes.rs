@@ -187,15 +187,24 @@ fn write_kubeconfig(scratch: &Scratch, file: &str, addr: SocketAddr, token: &str
 }
 
 async fn client(kubeconfig: &Path) -> anyhow::Result<Client> {
+    Ok(client_config(kubeconfig).await?.try_into()?)
+}
+
+async fn client_config(kubeconfig: &Path) -> anyhow::Result<Config> {
     let kubeconfig = Kubeconfig::read_from(kubeconfig)?;
     let mut config = Config::from_custom_kubeconfig(kubeconfig, &Default::default()).await?;
     config.proxy_url = None;
     // Longer than a watch lasts, so that only a dead connection reaches it.
     config.read_timeout = Some(Duration::from_secs(300));
-    Ok(Client::try_from(config)?)
+    Ok(config)
 }
 
 impl Stack {
+    /// The settings of `kube`, for a client that is to differ from it.
+    pub async fn client_config(&self) -> anyhow::Result<Config> {
+        client_config(&self.kubeconfig).await
+    }
+
     /// Kills the API server. etcd keeps running.
     pub async fn stop_api_server(&self) {
         self.kubernetes.api_server.kill();

@@ -5,7 +5,6 @@ use std::time::Duration;
 use fastrand::Rng;
 use jiff::Timestamp;
 use kube::api::{Api, ApiResource, GroupVersionKind};
-use kube::config::Kubeconfig;
 use serde_json::{Value, json};
 use stack::manifests::{Manifest, exec, job, timed, worker};
 use stack::proxmox::{Actor, Guest};
@@ -122,9 +121,8 @@ impl Plan {
 /// The usual client doubles its pause at each refusal. After a restart of the API server that would leave workers
 /// unaware of their VMs, and so really silent, for as long again as watches were refused.
 pub async fn board(stack: &Stack) -> anyhow::Result<Board> {
-    let mut config =
-        kube::Config::from_custom_kubeconfig(Kubeconfig::read_from(&stack.kubeconfig)?, &Default::default()).await?;
-    (config.default_retry, config.proxy_url) = (false, None);
+    let mut config = stack.client_config().await?;
+    config.default_retry = false;
     let jobs = ApiResource::from_gvk(&GroupVersionKind::gvk("sandpool.dev", "v1alpha1", "AnalysisJob"));
     Ok(Board::of(Api::namespaced_with(config.try_into()?, "default", &jobs)))
 }
