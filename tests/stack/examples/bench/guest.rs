@@ -27,9 +27,12 @@ pub async fn measure(args: &Args, report: &mut Report) -> Result<()> {
     rig.add(pool("real", VMID, VMID).with(spec)).await;
 
     let content = random_bytes(args.size(32 << 20, 100 << 10));
-    let [going_in, coming_out] = there_and_back(&rig, &content).await?;
-    let mut submissions = Vec::new();
-    for _ in 0..args.size(5, 1) {
+    let (mut going_in, mut coming_out, mut submissions) = (Vec::new(), Vec::new(), Vec::new());
+    let rounds = args.size(5, 1);
+    for round in 0..rounds {
+        let [there, back] = there_and_back(&rig, &format!("file-{round}"), &content).await?;
+        going_in.push(there);
+        coming_out.push(back);
         submissions.push(submit(&rig).await?);
     }
     until_warm(&rig).await;
@@ -44,21 +47,24 @@ pub async fn measure(args: &Args, report: &mut Report) -> Result<()> {
     }
     let writing = time(write(&script, &content)).await?;
     script.shell(&format!("head -c {} /dev/urandom >/whole", content.len())).await?;
-    let reading = time(read(&script, content.len())).await?;
+    let mut reading = Vec::new();
+    for _ in 0..rounds {
+        reading.push(time(read(&script, content.len())).await?);
+    }
 
     let (rate, size) = (|millis| mib_a_second(content.len(), millis), content.len() >> 20);
     report.add(
         &format!("{size} MiB into a real guest"),
         "MiB/s",
-        rate(going_in),
+        rate(percentile(&going_in, 50)),
         rate(writing),
         Target::AtLeastTimes(20.0),
     );
     report.add(
         &format!("{size} MiB out of a real guest"),
         "MiB/s",
-        rate(coming_out),
-        rate(reading),
+        rate(percentile(&coming_out, 50)),
+        rate(percentile(&reading, 50)),
         Target::AtLeastTimes(0.7),
     );
     let ours = percentile(&Vec::from_iter(submissions.iter().map(|(millis, _)| *millis)), 50);
@@ -84,19 +90,19 @@ async fn until_warm(rig: &Rig) {
 }
 
 /// The milliseconds from a job's creation to its hand-over, and from the end of its stage to that of the job.
-async fn there_and_back(rig: &Rig, content: &[u8]) -> Result<[f64; 2]> {
+async fn there_and_back(rig: &Rig, name: &str, content: &[u8]) -> Result<[f64; 2]> {
     let sha256 = rig.stack.upload("default", content).await.map_err(anyhow::Error::msg)?;
     let files = json!({"inputs": [{"sha256": sha256, "name": "file"}], "outputs": [{"name": "file", "path": "file"}]});
     until_warm(rig).await;
     let (going_in, _) = timed(async {
-        rig.add(job("file", [worker("work", "real").with(files)])).await;
-        rig.board.until("file", |status| status.holds("VmReady").or(status.holds("Finished")).is_some()).await
+        rig.add(job(name, [worker("work", "real").with(files)])).await;
+        rig.board.until(name, |status| status.holds("VmReady").or(status.holds("Finished")).is_some()).await
     })
     .await;
     let (coming_out, status) = timed(async {
         let finish = json!({"metadata": {"annotations": {"finish.sandpool.dev/work": "succeeded"}}});
-        rig.stack.patch_job("file", finish).await.expect("a valid patch");
-        rig.board.finished("file").await
+        rig.stack.patch_job(name, finish).await.expect("a valid patch");
+        rig.board.finished(name).await
     })
     .await;
     ensure!(status["stages"][0]["files"][0]["sha256"] == sha256, "{status}");
