@@ -1,5 +1,6 @@
 -- What the scheduler sees, and how its decisions are carried out.
 -- The settings pin the plans to the partial indexes, whatever the tables' sizes were when they were planned.
+-- Left to choose, PostgreSQL plans a query with a LIMIT anew for each call, which takes longer than to run it.
 
 CREATE OR REPLACE FUNCTION sandpool.is_paused(recipe jsonb, node text) RETURNS boolean LANGUAGE sql IMMUTABLE
 RETURN coalesce(recipe -> 'paused_nodes' ? node, false);
@@ -51,7 +52,7 @@ END $$;
 
 -- The front of each queue, and what there is to serve it with. Its cost grows with neither a queue nor a range.
 CREATE OR REPLACE FUNCTION sandpool.queues(depth integer) RETURNS json LANGUAGE plpgsql STABLE
-SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off AS $$
+SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off SET plan_cache_mode = force_generic_plan AS $$
 BEGIN
     RETURN (
         WITH line AS MATERIALIZED (
@@ -74,7 +75,8 @@ BEGIN
 END $$;
 
 -- Records the intent to clone onto the slot that has been empty longest. Returns its vmid; null if there is none.
-CREATE OR REPLACE FUNCTION sandpool.intend_clone(target sandpool.pools, clone jsonb) RETURNS integer LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION sandpool.intend_clone(target sandpool.pools, clone jsonb) RETURNS integer LANGUAGE plpgsql
+SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     slot integer;
 BEGIN
