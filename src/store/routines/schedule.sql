@@ -74,20 +74,39 @@ BEGIN
             AND EXISTS (SELECT FROM line WHERE empty > 0 AND (cardinality(heads) + warm > spares OR json_array_length(tenants -> 'next') > 0)))));
 END $$;
 
--- Records the intent to clone onto the slot that has been empty longest. Returns its vmid; null if there is none.
-CREATE OR REPLACE FUNCTION sandpool.intend_clone(target sandpool.pools, clone jsonb) RETURNS integer LANGUAGE plpgsql
-SET plan_cache_mode = force_generic_plan AS $$
+-- Locks the slot that has been empty longest, and returns it with the intent to clone. Its vmid is null if there is none.
+CREATE OR REPLACE FUNCTION sandpool.slot_with_clone(target sandpool.pools, clone jsonb) RETURNS public.vm_pool_leases
+LANGUAGE plpgsql SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
-    slot integer;
+    slot public.vm_pool_leases;
 BEGIN
-    SELECT vmid INTO slot FROM public.vm_pool_leases WHERE pool_uid = target.uid AND status <> 'leased' AND NOT draining
+    SELECT * INTO slot FROM public.vm_pool_leases WHERE pool_uid = target.uid AND status <> 'leased' AND NOT draining
     AND vm_state = 'absent' AND vmid BETWEEN target.vmid_min AND target.vmid_max
     ORDER BY released_at NULLS FIRST, vmid LIMIT 1 FOR UPDATE SKIP LOCKED;
-    UPDATE public.vm_pool_leases SET vm_state = 'cloning', vm_token = (clone ->> 'token')::uuid, node = clone #>> '{source,node}',
-        vm_template = (clone #> '{source,template}')::integer, vm_memory = (clone #> '{source,memory}')::bigint,
-        vm_revision = target.revision, vm_created_at = clock_timestamp(), vm_clone_open = true, vm_namespace = NULL
-    WHERE vmid = slot;
+    slot.node := clone #>> '{source,node}';
+    slot.vm_state := 'cloning';
+    slot.vm_token := (clone ->> 'token')::uuid;
+    slot.vm_template := (clone #> '{source,template}')::integer;
+    slot.vm_memory := (clone #> '{source,memory}')::bigint;
+    slot.vm_revision := target.revision;
+    slot.vm_created_at := clock_timestamp();
+    slot.vm_clone_open := true;
+    slot.vm_namespace := NULL;
     RETURN slot;
+END $$;
+
+-- Writes a locked slot's clone and its lease at once, since each write of a lease row is a tenth of a grant's time.
+CREATE OR REPLACE FUNCTION sandpool.write_slot(slot public.vm_pool_leases) RETURNS json LANGUAGE plpgsql AS $$
+BEGIN
+    UPDATE public.vm_pool_leases
+    SET node = slot.node, vm_state = slot.vm_state, vm_token = slot.vm_token, vm_template = slot.vm_template,
+        vm_memory = slot.vm_memory, vm_revision = slot.vm_revision, vm_created_at = slot.vm_created_at,
+        vm_clone_open = slot.vm_clone_open, vm_namespace = slot.vm_namespace, vm_started_at = slot.vm_started_at,
+        status = slot.status, analysis_id = slot.analysis_id, guest_type = slot.guest_type, acquired_at = slot.acquired_at,
+        heartbeat_at = slot.heartbeat_at, released_at = slot.released_at, lease_id = slot.lease_id, stage_id = slot.stage_id,
+        needs_agent = slot.needs_agent
+    WHERE vmid = slot.vmid;
+    RETURN json_build_object('slot', sandpool.slot(slot.vmid));
 END $$;
 
 -- Carries out one decision: a spare VM or a clone for a stage, or a clone for no stage yet. Returns the slot, or null if
@@ -97,17 +116,15 @@ SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off AS $$
 DECLARE
     target sandpool.pools;
     head sandpool.stages;
-    slot integer;
-    lease uuid := gen_random_uuid();
-    granted_at timestamptz;
+    slot public.vm_pool_leases;
 BEGIN
     SELECT * INTO target FROM sandpool.pools WHERE uid = (decision ->> 'pool')::uuid AND revision = decision ->> 'revision'
     AND NOT deleting AND NOT paused AND not_ready IS NULL;
     IF NOT FOUND THEN
         RETURN NULL;
     ELSIF decision ->> 'stage' IS NULL THEN
-        slot := sandpool.intend_clone(target, decision -> 'clone');
-        RETURN CASE WHEN slot IS NOT NULL THEN json_build_object('slot', sandpool.slot(slot)) END;
+        slot := sandpool.slot_with_clone(target, decision -> 'clone');
+        RETURN CASE WHEN slot.vmid IS NOT NULL THEN sandpool.write_slot(slot) END;
     END IF;
 
     SELECT * INTO head FROM sandpool.stages WHERE id = (decision -> 'stage')::bigint FOR UPDATE;
@@ -128,32 +145,39 @@ BEGIN
     END IF;
 
     IF decision ->> 'clone' IS NOT NULL THEN
-        slot := sandpool.intend_clone(target, decision -> 'clone');
+        slot := sandpool.slot_with_clone(target, decision -> 'clone');
     ELSE
-        SELECT vmid INTO slot FROM public.vm_pool_leases WHERE pool_uid = target.uid AND status <> 'leased'
+        SELECT * INTO slot FROM public.vm_pool_leases WHERE pool_uid = target.uid AND status <> 'leased'
         AND vm_state IN ('cloning', 'starting', 'ready') AND NOT draining AND vm_revision = target.revision
         AND vmid BETWEEN target.vmid_min AND target.vmid_max AND NOT sandpool.is_paused(target.recipe, node)
         ORDER BY array_position('{ready,starting,cloning}', vm_state), vm_created_at LIMIT 1 FOR UPDATE SKIP LOCKED;
     END IF;
-    IF slot IS NULL THEN
+    IF slot.vmid IS NULL THEN
         RETURN NULL;
     END IF;
-    head.needs_agent := head.needs_agent OR (head.has_inputs IS TRUE AND target.recipe ->> 'workplace' IS NOT NULL);
-    UPDATE sandpool.stages SET state = 'granted', hold = NULL, lease_id = lease, vmid = slot WHERE id = head.id;
+
+    slot.status := 'leased';
+    slot.lease_id := gen_random_uuid();
+    slot.stage_id := head.id;
+    slot.analysis_id := head.analysis_id;
+    slot.guest_type := target.guest_type;
+    slot.vm_namespace := head.namespace;
     -- Not now(): the slot may have become free after this transaction began, and history must show no overlap.
-    granted_at := clock_timestamp();
+    slot.acquired_at := clock_timestamp();
+    slot.heartbeat_at := slot.acquired_at;
+    slot.released_at := NULL;
+    slot.needs_agent := head.needs_agent OR (head.has_inputs IS TRUE AND target.recipe ->> 'workplace' IS NOT NULL);
+    -- A warm VM whose agent has never been asked is not ready for a command, and gets the full time to become so.
+    IF slot.vm_state = 'ready' THEN
+        slot.vm_started_at := now();
+        IF slot.needs_agent AND NOT (slot.vm_ready -> 'agent')::boolean THEN
+            slot.vm_state := 'starting';
+        END IF;
+    END IF;
+    UPDATE sandpool.stages SET state = 'granted', hold = NULL, lease_id = slot.lease_id, vmid = slot.vmid WHERE id = head.id;
     IF target.recipe ->> 'shares' IS NOT NULL THEN
-        INSERT INTO sandpool.turns VALUES (target.uid, head.namespace, extract(epoch FROM granted_at) * 1e6)
+        INSERT INTO sandpool.turns VALUES (target.uid, head.namespace, extract(epoch FROM slot.acquired_at) * 1e6)
         ON CONFLICT (pool_uid, namespace) DO UPDATE SET turn = excluded.turn;
     END IF;
-    UPDATE public.vm_pool_leases
-    SET status = 'leased', analysis_id = head.analysis_id, guest_type = target.guest_type, acquired_at = granted_at,
-        heartbeat_at = granted_at, released_at = NULL, lease_id = lease, stage_id = head.id, needs_agent = head.needs_agent,
-        vm_namespace = head.namespace,
-        -- A warm VM whose agent has never been asked is not ready for a command, and gets the full time to become so.
-        vm_state = CASE WHEN vm_state = 'ready' AND head.needs_agent AND NOT (vm_ready -> 'agent')::boolean THEN 'starting'
-                        ELSE vm_state END,
-        vm_started_at = CASE WHEN vm_state = 'ready' THEN now() ELSE vm_started_at END
-    WHERE vmid = slot;
-    RETURN json_build_object('slot', sandpool.slot(slot));
+    RETURN sandpool.write_slot(slot);
 END $$;
