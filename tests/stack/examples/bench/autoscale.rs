@@ -3,13 +3,14 @@
 use std::time::Duration;
 
 use anyhow::Result;
+use futures::future::join_all;
 use serde_json::json;
 use stack::manifests::{Manifest, job, pool, timed};
 use tokio::time::{Instant, sleep, sleep_until};
 
 use crate::Args;
 use crate::report::{Report, Target, percentile};
-use crate::rig::Rig;
+use crate::rig::{self, Rig};
 
 const POOLS: [&str; 3] = ["cold", "fixed", "auto"];
 const JOBS_A_SECOND: f64 = 3.0;
@@ -26,19 +27,19 @@ pub async fn measure(args: &Args, report: &mut Report) -> Result<()> {
         .await;
     }
     let trace = async {
-        let mut random = fastrand::Rng::with_seed(1);
+        let (mut random, mut names) = (fastrand::Rng::with_seed(1), Vec::new());
         for burst in 0..2 {
             let mut due = Instant::now();
             for number in 0..args.size(90, 3) {
                 due += second.mul_f64(-(1.0 - random.f64()).ln() / JOBS_A_SECOND);
                 sleep_until(due).await;
-                futures::future::join_all(
-                    POOLS.map(|pool| rig.add(job(&format!("{pool}-{burst}-{number}"), [timed("run", pool, 0)]))),
-                )
-                .await;
+                let jobs = POOLS.map(|pool| (format!("{pool}-{burst}-{number}"), pool));
+                join_all(jobs.iter().map(|(name, pool)| rig.add(job(name, [timed("run", pool, 0)])))).await;
+                names.extend(jobs.map(|(name, _)| name));
             }
             sleep(second * args.size(90, 9)).await;
         }
+        rig::timed(join_all(names.iter().map(|name| rig.board.finished(name)))).await;
     };
     let mut idle_seconds = [0.0; 3];
     let count_idle = async {
@@ -55,7 +56,7 @@ pub async fn measure(args: &Args, report: &mut Report) -> Result<()> {
     tokio::select! { () = trace => {}, failed = count_idle => return failed }
 
     let p95 = async |pool: &str| {
-        let waits = "SELECT date_part('epoch', coalesce(handed_over_at, now()) - queued_at) FROM sandpool.stages WHERE pool = $1";
+        let waits = "SELECT date_part('epoch', handed_over_at - queued_at) FROM sandpool.stages WHERE pool = $1";
         anyhow::Ok(percentile(&sqlx::query_scalar(waits).bind(pool).fetch_all(&rig.stack.db).await?, 95))
     };
     report.add(

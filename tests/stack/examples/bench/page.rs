@@ -1,26 +1,27 @@
 //! The web view, over a large fleet.
 
+use std::ops::Range;
+
 use futures::StreamExt;
+use serde_json::Value;
 use stack::manifests::{Manifest, job, pool, timed};
-use stack::{Stack, until};
+use stack::{Board, Stack, until};
 
 use crate::Args;
 use crate::report::{Report, Target, percentile};
+use crate::rig;
 
 pub async fn measure(args: &Args, report: &mut Report) {
-    let (slots, jobs) = args.size((10_000, 20_000), (200, 5));
+    let (slots, jobs, running) = args.size((10_000, 20_000, 200), (200, 5, 2));
     let stack = Stack::start_own(&args.binary).await;
     let _controller =
         stack.install_with_access(None, |command| _ = command.env_remove("SANDPOOL_RESYNC_SECONDS")).await;
-    let limited = serde_json::json!({"sharing": {"default": {"max": args.size(200, 2)}}});
+    let limited = serde_json::json!({"sharing": {"default": {"max": running}}});
     stack.create(pool("bench", 10_000, 10_000 + slots - 1).with(limited)).await.expect("a valid pool");
-    let create = async |number| {
-        stack.create(job(&format!("job-{number}"), [timed("run", "bench", 86_400)])).await.expect("a valid job")
-    };
-    futures::stream::iter(0..jobs).map(create).buffer_unordered(32).count().await;
+    // Jobs that are created together arrive in any order, so the quota is filled before the queue is.
+    add_jobs(&stack, 0..running, |status| status["phase"] == "Running").await;
+    add_jobs(&stack, running..jobs, |status| status["reason"] == "QuotaReached").await;
     let last = format!("job-{}", jobs - 1);
-    let is_queued = async || (stack.job(&last).await["status"]["reason"] == "QuotaReached").then_some(());
-    stack::until_within(std::time::Duration::from_secs(1200), "the jobs to be queued", is_queued).await;
 
     let ui = stack.ui(&stack.kubeconfig).await;
     let browser = stack.browser(&ui).await;
@@ -55,4 +56,15 @@ pub async fn measure(args: &Args, report: &mut Report) {
     browser.until("document.querySelector('.signs') != null").await;
     std::fs::create_dir_all("target/bench").expect("cannot create target/bench");
     browser.photograph("target/bench/fleet").await;
+}
+
+/// Returns once each of them has the status that is wanted.
+async fn add_jobs(stack: &Stack, numbers: Range<u32>, wanted: impl Fn(&Value) -> bool) {
+    let board = Board::of(stack.jobs("default"));
+    let add = async |number| {
+        let name = format!("job-{number}");
+        stack.create(job(&name, [timed("run", "bench", 86_400)])).await.expect("a valid job");
+        board.until(&name, &wanted).await;
+    };
+    rig::timed(futures::stream::iter(numbers).for_each_concurrent(32, add)).await;
 }
