@@ -4,7 +4,9 @@
 mount_disc() {
   disc=$state/disc
   mkdir -p "$disc"
-  for _ in 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15; do
+  # The first read after a change of disc can fail, so the second follows at once.
+  for pause in 0 0 1 1 2 2 2 2 2 2 2 2 2 2 2 2 2 2; do
+    sleep $pause
     for drive in /dev/sr*; do
       if [ "$(dd if="$drive" bs=8 skip=4101 count=1 2>/dev/null)" = SANDPOOL ]; then
         mount -t iso9660 -o ro "$drive" "$disc"
@@ -12,7 +14,6 @@ mount_disc() {
         return
       fi
     done
-    sleep 2
   done
   echo "no CD drive has the disc SANDPOOL"
   exit 1
