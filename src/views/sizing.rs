@@ -82,13 +82,13 @@ pub fn advise(name: &str, pools: &[Pool], demand: &[Use], question: &Question) -
         question.since()
     );
     let history = History::of(demand, pool.recipe.shares.as_ref());
-    // With a slot for each lease, only the namespaces' limits make jobs wait.
-    let candidates: Vec<i32> = (1..=MAX_SLOTS.min(demand.len().try_into().unwrap_or(MAX_SLOTS))).collect();
-    let least_wait = history.replay(MAX_SLOTS).p95_wait_seconds;
+    // No pool does better than one of the peak's size, in which only the namespaces' limits make jobs wait.
+    let (unlimited, peak) = history.replay_with_peak(MAX_SLOTS);
+    let (least_wait, candidates) = (unlimited.p95_wait_seconds, Vec::from_iter(1..peak));
     let smallest_within = |wait: f64| {
         1 + candidates.partition_point(|size| history.replay(*size).p95_wait_seconds > wait.max(least_wait)) as i32
     };
-    let (recommended, ample) = (smallest_within(target_wait).min(MAX_SLOTS), smallest_within(0.0));
+    let (recommended, ample) = (smallest_within(target_wait), smallest_within(0.0));
     let (claim, others): (Vec<_>, Vec<_>) = pools.iter().map(claim_of).partition(|claim| claim.pool == pool.name);
     let current = claim[0].range.size();
     let lowest = (recommended.min(current) / 2).max(1);

@@ -40,10 +40,14 @@ impl History {
         Self { leases, terms }
     }
 
-    /// A namespace that may now have no VM at all is left out.
     pub fn replay(&self, size: i32) -> Prediction {
+        self.replay_with_peak(size).0
+    }
+
+    /// Also gives the most slots in use at once. A namespace that may now have no VM at all is left out.
+    pub fn replay_with_peak(&self, size: i32) -> (Prediction, i32) {
         let mut queues = vec![(Standing::default(), BinaryHeap::new()); self.terms.len()];
-        let mut endings = BinaryHeap::<Reverse<(i64, usize)>>::new();
+        let (mut endings, mut peak) = (BinaryHeap::<Reverse<(i64, usize)>>::new(), 0);
         let (mut coming, mut waits) =
             (self.leases.iter().enumerate().peekable(), Vec::with_capacity(self.leases.len()));
         while let Some(now) =
@@ -70,9 +74,10 @@ impl History {
                 queues[queue].0 = queues[queue].0.served(waits.len() as i64);
                 endings.push(Reverse((now + self.leases[index].length, queue)));
             }
+            peak = peak.max(endings.len() as i32);
         }
         let mean_wait_seconds = waits.iter().sum::<f64>() / waits.len().max(1) as f64;
-        Prediction { size, mean_wait_seconds, p95_wait_seconds: percentile(waits, 95).unwrap_or_default() }
+        (Prediction { size, mean_wait_seconds, p95_wait_seconds: percentile(waits, 95).unwrap_or_default() }, peak)
     }
 }
 
@@ -90,6 +95,18 @@ mod tests {
         let burst = History::of(&vec![lease(10.0, 0, ""); 20], None);
         for (size, mean, p95) in [(1, 95.0, 180.0), (5, 15.0, 30.0), (19, 0.5, 0.0), (500, 0.0, 0.0)] {
             assert_eq!(burst.replay(size), Prediction { size, mean_wait_seconds: mean, p95_wait_seconds: p95 });
+        }
+    }
+
+    #[test]
+    fn the_peak_is_the_most_slots_that_are_of_use() {
+        let demand = [(0.0, "a"), (1.0, "a"), (2.0, "b"), (50.0, "b")]
+            .map(|(arrival, namespace)| Use { arrival, ..lease(10.0, 0, namespace) });
+        for (sharing, expected) in [(json!({}), 3), (json!({"default": {"max": 1}}), 2)] {
+            let history = History::of(&demand, Some(&Shares::of(&serde_json::from_value(sharing).unwrap())));
+            let (unlimited, peak) = history.replay_with_peak(500);
+            assert_eq!((peak, history.replay(peak).mean_wait_seconds), (expected, unlimited.mean_wait_seconds));
+            assert!(history.replay(peak - 1).mean_wait_seconds > unlimited.mean_wait_seconds);
         }
     }
 
