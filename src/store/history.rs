@@ -1,7 +1,7 @@
 //! What happened: reading it, and forgetting it in time.
 
 use super::pools::Pool;
-use super::{Database, Leader, Reader, Result};
+use super::{DEADLINE, Database, Leader, Reader, Result, fetch, within};
 use crate::api::containment::Console;
 use crate::model::identity::storable;
 use jiff::Timestamp;
@@ -138,7 +138,10 @@ impl Reader {
                 date_part('epoch', granted_at - coalesce(h.queued_at, granted_at)))
             FROM sandpool.lease_history h LEFT JOIN sandpool.stages USING (lease_id)
             WHERE h.pool = $1 AND h.ended_at >= $2::timestamptz AND h.reason <> 'Abandoned'";
-        let mut demand: Vec<Use> = self.all(sql!(demand, pool, since.to_string())).await?;
+        // The planner underrates the work of making each row, and would leave a long history to one process.
+        let mut reading = within(DEADLINE, self.0.begin_with("BEGIN; SET LOCAL parallel_tuple_cost = 0")).await?;
+        let mut demand: Vec<Use> = fetch(&mut *reading, sql!(demand, pool, since.to_string())).await?;
+        within(DEADLINE, reading.commit()).await?;
         // PostgreSQL would sort a long history on disk.
         demand.sort_unstable_by(|a, b| a.arrival.total_cmp(&b.arrival));
         Ok(demand)
