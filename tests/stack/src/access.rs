@@ -1,12 +1,13 @@
 //! The access API's registration, and the file stores behind it.
 
-use std::net::{Ipv4Addr, SocketAddr, TcpListener};
+use std::net::{SocketAddr, TcpListener};
 use std::path::PathBuf;
 use std::process::Command;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::json;
 
+use crate::network::claim_ports;
 use crate::process::Process;
 use crate::scratch::secret;
 use crate::{Controller, NAMESPACE, Stack, until};
@@ -71,12 +72,8 @@ impl Stack {
     /// SeaweedFS.
     pub async fn s3_store(&self) -> FileStore {
         // It names sockets in /tmp after its ports, so those must differ even from another stack's.
-        let (claim, first) = (20_500..22_700)
-            .step_by(5)
-            .find_map(|port| Some((TcpListener::bind((Ipv4Addr::LOCALHOST, port)).ok()?, port)))
-            .expect("no free port");
-        let [master, volume, filer, s3] =
-            [1, 2, 3, 4].map(|offset| SocketAddr::new(self.free_addr().ip(), first + offset));
+        let (claim, ports) = claim_ports();
+        let [master, volume, filer, s3] = ports.map(|port| SocketAddr::new(self.free_addr().ip(), port));
         let folder = self.folder_store().folder.clone();
         let keys = [("AWS_ACCESS_KEY_ID", "sandpool".to_owned()), ("AWS_SECRET_ACCESS_KEY", secret())];
         let mut command = Command::new("weed");

@@ -1,5 +1,6 @@
 //! `sandpool ui`, and Chromium to look at it with, driven through WebDriver.
 
+use std::net::TcpListener;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
@@ -8,6 +9,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 
 use crate::manifests::Manifest;
+use crate::network::claim_ports;
 use crate::process::Process;
 use crate::scratch::{secret, unprivileged_id};
 use crate::{Stack, until_within};
@@ -32,6 +34,7 @@ pub struct Browser {
     session: String,
     http: reqwest::Client,
     _driver: Process,
+    _claim: TcpListener,
 }
 
 impl Stack {
@@ -51,15 +54,25 @@ impl Stack {
     pub async fn browser(&self, ui: &Ui) -> Browser {
         let home = self.dir.join(format!("browser-{}", &secret()[..6]));
         std::fs::create_dir(&home).expect("cannot create the browser's folder");
+        // Left to choose, it takes a port that is free on ::1, and gives up if 127.0.0.1 has that one in use.
+        let (claim, [port, ..]) = claim_ports();
         let mut command = Command::new("chromedriver");
-        command.arg("--port=0").env("HOME", &home).env("TMPDIR", &home);
+        command.arg(format!("--port={port}")).env("HOME", &home).env("TMPDIR", &home);
         let driver = Process::spawn(command, self.scratch.program_group(), home.join("driver.log"));
-        let port = async || driver.log().split_once("successfully on port ")?.1.split_once('.')?.0.parse::<u16>().ok();
-        let session = format!("http://127.0.0.1:{}/session", driver.until("chromedriver to listen", port).await);
+        driver
+            .until("chromedriver to listen", async || driver.log().contains("started successfully").then_some(()))
+            .await;
+        let session = format!("http://127.0.0.1:{port}/session");
         let http =
             reqwest::Client::builder().no_proxy().tls_certs_only([]).timeout(PATIENCE).build().expect("an HTTP client");
-        let mut browser =
-            Browser { downloads: home.join("downloads"), origin: ui.origin.clone(), session, http, _driver: driver };
+        let mut browser = Browser {
+            downloads: home.join("downloads"),
+            origin: ui.origin.clone(),
+            session,
+            http,
+            _driver: driver,
+            _claim: claim,
+        };
 
         let path = std::env::var_os("PATH").unwrap_or_default();
         let binary =

@@ -43,6 +43,17 @@ impl Network {
     }
 }
 
+/// Four port numbers that are free on 127.0.0.1, and that no other stack gets while the listener lives.
+pub(crate) fn claim_ports() -> (TcpListener, [u16; 4]) {
+    let attempt = |port: u16| {
+        let claim = TcpListener::bind((Ipv4Addr::LOCALHOST, port)).ok()?;
+        let ports = [1, 2, 3, 4].map(|offset| port + offset);
+        let is_free = |port: &u16| can_bind((Ipv4Addr::LOCALHOST, *port).into()).is_ok();
+        ports.iter().all(is_free).then_some((claim, ports))
+    };
+    (20_500..22_700).step_by(5).find_map(attempt).expect("no free port")
+}
+
 /// Finds ports that another program holds on all addresses. It does not listen, or a child
 /// forked by another thread just then would keep the port busy.
 fn can_bind(addr: SocketAddr) -> std::io::Result<()> {
