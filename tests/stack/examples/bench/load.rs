@@ -34,7 +34,7 @@ async fn succeed(rig: &Rig, name: &str) -> Result<()> {
 }
 
 /// Milliseconds to do `work` for each name.
-async fn each(prefix: &str, count: usize, work: impl AsyncFn(&str) -> Result<()>) -> Result<f64> {
+pub async fn each(prefix: &str, count: usize, work: impl AsyncFn(&str) -> Result<()>) -> Result<f64> {
     let names = stream::iter(0..count).map(|number| Ok(format!("{prefix}-{number}")));
     let (millis, result) = timed(names.try_for_each_concurrent(IN_FLIGHT, async |name| work(&name).await)).await;
     result.map(|()| millis)

@@ -87,7 +87,7 @@ async fn main() -> Result<()> {
             Part::Failover => operations::failover(&args, &mut report).await,
             Part::Sizing => operations::sizing(&args, &mut report).await?,
             Part::Autoscale => autoscale::measure(&args, &mut report).await?,
-            Part::Page => page::measure(&args, &mut report).await,
+            Part::Page => page::measure(&args, &mut report).await?,
             Part::Soak => load::soak(&args, &mut report).await?,
         }
     }

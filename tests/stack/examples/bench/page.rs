@@ -1,17 +1,15 @@
 //! The web view, over a large fleet.
 
-use std::ops::Range;
-
-use futures::StreamExt;
+use anyhow::Result;
 use serde_json::Value;
 use stack::manifests::{Manifest, job, pool, timed};
 use stack::{Board, Stack, until};
 
 use crate::Args;
+use crate::load::each;
 use crate::report::{Report, Target, percentile};
-use crate::rig;
 
-pub async fn measure(args: &Args, report: &mut Report) {
+pub async fn measure(args: &Args, report: &mut Report) -> Result<()> {
     let (slots, jobs, running) = args.size((10_000, 20_000, 200), (200, 5, 2));
     let stack = Stack::start_own(&args.binary).await;
     let _controller =
@@ -19,9 +17,9 @@ pub async fn measure(args: &Args, report: &mut Report) {
     let limited = serde_json::json!({"sharing": {"default": {"max": running}}});
     stack.create(pool("bench", 10_000, 10_000 + slots - 1).with(limited)).await.expect("a valid pool");
     // Jobs that are created together arrive in any order, so the quota is filled before the queue is.
-    add_jobs(&stack, 0..running, |status| status["phase"] == "Running").await;
-    add_jobs(&stack, running..jobs, |status| status["reason"] == "QuotaReached").await;
-    let last = format!("job-{}", jobs - 1);
+    add_jobs(&stack, "job-running", running, |status| status["phase"] == "Running").await?;
+    add_jobs(&stack, "job", jobs - running, |status| status["reason"] == "QuotaReached").await?;
+    let last = format!("job-{}", jobs - running - 1);
 
     let ui = stack.ui(&stack.kubeconfig).await;
     let browser = stack.browser(&ui).await;
@@ -56,15 +54,16 @@ pub async fn measure(args: &Args, report: &mut Report) {
     browser.until("document.querySelector('.signs') != null").await;
     std::fs::create_dir_all("target/bench").expect("cannot create target/bench");
     browser.photograph("target/bench/fleet").await;
+    Ok(())
 }
 
 /// Returns once each of them has the status that is wanted.
-async fn add_jobs(stack: &Stack, numbers: Range<u32>, wanted: impl Fn(&Value) -> bool) {
+async fn add_jobs(stack: &Stack, prefix: &str, count: usize, wanted: impl Fn(&Value) -> bool) -> Result<()> {
     let board = Board::of(stack.jobs("default"));
-    let add = async |number| {
-        let name = format!("job-{number}");
-        stack.create(job(&name, [timed("run", "bench", 86_400)])).await.expect("a valid job");
-        board.until(&name, &wanted).await;
+    let add = async |name: &str| {
+        stack.create(job(name, [timed("run", "bench", 86_400)])).await.expect("a valid job");
+        board.until(name, &wanted).await;
+        Ok(())
     };
-    rig::timed(futures::stream::iter(numbers).for_each_concurrent(32, add)).await;
+    each(prefix, count, add).await.map(drop)
 }
