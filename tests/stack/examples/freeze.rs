@@ -3,11 +3,12 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
+use base64::prelude::{BASE64_STANDARD, Engine};
 use clap::Parser;
 use serde_json::{Value, json};
 use stack::manifests::{Manifest, exec, job, pool, timed, worker};
 use stack::proxmox::{Call, Fault};
-use stack::{Stack, until};
+use stack::{FileStore, Stack, until};
 
 #[derive(Parser)]
 struct Args {
@@ -23,15 +24,32 @@ struct Args {
 async fn main() -> Result<()> {
     let args = Args::parse();
     let stack = Stack::start_own(&args.binary).await;
-    let controller = stack.install().await;
+    let store = stack.folder_store();
+    let (controller, _) = stack.install_with_access(Some(&store), |_| ()).await;
+    keep_busy(&stack).await;
+    controller.kill();
+
+    std::fs::create_dir_all(&args.out)?;
+    std::fs::write(args.out.join("world.json"), format!("{:#}\n", world(&stack, &store).await?))?;
+    Ok(std::fs::write(args.out.join("database.sql"), dump(&stack).await)?)
+}
+
+/// Leaves a job in each phase, and a VM in each state.
+async fn keep_busy(stack: &Stack) {
     let add = async |object: Value| stack.create(object).await.expect("a valid object");
     let reaches = async |name: &str, key: &str, value: &str| {
         until(name, async || (stack.job(name).await["status"][key] == value).then_some(())).await;
     };
     let nodes = json!([{"name": "pve2"}, {"name": "pve1", "template": {"vmid": 9001}}]);
-    add(pool("windows", 9100, 9100)).await;
-    add(pool("linux", 9200, 9203).with(json!({"warm": 1, "nodes": nodes, "readiness": {"until": "Address"}}))).await;
-    add(pool("slow", 9300, 9300)).await;
+    add(pool("windows", 9100, 9100).with(json!({"isolation": null}))).await;
+    let isolated = json!({"isolation": {"networks": [{"bridge": "vmbr9"}]}});
+    let warm = json!({"warm": 1, "nodes": nodes, "readiness": {"until": "Address"}});
+    add(pool("linux", 9200, 9203).with(isolated.clone()).with(warm)).await;
+    add(pool("slow", 9300, 9300).with(json!({"isolation": null}))).await;
+    add(pool("lab", 9400, 9405)
+        .with(isolated)
+        .with(json!({"guest": {"discStorage": "discs"}, "holds": {"maxSeconds": 2_592_000}})))
+    .await;
 
     let first = exec("static", "linux", "cat")
         .with(json!({"exec": {"stdin": "é", "skipRestOnExitCodes": [10]}, "timeoutSeconds": 60}));
@@ -44,24 +62,48 @@ async fn main() -> Result<()> {
     reaches("running", "phase", "Running").await;
     add(job("queued", [timed("run", "windows", 0)])).await;
     reaches("queued", "reason", "PoolExhausted").await;
+
+    let sample = stack.upload("default", b"a harmless sample").await.expect("an upload");
+    let files = json!({"inputs": [{"sample": true, "name": "s"}], "outputs": [{"name": "back", "path": "/disc/s"}]});
+    let identity =
+        json!({"analysisId": "0b5e7c1d-8a42-4f63-b9d0-7e3a1c6f2d85", "sample": {"name": "s", "sha256": sample}});
+    let filmed = || json!({"screenshots": {"everySeconds": 1}});
+    add(job("with-files", [timed("run", "lab", 0).with(files).with(filmed())]).with(identity)).await;
+    reaches("with-files", "phase", "Succeeded").await;
+    add(job("held", [exec("run", "lab", "exit 3").with(json!({"hold": {"seconds": 2_592_000}}))])).await;
+    reaches("held", "phase", "Failed").await;
+    add(job("filmed", [worker("work", "lab").with(filmed())])).await;
+    add(json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": "gone"}})).await;
+    stack.upload("gone", b"another tenant's sample").await.expect("an upload");
+    add(job("gone/past", [timed("run", "lab", 0)])).await;
+    reaches("gone/past", "phase", "Succeeded").await;
+    stack.delete_job("gone/past").await;
     until("the used VMs to go", async || {
-        (stack.proxmox.clones().len() == 3 && stack.pool("linux").await["status"]["warm"] == 1).then_some(())
+        (stack.proxmox.clones().len() == 5 && stack.pool("linux").await["status"]["warm"] == 1).then_some(())
     })
     .await;
 
+    let unavailable = || Fault::Refuse(503, "Service Unavailable".into());
     stack.proxmox.inject(Call::Destroy, Fault::Refuse(500, "got timeout".into()), usize::MAX);
-    stack.proxmox.inject_on(Call::Clone, 9300, Fault::Refuse(595, "No route to host".into()), usize::MAX);
+    stack.proxmox.inject_on(Call::Start, 9300, unavailable(), usize::MAX);
+    stack.proxmox.inject(Call::FileRead, unavailable(), usize::MAX);
     add(job("dirty", [timed("run", "linux", 0)])).await;
     reaches("dirty", "phase", "Succeeded").await;
     add(job("granted", [timed("run", "slow", 0)])).await;
-    reaches("granted", "phase", "Provisioning").await;
-    let states = "SELECT string_agg(vm_state, ' ' ORDER BY vm_state) = 'absent dirty pending ready ready ready' FROM vm_pool_leases";
+    let zeros = json!({"outputs": [{"name": "zeros", "path": "/dev/zero", "maxBytes": 5}]});
+    add(job("collecting", [timed("run", "lab", 2).with(zeros)])).await;
+    let is_busy = "
+        SELECT count(verdict) = 1 AND count(frames) = 1 AND EXISTS (SELECT FROM vm_pool_leases WHERE vmid = 9300 AND vm_state = 'starting')
+        FROM sandpool.stages";
     until("each state", async || {
-        sqlx::query_scalar::<_, bool>(states).fetch_one(&stack.db).await.ok().filter(|all| *all)
+        sqlx::query_scalar::<_, bool>(is_busy).fetch_one(&stack.db).await.ok().filter(|all| *all)
     })
     .await;
-    controller.kill();
+    reaches("collecting", "phase", "Running").await;
+}
 
+/// What Kubernetes, Proxmox and the file store have.
+async fn world(stack: &Stack, store: &FileStore) -> Result<Value> {
     let essentials = |object: &Value| {
         let metadata = json!({"name": object["metadata"]["name"], "uid": object["metadata"]["uid"]});
         json!({"apiVersion": object["apiVersion"], "kind": object["kind"], "metadata": metadata, "spec": object["spec"], "status": object["status"]})
@@ -69,18 +111,23 @@ async fn main() -> Result<()> {
     let mut objects: Vec<Value> =
         stack.pools().list(&Default::default()).await?.iter().map(|pool| essentials(&json!(pool))).collect();
     objects.extend(stack.all_jobs().await.iter().map(essentials));
-    let guests = stack
-        .proxmox
-        .clones()
-        .into_iter()
-        .map(|vm| json!({"vmid": vm.vmid, "node": vm.node, "running": vm.running, "config": vm.config}));
-    let world = json!({"objects": objects, "guests": Vec::from_iter(guests)});
+    let guests = stack.proxmox.clones().into_iter().map(
+        |vm| json!({"vmid": vm.vmid, "node": vm.node, "running": vm.running, "paused": vm.paused, "config": vm.config}),
+    );
+    let mut files = json!({});
+    for namespace in ["default", "gone"] {
+        for entry in store.folder.join(namespace).read_dir()? {
+            let entry = entry?;
+            files[format!("{namespace}/{}", entry.file_name().display())] =
+                BASE64_STANDARD.encode(std::fs::read(entry.path())?).into();
+        }
+    }
+    Ok(json!({"objects": objects, "guests": Vec::from_iter(guests), "files": files}))
+}
+
+async fn dump(stack: &Stack) -> String {
     let dump = stack.run("pg_dump", &["--no-owner", &stack.database_url], "").await.stdout;
-    let statements: Vec<&str> = dump
-        .lines()
-        .filter(|line| !line.is_empty() && !line.starts_with("--") && !line.contains("restrict "))
-        .collect();
-    std::fs::create_dir_all(&args.out)?;
-    std::fs::write(args.out.join("world.json"), format!("{world:#}\n"))?;
-    Ok(std::fs::write(args.out.join("database.sql"), statements.join("\n") + "\n")?)
+    let statements =
+        dump.lines().filter(|line| !line.is_empty() && !line.starts_with("--") && !line.contains("restrict "));
+    statements.map(|line| format!("{line}\n")).collect()
 }
