@@ -152,7 +152,7 @@ spec:
                       items:
                         properties:
                           archive:
-                            description: The path is a folder, to be packed with the guest's `tar`.
+                            description: The path is a folder, to be packed as a tar archive.
                             type: boolean
                           maxBytes:
                             description: 'A longer file is cut, and marked as `truncated`. Default: 64 MiB. The store''s own limit also applies.'
@@ -168,7 +168,7 @@ spec:
                             description: The stage does not fail for want of it.
                             type: boolean
                           path:
-                            description: 'Where it is in the guest: absolute, or relative to the pool''s `guest.workDir`.'
+                            description: 'Where it is in the guest: absolute, or relative to the pool''s `guest.workDir`. A pattern, with `*`, `?` or `[…]`, gives a tar archive of what matches.'
                             maxLength: 1024
                             minLength: 1
                             type: string
@@ -179,7 +179,7 @@ spec:
                       maxItems: 32
                       type: array
                     outputsTimeoutSeconds:
-                      description: 'How long reading them may take. Default: 300.'
+                      description: 'For how long the guest may be asked for them. Outages and waits for a turn do not count. Default: 300.'
                       format: int32
                       maximum: 86400.0
                       minimum: 1.0

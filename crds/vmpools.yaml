@@ -140,7 +140,7 @@ spec:
                     type: integer
                 type: object
               isolation:
-                description: 'What a VM may be connected to. One that breaks this is never started or handed out, and is stopped if it runs. Default: no check.'
+                description: 'What a VM may be connected to. One that breaks this is never started or handed out, and is stopped if it runs. Default: no network card, and no way to the host.'
                 nullable: true
                 properties:
                   allow:

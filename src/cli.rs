@@ -1,5 +1,6 @@
 //! The command line: a file per command.
 
+mod adopt;
 mod check;
 mod console;
 mod controller;
@@ -16,12 +17,14 @@ mod manifest;
 mod options;
 mod plan;
 mod release;
+mod results;
 mod review;
 mod run;
 mod screenshot;
 mod shell;
 mod size;
 mod status;
+mod stop;
 mod submit;
 mod terminal;
 mod transfer;
@@ -64,12 +67,14 @@ enum Command {
     Hold(hold::Arguments),
     Status(status::Arguments),
     Why(why::Arguments),
+    Stop(stop::Arguments),
     Release(release::Arguments),
     History(history::Arguments),
     Size(size::Arguments),
     Check(check::Arguments),
     Plan(plan::Arguments),
     Import(import::Arguments),
+    Adopt(adopt::Arguments),
     Doctor(doctor::Arguments),
     Controller(controller::Arguments),
     /// Print the CustomResourceDefinitions
@@ -107,12 +112,14 @@ pub async fn main() -> ExitCode {
         Command::Upload(arguments) => upload::run(arguments, cluster).await,
         Command::Status(arguments) => status::run(arguments, cluster).await,
         Command::Why(arguments) => why::run(arguments, cluster).await,
+        Command::Stop(arguments) => stop::run(arguments, cluster).await,
         Command::Release(arguments) => release::run(arguments, cluster).await,
         Command::History(arguments) => history::run(arguments, cluster).await,
         Command::Size(arguments) => size::run(arguments, cluster).await,
         Command::Check(arguments) => check::run(arguments),
         Command::Plan(arguments) => plan::run(arguments, cluster).await,
         Command::Import(arguments) => import::run(arguments, cluster),
+        Command::Adopt(arguments) => adopt::run(arguments, cluster).await,
         Command::Doctor(arguments) => doctor::run(arguments, cluster).await,
         Command::Controller(arguments) => controller::run(arguments, cluster).await,
         Command::Watchdog => family::watch().await,

@@ -55,7 +55,10 @@ fn agent(reply: &[u8]) {
         assert_fit_for_a_log(&why);
     }
     match files::read_report(reply, 1000) {
-        Ok((bytes, sha256)) => assert!(bytes <= 1000 && is_sha256(&sha256)),
+        Ok(files::Snapshot { bytes, sha256, complaints }) => {
+            assert!(bytes <= 1000 && is_sha256(&sha256));
+            assert_fit_for_a_log(&complaints.unwrap_or_default());
+        }
         Err(why) => assert_fit_for_a_log(&why),
     }
 }

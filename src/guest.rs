@@ -1,12 +1,13 @@
 //! Work inside one VM that is proven to be ours. Whatever comes back is from a guest that may run malware.
 
+mod calls;
 pub mod command;
 pub mod disc;
 pub mod files;
 pub mod screen;
 mod script;
 
-pub use script::Unfit;
+pub use calls::Unfit;
 
 use crate::fleet::budget::{Budget, Turn};
 use crate::fleet::ownership::Own;
@@ -26,12 +27,14 @@ pub struct Guest<'a> {
     vm: &'a Vm,
     marker: &'a Marker,
     proven_at: Mutex<Instant>,
+    pub clock: calls::Clock,
 }
 
 impl<'a> Guest<'a> {
     /// `own` has only just been read.
     pub fn new(client: &'a Client, budget: &'a Budget, own: &'a Own) -> Self {
-        Self { client, budget, vm: &own.vm, marker: &own.marker, proven_at: Mutex::new(Instant::now()) }
+        let (proven_at, clock) = (Mutex::new(Instant::now()), calls::Clock::default());
+        Self { client, budget, vm: &own.vm, marker: &own.marker, proven_at, clock }
     }
 
     /// The right to make one call that changes something in the guest. The wait for it can be long.

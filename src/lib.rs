@@ -14,6 +14,7 @@ mod http;
 mod kubernetes;
 mod library;
 mod model;
+mod namespaces;
 mod objects;
 mod proxmox;
 mod runtime;

@@ -2,14 +2,14 @@
 //!
 //! A file's row is written before its content and removed after it, so no content is ever forgotten.
 
+mod uploads;
+
 use crate::objects::{self, Bucket, Chunks};
-use crate::store::{self, files::Catalogue};
+use crate::store;
+use crate::store::files::{Catalogue, Use};
 use std::ops::Range;
 use std::sync::Arc;
-use tokio::sync::Semaphore;
-
-/// Bounds the memory that uploads take.
-const UPLOADS: usize = 6;
+use uploads::Uploads;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -28,49 +28,67 @@ pub struct Library {
     pub bucket: Option<Bucket>,
     pub max_bytes: u64,
     catalogue: Catalogue,
-    uploads: Arc<Semaphore>,
+    uploads: Arc<Uploads>,
 }
 
 impl Library {
     pub fn new(bucket: Option<Bucket>, catalogue: Catalogue, max_bytes: u64) -> Self {
-        Self { bucket, max_bytes, catalogue, uploads: Arc::new(Semaphore::new(UPLOADS)) }
+        Self { bucket, max_bytes, catalogue, uploads: Arc::default() }
     }
 
     fn bucket(&self) -> Result<&Bucket, Error> {
         self.bucket.as_ref().ok_or(Error::NotConfigured)
     }
 
-    pub async fn put(&self, namespace: &str, sha256: &str, chunks: Chunks) -> Result<u64, Error> {
+    /// Stores a user's file, which may come at any pace.
+    pub async fn upload(&self, namespace: &str, sha256: &str, chunks: Chunks) -> Result<u64, Error> {
+        self.bucket()?;
+        let (turn, chunks) = self.uploads.of_user(namespace, chunks, self.max_bytes).await?;
+        self.put(namespace, sha256, chunks, turn).await
+    }
+
+    /// Stores what the controller has at hand.
+    pub async fn put_evidence(&self, namespace: &str, sha256: &str, chunks: Chunks) -> Result<u64, Error> {
+        self.put(namespace, sha256, chunks, self.uploads.of_evidence().await).await
+    }
+
+    pub async fn put_bytes(&self, namespace: &str, content: Vec<u8>) -> Result<String, Error> {
+        let sha256 = crate::model::digest::sha256(&content);
+        self.put_evidence(namespace, &sha256, Box::pin(futures::stream::iter([Ok(content.into())]))).await?;
+        Ok(sha256)
+    }
+
+    async fn put(&self, namespace: &str, sha256: &str, chunks: Chunks, turn: uploads::Turn) -> Result<u64, Error> {
         let (this, namespace, sha256) = (self.clone(), namespace.to_owned(), sha256.to_owned());
         // In a task of its own, which cleans up after itself even if the caller goes away.
         let put = tokio::spawn(async move {
-            let (bucket, _turn) = (this.bucket()?, this.uploads.acquire().await);
-            this.note(&namespace, &sha256, None).await?;
+            let (bucket, _turn) = (this.bucket()?, turn);
+            this.note(&namespace, &sha256, Use::BeganToSend).await?;
             let bytes = bucket.put(&namespace, &sha256, chunks, this.max_bytes).await?;
-            this.note(&namespace, &sha256, Some(bytes)).await?;
+            this.note(&namespace, &sha256, Use::Sent(bytes)).await?;
             Ok(bytes)
         });
         put.await.map_err(|error| objects::Error::Unavailable(error.to_string()))?
     }
 
-    pub async fn put_bytes(&self, namespace: &str, content: Vec<u8>) -> Result<String, Error> {
-        let sha256 = crate::model::digest::sha256(&content);
-        self.put(namespace, &sha256, Box::pin(futures::stream::iter([Ok(content.into())]))).await?;
-        Ok(sha256)
+    async fn note(&self, namespace: &str, sha256: &str, how: Use) -> Result<(), Error> {
+        self.catalogue.note(namespace, sha256, how).await?.then_some(()).ok_or(Error::BeingRemoved)
     }
 
-    async fn note(&self, namespace: &str, sha256: &str, bytes: Option<u64>) -> Result<(), Error> {
-        self.catalogue.note(namespace, sha256, bytes).await?.then_some(()).ok_or(Error::BeingRemoved)
-    }
-
+    /// To a namespace, the file of an earlier one of its name is missing. Every read begins with this.
     pub async fn size(&self, namespace: &str, sha256: &str) -> Result<u64, Error> {
-        Ok(self.bucket()?.size(namespace, sha256).await?)
+        let bytes = self.bucket()?.size(namespace, sha256).await?;
+        if self.catalogue.is_inherited(namespace, sha256).await? {
+            Err(objects::Error::Missing.into())
+        } else {
+            Ok(bytes)
+        }
     }
 
     /// The size of a file that someone is about to use, and which is therefore kept for another day.
     pub async fn reserve(&self, namespace: &str, sha256: &str) -> Result<u64, Error> {
         let bytes = self.size(namespace, sha256).await?;
-        self.note(namespace, sha256, Some(bytes)).await?;
+        self.note(namespace, sha256, Use::Found(bytes)).await?;
         Ok(bytes)
     }
 

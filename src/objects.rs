@@ -175,7 +175,7 @@ fn about_the_store(error: Error) -> Error {
     if matches!(error, Error::Missing) { unavailable("its bucket or folder does not exist") } else { error }
 }
 
-fn with_deadlines(chunks: Chunks) -> Chunks {
+pub fn with_deadlines(chunks: Chunks) -> Chunks {
     let next = async |mut chunks: Chunks| {
         let chunk = timeout(DEADLINE, chunks.next()).await?;
         io::Result::Ok(Option::transpose(chunk)?.map(|chunk| (chunk, chunks)))

@@ -18,7 +18,7 @@ mod tls;
 
 pub use cause::Cause;
 pub use credentials::Credentials;
-pub use error::{Error, Fate, Result, brief};
+pub use error::{Error, Fate, Result};
 pub use tail::text_tail;
 
 use reqwest::{Method, RequestBuilder, Response, StatusCode, Url};

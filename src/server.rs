@@ -7,6 +7,7 @@ use crate::http::certificate::{Issuer, Keeper, Registration};
 use crate::http::probes::{self, Progress};
 use crate::http::webhook::Webhook;
 use crate::library::Library;
+use crate::namespaces::Namespaces;
 use crate::objects::Bucket;
 use crate::runtime::leadership::{Election, Reach};
 use crate::runtime::metrics::Metrics;
@@ -69,6 +70,7 @@ pub async fn run(settings: Settings, kube: kube::Client, namespace: String, data
         metrics: metrics.clone(),
         reach,
         library: library.clone(),
+        namespaces: Namespaces::new(kube.clone(), database.bindings()),
         commands: Arc::default(),
         secrets: Arc::default(),
         namespace: namespace.clone(),
@@ -99,9 +101,9 @@ pub async fn run(settings: Settings, kube: kube::Client, namespace: String, data
         let Some(service) = settings.api_service else { return Ok(()) };
         let (listener, kube, progress) = (listen(settings.api_addr, "--api-addr")?, kube.clone(), progress.clone());
         let connections = Arc::new(Connections::new(kube.clone(), &namespace, resync, metrics.clone(), Arc::default()));
-        let routes =
-            Access { library, connections, reader: database.lazy_reader(), outsider: database.outsider(), metrics }
-                .routes();
+        let (reader, outsider) = (database.lazy_reader(), database.outsider());
+        let namespaces = Namespaces::new(kube.clone(), database.bindings());
+        let routes = Access { library, namespaces, connections, reader, outsider, metrics }.routes();
         let (callers, unwatched) = (Arc::new(Callers::default()), SetOnce::new());
         let keeper = Keeper::new(&kube, &namespace, Registration::ApiService(service), settings.certificates, resync)
             .admitting(callers.clone());

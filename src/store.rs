@@ -31,6 +31,8 @@ pub mod files;
 pub mod history;
 mod holds;
 pub mod leader;
+pub mod namespaces;
+mod outputs;
 pub mod pools;
 pub mod reaping;
 pub mod reservations;
@@ -46,7 +48,7 @@ use change::Change;
 use futures::TryStreamExt;
 use serde::de::DeserializeOwned;
 use sqlx::Connection;
-use sqlx::postgres::{PgArguments, PgConnectOptions, PgPoolOptions};
+use sqlx::postgres::{PgArguments, PgConnectOptions, PgPoolOptions, PgSslMode};
 use sqlx::{ConnectOptions, PgConnection, PgExecutor, PgPool, Postgres, Row, types::Json};
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -88,6 +90,9 @@ impl Database {
         }
         let options: PgConnectOptions =
             url.parse().map_err(|e| format!("the database URL is invalid ({e}); {cure}"))?;
+        let has_authority = url.contains("sslrootcert=") || std::env::var_os("PGSSLROOTCERT").is_some();
+        let mode = ssl_mode(options.get_ssl_mode(), PgConnectOptions::new().get_ssl_mode(), has_authority);
+        let options = options.ssl_mode(mode);
         // PgBouncer refuses a client that sets extra_float_digits, and its default is exact.
         Ok(Self(options.extra_float_digits(None).application_name("sandpool").disable_statement_logging()))
     }
@@ -148,6 +153,16 @@ impl Database {
             .test_before_acquire(epoch.is_none())
             .after_connect(move |connection, _| Box::pin(configure(connection, epoch)));
         options.connect_lazy_with(self.0.clone())
+    }
+}
+
+/// A URL cannot turn off the check that `PGSSLMODE` asks for. As in libpq, `require` checks a CA that it is given.
+fn ssl_mode(of_url: PgSslMode, of_environment: PgSslMode, has_authority: bool) -> PgSslMode {
+    match (of_url, of_environment) {
+        (PgSslMode::VerifyFull, _) | (_, PgSslMode::VerifyFull) => PgSslMode::VerifyFull,
+        (_, PgSslMode::VerifyCa) => PgSslMode::VerifyCa,
+        (PgSslMode::Require, _) if has_authority => PgSslMode::VerifyCa,
+        _ => of_url,
     }
 }
 

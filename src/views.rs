@@ -3,6 +3,7 @@
 pub mod actions;
 pub mod changes;
 pub mod fleet;
+pub mod gaps;
 pub mod holding;
 pub mod search;
 pub mod sizing;

@@ -41,10 +41,10 @@ pub struct OutputFile {
     /// A DNS label, unique within the stage. `stdout`, `stderr` and `screenshots` are taken.
     #[schemars(length(max = 63), regex(pattern = DNS_LABEL))]
     pub name: String,
-    /// Where it is in the guest: absolute, or relative to the pool's `guest.workDir`.
+    /// Where it is in the guest: absolute, or relative to the pool's `guest.workDir`. A pattern, with `*`, `?` or `[…]`, gives a tar archive of what matches.
     #[schemars(length(min = 1, max = 1024))]
     pub path: String,
-    /// The path is a folder, to be packed with the guest's `tar`.
+    /// The path is a folder, to be packed as a tar archive.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub archive: bool,
     /// The stage does not fail for want of it.
@@ -65,8 +65,17 @@ pub struct File {
     pub sha256: String,
     /// Of what is stored.
     pub bytes: i64,
-    /// The file was longer in the guest.
+    /// It is not whole. It was cut at its limit, unless `incomplete` gives another cause.
     pub truncated: bool,
+    /// What it lacks, or may lack, and why.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub incomplete: Option<String>,
+}
+
+impl File {
+    pub fn marked_incomplete(self, why: Option<String>) -> Self {
+        Self { truncated: self.truncated || why.is_some(), incomplete: why.or(self.incomplete), ..self }
+    }
 }
 
 #[derive(JsonSchema, Serialize, Deserialize, Clone, Debug, PartialEq)]

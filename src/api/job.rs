@@ -14,6 +14,10 @@ pub const HEARTBEAT: &str = "sandpool.dev/heartbeat";
 /// The controller sets this on a job whose worker has gone silent, to learn whether a heartbeat could be written.
 pub const SILENT: &str = "sandpool.dev/silent";
 const UUID: &str = "^[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}$";
+/// This counts only the characters of the long texts. `model::room` has the exact rule.
+const FITS: &str = "self.map(s, (has(s.inputs) ? s.inputs.map(i, has(i.text) ? size(i.text) : 0).sum() : 0) \
+    + (has(s.outputs) ? s.outputs.map(o, size(o.path)).sum() : 0) \
+    + (has(s.exec) ? s.exec.command.map(w, size(w)).sum() + (has(s.exec.stdin) ? size(s.exec.stdin) : 0) : 0)).sum() <= 819200";
 
 /// The annotation that ends a stage.
 pub fn finish_annotation(stage: &str) -> String {
@@ -81,7 +85,7 @@ pub struct AnalysisJobSpec {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 1, max = i32::MAX))]
     pub queue_timeout_seconds: Option<i32>,
-    /// Delete the job this long after it finished. Default: keep it. Under GitOps, set `analysisId` too, or the re-created job runs again.
+    /// Delete the job this long after it finished. Default: keep it. Under GitOps it applies only with an `analysisId`, since the job would be made and run again.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 0, max = i32::MAX))]
     pub ttl_seconds_after_finished: Option<i32>,
@@ -89,7 +93,8 @@ pub struct AnalysisJobSpec {
     #[schemars(length(min = 1, max = 16))]
     #[x_kube(
         validation = Rule::new("self.all(a, self.exists_one(b, b.name == a.name))").message("stage names must be unique"),
-        validation = Rule::new("self == oldSelf").message("stages is immutable; create another job")
+        validation = Rule::new("self == oldSelf").message("stages is immutable; create another job"),
+        validation = Rule::new(FITS).message("the stages are larger than 800 KiB; upload long texts, and name them by sha256")
     )]
     pub stages: Vec<Stage>,
 }
@@ -157,7 +162,7 @@ pub struct Stage {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 32))]
     pub outputs: Vec<OutputFile>,
-    /// How long reading them may take. Default: 300.
+    /// For how long the guest may be asked for them. Outages and waits for a turn do not count. Default: 300.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 1, max = 86_400))]
     pub outputs_timeout_seconds: Option<i32>,
@@ -245,6 +250,9 @@ pub struct AnalysisJobStatus {
     /// The node of that VM.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub node: Option<String>,
+    /// Why `ttlSecondsAfterFinished` is not applied.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ttl_message: Option<String>,
     /// One entry per stage of the spec, in order.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub stages: Vec<StageStatus>,
@@ -345,6 +353,6 @@ pub struct Output {
     pub stdout: String,
     /// The last 4 KiB of standard error, as UTF-8.
     pub stderr: String,
-    /// Either stream was longer.
+    /// This may not be all that was printed.
     pub truncated: bool,
 }

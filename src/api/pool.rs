@@ -87,7 +87,7 @@ pub struct VmPoolSpec {
     /// What sandpool may count on inside the guests.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub guest: Option<GuestSettings>,
-    /// What a VM may be connected to. One that breaks this is never started or handed out, and is stopped if it runs. Default: no check.
+    /// What a VM may be connected to. One that breaks this is never started or handed out, and is stopped if it runs. Default: no network card, and no way to the host.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub isolation: Option<Isolation>,
     /// Lets jobs have their VMs held after a stage, unplugged and paused. Default: no holds.

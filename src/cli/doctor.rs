@@ -95,6 +95,9 @@ pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
             let jobs = options::list(Api::all(kube.clone()), ListParams::default()).await.unwrap_or_default();
             missing_pools(&jobs, &pools).into_iter().for_each(|problem| findings.add("fault", "jobs", problem));
             let has_store = features::check_access(&access, &pools, &mut findings).await;
+            if has_store {
+                features::check_file_policy(&kube, &mut findings).await;
+            }
             if pools.is_empty() {
                 findings.add(
                     "warning",

@@ -1,9 +1,10 @@
 //! `sandpool import`
 
-use super::manifest::{Rules, read_text};
+use super::manifest::{Rules, read_lossily};
 use super::options::Cluster;
 use super::review::Review;
-use super::terminal::{note, print_data};
+use super::terminal::{note, print_data, to_yaml};
+use crate::api::containment::Network;
 use anyhow::{Context, Result, bail};
 use serde_json::{Value, json};
 use std::path::PathBuf;
@@ -13,13 +14,19 @@ use std::path::PathBuf;
 #[command(after_help = "Prints the pools on stdout and the next steps on stderr, and never a secret.
 
 Example:
-  sandpool import /opt/sandgnat/.env > pools.yaml")]
+  sandpool import /opt/sandgnat/.env --bridge vmbr9 > pools.yaml")]
 pub struct Arguments {
     /// SandGNAT's .env, or - for standard input
     file: PathBuf,
     /// The sources are ordinary VMs, not templates, so clone them from SandGNAT's snapshots
     #[arg(long)]
     snapshots: bool,
+    /// The bridge that the templates' network cards are on. Without it, the pools allow no card
+    #[arg(long)]
+    bridge: Option<String>,
+    /// The VLAN tag that those cards have
+    #[arg(long, requires = "bridge", value_parser = clap::value_parser!(i32).range(1..=4094))]
+    vlan: Option<i32>,
     /// The format of the pools
     #[arg(long, short, value_parser = ["yaml", "json"], default_value = "yaml")]
     output: String,
@@ -45,6 +52,9 @@ impl Env {
             bail!("line {number}: {name} refers to another variable; write its value there");
         }
         match dotenvy::from_read_iter(line.as_bytes()).next() {
+            Some(Ok((_, value))) if value.contains('\u{fffd}') => {
+                bail!("line {number}: {name} is not UTF-8; save the file as UTF-8")
+            }
             Some(Ok((key, value))) if key == name => {
                 Ok(Some(value.trim().to_owned()).filter(|value| !value.is_empty()))
             }
@@ -62,22 +72,31 @@ impl Env {
 
 pub fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
     let in_file = || arguments.file.display().to_string();
-    let env = Env(read_text(&arguments.file).with_context(in_file)?.replace("\r\n", "\n").replace('\r', "\n"));
-    let pools = pools(&env, arguments.snapshots).with_context(in_file)?;
+    let env = Env(read_lossily(&arguments.file).with_context(in_file)?.0.replace("\r\n", "\n").replace('\r', "\n"));
+    let network = arguments.bridge.clone().map(|bridge| Network { bridge, vlan: arguments.vlan });
+    let defaults = pools(&Env(String::new()), arguments.snapshots, network.as_ref()).ok();
+    let defaults =
+        defaults.context("--bridge is not the name of a bridge; give one such as vmbr9, and its tag with --vlan")?;
+    let pools = pools(&env, arguments.snapshots, network.as_ref()).with_context(in_file)?;
     let steps = next_steps(&env, cluster.namespace.as_deref().unwrap_or("sandpool"), arguments.snapshots)
         .with_context(in_file)?;
-    if pools == self::pools(&Env(String::new()), arguments.snapshots)? {
+    if pools == defaults {
         note("The file changes none of SandGNAT's pool settings, so these are its defaults.\n");
     }
     print_data(&match &*arguments.output {
         "json" => serde_json::to_string_pretty(&json!({"apiVersion": "v1", "kind": "List", "items": pools}))?,
-        _ => serde_saphyr::to_string_multiple(&pools)?,
+        _ => pools.iter().map(to_yaml).collect::<Result<Vec<_>>>()?.join("---\n"),
     })?;
     note(&steps);
+    if network.is_none() {
+        note(
+            "\nThese pools allow no network card, and stall if their templates have one. To name its bridge,\nimport again with --bridge.",
+        );
+    }
     Ok(())
 }
 
-fn pools(env: &Env, snapshots: bool) -> Result<Vec<Value>> {
+fn pools(env: &Env, snapshots: bool, network: Option<&Network>) -> Result<Vec<Value>> {
     let (mut pools, mut review, mut rules) = (Vec::new(), Review::default(), Rules::new());
     for (name, of_range, of_source, first, template, window, name_prefix) in [
         ("windows", "", "PROXMOX_", 9100, 9000, 1800, "sandgnat"),
@@ -97,6 +116,9 @@ fn pools(env: &Env, snapshots: bool) -> Result<Vec<Value>> {
         if snapshots {
             spec["template"]["snapshot"] =
                 json!(env.text(&format!("{of_source}CLEAN_SNAPSHOT"))?.unwrap_or("clean".into()));
+        }
+        if let Some(network) = network {
+            spec["isolation"] = json!({"networks": [network]});
         }
         if let Some(node) = env.text("PROXMOX_NODE")? {
             spec["nodes"] = json!([{"name": node}]);

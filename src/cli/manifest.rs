@@ -13,12 +13,21 @@ const LARGEST_FILE: u64 = 16 << 20;
 
 /// `-` is standard input.
 pub fn read_text(path: &Path) -> Result<String> {
+    let (text, has_errors) = read_lossily(path)?;
+    let line = || text.split('\u{fffd}').next().unwrap_or_default().matches('\n').count() + 1;
+    ensure!(!has_errors, "line {} is not UTF-8, but perhaps Latin-1 or Windows-1252; save the file as UTF-8", line());
+    Ok(text)
+}
+
+/// Also returns whether any bytes had to be replaced with U+FFFD.
+pub fn read_lossily(path: &Path) -> Result<(String, bool)> {
     let mut bytes = Vec::new();
     let source: Box<dyn Read> =
         if path == "-" { Box::new(std::io::stdin()) } else { Box::new(std::fs::File::open(path)?) };
     source.take(LARGEST_FILE + 1).read_to_end(&mut bytes)?;
     ensure!(bytes.len() as u64 <= LARGEST_FILE, "it is larger than 16 MiB; split it");
-    Ok(encoding_rs::UTF_8.decode(&bytes).0.into_owned())
+    let (text, _, has_errors) = encoding_rs::UTF_8.decode(&bytes);
+    Ok((text.into_owned(), has_errors))
 }
 
 /// The objects in YAML or JSON text, with each List unpacked.

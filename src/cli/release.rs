@@ -6,15 +6,16 @@ use super::terminal::{self, Output, counted, note};
 use crate::api::containment::hold_annotation;
 use crate::api::job::{AnalysisJob, finish_annotation};
 use crate::kubernetes::{annotate, code};
+use crate::views::actions::unread_outputs;
 use crate::views::fleet::{Holding, holdings};
 use anyhow::{Result, bail, ensure};
 use kube::{Api, ResourceExt};
 
-/// End leases and holds by hand: their VMs are destroyed, and jobs that were using them fail
+/// End leases and holds at once: their VMs are destroyed unread, and jobs that were using them fail
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("which").required(true))]
 #[command(
-    after_help = "Examples:\n  sandpool release invoice-exe\n  sandpool release --vmid 9103\n  sandpool release --pool windows --dry-run"
+    after_help = "To end a stage and keep its evidence, use sandpool stop.\n\nExamples:\n  sandpool release invoice-exe\n  sandpool release --vmid 9103\n  sandpool release --pool windows --dry-run"
 )]
 pub struct Arguments {
     /// The leases of this job
@@ -74,6 +75,7 @@ pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
     if !others.is_empty() {
         effect += &format!(", and end {} taken through SQL, whose VMs stay", counted(others.len(), "lease"));
     }
+    jobs.iter().for_each(tell_of_loss);
     if arguments.dry_run {
         note(&format!("This would fail {effect}."));
         return Ok(());
@@ -85,16 +87,10 @@ pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
     }
     let mut failures = 0;
     for job in &jobs {
-        // The annotation names the stage that was shown, so a job that has moved on meanwhile is spared.
         let stage = job.status.as_ref().and_then(|status| status.stage.as_deref()).unwrap_or_default();
         let api = Api::<AnalysisJob>::namespaced(kube.clone(), &job.namespace().unwrap_or_default());
         match annotate(&api, job, &finish_annotation(stage), "released").await {
-            Ok(now)
-                if now.is_finished()
-                    || now.status.as_ref().and_then(|status| status.stage.as_deref()) != Some(stage) =>
-            {
-                note(&format!("{}: stage {stage} had already ended", job.name_any()));
-            }
+            Ok(now) if now.is_finished() => note(&format!("{}: had already finished", job.name_any())),
             Ok(_) => note(&format!("{}: released", job.name_any())),
             Err(error) if code(&error) == Some(404) => note(&format!("{}: already deleted", job.name_any())),
             Err(error) => {
@@ -123,4 +119,14 @@ pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
         bail!("{} could not be released", counted(failures, "holder"));
     }
     Ok(())
+}
+
+fn tell_of_loss(job: &AnalysisJob) {
+    let (name, namespace, unread) = (job.name_any(), job.namespace().unwrap_or_default(), unread_outputs(job));
+    if !unread.is_empty() {
+        let unread = unread.join(", ");
+        note(&format!(
+            "{name}: the evidence in its VM would be lost ({unread}). To keep it: sandpool -n {namespace} stop {name}"
+        ));
+    }
 }

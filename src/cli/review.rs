@@ -176,7 +176,7 @@ fn judge_job(spec: &AnalysisJobSpec, pools: &HashMap<String, &VmPoolSpec>) -> Ve
     let pool_named = |name: &str| pools.get(name).copied();
     let mut findings = Vec::from_iter(lints::of_job(spec, pool_named).into_iter().map(|lint| ("warning", lint)));
     if spec.ttl_seconds_after_finished.is_some() && spec.analysis_id.is_none() {
-        let message = "has a TTL but no analysisId, so GitOps would create it again and run the sample again; set spec.analysisId";
+        let message = "has a TTL but no analysisId: under GitOps it would run again, so there the TTL is not applied; set spec.analysisId";
         findings.push(("warning", message.into()));
     }
     for stage in spec.stages.iter().filter(|stage| !pools.is_empty() && !pools.contains_key(&stage.pool)) {

@@ -1,8 +1,8 @@
 //! `sandpool submit`
 
-use super::get;
 use super::manifest::{Rules, objects, read_text};
 use super::options::{self, Cluster, object_name};
+use super::results;
 use super::terminal::{Output, cell, counted, note, table};
 use super::transfer::{self, Local};
 use crate::api::containment::{Hold, HoldWhen};
@@ -10,7 +10,7 @@ use crate::api::job::{AnalysisJob, Phase};
 use crate::api::profile::AnalysisProfile;
 use crate::kubernetes::access::Access;
 use crate::kubernetes::{WATCH_SECONDS, call, code};
-use crate::model::files::safe_name;
+use crate::views::gaps;
 use crate::views::submission::{BATCH, Method};
 use anyhow::{Context, Result, bail, ensure};
 use futures::StreamExt;
@@ -56,7 +56,7 @@ pub struct Arguments {
     /// Wait until the jobs have finished
     #[arg(long, short)]
     wait: bool,
-    /// Wait, and download the outputs as DIR/SAMPLE/STAGE/NAME
+    /// Wait, and download the outputs as DIR/SAMPLE/STAGE/NAME, or as DIR/JOB/STAGE/NAME if DIR/SAMPLE is taken
     #[arg(long, value_name = "DIR")]
     output_dir: Option<PathBuf>,
     /// Save one JOB.zip for each job instead, with the password "infected"
@@ -80,6 +80,10 @@ struct Submitted {
     message: Option<String>,
     replayed: bool,
     outputs: usize,
+    /// The outputs that are not whole.
+    gaps: Vec<String>,
+    /// Where the outputs have been saved.
+    folder: Option<String>,
 }
 
 pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
@@ -102,7 +106,7 @@ pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
     ensure!(!paths.is_empty(), "there are no files there");
 
     let (api, batch) = (Api::<AnalysisJob>::default_namespaced(kube), uuid::Uuid::new_v4().to_string());
-    let mut results = Vec::new();
+    let mut jobs = Vec::new();
     for path in &paths {
         let submit = async {
             let file = Local::read(path)?;
@@ -113,19 +117,19 @@ pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
         };
         match submit.await {
             // What is wrong with the installation or the rights is wrong for every file.
-            Err(error) if results.is_empty() && (paths.len() == 1 || code(&error).is_some_and(|code| code != 400)) => {
+            Err(error) if jobs.is_empty() && (paths.len() == 1 || code(&error).is_some_and(|code| code != 400)) => {
                 return Err(error);
             }
-            result => results.push(result),
+            result => jobs.push(result),
         }
     }
     if arguments.wait || arguments.output_dir.is_some() {
-        wait(api, &batch, results.iter_mut().flatten().collect()).await;
+        wait(api, &batch, jobs.iter_mut().flatten().collect()).await;
+        jobs.iter().flatten().for_each(results::tell_of_gaps);
     }
-    let mut summary: Vec<Submitted> =
-        paths.iter().zip(&results).map(|(path, result)| summarise(path, result)).collect();
+    let mut summary: Vec<Submitted> = paths.iter().zip(&jobs).map(|(path, result)| summarise(path, result)).collect();
     if let Some(folder) = &arguments.output_dir {
-        download(&access, &results, &mut summary, folder, arguments.zip).await;
+        download(&access, &jobs, &mut summary, folder, arguments.zip).await;
     }
     arguments.output.print(&summary, || table(["FILE", "JOB", "RESULT", "OUTPUTS", ""], summary.iter().map(row)))?;
     let failures = summary.iter().filter(|submitted| submitted.phase == Some(Phase::Failed)).count();
@@ -225,43 +229,44 @@ fn summarise(path: &Path, result: &Result<AnalysisJob>) -> Submitted {
         reason: status.reason,
         message: result.as_ref().err().map(|error| format!("{error:#}")).or(status.message),
         replayed: status.stages.iter().any(|stage| stage.replayed),
-        outputs: job.map_or(0, |job| get::evidence(job).len()),
+        outputs: job.map_or(0, |job| results::evidence(job).len()),
+        gaps: job.map(gaps::of).unwrap_or_default(),
+        folder: None,
     }
 }
 
 fn row(submitted: &Submitted) -> [String; 5] {
     let result =
         submitted.reason.clone().or(submitted.phase.map(|phase| format!("{phase:?}"))).unwrap_or("Submitted".into());
-    let remark = submitted.message.clone().or(submitted.replayed.then(|| "from an earlier run".into()));
+    let remarks = [
+        submitted.message.clone().or(submitted.replayed.then(|| "from an earlier run".into())),
+        Some(submitted.gaps.len())
+            .filter(|gaps| *gaps > 0)
+            .map(|gaps| format!("{} missing or not whole", counted(gaps, "output"))),
+        submitted.folder.as_ref().map(|folder| format!("saved in {folder}")),
+    ];
     [
         submitted.path.clone(),
         cell(submitted.job.as_ref()),
         result,
         submitted.outputs.to_string(),
-        remark.unwrap_or_default(),
+        Vec::from_iter(remarks.into_iter().flatten()).join("; "),
     ]
 }
 
-async fn download(
-    access: &Access,
-    results: &[Result<AnalysisJob>],
-    summary: &mut [Submitted],
-    folder: &Path,
-    zip: bool,
-) {
-    let mut taken = HashSet::new();
+async fn download(access: &Access, jobs: &[Result<AnalysisJob>], summary: &mut [Submitted], parent: &Path, zip: bool) {
     for (job, submitted) in
-        results.iter().zip(summary).filter_map(|(job, submitted)| Some((job.as_ref().ok()?, submitted)))
+        jobs.iter().zip(summary).filter_map(|(job, submitted)| Some((job.as_ref().ok()?, submitted)))
     {
-        get::tell_of_gaps(job);
-        let name = safe_name(job.spec.sample.as_ref().and_then(|sample| sample.name.as_deref()).unwrap_or_default());
-        let name = if taken.insert(name.to_lowercase()) { name } else { job.name_any() };
         let save = async {
-            let folder = if zip { folder.into() } else { get::subfolder(folder, &name)? };
-            get::save(access, job, &get::evidence(job), &folder, zip).await
+            let folder = if zip { parent.into() } else { results::folder_for(job, parent)? };
+            anyhow::Ok((results::save(access, job, &results::evidence(job), &folder, zip).await?, folder))
         };
         match save.await {
-            Ok(saved) => saved.iter().for_each(|path| note(&format!("Saved {}", path.display()))),
+            Ok((saved, folder)) => {
+                saved.iter().for_each(|path| note(&format!("Saved {}", path.display())));
+                submitted.folder = Some(folder.display().to_string());
+            }
             Err(error) => (submitted.phase, submitted.message) = (Some(Phase::Failed), Some(format!("{error:#}"))),
         }
     }

@@ -3,7 +3,8 @@
 use crate::api::containment::Console;
 pub use crate::model::pace::span;
 use anyhow::Result;
-use serde::Serialize;
+use serde::{Serialize, Serializer};
+use serde_yaml::Value;
 use std::io::{IsTerminal, Write};
 use std::time::Duration;
 
@@ -33,12 +34,32 @@ impl Output {
         match self.output.as_deref() {
             None => print(&text()),
             Some("json") => print_data(&(serde_json::to_string_pretty(data)? + "\n")),
-            Some(_) => print_data(&serde_saphyr::to_string(data)?),
+            Some(_) => print_data(&to_yaml(data)?),
         }
     }
 }
 
-/// The escapes are those of JSON and YAML, so data stays what it was.
+/// Each string that `printable` would change is in double quotes, the only place where YAML reads escapes.
+pub fn to_yaml(data: &impl Serialize) -> Result<String> {
+    struct Quoted<'a>(&'a Value);
+    impl Serialize for Quoted<'_> {
+        fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+            match self.0 {
+                Value::String(text) if printable(text) != *text => {
+                    serde_saphyr::DoubleQuoted(text).serialize(serializer)
+                }
+                Value::Sequence(items) => serializer.collect_seq(items.iter().map(Quoted)),
+                Value::Mapping(fields) => {
+                    serializer.collect_map(fields.iter().map(|(key, value)| (key, Quoted(value))))
+                }
+                other => other.serialize(serializer),
+            }
+        }
+    }
+    Ok(serde_saphyr::to_string(&Quoted(&serde_yaml::to_value(data)?))?)
+}
+
+/// For JSON, or for what `to_yaml` has made. The escapes are those of both, so data stays what it was.
 pub fn print_data(text: &str) -> Result<()> {
     Ok(text.lines().try_for_each(|line| writeln!(std::io::stdout(), "{}", printable(line)))?)
 }
@@ -114,4 +135,25 @@ pub fn counted(count: usize, noun: &str) -> String {
 pub fn viewers(consoles: &[Console]) -> String {
     let users = std::collections::BTreeSet::from_iter(consoles.iter().map(|console| &*console.user));
     if users.is_empty() { String::new() } else { format!(", console by {}", Vec::from_iter(users).join(" and ")) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn yaml_that_is_safe_to_print_reads_back_as_the_same_text() {
+        let pieces = [
+            "a", " ", "\n", "\r", "\t", "\u{1b}", "\u{85}", "\u{202e}", "\u{2028}", "\u{feff}", "\\", "'", "\"", ": ",
+            "#", "я",
+        ];
+        let mut random = fastrand::Rng::with_seed(1);
+        for _ in 0..2000 {
+            let length = [1, 4, 90][random.usize(..3)];
+            let text = String::from_iter(std::iter::repeat_with(|| pieces[random.usize(..pieces.len())]).take(length));
+            let data = serde_json::json!({"list": [{"text": text}]});
+            let printed = String::from_iter(to_yaml(&data).unwrap().lines().map(|line| printable(line) + "\n"));
+            assert_eq!(serde_yaml::from_str::<serde_json::Value>(&printed).unwrap(), data, "{printed}");
+        }
+    }
 }

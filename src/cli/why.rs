@@ -63,6 +63,7 @@ fn text(job: &AnalysisJob, why: &Explanation) -> Vec<Line> {
         })
     }));
     lines.extend(why.share.iter().map(|share| plain(format!("Share:  {share}"))));
+    lines.extend(why.gaps.iter().map(|gap| plain(format!("Output: {gap}"))));
     lines.extend(why.remarks.iter().map(|remark| plain(format!("Note:   {remark}"))));
     if shown.replayed {
         lines.push(plain("Replay: this is the record of an earlier job with the same analysisId and attempt"));

@@ -1,17 +1,22 @@
 //! Clearing away what transfers leave: discs in Proxmox, and files that nothing names. It also watches the file store.
 
+use crate::api::files::File;
+use crate::api::job::AnalysisJob;
 use crate::fleet::Fleet;
-use crate::library::Library;
+use crate::library::{self, Library};
 use crate::model::files;
+use crate::model::frames::{Frame, Index};
 use crate::model::reasons::{Notice, Wait};
+use crate::objects;
 use crate::proxmox::Cause;
 use crate::runtime::cache::Form;
-use crate::runtime::objects::{KeptJob, Objects};
+use crate::runtime::objects::Objects;
 use crate::runtime::queue::Next;
 use crate::runtime::reporter::Reporter;
 use crate::store::Leader;
 use crate::store::files::SpentDisc;
 use anyhow::Result;
+use futures::TryStreamExt;
 use kube::ResourceExt;
 use std::sync::Arc;
 use std::time::Duration;
@@ -19,6 +24,7 @@ use uuid::Uuid;
 
 /// Failures in a row after which a disc that cannot be deleted is told of.
 const PATIENCE: u32 = 5;
+const LONGEST_INDEX: u64 = 1 << 20;
 
 pub struct Janitor {
     pub store: Leader,
@@ -75,10 +81,10 @@ impl Janitor {
     /// Removes a batch of the files that are a day old and that nothing names. Returns whether there may be more.
     pub async fn remove_unused_files(&self) -> Result<bool> {
         let Some(bucket) = &self.library.bucket else { return Ok(false) };
-        self.objects.jobs.listed().await;
-        let jobs = self.objects.jobs.all();
-        let named = tokio::task::spawn_blocking(move || named_by(&jobs)).await?;
-        let (doomed, more) = self.store.doom_files(&named).await?;
+        let (doomed, more) = match self.store.has_idle_files().await? {
+            true => self.store.doom_files(&self.named_by_jobs_alone().await?).await?,
+            false => (Vec::new(), false),
+        };
         for (namespace, sha256) in doomed {
             self.library.remove(&namespace, &sha256).await?;
         }
@@ -87,17 +93,44 @@ impl Janitor {
         }
         Ok(more)
     }
-}
 
-/// A finished job can outlast its rows. This takes seconds if there are very many.
-fn named_by(jobs: &[(Uuid, KeptJob)]) -> Vec<String> {
-    let mut named = Vec::new();
-    for object in jobs.iter().filter_map(|(_, job)| job.object()) {
-        let Ok(job) = &object.0 else { continue };
-        let inputs = files::stored_inputs(&job.spec, &job.spec.stages, |_| Vec::new());
-        let outputs = job.status.iter().flat_map(|status| &status.stages).flat_map(|stage| &stage.files);
-        let hashes = inputs.iter().chain(outputs.map(|file| &file.sha256));
-        named.extend(hashes.map(|sha256| format!("{}/{sha256}", job.namespace().unwrap_or_default())));
+    /// The files, as `NAMESPACE/SHA256`, of the few jobs that have no rows to name them, as after a restore.
+    async fn named_by_jobs_alone(&self) -> Result<Vec<String>> {
+        let mut named = Vec::new();
+        for uid in self.store.jobs_without_rows(&self.objects.job_uids().await).await? {
+            let Some(kept) = self.objects.jobs.kept(uid) else { continue };
+            let object = match kept.finished() {
+                Some(finished) => finished.fetch(&self.reporter.kube, uid).await?,
+                None => kept.object(),
+            };
+            if let Some(job) = object.as_ref().and_then(|object| object.0.as_ref().ok()) {
+                let namespace = job.namespace().unwrap_or_default();
+                named
+                    .extend(self.files_of(job, &namespace).await?.iter().map(|sha256| format!("{namespace}/{sha256}")));
+            }
+        }
+        Ok(named)
     }
-    named
+
+    async fn files_of(&self, job: &AnalysisJob, namespace: &str) -> Result<Vec<String>> {
+        let mut hashes = files::stored_inputs(&job.spec, &job.spec.stages, |_| Vec::new());
+        for file in job.status.iter().flat_map(|status| &status.stages).flat_map(|stage| &stage.files) {
+            hashes.push(file.sha256.clone());
+            if file.name == files::SCREENSHOTS {
+                hashes.extend(self.frames_in(namespace, file).await?.into_iter().map(|frame| frame.sha256));
+            }
+        }
+        Ok(hashes)
+    }
+
+    /// An index is the controller's own work, and not a guest's.
+    async fn frames_in(&self, namespace: &str, index: &File) -> Result<Vec<Frame>> {
+        let length = index.bytes.unsigned_abs().min(LONGEST_INDEX);
+        let chunks = match self.library.read(namespace, &index.sha256, 0..length).await {
+            Err(library::Error::Store(objects::Error::Missing)) => return Ok(Vec::new()),
+            chunks => chunks?,
+        };
+        let content = chunks.map_ok(Vec::from).try_concat().await?;
+        Ok(serde_json::from_slice(&content).map(|Index { frames }| frames).unwrap_or_default())
+    }
 }

@@ -6,6 +6,7 @@ mod inputs;
 mod leased;
 mod memory;
 mod outputs;
+mod pause;
 mod plan;
 mod report;
 
@@ -15,16 +16,18 @@ use super::camera::Photographer;
 use super::discards::Discards;
 use super::limits::Limits;
 use crate::api::files::File;
-use crate::api::job::{AnalysisJob, AnalysisJobStatus, Stage};
+use crate::api::job::{AnalysisJob, AnalysisJobStatus};
 use crate::fleet::Fleet;
 use crate::kubernetes::{self, call, code};
 use crate::library::Library;
+use crate::model::pace::between;
 use crate::model::reasons::{Failure, Reason};
 use crate::model::{files, identity, needs};
-use crate::runtime::cache::{Object, version};
+use crate::namespaces::Namespaces;
+use crate::runtime::cache::{Form, Object, version};
 use crate::runtime::leadership::Reach;
 use crate::runtime::metrics::Metrics;
-use crate::runtime::objects::Objects;
+use crate::runtime::objects::{Finished, Objects};
 use crate::runtime::queue::{Lane, Next};
 use crate::runtime::reporter::Reporter;
 use crate::runtime::wakeups::Wakeups;
@@ -34,7 +37,7 @@ use anyhow::Result;
 use jiff::Timestamp;
 use kube::api::{DeleteParams, Preconditions};
 use kube::{Resource, ResourceExt};
-use plan::Step;
+use plan::{Step, requests};
 use std::collections::HashSet;
 use std::sync::Arc;
 use std::sync::Mutex;
@@ -56,6 +59,7 @@ pub struct Reconciler {
     pub commands: Arc<Commands>,
     pub reach: Arc<Reach>,
     pub library: Library,
+    pub namespaces: Namespaces,
     pub photographer: Arc<Photographer>,
     /// The leases whose VMs this term has stamped and has not yet tried to hand over. Any other stamped VM may have been used.
     pub stamped: Mutex<HashSet<Uuid>>,
@@ -65,6 +69,8 @@ pub struct Reconciler {
 enum Then {
     /// Plan again, from these rows.
     Plan(Rows),
+    /// Report these rows, and plan again after this long.
+    Wait(Rows, Duration),
     Next(Next),
 }
 
@@ -85,13 +91,21 @@ impl Reconciler {
             tracing::Span::current().record("job", job).record("pool", &row.pool).record("vmid", row.vmid);
         }
         loop {
-            let Some(object) = self.objects.jobs.get(uid) else { return self.end_vanished(&rows).await };
+            let Some(kept) = self.objects.jobs.kept(uid) else { return self.end_vanished(&rows).await };
+            let object = match kept.finished() {
+                Some(finished) if rows.iter().all(StageRow::is_settled) => {
+                    return self.expire(uid, finished, kept.version()).await;
+                }
+                // The database has been restored to a time before the job's end.
+                Some(finished) => finished.fetch(&self.reporter.kube, uid).await?,
+                None => kept.object(),
+            };
+            let Some(object) = object else { return Ok(SOON) };
             let job = match &object.0 {
                 Ok(job) => job,
                 Err(invalid) => return self.refuse_unreadable(&object, &invalid.error, &rows).await,
             };
             let step = plan::plan(job, &rows);
-            let is_settled = step == Step::Wait(None);
             if plan::takes_frames(job, &rows) {
                 self.wakeups.cameras.wake_if_idle(Lane::Urgent, uid);
             }
@@ -104,15 +118,18 @@ impl Reconciler {
                     rows = self.store.stages(uid).await?;
                     continue;
                 }
+                Ok(Then::Wait(newer, delay)) => {
+                    rows = newer;
+                    Ok(Next::After(delay))
+                }
                 Ok(Then::Next(next)) => Ok(next),
                 Err(error) => Err(error),
             };
             match self.report(uid, &object, job, &rows).await? {
                 Reported::Gone => return Ok(SOON),
                 Reported::Later => return next.map(|_| SOON),
-                Reported::Now if is_settled && job.spec.ttl_seconds_after_finished.is_some() => {
-                    return self.expire(uid).await;
-                }
+                // The next round sees to its time to live.
+                Reported::Now if rows.iter().all(StageRow::is_settled) && self.objects.is_finished(uid) => {}
                 Reported::Now if !matches!(next, Ok(Next::After(Duration::ZERO))) => return next,
                 Reported::Now => {}
             }
@@ -151,18 +168,21 @@ impl Reconciler {
             }
             // The job may have been deleted or cancelled, and its status could not record the hand-over.
             (Step::HandOver(_), _) if !self.reach.answers() => return Ok(Then::Next(SOON)),
-            (Step::MakeDisc(stage), Some(turn)) => return turn.unless_cancelled(stage, turn.make_disc(stage)).await,
+            (Step::MakeDisc(stage), Some(turn)) => return turn.unless_cancelled(turn.make_disc(stage)).await,
             (Step::HandOver(stage), Some(turn)) => return turn.hand_over(stage).await,
-            (Step::Gather(stage, wanted), Some(turn)) => {
-                return turn.unless_cancelled(stage, turn.gather(stage, wanted)).await;
+            (Step::Gather(wanted, time), Some(turn)) if turn.row.lease.is_none() => {
+                return Box::pin(turn.gather(wanted, time)).await;
             }
+            (Step::Gather(wanted, time), Some(turn)) => return turn.unless_cancelled(turn.gather(wanted, time)).await,
+            (Step::ReleaseVms(ending), Some(turn)) => store.release_vms(turn.row, &ending).await?,
+            (Step::Resume(ending), Some(turn)) => return Box::pin(turn.resume_and_end(&ending)).await,
             (Step::Hold(ending, seconds), Some(turn)) => return Box::pin(turn.hold(ending, seconds)).await,
             (Step::ResizeHold { position, seconds, message }, _) => {
                 store.resize_hold(&rows[position], seconds, message.as_deref()).await?
             }
             (Step::Wake(position), Some(turn)) => return Box::pin(Turn { row: &rows[position], ..turn }.wake()).await,
             (Step::EndHold(position), _) => store.end_hold(&rows[position]).await?,
-            (Step::WaitForStore, Some(turn)) => return turn.wait_for_store().await,
+            (Step::WaitForStore, Some(turn)) => return Box::pin(turn.wait_for_store()).await,
             (Step::SendCommand(stage), Some(turn)) => return turn.send_command(stage).await,
             (Step::Collect { stage, otherwise }, Some(turn)) => return turn.collect(stage, otherwise).await,
             (Step::EndIfStillThere(ending), Some(turn)) => return turn.end_if_still_there(&ending).await,
@@ -175,10 +195,14 @@ impl Reconciler {
         let (spec, position) = (&job.spec, earlier.len());
         let (stage, remaining) = (&spec.stages[position], &spec.stages[position..]);
         let (sample_sha256, sample_name) = identity::sample(spec);
+        let namespace = job.meta().namespace.as_deref().unwrap_or_default();
+        if position == 0 {
+            self.namespaces.bind(namespace).await?;
+        }
         let new = NewStage {
             job_uid: uid,
             position,
-            namespace: job.meta().namespace.as_deref().unwrap_or_default(),
+            namespace,
             job: job.meta().name.as_deref().unwrap_or_default(),
             name: &stage.name,
             pool: &stage.pool,
@@ -231,17 +255,16 @@ impl Reconciler {
     }
 
     /// Deletes a finished job when its time to live is up.
-    async fn expire(&self, uid: Uuid) -> Result<Next> {
-        let Some(object) = self.objects.jobs.get(uid) else { return Ok(Next::Idle) };
-        match object.0.as_ref().ok().and_then(|job| plan::time_to_live(job, Timestamp::now())) {
+    async fn expire(&self, uid: Uuid, job: &Finished, version: i64) -> Result<Next> {
+        match job.expires_at.map(|at| between(Timestamp::now(), at)) {
             Some(Duration::ZERO) => {}
             later => return Ok(Next::after(later)),
         }
         // The version too, since the time to live may just have been raised.
-        let preconditions = Preconditions { uid: object.uid(), resource_version: object.resource_version() };
-        let api = self.reporter.job_api(&object.namespace().unwrap_or_default());
+        let preconditions = Preconditions { uid: Some(uid.to_string()), resource_version: Some(version.to_string()) };
+        let api = self.reporter.job_api(&job.namespace);
         self.reporter.may_write()?;
-        match call(api.delete(&object.name_any(), &DeleteParams::default().preconditions(preconditions))).await {
+        match call(api.delete(&job.name, &DeleteParams::default().preconditions(preconditions))).await {
             Err(error) if code(&error) != Some(404) => Err(error),
             _ => Ok(Next::Idle),
         }
@@ -258,13 +281,9 @@ impl Reconciler {
         let rows = match row.state {
             State::Ended if held.is_some() => self.store.end_hold(row).await?,
             State::Ended => self.store.close_job(row, row.outcome == Some(Outcome::SkipRest)).await?,
-            _ => self.store.end_stage(row, &plan::deleted(), true).await?,
+            _ => self.store.end_stage(row, &requests::deleted(), true).await?,
         };
-        Ok(if rows.iter().all(|row| row.closed_at.is_some() && row.hold_end().is_none()) {
-            Next::Idle
-        } else {
-            Next::Again
-        })
+        Ok(if rows.iter().all(StageRow::is_settled) { Next::Idle } else { Next::Again })
     }
 
     /// A job that has begun keeps what it has, since a newer controller may be able to read it.
@@ -309,11 +328,12 @@ impl Turn<'_> {
     }
 
     /// For a transfer, which may take minutes.
-    async fn unless_cancelled(self, stage: &Stage, work: impl Future<Output = Result<Then>>) -> Result<Then> {
+    async fn unless_cancelled(self, work: impl Future<Output = Result<Then>>) -> Result<Then> {
         let cancelled = async {
             let is_wanted =
-                |object: Object<AnalysisJob>| !object.0.as_ref().is_ok_and(|job| plan::is_cancelled(job, stage));
-            while self.jobs.objects.jobs.get(self.row.job_uid).is_some_and(is_wanted) {
+                |object: Object<AnalysisJob>| !object.0.as_ref().is_ok_and(|job| requests::cancel(job).is_some());
+            let jobs = &self.jobs.objects.jobs;
+            while jobs.kept(self.row.job_uid).is_some_and(|kept| kept.object().is_none_or(is_wanted)) {
                 tokio::time::sleep(Duration::from_millis(250)).await;
             }
         };

@@ -12,6 +12,7 @@ use crate::fleet::{
     health::Health,
 };
 use crate::library::Library;
+use crate::namespaces::Namespaces;
 use crate::runtime::leadership::{Mandate, Reach};
 use crate::runtime::metrics::Metrics;
 use crate::runtime::objects::Objects;
@@ -36,6 +37,7 @@ pub struct Controller {
     pub metrics: Arc<Metrics>,
     pub reach: Arc<Reach>,
     pub library: Library,
+    pub namespaces: Namespaces,
     pub commands: Arc<job::Commands>,
     pub secrets: LastRead,
     /// Where the pools' Secrets are.
@@ -67,6 +69,7 @@ impl Controller {
     /// Returns when `stop` is set, or with the error that ends the term.
     pub async fn lead(&self, term: leader::Term, mandate: Arc<Mandate>, stop: &SetOnce<()>) -> Result<()> {
         let mut listener = self.database.listen().await?;
+        self.namespaces.bind_migrated().await?;
         let objects = Arc::new(Objects::default());
         let wakeups = Arc::new(Wakeups::new(self.resync, objects.clone(), self.metrics.clone()));
         let told = wakeups.clone();
@@ -181,6 +184,7 @@ impl Term<'_> {
                 commands: controller.commands.clone(),
                 reach: controller.reach.clone(),
                 library: controller.library.clone(),
+                namespaces: controller.namespaces.clone(),
                 photographer: photographer.clone(),
                 stamped: Default::default(),
             }),
@@ -322,9 +326,8 @@ impl Term<'_> {
     async fn prune(&self, janitor: &Janitor) {
         loop {
             let prune = async {
-                anyhow::Ok(
-                    self.store.prune(self.controller.retention_days).await? | janitor.remove_unused_files().await?,
-                )
+                let pruned = self.store.prune(self.controller.retention_days, &self.objects.job_uids().await).await?;
+                anyhow::Ok(pruned | janitor.remove_unused_files().await?)
             };
             let more = prune.await.inspect_err(|error| tracing::warn!("cannot prune: {error:#}")).unwrap_or(false);
             sleep(if more { Duration::from_secs(1) } else { self.controller.resync * 60 }).await;

@@ -87,7 +87,8 @@ impl Driver {
     }
 
     async fn breach(&self, client: &Client, slot: &Slot, own: &Own) -> proxmox::Result<Option<Discard>> {
-        let breach = containment::breach(client, slot.pool.recipe.isolation.as_ref(), &own.vm).await?;
+        let Some(rule) = slot.pool.isolation_of(slot.lease_id, slot.unchecked_lease) else { return Ok(None) };
+        let breach = containment::breach(client, &rule, &own.vm).await?;
         // A VM that is in breach from the start would otherwise be cloned again for ever.
         Ok(breach.map(|breach| Discard { spends: slot.vm_ready.is_none(), ..Discard::breaching(slot.vmid, &breach) }))
     }

@@ -2,6 +2,7 @@
 //!
 //! A call to a silent agent holds one of a node's three API workers for 3 s, so one is always left alone.
 //! Only one of the other two may probe booting guests, which are silent as a rule, and only one may read files.
+//! Long transfers take turns at that, so that the VMs which wait can be paused, and a short one gets in between.
 
 use crate::sync::lock;
 use std::collections::HashMap;
@@ -18,10 +19,11 @@ struct Workers {
     calls: Arc<Semaphore>,
     probes: Arc<Semaphore>,
     reads: Arc<Semaphore>,
+    transfers: Arc<Semaphore>,
     uploads: Arc<Semaphore>,
 }
 
-/// To be held for the length of one call.
+/// It lasts until it is dropped.
 pub struct Turn(#[expect(dead_code, reason = "dropping them ends the turn")] [Option<OwnedSemaphorePermit>; 2]);
 
 impl Budget {
@@ -42,6 +44,11 @@ impl Budget {
         Turn([reads.acquire_owned().await.ok(), calls.acquire_owned().await.ok()])
     }
 
+    /// For many pieces in a row, each of which also needs a turn to `read`.
+    pub async fn transfer(&self, node: &str) -> Turn {
+        Turn([None, self.workers(node).transfers.acquire_owned().await.ok()])
+    }
+
     /// For making and uploading a disc, which takes no worker but room on both sides.
     pub async fn upload(&self, node: &str) -> Turn {
         Turn([None, self.workers(node).uploads.acquire_owned().await.ok()])
@@ -49,7 +56,7 @@ impl Budget {
 
     fn workers(&self, node: &str) -> Workers {
         let most = |permits| Arc::new(Semaphore::new(permits));
-        let new = || Workers { calls: most(2), probes: most(1), reads: most(1), uploads: most(2) };
+        let new = || Workers { calls: most(2), probes: most(1), reads: most(1), transfers: most(1), uploads: most(2) };
         lock(&self.nodes).entry(node.into()).or_insert_with(new).clone()
     }
 }

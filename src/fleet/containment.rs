@@ -4,26 +4,49 @@ use super::ownership::Own;
 use crate::api::containment::Isolation;
 use crate::model::isolation;
 use crate::model::properties::{Properties, family, is_on};
+use crate::model::text::brief;
 use crate::proxmox::config::Config;
 use crate::proxmox::qemu::{Setting, Vm};
-use crate::proxmox::{Client, Result, brief};
+use crate::proxmox::{Client, Result};
 
-/// Every way in which a VM breaks the rule, now or once its pending changes apply.
-pub async fn breach(client: &Client, rule: Option<&Isolation>, vm: &Vm) -> Result<Option<String>> {
-    let Some(rule) = rule else { return Ok(None) };
-    let mut breaches = Vec::new();
-    for Setting { key, value, pending } in client.settings(vm).await? {
-        let judge = |value| isolation::breach(rule, &key, &Properties::of(&value?));
-        breaches.extend(judge(value).or(judge(pending).map(|breach| format!("{breach} (a pending change)"))));
-    }
-    with_firewall(client, rule, vm, breaches).await
+/// Each option of a VM as it is now, and as it will be once its pending changes apply.
+pub struct Options {
+    current: Vec<(String, Properties)>,
+    pending: Vec<(String, Properties)>,
 }
 
-/// The same for a snapshot of `vm`, which has this config.
-pub async fn breach_in_snapshot(client: &Client, rule: &Isolation, vm: &Vm, config: &Config) -> Result<Option<String>> {
-    let breaches =
-        config.options.iter().filter_map(|(key, value)| isolation::breach(rule, key, &Properties::of(value)));
-    with_firewall(client, rule, vm, breaches.collect()).await
+impl Options {
+    pub async fn of(client: &Client, vm: &Vm) -> Result<Self> {
+        let (mut current, mut pending) = (Vec::new(), Vec::new());
+        for setting in client.settings(vm).await? {
+            current.extend(setting.value.map(|value| (setting.key.clone(), Properties::of(&value))));
+            pending.extend(setting.pending.map(|value| (setting.key, Properties::of(&value))));
+        }
+        Ok(Self { current, pending })
+    }
+
+    pub fn of_snapshot(config: &Config) -> Self {
+        let current = config.options.iter().map(|(key, value)| (key.clone(), Properties::of(value))).collect();
+        Self { current, pending: Vec::new() }
+    }
+
+    /// Every way in which they, or the firewall of `vm`, break the rule.
+    pub async fn breach(&self, client: &Client, rule: &Isolation, vm: &Vm) -> Result<Option<String>> {
+        let judge = |(key, value): &(String, Properties)| isolation::breach(rule, key, value);
+        let mut breaches = Vec::from_iter(self.current.iter().filter_map(judge));
+        let to_come = Vec::from_iter(self.pending.iter().filter_map(judge).filter(|breach| !breaches.contains(breach)));
+        breaches.extend(to_come.iter().map(|breach| format!("{breach} (a pending change)")));
+        with_firewall(client, rule, vm, breaches).await
+    }
+
+    /// The strictest rule that they keep.
+    pub fn least_rule(&self) -> Isolation {
+        isolation::least_rule(self.current.iter().chain(&self.pending))
+    }
+}
+
+pub async fn breach(client: &Client, rule: &Isolation, vm: &Vm) -> Result<Option<String>> {
+    Options::of(client, vm).await?.breach(client, rule, vm).await
 }
 
 async fn with_firewall(

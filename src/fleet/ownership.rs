@@ -93,7 +93,7 @@ impl Found {
 
 pub fn stuck_lock(vmid: i32, lock: &str) -> String {
     format!(
-        "VM {vmid} has the lock \"{lock}\", which no token can clear; if no task is at work on it, run as root on its node: qm unlock {vmid} && qm destroy {vmid}"
+        "VM {vmid} has the lock \"{lock}\", which no token can clear, and cannot be stopped if it runs; if no task is at work on it, run as root on its node: qm unlock {vmid} && qm stop {vmid} && qm destroy {vmid}"
     )
 }
 

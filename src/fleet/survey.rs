@@ -1,9 +1,11 @@
 //! Whether a pool can make VMs, and where: its token, templates and nodes, as Proxmox has them.
 
-use super::{containment, health};
+use super::containment::Options;
+use super::health;
 use crate::api::containment::Isolation;
 use crate::api::pool::{Node, ReadyWhen, Template, VmPoolSpec};
 use crate::api::sharing::{NodeState, NodeUse};
+use crate::model::isolation;
 use crate::model::reasons::{Class, PoolFault, Reason};
 use crate::proxmox::cluster::Inventory;
 use crate::proxmox::config::Config;
@@ -241,12 +243,16 @@ async fn examine(
     if inputs.until == ReadyWhen::Address && !config.cards().iter().any(|card| card.plugged_in) {
         return refuse("has no network card that is plugged in, so no address; add one, or change spec.readiness");
     }
-    let breach = match (&inputs.isolation, snapshot) {
-        (Some(rule), Some(_)) => containment::breach_in_snapshot(client, rule, source, &config).await?,
-        (rule, _) => containment::breach(client, rule.as_ref(), source).await?,
-    };
-    if let Some(breach) = breach {
-        let message = format!("template {vmid} breaks spec.isolation: {breach}; correct the template, or the rule");
+    let options = if snapshot.is_some() { Options::of_snapshot(&config) } else { Options::of(client, source).await? };
+    if let Some(breach) = options.breach(client, &inputs.isolation.clone().unwrap_or_default(), source).await? {
+        let message = match inputs.isolation {
+            Some(_) => format!("template {vmid} breaks spec.isolation: {breach}; correct the template, or the rule"),
+            None => format!(
+                "with no spec.isolation a VM may have no network card and no way to the host, but in template {vmid}: {breach}; \
+                 correct the template or, if samples may reach all that, add this to the pool's spec: {}",
+                isolation::in_yaml(&options.least_rule())
+            ),
+        };
         return Err(Fault::new(PoolFault::NotIsolated, message));
     }
     let linkable = client.linkable(source, snapshot).await?;

@@ -6,10 +6,12 @@
 
 use super::script::{Script, complaint, posix_quoted};
 use super::{Guest, Unfit};
+use crate::api::files::DEFAULT_MAX_BYTES;
 use crate::api::job::Exec;
 use crate::api::pool::Shell;
+use crate::model::digest::is_sha256;
+use crate::model::text::brief;
 use crate::model::workplace::{Ticket, Workplace};
-use crate::proxmox::brief;
 use crate::proxmox::replies::Exit;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use std::time::Duration;
@@ -39,7 +41,8 @@ impl Guest<'_> {
                 let ticket = if index + 1 == parts.len() { number.to_string() } else { String::new() };
                 PREPARE.command(place.shell, &[("state", &state), ("part", &name), ("ticket", &ticket)])
             };
-            self.run_script(command, part, PATIENCE).await?;
+            self.clock.allow(PATIENCE);
+            self.run_script(command, part).await?;
         }
         Ok(Ticket { place: place.clone(), state, number })
     }
@@ -48,11 +51,19 @@ impl Guest<'_> {
 /// The script that runs the prepared command, or waits for it, and then prints a report.
 pub fn runner(ticket: &Ticket) -> Vec<String> {
     let Ticket { place, state, number } = ticket;
-    RUN.command(place.shell, &[("work", &place.folder), ("state", state), ("ticket", &number.to_string())])
+    let (ticket, limit) = (number.to_string(), DEFAULT_MAX_BYTES.to_string());
+    RUN.command(place.shell, &[("work", &place.folder), ("state", state), ("ticket", &ticket), ("limit", &limit)])
+}
+
+#[derive(Debug, PartialEq)]
+pub struct Report {
+    pub exit: Exit,
+    /// The SHA-256 of all of stdout and of stderr. A stream that is still open has none.
+    pub hashes: [Option<String>; 2],
 }
 
 /// How the command ended, from how its runner did; or else why that cannot be known.
-pub fn read_report(runner: &Exit) -> Result<Exit, String> {
+pub fn read_report(runner: &Exit) -> Result<Report, String> {
     let report = String::from_utf8_lossy(&runner.stdout);
     if let Some((_, why)) = report.split_once("sandpool lost ") {
         return Err(brief(why.trim()));
@@ -62,7 +73,8 @@ pub fn read_report(runner: &Exit) -> Result<Exit, String> {
         let mut fields = fields.split('.').map(|field| field.replace(char::is_whitespace, ""));
         let code = fields.next()?.parse().ok()?;
         let mut stream = || BASE64_STANDARD.decode(fields.next()?).ok();
-        Some(Exit { code: Some(code), signal: None, stdout: stream()?, stderr: stream()? })
+        let exit = Exit { code: Some(code), signal: None, stdout: stream()?, stderr: stream()? };
+        Some(Report { exit, hashes: [(); 2].map(|()| fields.next().filter(|hash| is_sha256(hash))) })
     };
     exit().ok_or_else(|| complaint(runner))
 }
@@ -109,7 +121,9 @@ mod tests {
     fn only_a_whole_report_counts_as_a_result() {
         let read = |text: &str| read_report(&Exit { code: Some(0), stdout: text.into(), ..Exit::default() });
         let exit = Exit { code: Some(-3), signal: None, stdout: b"hello".into(), stderr: Vec::new() };
-        assert_eq!(read("\u{feff}sandpool exit -3\r\n.aGVs\nbG8=\n.\n"), Ok(exit));
+        let (hash, hashes) = ("a".repeat(64), [Some("a".repeat(64)), None]);
+        let report = format!("\u{feff}sandpool exit -3\r\n.aGVs\nbG8=\n.\n.\n{hash}.\nspoilt");
+        assert_eq!(read(&report), Ok(Report { exit, hashes }));
         assert_eq!(read("sandpool lost it \u{1b}restarted\n"), Err("it  restarted".into()));
         for broken in ["", "sandpool exit 0", "sandpool exit x..", "sandpool exit 0.!.", "sandpool exit 0.aGk="] {
             assert_eq!(read(broken), Err("sandpool's script in the guest exited with code 0".into()), "{broken}");

@@ -1,13 +1,15 @@
 //! Files into a guest and out of it. No size or hash that the guest gives is believed: each is checked or capped.
 
-use super::script::{Script, TRIES, is_lost_reply};
+use super::calls::Purpose;
+use super::script::Script;
 use super::{Guest, Unfit};
+use crate::api::files::OutputFile;
 use crate::model::digest::{Digest, is_sha256};
+use crate::model::text::brief;
 use crate::model::workplace::Workplace;
-use crate::proxmox::{self, Cause, Fate, brief};
+use crate::proxmox::Fate;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use std::time::Duration;
-use tokio::io::{AsyncWrite, AsyncWriteExt};
 use uuid::Uuid;
 
 const COPY: Script = Script { posix: include_str!("scripts/copy.sh"), powershell: include_str!("scripts/copy.ps1") };
@@ -20,46 +22,64 @@ const PIECE: usize = 1 << 20;
 const WHOLE: usize = 16 << 20;
 const LONGEST_COPY: Duration = Duration::from_secs(900);
 
-/// Why a file could not be read.
-#[derive(Debug, thiserror::Error)]
-pub enum Unread {
-    /// Trying again would not help.
-    #[error("{0}")]
-    Missing(String),
-    #[error(transparent)]
-    Proxmox(proxmox::Error),
-    #[error("the controller cannot write to its temporary folder: {0}")]
-    Spool(#[from] std::io::Error),
+/// What the guest says of the copy that it has made of an output.
+#[derive(Debug, PartialEq)]
+pub struct Snapshot {
+    pub bytes: u64,
+    pub sha256: String,
+    /// What could not be copied.
+    pub complaints: Option<String>,
 }
 
-impl From<proxmox::Error> for Unread {
-    fn from(error: proxmox::Error) -> Self {
-        match error.cause {
-            Cause::Guest | Cause::NotRunning | Cause::AgentNotConfigured => Self::Missing(error.advice()),
-            _ => Self::Proxmox(error),
-        }
-    }
+enum Source {
+    /// A folder with a file for each piece.
+    Pieces(String, Snapshot),
+    /// The file itself, in a pool with no shell.
+    Path(String),
 }
 
-/// Where a file goes, up to its limit.
-pub struct Sink<W> {
-    pub writer: W,
-    pub limit: u64,
-    pub digest: Digest,
+/// One output on its way out of a guest, a piece at a time.
+pub struct Download {
+    source: Source,
+    limit: u64,
+    received: Digest,
+    pub has_more: bool,
     pub truncated: bool,
 }
 
-impl<W: AsyncWrite + Unpin> Sink<W> {
-    pub fn new(writer: W, limit: u64) -> Self {
-        Self { writer, limit, digest: Digest::default(), truncated: false }
+impl Download {
+    fn new(source: Source, limit: u64) -> Self {
+        let has_more = !matches!(source, Source::Pieces(_, Snapshot { bytes: 0, .. }));
+        Self { source, limit, received: Digest::default(), has_more, truncated: false }
     }
 
-    async fn take(&mut self, piece: &[u8]) -> std::io::Result<()> {
-        let room = usize::try_from(self.limit - self.digest.bytes).unwrap_or(usize::MAX);
-        let kept = &piece[..piece.len().min(room)];
-        self.truncated |= kept.len() < piece.len();
-        self.digest.update(kept);
-        self.writer.write_all(kept).await
+    pub fn complaints(&self) -> Option<&str> {
+        match &self.source {
+            Source::Pieces(_, snapshot) => snapshot.complaints.as_deref(),
+            Source::Path(_) => None,
+        }
+    }
+
+    /// Returns the part of the piece that is within the limit.
+    fn take(&mut self, mut piece: Vec<u8>, has_more: bool) -> Result<Vec<u8>, Unfit> {
+        let room = usize::try_from(self.limit.saturating_sub(self.received.bytes)).unwrap_or(usize::MAX);
+        self.received.update(&piece);
+        self.truncated |= piece.len() > room;
+        self.has_more = has_more && !self.truncated;
+        let fault = match &self.source {
+            Source::Pieces(_, said) => {
+                let is_sound = match has_more {
+                    true => piece.len() == PIECE,
+                    false => (self.received.bytes, &self.received.sha256()) == (said.bytes, &said.sha256),
+                };
+                (!is_sound).then_some("what the guest sent is not what it said it had")
+            }
+            Source::Path(_) => {
+                (has_more && piece.len() != PIECE).then_some("it is not a regular file, or the agent is at fault")
+            }
+        };
+        piece.truncate(room);
+        fault.map_or(Ok(piece), |fault| Err(Unfit::Failed(fault.into())))
     }
 }
 
@@ -73,93 +93,75 @@ impl Guest<'_> {
     ) -> Result<(), Unfit> {
         let list = String::from_iter(files.iter().map(|(name, sha256)| format!("{sha256}  {name}\n")));
         let command = || COPY.command(place.shell, &[("work", &place.folder), ("state", &place.state_folder(lease))]);
-        self.run_script(command, BASE64_STANDARD.encode(list).as_bytes(), LONGEST_COPY).await.map(drop)
+        self.clock.allow(LONGEST_COPY);
+        self.run_script(command, BASE64_STANDARD.encode(list).as_bytes()).await.map(drop)
     }
 
-    /// Has a script copy a file or pack a folder, and reads the copy. The caller sets the deadline.
-    pub async fn fetch<W: AsyncWrite + Unpin>(
-        &self,
-        place: &Workplace,
-        path: &str,
-        archive: bool,
-        sink: &mut Sink<W>,
-    ) -> Result<(), Unread> {
+    /// With a shell, a script first copies the file, or packs the folder or the matches. The caller sets the clock.
+    pub async fn open(&self, place: Option<&Workplace>, output: &OutputFile, limit: u64) -> Result<Download, Unfit> {
+        let Some(place) = place else { return Ok(Download::new(Source::Path(output.path.clone()), limit)) };
         // One byte more than is kept tells a file that is cut from one that just fits.
-        let (limit, mut parts) = (sink.limit + 1, String::new());
+        let (copied, piece, mut folder) = ((limit + 1).to_string(), PIECE.to_string(), String::new());
         let command = || {
             // Each try has a folder of its own, since an earlier one may still be writing.
-            parts = format!(".sandpool/out.{}", Uuid::new_v4().simple());
-            let sizes = [("limit", &*limit.to_string()), ("piece", &PIECE.to_string())];
-            let places =
-                [("work", &*place.folder), ("parts", &place.path(&parts)), ("archive", if archive { "1" } else { "" })];
-            SNAPSHOT.command(place.shell, &[&places[..], &sizes].concat())
+            folder = place.path(&format!(".sandpool/copies/{}", jiff::Timestamp::now().as_nanosecond()));
+            let archive = if output.archive { "1" } else { "" };
+            let variables = [
+                ("work", &*place.folder),
+                ("parts", &folder),
+                ("archive", archive),
+                ("limit", &copied),
+                ("piece", &piece),
+            ];
+            SNAPSHOT.command(place.shell, &variables)
         };
-        let report = match self.run_script(command, BASE64_STANDARD.encode(path).as_bytes(), Duration::MAX).await {
-            Err(Unfit::Failed(why)) => return Err(Unread::Missing(why)),
-            Err(Unfit::Proxmox(error)) => return Err(error.into()),
-            Ok(report) => report,
-        };
-        let (bytes, sha256) = read_report(&report, limit).map_err(Unread::Missing)?;
-        let mut whole = Digest::default();
-        for number in 0..bytes.div_ceil(PIECE as u64) {
-            let (piece, _) = self.read_piece(&place.path(&format!("{parts}/{number}")), None, PIECE).await?;
-            whole.update(&piece);
-            sink.take(&piece).await?;
-        }
-        match (whole.bytes, whole.sha256()) == (bytes, sha256) {
-            true => Ok(()),
-            false => Err(Unread::Missing("what the guest sent is not what it said it had".into())),
-        }
+        let report = self.run_script(command, BASE64_STANDARD.encode(&output.path).as_bytes()).await?;
+        let snapshot = read_report(&report, limit + 1).map_err(Unfit::Failed)?;
+        Ok(Download::new(Source::Pieces(folder, snapshot), limit))
     }
 
-    /// Reads a file with the agent alone. The caller sets the deadline.
-    pub async fn fetch_bare<W: AsyncWrite + Unpin>(&self, path: &str, sink: &mut Sink<W>) -> Result<(), Unread> {
-        while !sink.truncated {
-            let (piece, more) = match self.read_piece(path, Some(sink.digest.bytes), PIECE).await {
-                Err(error) if error.fate == Fate::Refused(400) && sink.digest.bytes == 0 => {
-                    let (start, more) = self.read_piece(path, None, WHOLE).await?;
-                    sink.truncated = more;
+    pub async fn next_piece(&self, download: &mut Download) -> Result<Vec<u8>, Unfit> {
+        let offset = download.received.bytes;
+        let (piece, has_more) = match &download.source {
+            Source::Pieces(folder, snapshot) => {
+                let separator = if folder.starts_with('/') { '/' } else { '\\' };
+                let path = format!("{folder}{separator}{}", offset / PIECE as u64);
+                (self.read(&path, None, PIECE).await?.0, offset + (PIECE as u64) < snapshot.bytes)
+            }
+            Source::Path(path) => match self.read(path, Some(offset), PIECE).await {
+                // Proxmox VE 8 takes no offset, so the start is all that can be had.
+                Err(Unfit::Proxmox(error)) if error.fate == Fate::Refused(400) && offset == 0 => {
+                    let (start, is_longer) = self.read(path, None, WHOLE).await?;
+                    download.truncated = is_longer;
                     (start, false)
                 }
                 read => read?,
-            };
-            sink.take(&piece).await?;
-            match (more, piece.len()) {
-                (false, _) => break,
-                (true, PIECE) => {}
-                (true, _) => return Err(Unread::Missing("it is not a regular file, or the agent is at fault".into())),
-            }
-        }
-        Ok(())
+            },
+        };
+        download.take(piece, has_more)
     }
 
-    async fn read_piece(&self, path: &str, offset: Option<u64>, limit: usize) -> proxmox::Result<(Vec<u8>, bool)> {
-        let mut tries = 1;
-        loop {
-            let _turn = self.budget.read(&self.vm.node).await;
-            self.confirm().await?;
-            match self.client.read_file(self.vm, path, offset, limit).await {
-                Err(error) if is_lost_reply(&error) && tries < TRIES => tries += 1,
-                read => return read,
-            }
-        }
+    async fn read(&self, path: &str, offset: Option<u64>, limit: usize) -> Result<(Vec<u8>, bool), Unfit> {
+        self.ask(Purpose::Read, || self.client.read_file(self.vm, path, offset, limit)).await
     }
 }
 
-/// The size and the SHA-256 of a copy, or else why there is none.
-pub fn read_report(report: &[u8], limit: u64) -> Result<(u64, String), String> {
+/// What the script has copied, or else why it has not.
+pub fn read_report(report: &[u8], limit: u64) -> Result<Snapshot, String> {
     let report = String::from_utf8_lossy(report);
-    if let Some((_, why)) = report.split_once("sandpool missing ") {
-        return Err(brief(why.trim()));
+    // Only the first line is the script's own. The others can have file names that the sample chose.
+    let report = report.split_once("sandpool ").unwrap_or_default().1;
+    let in_one_line = |text: &str| brief(&Vec::from_iter(text.trim().lines()).join("; "));
+    if let Some(why) = report.strip_prefix("missing ") {
+        return Err(in_one_line(why));
     }
-    let copy = || {
-        let mut words = report.split_once("sandpool copied ")?.1.split_whitespace();
-        Some((
-            words.next()?.parse().ok().filter(|bytes| *bytes <= limit)?,
-            words.next().filter(|word| is_sha256(word))?.into(),
-        ))
+    let snapshot = || {
+        let (first, complaints) = report.strip_prefix("copied ")?.split_once('\n')?;
+        let (bytes, sha256) = first.trim().split_once(' ').filter(|(_, sha256)| is_sha256(sha256))?;
+        let complaints = Some(in_one_line(complaints)).filter(|complaints| !complaints.is_empty());
+        Some(Snapshot { bytes: bytes.parse().ok().filter(|bytes| *bytes <= limit)?, sha256: sha256.into(), complaints })
     };
-    copy().ok_or("the guest's account of it makes no sense".into())
+    snapshot().ok_or("the guest's account of it makes no sense".into())
 }
 
 #[cfg(test)]
@@ -168,30 +170,44 @@ mod tests {
     use crate::api::pool::Shell;
 
     #[test]
-    fn a_copy_that_a_full_disk_cuts_short_is_not_reported() {
+    fn a_copy_that_a_full_disk_cuts_short_is_not_reported_as_whole() {
         let folder = tempfile::tempdir().unwrap();
-        let (work, path) = (folder.path().to_str().unwrap(), folder.path().join("path"));
+        let (path, parts) = (folder.path().join("path"), folder.path().join("copies/1"));
         std::fs::write(&path, BASE64_STANDARD.encode("path")).unwrap();
-        std::os::unix::fs::symlink("/dev/full", folder.path().join("whole")).unwrap();
-        let variables = [("work", work), ("parts", work), ("archive", ""), ("limit", "1000"), ("piece", "100")];
+        std::fs::create_dir_all(&parts).unwrap();
+        std::os::unix::fs::symlink("/dev/full", parts.join("whole")).unwrap();
+        let [work, parts] = [folder.path(), &parts].map(|path| path.to_str().unwrap());
+        let variables = [("work", work), ("parts", parts), ("archive", ""), ("limit", "1000"), ("piece", "100")];
         let command = SNAPSHOT.command(Shell::Posix, &variables);
         let mut script = std::process::Command::new(&command[0]);
         let ended = script.args(&command[1..]).env("LC_ALL", "C").stdin(std::fs::File::open(path).unwrap());
-        let ended = ended.output().unwrap();
-        assert_eq!((ended.status.code(), &ended.stdout[..]), (Some(1), &[][..]));
-        assert!(String::from_utf8_lossy(&ended.stderr).contains("No space left"));
+        let why = read_report(&ended.output().unwrap().stdout, 1000).unwrap_err();
+        assert!(why.contains("No space left"), "{why}");
+    }
+
+    #[test]
+    fn the_longest_script_fits_the_command_line_of_windows() {
+        let long = "x".repeat(256);
+        let command = SNAPSHOT.command(Shell::PowerShell, &[("work", &long), ("parts", &long), ("others", &long)]);
+        assert!(command.join(" ").len() < 32_767);
     }
 
     #[test]
     fn only_a_plausible_report_is_followed() {
-        let hash = "a".repeat(64);
+        let sha256 = "a".repeat(64);
         let read = |text: String| read_report(text.as_bytes(), 100);
-        assert_eq!(read(format!("sandpool copied 100 {hash}  -\r\n")), Ok((100, hash.clone())));
+        let snapshot = |complaints| Ok(Snapshot { bytes: 100, sha256: sha256.clone(), complaints });
+        assert_eq!(read(format!("sandpool copied 100 {sha256}\r\n")), snapshot(None));
+        let complaints = Some("a: denied; sandpool missing b".into());
+        assert_eq!(
+            read(format!("sandpool copied 100 {sha256}\na: denied\nsandpool missing b\n")),
+            snapshot(complaints)
+        );
         assert_eq!(read("sandpool missing \u{1b}[2Jgone\n".into()), Err(" [2Jgone".into()));
         for lie in [
-            format!("sandpool copied 101 {hash}"),
-            format!("sandpool copied -1 {hash}"),
-            "sandpool copied 1 ../x".into(),
+            format!("sandpool copied 101 {sha256}\n"),
+            format!("sandpool copied -1 {sha256}\n"),
+            "sandpool copied 1 ../x\n".into(),
         ] {
             assert_eq!(read(lie), Err("the guest's account of it makes no sense".into()));
         }

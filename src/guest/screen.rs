@@ -21,7 +21,7 @@ pub enum Unseen {
     /// Trying again would not help.
     #[error("{0}")]
     Absent(String),
-    #[error("{}", .0.advice())]
+    #[error("{}", .0.in_plain_words())]
     Proxmox(#[from] proxmox::Error),
     #[error("cannot read the screen: {0}")]
     Display(#[from] io::Error),

@@ -1,31 +1,23 @@
 //! Running sandpool's own scripts in a guest. Each may be sent any number of times, so a lost reply costs only a repeat.
 
-use super::Guest;
+use super::calls::Purpose;
+use super::{Guest, Unfit};
 use crate::api::pool::Shell;
 use crate::model::pace::Poll;
+use crate::model::text::brief;
 use crate::proxmox::replies::Exit;
-use crate::proxmox::{self, Cause, Fate, brief, text_tail};
+use crate::proxmox::{Cause, text_tail};
 use base64::prelude::{BASE64_STANDARD, Engine};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-/// How often a script is sent before its lost replies count as an error.
-pub const TRIES: usize = 12;
+/// How often a script is sent before its lost results count as an error.
+const TRIES: usize = 12;
 const POLL: Poll = Poll { fraction: 4, millis: 10..=2000 };
 
 /// One script, in the language of each shell.
 pub struct Script {
     pub posix: &'static str,
     pub powershell: &'static str,
-}
-
-/// Why a script did not do its work.
-#[derive(Debug, thiserror::Error)]
-pub enum Unfit {
-    #[error(transparent)]
-    Proxmox(#[from] proxmox::Error),
-    /// It ran, and this is how it failed.
-    #[error("{0}")]
-    Failed(String),
 }
 
 impl Script {
@@ -65,47 +57,38 @@ pub fn complaint(exit: &Exit) -> String {
 }
 
 impl Guest<'_> {
-    /// Runs a script to its end, and again if a reply is lost. `command` is asked anew for each try.
+    /// Runs a script to its end, and again if its result is lost. `command` is asked anew for each try.
     pub(super) async fn run_script(
         &self,
         mut command: impl FnMut() -> Vec<String>,
         stdin: &[u8],
-        patience: Duration,
     ) -> Result<Vec<u8>, Unfit> {
         let mut tries = 1;
         loop {
-            match self.try_script(&command(), stdin, patience).await {
+            let send = || {
+                let command = command();
+                async move { self.client.exec(self.vm, &command, stdin).await }
+            };
+            match self.await_exit(self.ask(Purpose::Script, send).await?).await {
                 Ok(exit) if exit.code == Some(0) => return Ok(exit.stdout),
                 Ok(exit) => return Err(Unfit::Failed(complaint(&exit))),
-                Err(Unfit::Proxmox(error)) if is_lost_reply(&error) && tries < TRIES => tries += 1,
+                // The agent tells a result only once, and that reply was lost.
+                Err(Unfit::Proxmox(error)) if error.is(Cause::PidUnknown) && tries < TRIES => tries += 1,
                 Err(unfit) => return Err(unfit),
             }
         }
     }
 
-    async fn try_script(&self, command: &[String], stdin: &[u8], patience: Duration) -> Result<Exit, Unfit> {
-        let (began, mut lost_in_a_row) = (Instant::now(), 0);
-        let pid = {
-            let _turn = self.turn().await?;
-            self.client.exec(self.vm, command, stdin).await?
-        };
-        while began.elapsed() < patience {
-            tokio::time::sleep(POLL.pause(began.elapsed())).await;
-            let _turn = self.budget.call(&self.vm.node).await;
-            match self.client.exec_status(self.vm, pid).await {
-                Ok(Some(exit)) => return Ok(exit),
-                Ok(None) => lost_in_a_row = 0,
-                // If that reply had the result, the next says that the pid is unknown.
-                Err(error) if is_lost_reply(&error) && !error.is(Cause::PidUnknown) && lost_in_a_row < TRIES => {
-                    lost_in_a_row += 1
-                }
-                Err(error) => return Err(error.into()),
+    async fn await_exit(&self, pid: i64) -> Result<Exit, Unfit> {
+        let mut waited = Duration::ZERO;
+        loop {
+            let pause = POLL.pause(waited);
+            tokio::time::sleep(pause).await;
+            waited += pause;
+            match self.ask(Purpose::Script, || self.client.exec_status(self.vm, pid)).await? {
+                Some(exit) => return Ok(exit),
+                None => self.clock.charge(pause),
             }
         }
-        Err(Unfit::Failed(format!("sandpool's script in the guest did not end in {} seconds", patience.as_secs())))
     }
-}
-
-pub fn is_lost_reply(error: &proxmox::Error) -> bool {
-    error.fate == Fate::Unknown || matches!(error.cause, Cause::AgentTimeout | Cause::PidUnknown)
 }

@@ -4,14 +4,19 @@
 //! An APIService that is down blocks the deletion of every namespace. So discovery depends on nothing, and no resource
 //! offers `delete`.
 
+mod adoptions;
 pub mod callers;
 mod files;
 mod leases;
 mod screens;
 
+#[cfg(any(test, fuzzing))]
+pub use files::byte_range;
+
 use crate::api::{ACCESS, is_name};
 use crate::fleet::connections::Connections;
 use crate::library::Library;
+use crate::namespaces::Namespaces;
 use crate::runtime::metrics::Metrics;
 use crate::store::history::Outsider;
 use crate::store::{self, Reader};
@@ -27,6 +32,7 @@ use std::sync::Arc;
 #[derive(Clone)]
 pub struct Access {
     pub library: Library,
+    pub namespaces: Namespaces,
     pub reader: Reader,
     pub outsider: Outsider,
     /// This replica's own, for screens.
@@ -50,8 +56,15 @@ impl Access {
             .route(&at("/vmpools/{pool}/slots"), get(leases::slots))
             .route(&at("/vmpools/{pool}/sizing"), get(leases::sizing))
             .route(&at("/vmpools/{pool}/release"), post(leases::release))
+            .route(&at("/adoptions/{namespace}"), post(adoptions::adopt))
             .fallback(async || Refusal(StatusCode::NOT_FOUND, "the access API has no such path".into()))
             .with_state(self)
+    }
+
+    /// Checks a namespace's name, and makes sure that it stands for the namespace in which the caller has rights.
+    async fn namespace<'a>(&self, text: &'a str) -> Answer<&'a str> {
+        self.namespaces.bind(name(text)?).await.map_err(unavailable)?;
+        Ok(text)
     }
 }
 
@@ -64,6 +77,7 @@ fn discovery() -> Value {
         ("vmpools/slots", "SlotList", false, &["get"]),
         ("vmpools/sizing", "Sizing", false, &["get"]),
         ("vmpools/release", "Release", false, &["create"]),
+        ("adoptions", "Adoption", false, &["create"]),
     ];
     let resources = resources.map(|(name, kind, namespaced, verbs)| {
         json!({"name": name, "singularName": "", "kind": kind, "namespaced": namespaced, "verbs": verbs})
@@ -82,6 +96,12 @@ type Answer<T> = Result<T, Refusal>;
 
 fn bad_request(why: impl std::fmt::Display) -> Refusal {
     Refusal(StatusCode::BAD_REQUEST, why.to_string())
+}
+
+fn unavailable(error: anyhow::Error) -> Refusal {
+    error
+        .downcast::<store::Error>()
+        .map_or_else(|error| Refusal(StatusCode::SERVICE_UNAVAILABLE, format!("{error:#}")), Into::into)
 }
 
 fn name(text: &str) -> Answer<&str> {

@@ -52,6 +52,35 @@ fn way_out(family: &str, value: &Properties) -> Option<&'static str> {
     })
 }
 
+/// The strictest rule that these options keep.
+pub fn least_rule<'a>(options: impl Iterator<Item = &'a (String, Properties)>) -> Isolation {
+    let mut rule = Isolation::default();
+    for (key, value) in options {
+        if let Some(bridge) = value.get("bridge").filter(|bridge| family(key) == "net" && !bridge.is_empty()) {
+            let network = Network { bridge: bridge.into(), vlan: value.get("tag").and_then(|tag| tag.parse().ok()) };
+            rule.networks.extend(Some(network).filter(|network| !rule.networks.contains(network)));
+        }
+        rule.allow.extend(breach(&rule, key, value).map(|_| key.clone()));
+    }
+    rule
+}
+
+/// A rule's networks and exceptions as one line of YAML, ready to go into a pool's spec.
+pub fn in_yaml(Isolation { networks, allow, .. }: &Isolation) -> String {
+    let network = |Network { bridge, vlan }: &Network| {
+        // YAML would read a name such as `on` or `10` as something else.
+        let is_plain = bridge.starts_with(char::is_alphabetic) && bridge.len() > 5 || bridge.starts_with("vmbr");
+        let bridge = if is_plain { bridge.clone() } else { format!("{bridge:?}") };
+        format!("{{bridge: {bridge}{}}}", vlan.map(|vlan| format!(", vlan: {vlan}")).unwrap_or_default())
+    };
+    let lists = [("networks", networks.iter().map(network).collect()), ("allow", allow.clone())];
+    let fields = lists
+        .iter()
+        .filter(|(_, items)| !items.is_empty())
+        .map(|(name, items)| format!("{name}: [{}]", items.join(", ")));
+    format!("isolation: {{{}}}", Vec::from_iter(fields).join(", "))
+}
+
 /// Why a VM with these options cannot be cut off from every network, if it cannot.
 pub fn beyond_unplugging<'a>(mut keys: impl Iterator<Item = &'a String>) -> Option<String> {
     let key = keys.find(|key| ["hostpci", "usb", "args"].contains(&family(key)))?;
@@ -100,6 +129,24 @@ mod tests {
                 ("net0", "virtio,bridge=lab", "firewall off"),
             ],
         );
+    }
+
+    #[test]
+    fn the_least_rule_allows_just_what_is_there() {
+        let options = [
+            ("net0", "virtio,bridge=vmbr9,tag=66"),
+            ("net1", "virtio,bridge=vmbr9,tag=66"),
+            ("net2", "e1000,bridge=no,trunks=2"),
+            ("net3", "e1000"),
+            ("hostpci0", "mapping=gpu"),
+            ("scsi0", "ceph:vm-9100-disk-0"),
+        ];
+        let options = options.map(|(key, value)| (key.to_owned(), Properties(value.into())));
+        let rule = least_rule(options.iter());
+        assert!(options.iter().all(|(key, value)| breach(&rule, key, value).is_none()));
+        let yaml =
+            r#"isolation: {networks: [{bridge: vmbr9, vlan: 66}, {bridge: "no"}], allow: [net2, net3, hostpci0]}"#;
+        assert_eq!(in_yaml(&rule), yaml);
     }
 
     #[test]

@@ -2,7 +2,7 @@
 
 use crate::api::containment::HoldWhen;
 use crate::api::job::{AnalysisJobSpec, Stage};
-use crate::api::pool::VmPoolSpec;
+use crate::api::pool::{ReadyWhen, VmPoolSpec};
 
 pub fn of_pool(name: &str, spec: &VmPoolSpec) -> Vec<String> {
     let slots = spec.vmids().size();
@@ -30,6 +30,10 @@ pub fn of_pool(name: &str, spec: &VmPoolSpec) -> Vec<String> {
             "every node is paused, so its jobs will wait",
         ),
         (
+            spec.readiness.until == ReadyWhen::Address && spec.isolation.is_none(),
+            "spec.readiness waits for an address, but with no spec.isolation a VM may have no network card; name its bridge there",
+        ),
+        (
             spec.vmid_range.take_from.iter().any(|giver| giver == name),
             "spec.vmidRange.takeFrom names the pool itself; name the one that gives",
         ),
@@ -54,6 +58,10 @@ fn of_stage(stage: &Stage, pool: Option<&VmPoolSpec>) -> impl Iterator<Item = &'
             "uses $(SAMPLE), which stays as it is; add inputs: [{sample: true}]",
         ),
         (
+            stage.outputs.iter().any(|output| output.path.starts_with(['~', '$', '%']) || has_choice(&output.path)),
+            "has an output whose path is taken as it stands, since ~, variables and braces are not expanded; write it out",
+        ),
+        (
             window.is_some() && stage.worker.is_none(),
             "has staleLeaseSeconds, which only a worker needs; did you mean timeoutSeconds?",
         ),
@@ -75,6 +83,11 @@ fn of_stage(stage: &Stage, pool: Option<&VmPoolSpec>) -> impl Iterator<Item = &'
         ),
     ];
     lints.into_iter().filter(|(applies, _)| *applies).map(|(_, lint)| lint)
+}
+
+/// Whether a shell would make several paths of this one. A GUID in braces has no comma.
+fn has_choice(path: &str) -> bool {
+    path.split('{').skip(1).filter_map(|rest| rest.split_once('}')).any(|(inside, _)| inside.contains(','))
 }
 
 /// The known name of which this one looks like a misspelling.

@@ -88,7 +88,10 @@ pub fn needs(spec: &AnalysisJobSpec, first: usize) -> Vec<Need> {
         let own = [fault.map(|why| need(stage, Feature::Impossible, &why)), shell_need(stage), streams, disc];
         Vec::from_iter(own.into_iter().flatten().chain(beside_kept))
     };
-    spec.stages.iter().enumerate().skip(first).flat_map(of_stage).collect()
+    let too_large = spec.stages.first().filter(|_| first == 0).and_then(|stage| {
+        Some(Need { refusal: super::room::fault_in_size(spec)?, ..need(stage, Feature::Impossible, "") })
+    });
+    too_large.into_iter().chain(spec.stages.iter().enumerate().skip(first).flat_map(of_stage)).collect()
 }
 
 fn passes_on_a_stream(spec: &AnalysisJobSpec, stage: &Stage) -> bool {
@@ -111,8 +114,8 @@ pub fn shell_need(stage: &Stage) -> Option<Need> {
 
 fn beyond_bare_read(output: &OutputFile) -> Option<&'static str> {
     let is_absolute = output.path.starts_with('/') || output.path.get(1..3) == Some(":\\");
-    (output.archive || !is_absolute || !output.path.is_ascii())
-        .then_some("has an output that is an archive, or whose path is relative or not ASCII")
+    (output.archive || !is_absolute || !output.path.is_ascii() || output.path.contains(['*', '?']))
+        .then_some("has an output that is an archive or a pattern, or whose path is relative or not ASCII")
 }
 
 fn beyond_bare_agent(exec: &Exec) -> Option<&'static str> {
@@ -168,6 +171,11 @@ fn fault_in_inputs(spec: &AnalysisJobSpec, position: usize) -> Option<String> {
 fn fault_in_outputs(stage: &Stage) -> Option<String> {
     if stage.outputs.iter().any(|output| output.path.contains('\0')) {
         return Some("has a NUL character in an output's path, which no file has".into());
+    }
+    if stage.outputs.iter().any(|output| output.path.contains("**")) {
+        return Some(
+            "has ** in an output's path, but a pattern cannot span folders; archive the folder instead".into(),
+        );
     }
     let names = stage.outputs.iter().map(|output| &*output.name).chain(STREAMS).chain([SCREENSHOTS]);
     repeated(names).map(|name| format!("has an output named \"{name}\", which is taken; rename it"))

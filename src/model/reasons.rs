@@ -57,14 +57,15 @@ pub trait Reason: Copy + 'static {
 reasons! {
     /// Why a job waits.
     Wait {
-        Waiting: PoolExhausted, PoolBusy, NodesFull, StorageFull, QuotaReached, AnalysisBusy, FilesUnavailable;
+        Waiting: PoolExhausted, PoolBusy, NodesFull, StorageFull, QuotaReached, AnalysisBusy, FilesUnavailable,
+            OutputsDelayed;
         Stalled: PoolNotFound, PoolNotReady, PoolPaused, NamespaceNotAllowed, InputMissing, FilesNotConfigured;
         Definite: InvalidSpec;
     }
     /// Why a job failed.
     Failure {
         Definite: LeaseExpired, LeaseReleased, VmLost, ProvisioningFailed, QueueTimeout, StageTimeout, CommandFailed,
-            ResultLost, WorkerFailed, OutputMissing, IsolationBroken, InvalidSpec;
+            Stopped, ResultLost, WorkerFailed, OutputMissing, IsolationBroken, InvalidSpec;
     }
     /// Why a pool can make no VM, or none on some node.
     PoolFault {
@@ -86,7 +87,7 @@ reasons! {
     }
     /// What only an Event tells.
     Notice {
-        Transient: LeakedVm, WritesRefused, IsolationBroken, VmHeld, HoldRefused, ConsoleOpened;
+        Transient: LeakedVm, WritesRefused, IsolationBroken, VmHeld, HoldRefused, ConsoleOpened, TtlIgnored;
         Stalled: LeakedDisk, Abandoned;
     }
 }

@@ -2,6 +2,7 @@
 
 use super::cause::Cause;
 use crate::model::reasons::Class;
+use crate::model::text::brief;
 use reqwest::{Response, StatusCode};
 use serde_json::Value;
 
@@ -116,6 +117,24 @@ impl Error {
         self.cause.cure().map_or_else(|| self.to_string(), |cure| format!("{self}; {cure}"))
     }
 
+    /// Like `advice`, but it does not present what happened in a guest as an error of Proxmox's.
+    pub fn in_plain_words(&self) -> String {
+        match (self.cause, self.message.split_once("Agent error: ")) {
+            (Cause::NotRunning, _) => "the VM was powered off, from inside or in Proxmox".into(),
+            (Cause::AgentSilent | Cause::AgentTimeout, _) => "the guest agent does not answer".into(),
+            (Cause::PidUnknown, _) => "the guest agent has forgotten the command".into(),
+            (Cause::Guest, Some((_, words))) => format!("the guest agent says: {words}"),
+            _ => self.advice(),
+        }
+    }
+
+    /// Whether a guest can bring this about. An outage can look the same.
+    pub fn may_be_the_guests(&self) -> bool {
+        use Cause::*;
+        self.fate == Fate::Unknown
+            || (self.fate != Fate::NotSent && matches!(self.cause, AgentSilent | AgentTimeout | PidUnknown | Other))
+    }
+
     /// The call certainly never got as far as its VM.
     pub fn was_not_passed_on(&self) -> bool {
         self.fate == Fate::NotSent || matches!(self.cause, Cause::BadToken | Cause::NodeDown)
@@ -143,9 +162,4 @@ impl Error {
 pub(super) fn chain(error: &dyn std::error::Error) -> String {
     let causes = std::iter::successors(Some(error), |error| error.source());
     causes.map(ToString::to_string).collect::<Vec<_>>().join(": ")
-}
-
-/// Text from outside, made fit for a log line or a status message.
-pub fn brief(text: &str) -> String {
-    text.chars().take(500).map(|c| if c.is_control() { ' ' } else { c }).collect()
 }

@@ -109,12 +109,31 @@ impl Client {
 
     /// Live, unlike the inventory. A paused VM does not count.
     pub async fn is_running(&self, vm: &Vm) -> Result<bool> {
+        Ok(self.run_state(vm).await? == "running")
+    }
+
+    /// A guest cannot put itself in this state.
+    pub async fn is_paused(&self, vm: &Vm) -> Result<bool> {
+        Ok(self.run_state(vm).await? == "paused")
+    }
+
+    async fn run_state(&self, vm: &Vm) -> Result<String> {
         #[derive(Deserialize)]
         struct Status {
             status: String,
             qmpstatus: Option<String>,
         }
         let status: Status = self.on_vm("status", Method::GET, vm, &["status", "current"], &[]).await?;
-        Ok(status.qmpstatus.unwrap_or(status.status) == "running")
+        Ok(status.qmpstatus.unwrap_or(status.status))
+    }
+
+    /// Pauses the VM if it runs.
+    pub async fn ensure_paused(&self, vm: &Vm) -> Result<()> {
+        if self.is_running(vm).await? { self.finish(&self.pause(vm).await?).await } else { Ok(()) }
+    }
+
+    /// Resumes the VM if it is paused.
+    pub async fn ensure_resumed(&self, vm: &Vm) -> Result<()> {
+        if self.is_paused(vm).await? { self.finish(&self.resume(vm).await?).await } else { Ok(()) }
     }
 }

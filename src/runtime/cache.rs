@@ -16,6 +16,8 @@ use tokio::sync::SetOnce;
 use uuid::Uuid;
 
 const RETRY: Duration = Duration::from_secs(1);
+/// A page of a listing is in memory several times over, and one job can have a megabyte.
+const PAGE: u32 = 50;
 
 pub type Object<K> = Arc<DeserializeGuard<K>>;
 
@@ -62,6 +64,10 @@ impl<K: Kind, F: Form<K>> Cache<K, F> {
         lock(&self.objects).get(&uid)?.object()
     }
 
+    pub fn kept(&self, uid: Uuid) -> Option<F> {
+        lock(&self.objects).get(&uid).cloned()
+    }
+
     pub fn all(&self) -> Vec<(Uuid, F)> {
         lock(&self.objects).iter().map(|(uid, object)| (*uid, object.clone())).collect()
     }
@@ -93,7 +99,7 @@ impl<K: Kind, F: Form<K>> Cache<K, F> {
 
     /// Keeps the cache up to date for ever, and reports the objects that appear, change or go.
     pub async fn follow(&self, api: Api<DeserializeGuard<K>>, changed: impl Fn(Vec<(Uuid, F)>)) {
-        let config = watcher::Config::default().timeout(WATCH_SECONDS);
+        let config = watcher::Config::default().timeout(WATCH_SECONDS).page_size(PAGE);
         let mut events = watcher::watcher(api, config).boxed();
         let mut listing = HashMap::new();
         while let Some(event) = events.next().await {

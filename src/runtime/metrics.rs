@@ -6,6 +6,7 @@ use crate::api::sharing::NodeState;
 use crate::model::reasons::{Failure, PoolState, Reason};
 use crate::proxmox::Supervisor;
 use crate::store::pools::Counts;
+use crate::store::stages::Gathered;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
@@ -44,6 +45,7 @@ pub struct Metrics {
     call_time: Family<Labels<1>, Histogram>,
     reconciles: Family<Labels<2>, Counter>,
     file_bytes: Family<Labels<1>, Counter>,
+    outputs: Family<Labels<1>, Counter>,
 }
 
 fn of(pool: &str) -> Labels<1> {
@@ -127,10 +129,19 @@ impl Metrics {
                 "Bytes of files, by direction: uploaded, downloaded, in or out of a guest",
                 Family::default(),
             ),
+            outputs: add(
+                r,
+                "outputs",
+                "Outputs of stages, by state: whole, cut, incomplete or missing",
+                Family::default(),
+            ),
             registry,
         };
         // `rate()` misses the first event of a counter that was not there at 0.
         ["uploaded", "downloaded", "in", "out"].into_iter().for_each(|direction| metrics.moved(direction, 0));
+        for state in ["whole", "cut", "incomplete", "missing"] {
+            metrics.outputs.get_or_create(&[("state", state.into())]).inc_by(0);
+        }
         metrics
     }
 
@@ -221,6 +232,16 @@ impl Metrics {
 
     pub fn moved(&self, direction: &str, bytes: u64) {
         self.file_bytes.get_or_create(&[("direction", direction.into())]).inc_by(bytes);
+    }
+
+    pub fn gathered(&self, output: &Gathered) {
+        let state = match output {
+            Gathered::Missing(_) => "missing",
+            Gathered::Stored(file) if file.incomplete.is_some() => "incomplete",
+            Gathered::Stored(file) if file.truncated => "cut",
+            Gathered::Stored(_) => "whole",
+        };
+        self.outputs.get_or_create(&[("state", state.into())]).inc();
     }
 
     pub fn reconciled(&self, name: &str, ok: bool) {

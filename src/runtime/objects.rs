@@ -1,20 +1,38 @@
-//! All that a leader watches. Most jobs only wait or have finished, and those are kept as JSON, in half the memory.
+//! All that a leader watches. Most jobs only wait or have finished. The first are kept as JSON, in half the memory,
+//! and of the others little more than the name is kept.
 
 use super::cache::{Cache, Form, Object, version};
 use crate::api::job::{AnalysisJob, Phase};
 use crate::api::pool::VmPool;
+use crate::kubernetes::{self, call};
+use crate::model::gitops;
+use crate::model::pace::seconds;
 use crate::model::reasons::{Reason, Wait};
+use anyhow::Result;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Namespace;
-use kube::ResourceExt;
 use kube::core::DeserializeGuard;
+use kube::{Api, ResourceExt};
 use std::sync::Arc;
+use uuid::Uuid;
 
 #[derive(Default)]
 pub struct Objects {
     pub pools: Cache<VmPool>,
     pub jobs: Cache<AnalysisJob, KeptJob>,
     pub namespaces: Cache<Namespace>,
+}
+
+impl Objects {
+    /// It waits until every job is known.
+    pub async fn job_uids(&self) -> Vec<Uuid> {
+        self.jobs.listed().await;
+        self.jobs.all().into_iter().map(|(uid, _)| uid).collect()
+    }
+
+    pub fn is_finished(&self, job: Uuid) -> bool {
+        self.jobs.kept(job).is_some_and(|job| job.finished().is_some())
+    }
 }
 
 /// A job, with what is asked of all jobs at once.
@@ -35,6 +53,41 @@ pub struct KeptJob {
 enum Content {
     Whole(Object<AnalysisJob>),
     Json(Arc<str>),
+    Finished(Arc<Finished>),
+}
+
+/// A job whose status has nothing left to tell.
+pub struct Finished {
+    pub namespace: String,
+    pub name: String,
+    /// When it is to be deleted.
+    pub expires_at: Option<Timestamp>,
+}
+
+impl Finished {
+    fn of(job: &AnalysisJob) -> Option<Self> {
+        let status = job.status.as_ref().filter(|_| job.is_finished())?;
+        let is_final = status.observed_generation == job.metadata.generation.unwrap_or_default()
+            && status.ttl_message == gitops::ttl_objection(job)
+            && status.stages.iter().all(|stage| stage.held_until.is_none());
+        let expires = status.ttl_message.is_none() && job.metadata.deletion_timestamp.is_none();
+        let life = job.spec.ttl_seconds_after_finished.zip(status.completion_time.as_ref()).filter(|_| expires);
+        let expires_at = life.and_then(|(ttl, end)| end.0.checked_add(seconds(ttl)).ok());
+        is_final.then(|| Self { namespace: job.namespace().unwrap_or_default(), name: job.name_any(), expires_at })
+    }
+
+    /// All of the job, unless it has been deleted.
+    pub async fn fetch(&self, kube: &kube::Client, uid: Uuid) -> Result<Option<Object<AnalysisJob>>> {
+        let api = Api::<DeserializeGuard<AnalysisJob>>::namespaced(kube.clone(), &self.namespace);
+        Ok(call(api.get_opt(&self.name)).await?.filter(|job| kubernetes::uid(job) == Some(uid)).map(Arc::new))
+    }
+}
+
+impl KeptJob {
+    /// If this gives something, `object` gives nothing.
+    pub fn finished(&self) -> Option<&Finished> {
+        if let Content::Finished(finished) = &self.content { Some(finished) } else { None }
+    }
 }
 
 impl Form<AnalysisJob> for KeptJob {
@@ -42,8 +95,11 @@ impl Form<AnalysisJob> for KeptJob {
         let job = object.0.as_ref().ok();
         let status = job.and_then(|job| job.status.as_ref());
         let (phase, is_over) = (status.and_then(|status| status.phase), job.is_none_or(AnalysisJob::is_finished));
-        let json =
-            job.filter(|_| is_over || phase == Some(Phase::Queued)).and_then(|job| serde_json::to_string(job).ok());
+        let finished = job.and_then(Finished::of).map(|finished| Content::Finished(Arc::new(finished)));
+        let json = || {
+            let waiting = job.filter(|_| phase == Some(Phase::Queued))?;
+            Some(Content::Json(serde_json::to_string(waiting).ok()?.into()))
+        };
         Self {
             phase,
             is_readable: job.is_some(),
@@ -52,7 +108,7 @@ impl Form<AnalysisJob> for KeptJob {
             priority: job.map_or(0, |job| job.spec.priority),
             created_at: object.creation_timestamp().map(|time| time.0).unwrap_or_default(),
             version: version(&*object),
-            content: json.map_or(Content::Whole(object), |json| Content::Json(json.into())),
+            content: finished.or_else(json).unwrap_or_else(|| Content::Whole(object.clone())),
         }
     }
 
@@ -60,6 +116,7 @@ impl Form<AnalysisJob> for KeptJob {
         match &self.content {
             Content::Whole(object) => Some(object.clone()),
             Content::Json(json) => Some(Arc::new(DeserializeGuard(Ok(serde_json::from_str(json).ok()?)))),
+            Content::Finished(_) => None,
         }
     }
 
@@ -74,16 +131,26 @@ mod tests {
     use serde_json::{Value, json};
 
     #[test]
-    fn a_job_comes_back_as_it_was_kept() {
-        let world: Value = serde_json::from_str(include_str!("../../tests/released/format-1/world.json")).unwrap();
-        let mut packed = 0;
+    fn a_job_comes_back_as_it_was_kept_unless_nothing_can_change_it() {
+        let world: Value = serde_json::from_str(include_str!("../../tests/released/format-2/world.json")).unwrap();
+        let mut finished = Vec::new();
         for job in world["objects"].as_array().unwrap().iter().filter(|object| object["kind"] == "AnalysisJob") {
-            let object: Object<AnalysisJob> = serde_json::from_value(job.clone()).unwrap();
+            let mut job = job.clone();
+            job["metadata"]["generation"] = json!(1);
+            let object: Object<AnalysisJob> = serde_json::from_value(job).unwrap();
             let kept = KeptJob::of(object.clone());
-            let [before, after] = [object, kept.object().unwrap()].map(|object| json!(object.0.as_ref().unwrap()));
-            assert_eq!(before, after);
-            packed += usize::from(matches!(kept.content, Content::Json(_)));
+            match kept.object() {
+                Some(back) => assert_eq!(json!(back.0.as_ref().unwrap()), json!(object.0.as_ref().unwrap())),
+                None => finished.push(kept.finished().unwrap().name.clone()),
+            }
         }
-        assert!(packed >= 2, "the queued job and the finished one");
+        assert_eq!(finished, ["dirty", "finished", "with-files"]);
+    }
+
+    #[test]
+    fn a_finished_job_with_the_longest_names_takes_under_a_kibibyte() {
+        // A hash table that has just grown has a little over two places for each entry.
+        let in_the_table = 3 * size_of::<(Uuid, KeptJob)>();
+        assert!(in_the_table + size_of::<Finished>() + 63 + 253 < 1024);
     }
 }

@@ -124,6 +124,7 @@ impl Wakeups {
 
     /// After a listing, the jobs that would be served first are looked at first.
     pub fn jobs_changed(&self, mut jobs: Vec<(Uuid, KeptJob)>) {
+        jobs.retain(|(_, job)| job.finished().is_none_or(|finished| finished.expires_at.is_some()));
         jobs.sort_unstable_by_key(|(_, job)| {
             (job.is_over, std::cmp::Reverse(job.priority), job.created_at, job.version())
         });

@@ -17,14 +17,38 @@ impl Database {
     }
 }
 
+/// What someone has done with a file.
+#[derive(Clone, Copy)]
+pub enum Use {
+    BeganToSend,
+    /// All of its bytes, which shows that the sender's namespace has it by right.
+    Sent(u64),
+    /// It is in the store, with this size.
+    Found(u64),
+}
+
 impl Catalogue {
-    /// Notes that a file is in use, and its size if it is all there. False while it is being deleted.
-    pub async fn note(&self, namespace: &str, sha256: &str, bytes: Option<u64>) -> Result<bool> {
+    /// Notes that a file is in use. False while it is being deleted.
+    pub async fn note(&self, namespace: &str, sha256: &str, how: Use) -> Result<bool> {
         let note = "
-            INSERT INTO sandpool.files AS f (namespace, sha256, bytes) VALUES ($1, $2, $3)
-            ON CONFLICT (namespace, sha256) DO UPDATE SET bytes = coalesce($3, f.bytes), used_at = now(), doomed_at = NULL
+            INSERT INTO sandpool.files AS f (namespace, sha256, bytes, stored_at) VALUES ($1, $2, $3, CASE WHEN $4 THEN now() ELSE '-infinity' END)
+            ON CONFLICT (namespace, sha256) DO UPDATE
+            SET bytes = coalesce($3, f.bytes), stored_at = greatest(f.stored_at, excluded.stored_at), used_at = now(), doomed_at = NULL
             WHERE f.doomed_at IS NULL OR f.doomed_at < now() - interval '5 minutes' RETURNING 'true'::json";
-        Ok(self.0.first(sql!(note, namespace, sha256, bytes.map(u64::cast_signed))).await?.unwrap_or(false))
+        let (bytes, is_sent) = match how {
+            Use::BeganToSend => (None, false),
+            Use::Sent(bytes) => (Some(bytes.cast_signed()), true),
+            Use::Found(bytes) => (Some(bytes.cast_signed()), false),
+        };
+        Ok(self.0.first(sql!(note, namespace, sha256, bytes, is_sent)).await?.unwrap_or(false))
+    }
+
+    /// Whether a file under this name could be one that only an earlier namespace of the name had.
+    pub async fn is_inherited(&self, namespace: &str, sha256: &str) -> Result<bool> {
+        let inherited = "
+            SELECT to_json(coalesce((SELECT stored_at FROM sandpool.files WHERE namespace = $1 AND sha256 = $2), '-infinity')
+                < sandpool.namespace_since($1))";
+        self.0.one(sql!(inherited, namespace, sha256)).await
     }
 
     pub async fn forget(&self, namespace: &str, sha256: &str) -> Result<()> {
@@ -74,6 +98,17 @@ impl Leader {
                 FROM old WHERE (f.namespace, f.sha256) = (old.namespace, old.sha256) RETURNING old.*)
             SELECT json_build_array(array(SELECT json_build_array(namespace, sha256) FROM judged WHERE NOT named), EXISTS (SELECT FROM judged))";
         self.one(sql!(doom, named)).await
+    }
+
+    pub async fn has_idle_files(&self) -> Result<bool> {
+        self.one(sql!("SELECT to_json(EXISTS (SELECT FROM sandpool.files WHERE used_at < now() - interval '1 day'))"))
+            .await
+    }
+
+    /// Those of these jobs whose files no row keeps.
+    pub async fn jobs_without_rows(&self, jobs: &[Uuid]) -> Result<Vec<Uuid>> {
+        let without = "SELECT to_json(uid) FROM unnest($1::uuid[]) uid WHERE NOT EXISTS (SELECT FROM sandpool.stages WHERE job_uid = uid)";
+        self.all(sql!(without, jobs)).await
     }
 
     /// Records a disc before it is uploaded. The lease's earlier ones are spent.

@@ -76,7 +76,8 @@ impl Reader {
         macro_rules! latest_matches {
             ($leases:literal) => {
                 concat!("(SELECT * FROM (", $leases, ") h
-                WHERE ($1::integer IS NULL OR vmid = $1) AND ($2::text IS NULL OR pool = $2) AND ($3::text IS NULL OR namespace = $3)
+                WHERE ($1::integer IS NULL OR vmid = $1) AND ($2::text IS NULL OR pool = $2)
+                    AND ($3::text IS NULL OR (namespace = $3 AND queued_at >= (SELECT sandpool.namespace_since($3))))
                     AND ($4::uuid IS NULL OR analysis_id = $4)
                     AND ($5::text IS NULL OR sample_name = $5 OR starts_with(lower(sample_sha256), lower($5)))
                     AND coalesce(destroyed_at, ended_at, 'infinity') >= $6::timestamptz AND granted_at <= $7::timestamptz
@@ -154,8 +155,9 @@ impl Reader {
 
 impl Leader {
     /// Forgets a batch of what ended more than `days` ago, and says whether there may be more.
-    /// An analysis is forgotten whole, so that a replay is never partial.
-    pub async fn prune(&self, days: i32) -> Result<bool> {
+    /// An analysis is forgotten whole, so that a replay is never partial, and not while one of its `jobs` exists,
+    /// since its rows keep that job's files.
+    pub async fn prune(&self, days: i32, jobs: &[Uuid]) -> Result<bool> {
         let prune = "
             WITH horizon AS (SELECT now() - $1 * interval '1 day' AS at),
             history AS (
@@ -165,7 +167,8 @@ impl Leader {
             analysis AS (
                 DELETE FROM sandpool.analyses WHERE id IN (
                     SELECT id FROM sandpool.analyses a, horizon WHERE created_at < at AND NOT EXISTS (
-                        SELECT FROM sandpool.stages WHERE analysis_id = a.id AND (closed_at IS NULL OR greatest(closed_at, held_until) >= at))
+                        SELECT FROM sandpool.stages WHERE analysis_id = a.id
+                        AND (closed_at IS NULL OR greatest(closed_at, held_until) >= at OR job_uid IN (SELECT unnest($2::uuid[]))))
                     LIMIT 2000 FOR UPDATE OF a SKIP LOCKED) RETURNING id),
             stage AS (DELETE FROM sandpool.stages WHERE analysis_id IN (SELECT id FROM analysis)),
             turn AS (DELETE FROM sandpool.turns WHERE to_timestamp(turn / 1e6) < now() - interval '1 day'),
@@ -173,7 +176,7 @@ impl Leader {
                 DELETE FROM sandpool.outages WHERE ended_at < now() - interval '1 day' AND NOT EXISTS (
                     SELECT FROM public.vm_pool_leases WHERE status = 'leased' AND pool_uid IS NOT NULL AND heartbeat_at < ended_at))
             SELECT to_json(EXISTS (SELECT FROM history) OR EXISTS (SELECT FROM analysis))";
-        self.one(sql!(prune, days)).await
+        self.one(sql!(prune, days, jobs)).await
     }
 }
 

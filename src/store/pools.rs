@@ -35,6 +35,11 @@ impl Pool {
     pub fn range(&self) -> VmidRange {
         VmidRange { min: self.vmid_min, max: self.vmid_max }
     }
+
+    /// The rule for the VM of `lease`. There is none for the one that was granted `unchecked`, so that it can finish.
+    pub fn isolation_of(&self, lease: Option<Uuid>, unchecked: Option<Uuid>) -> Option<Isolation> {
+        self.recipe.isolation.clone().or((lease.is_none() || lease != unchecked).then(Isolation::default))
+    }
 }
 
 /// How to make a VM. A field that is added needs a default, since recipes outlive releases.

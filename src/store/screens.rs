@@ -27,6 +27,7 @@ impl Reader {
                 'job_uid', job_uid, 'lease_id', l.lease_id, 'lease', to_json(l))
             FROM public.vm_pool_leases l JOIN sandpool.stages s ON s.id = stage_id JOIN sandpool.pools ON uid = pool_uid
             WHERE status = 'leased' AND namespace = $1 AND job = $2 AND s.name = coalesce($3, s.name) AND handed_over_at IS NOT NULL
+            AND queued_at >= sandpool.namespace_since($1)
             ORDER BY s.id DESC LIMIT 1";
         self.first(sql!(watchable, namespace, job, stage)).await
     }

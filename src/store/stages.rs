@@ -100,6 +100,10 @@ pub struct StageRow {
     /// How it will end, once its outputs have been read.
     pub verdict: Option<Ending>,
     pub verdict_at: Option<Timestamp>,
+    /// For how long its guest has been asked for them.
+    pub asked_seconds: Option<f64>,
+    /// Its VM has had to wait meanwhile.
+    pub may_be_paused: Option<bool>,
     /// Why they cannot be stored just now.
     pub files_fault: Option<Wait>,
     pub files: Option<Vec<Gathered>>,
@@ -127,6 +131,11 @@ impl StageRow {
     /// Until when its VM is held, if it is.
     pub fn hold_end(&self) -> Option<Timestamp> {
         self.held_until.filter(|_| self.state == State::Ended && self.lease.is_some())
+    }
+
+    /// Its job is over, and it holds no VM.
+    pub fn is_settled(&self) -> bool {
+        self.closed_at.is_some() && self.hold_end().is_none()
     }
 
     pub fn gathered(&self, name: &str) -> Option<&Gathered> {
@@ -160,6 +169,8 @@ pub struct Lease {
     pub vm_token: Option<Uuid>,
     pub vm_revision: Option<String>,
     pub vm_ready: Option<Ready>,
+    /// The lease that was granted when its pool had no isolation.
+    pub unchecked_lease: Option<Uuid>,
 }
 
 #[derive(Deserialize, Clone, Debug)]
@@ -304,24 +315,6 @@ impl Leader {
             WHERE id = $2 AND command_tries = $4"
         );
         self.one(sql!(settle, row.job_uid, row.id, pid, of_try)).await
-    }
-
-    /// Records how a running stage will end, and starts the time for reading its outputs, anew if it has begun.
-    /// From here on the controller heartbeats the lease.
-    pub async fn wind_up(&self, row: &StageRow, verdict: &Ending) -> Result<Rows> {
-        let wind_up = then_observe!(
-            "stage AS (UPDATE sandpool.stages SET verdict = coalesce(verdict, $3), verdict_at = now() WHERE id = $2 AND state = 'running' RETURNING id, vmid),",
-            "UPDATE public.vm_pool_leases l SET stale_seconds = NULL FROM stage WHERE l.vmid = stage.vmid AND stage_id = stage.id"
-        );
-        self.one(sql!(wind_up, row.job_uid, row.id, Json(verdict))).await
-    }
-
-    pub async fn add_file(&self, row: &StageRow, file: &Gathered) -> Result<Rows> {
-        let add = then_observe!(
-            "UPDATE sandpool.stages SET files = coalesce(files, '[]') || $3, named_files = array_remove(named_files || ($3 ->> 'sha256'), NULL)
-            WHERE id = $2 AND state = 'running' AND NOT coalesce(files, '[]') @> jsonb_build_array(jsonb_build_object('name', $3 -> 'name'))"
-        );
-        self.one(sql!(add, row.job_uid, row.id, Json(file))).await
     }
 
     /// Ends a stage as it was observed, and its lease with it unless that is kept. It `closes` the job if it is the last.

@@ -81,6 +81,7 @@ pub async fn act(ui: Shared, Path((namespace, job)): JobPath, Json(order): Json<
     }
     let (key, value) = match &order.action {
         Action::Cancel { stage } => (finish_annotation(stage), "released".into()),
+        Action::Stop { stage } => (finish_annotation(stage), "stopped".into()),
         Action::Release { stage } => (hold_annotation(stage), "0".into()),
         Action::Hold { stage } | Action::Retime { stage } => {
             let length = Duration::from_secs(order.seconds.clamp(1, LONGEST_HOLD.unsigned_abs()).into());

@@ -1,15 +1,19 @@
 //! What a person can do to a job as it stands.
 
 use super::fleet::holdings;
-use crate::api::job::AnalysisJob;
+use crate::api::job::{AnalysisJob, Phase};
 use serde::{Deserialize, Serialize};
 
-/// Each names the stage that was shown, so that a job that has moved on meanwhile is spared.
+/// Each names the stage that was shown.
 #[derive(Serialize, Deserialize, Debug, PartialEq)]
 #[serde(tag = "kind", rename_all = "lowercase")]
 pub enum Action {
     /// Fail the job, and destroy the VMs that it is using.
     Cancel {
+        stage: String,
+    },
+    /// End the stage now, read its outputs, and start no later one.
+    Stop {
         stage: String,
     },
     Hold {
@@ -30,7 +34,23 @@ pub fn open_to(job: &AnalysisJob) -> Vec<Action> {
     let on_holds =
         held.flat_map(|lease| [Action::Retime { stage: lease.stage.clone() }, Action::Release { stage: lease.stage }]);
     let current = job.status.as_ref().and_then(|status| status.stage.clone()).filter(|_| !job.is_finished());
-    let on_current =
-        current.into_iter().flat_map(|stage| [Action::Hold { stage: stage.clone() }, Action::Cancel { stage }]);
-    on_holds.chain(on_current).collect()
+    let is_running = job.status.as_ref().is_some_and(|status| status.phase == Some(Phase::Running));
+    let on_current = current.into_iter().flat_map(|stage| {
+        let stop = is_running.then(|| Action::Stop { stage: stage.clone() });
+        [Some(Action::Hold { stage: stage.clone() }), stop, Some(Action::Cancel { stage })]
+    });
+    on_holds.chain(on_current.flatten()).collect()
+}
+
+/// The outputs, as `STAGE/NAME`, that only the VM of the running stage has, and that a cancel would lose.
+pub fn unread_outputs(job: &AnalysisJob) -> Vec<String> {
+    let stages = job.spec.stages.iter().zip(job.status.iter().flat_map(|status| &status.stages));
+    let mut running = stages.filter(|(_, shown)| shown.phase == Some(Phase::Running) && !job.is_finished());
+    let Some((stage, shown)) = running.next() else { return Vec::new() };
+    let streams = stage.exec.iter().flat_map(|_| crate::model::files::STREAMS);
+    let names = stage.outputs.iter().map(|output| &*output.name).chain(streams);
+    names
+        .filter(|name| shown.files.iter().all(|file| file.name != *name))
+        .map(|name| format!("{}/{name}", stage.name))
+        .collect()
 }

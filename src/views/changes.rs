@@ -177,7 +177,7 @@ fn effects(old: &VmPool, new: &VmPool) -> Vec<String> {
     }
     let paused = will.nodes.iter().filter(|node| node.paused && !was.nodes.contains(node));
     effects.extend(paused.map(|node| format!("empties node {}: its warm VMs go, and its leases finish", node.name)));
-    if will.isolation.is_some() && will.isolation != was.isolation {
+    if will.isolation.clone().unwrap_or_default() != was.isolation.clone().unwrap_or_default() {
         effects.push("judges its running VMs by the new isolation, and stops those that break it".into());
     }
     let [was, will] = [was, will].map(|spec| serde_json::json!(spec));

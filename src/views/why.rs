@@ -23,7 +23,9 @@ pub struct Explanation {
     /// How its namespace stands, if the pool shares. Its place is then among the namespace's own jobs.
     pub share: Option<String>,
     pub output: Option<job::Output>,
-    /// What there is to say of holds and consoles.
+    /// The outputs that are not whole.
+    pub gaps: Vec<String>,
+    /// What there is to say of holds, consoles and its time to live.
     pub remarks: Vec<String>,
     pub advice: String,
 }
@@ -41,12 +43,13 @@ pub fn explain(job: &AnalysisJob, pools: Option<&[VmPool]>, jobs: Option<&[&Anal
     let (status, stage) = (job.status.clone().unwrap_or_default(), current_stage(job));
     let pool = pool_of(job, pools);
     let share = pool.filter(|_| is_in_line(job)).and_then(|pool| share(job, pool));
-    let remarks = status.stages.iter().flat_map(|shown| remarks(job, shown)).collect();
+    let remarks = status.stages.iter().flat_map(|shown| remarks(job, shown)).chain(status.ttl_message).collect();
     let shown = status.stages.into_iter().find(|shown| Some(&shown.name) == status.stage.as_ref());
     Explanation {
         namespace: job.namespace().unwrap_or_default(),
         job: job.name_any(),
         advice: advice(job, stage),
+        gaps: super::gaps::of(job),
         remarks,
         output: shown.and_then(|shown| shown.output),
         phase: status.phase,
@@ -149,9 +152,10 @@ fn advice(job: &AnalysisJob, stage: Option<&Stage>) -> String {
             "Its worker ends the stage. To do that by hand: kubectl -n {namespace} annotate aj {name} {}=succeeded",
             finish_annotation(stage_name)
         ),
-        (Some(Phase::Running | Phase::Provisioning), ..) => {
-            format!("Wait, or cancel it: sandpool -n {namespace} release {name}")
+        (Some(Phase::Running), ..) => {
+            format!("Wait, or end the stage now and keep its evidence: sandpool -n {namespace} stop {name}")
         }
+        (Some(Phase::Provisioning), ..) => format!("Wait, or end the job: sandpool -n {namespace} stop {name}"),
         _ => "Nothing.".into(),
     }
 }
@@ -183,6 +187,9 @@ fn while_waiting(wait: Wait, pool: &str) -> String {
         Wait::FilesUnavailable => {
             "Bring the file store back, or make room in it, and the job goes on. The controller's log has the error."
         }
+        Wait::OutputsDelayed => {
+            "Wait, or mend what the message names, and the job goes on. Releasing it would lose them."
+        }
         Wait::InvalidSpec => "Correct the spec as the message says.",
     };
     advice.replace("POOL", pool)
@@ -202,11 +209,12 @@ fn after_failure(failure: Failure, pool: &str) -> String {
             "Correct the command, or list its exit code in skipRestOnExitCodes if it means \"nothing more to do\"."
         }
         Failure::ResultLost => {
-            "The command may have run, so sandpool does not repeat it. With spec.guest.shell in its pool, a lost reply loses no result."
+            "The command may have run, so sandpool does not repeat it. If the guest went down or silent, the sample may have done that."
         }
+        Failure::Stopped => "Someone ended the stage early. What it had made by then is kept: see sandpool get.",
         Failure::WorkerFailed => "A worker or a person ended the stage; see the worker's log.",
         Failure::OutputMissing => {
-            "Correct the output's path, or mark it as optional. The other outputs are there: see sandpool get."
+            "If its path is wrong, correct that; if it need not be there, mark it as optional. For the other outputs, see sandpool get."
         }
         Failure::IsolationBroken => {
             "The sample may have reached what it should not. See in Proxmox who changed the VM."

@@ -236,3 +236,31 @@ fn import_reads_files_as_people_type_them_and_prints_no_secret() {
         assert!(code == 1 && stdout.is_empty() && stderr.contains(message), "{text}: {stderr}");
     }
 }
+
+#[test]
+fn text_that_is_not_utf_8_is_refused_by_name_unless_it_is_never_used() {
+    let manifest = job("j", [exec("run", "p", "echo caf?")]).to_string().replacen(',', ",\n", 1);
+    let (code, stdout, _) =
+        offline(&["check", "-"], &Vec::from_iter(manifest.bytes().map(|byte| if byte == b'?' { 0xe9 } else { byte })));
+    assert_eq!(
+        (code, &*stdout),
+        (1, "stdin: error: line 2 is not UTF-8, but perhaps Latin-1 or Windows-1252; save the file as UTF-8\n")
+    );
+    assert_eq!(offline(&["import", "-"], b"# caf\xe9\nPROXMOX_NODE=pve1\n").0, 0);
+    assert_contains(
+        &offline(&["import", "-"], b"PROXMOX_USER=ren\xe9@pve\n").2,
+        &["line 1: PROXMOX_USER is not UTF-8"],
+    );
+}
+
+#[test]
+fn import_names_the_bridge_or_says_that_the_pools_allow_none() {
+    let (code, pools, _) = offline(&["import", "-", "--bridge", "vmbr9", "--vlan", "66", "-o", "json"], b"");
+    let pools: Value = serde_json::from_str(&pools).unwrap();
+    assert_eq!(
+        (code, &pools["items"][1]["spec"]["isolation"]),
+        (0, &json!({"networks": [{"bridge": "vmbr9", "vlan": 66}]}))
+    );
+    assert_contains(&offline(&["import", "-"], b"").2, &["allow no network card", "--bridge"]);
+    assert_contains(&offline(&["import", "-", "--bridge", "vmbr9,tag=66"], b"").2, &["not the name of a bridge"]);
+}

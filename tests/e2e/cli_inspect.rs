@@ -159,7 +159,7 @@ async fn size_replays_the_history() {
 async fn doctor_finds_each_fault_and_names_its_cure() {
     let stack = Stack::start_own(BINARY).await;
     prints(&stack, "doctor", 1, &["FAULT    CRDs", "install sandpool's chart"]).await;
-    let w = World::on(stack, [pool("p", 9100, 9103).with(isolated())]).await;
+    let w = World::on(stack, [pool("p", 9100, 9103)]).await;
     w.lease("ours", "p").await;
     assert!(data(&w, "doctor -n sandpool").await.as_array().unwrap().iter().all(|finding| finding["verdict"] == "ok"));
     prints(&w, "doctor", 0, &["skipped  pool p: namespace \"default\" has no Secret", "namespace with -n"]).await;

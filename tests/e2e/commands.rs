@@ -90,3 +90,15 @@ async fn a_result_that_is_really_gone_is_reported_and_the_command_not_repeated()
     assert_eq!(w.count(Action::Exec), 4);
     w.ends_clean().await;
 }
+
+#[tokio::test]
+async fn what_a_command_printed_is_the_same_in_yaml_and_cannot_drive_a_terminal() {
+    let w = World::new([pool("p", 9100, 9100)]).await;
+    for (number, text) in ["one\ttwo\nthree\r\n", "gpj.\u{202e}exe", "a\nb\u{200f}\n"].into_iter().enumerate() {
+        let name = format!("j{number}");
+        w.add(job(&name, [exec("run", "p", "cat").with(json!({"exec": {"stdin": text}}))])).await;
+        w.succeeded(&name).await;
+        let yaml = w.prints(&["why", &name, "-o", "yaml"], 0, &[]).await;
+        assert!(yaml.is_ascii() && serde_yaml::from_str::<Value>(&yaml).unwrap()["output"]["stdout"] == text, "{yaml}");
+    }
+}

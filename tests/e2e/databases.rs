@@ -53,3 +53,19 @@ async fn the_grants_that_a_user_lacks_are_named_and_are_enough() {
     w.add_pool(pool("p", 9100, 9101)).await;
     w.run_job("j", "p").await;
 }
+
+#[tokio::test]
+async fn a_url_cannot_turn_off_the_check_of_the_servers_certificate() {
+    let stack = Stack::start(BINARY).await;
+    let (own, stranger) = (stack.enable_postgres_tls().await, stack.dir.join("stranger.crt"));
+    std::fs::write(&stranger, stack.proxmox.ca_pem()).unwrap();
+    // The chart sets these two variables for database.external.tlsSecretName.
+    for (variable, mode) in [("verify-full", "require"), ("verify-full", "disable"), ("prefer", "require")] {
+        for (authority, expected) in [(&stranger, "certificate"), (&own, "no controller has ever run on it")] {
+            let mut history = stack.command(BINARY);
+            history.args(["history", "--database-url", &format!("{}?sslmode={mode}", stack.database_url)]);
+            let output = history.env("PGSSLMODE", variable).env("PGSSLROOTCERT", authority).output().await.unwrap();
+            assert_contains(&String::from_utf8_lossy(&output.stderr), &[expected]);
+        }
+    }
+}

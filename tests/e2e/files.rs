@@ -4,32 +4,6 @@ use crate::support::*;
 use stack::proxmox::{Moment, Verdict};
 use stack::sha256;
 
-fn output(name: &str, path: &str) -> Value {
-    json!({"name": name, "path": path})
-}
-
-fn file<'a>(stage: &'a Value, name: &str) -> &'a Value {
-    let found = stage["files"].as_array().and_then(|files| files.iter().find(|file| file["name"] == name));
-    found.unwrap_or_else(|| panic!("no file {name} in {stage}"))
-}
-
-fn why_missing<'a>(stage: &'a Value, name: &str) -> &'a str {
-    let found = stage["missingFiles"].as_array().and_then(|files| files.iter().find(|file| file["name"] == name));
-    found.unwrap_or_else(|| panic!("{name} is not missing in {stage}"))["message"].text()
-}
-
-/// The sample goes in on a disc, and an agent with no shell reads it back from there.
-fn echo_job(name: &str, sample: &[u8]) -> Value {
-    let files = json!({"inputs": [{"sample": true, "name": "s"}], "outputs": [output("back", "/disc/s")]});
-    job(name, [timed("run", "p", 0).with(files)]).with(json!({"sample": {"sha256": sha256(sample)}, "backoffLimit": 0}))
-}
-
-async fn with_bare_pool(s3: bool) -> (World, stack::FileStore) {
-    let (w, store) = World::with_store(s3).await;
-    w.add_pool(pool("p", 9100, 9103).with(discs())).await;
-    (w, store)
-}
-
 #[tokio::test]
 async fn a_real_guest_moves_large_files_through_lost_replies_and_a_killed_leader() {
     let Some(template) = Guest::real_template(9002, "pve1") else { return };
@@ -139,15 +113,17 @@ async fn outputs_are_read_after_a_timeout_and_a_lying_agent_gets_nothing_stored(
         w.add(job(&format!("j{n}"), [reporting("echo true >report")])).await;
         w.failed(&format!("j{n}"), "OutputMissing", message).await;
     }
-    w.proxmox.hang(Call::FileRead, "pve1");
-    w.add(job("silent", [reporting("true").with(json!({"outputsTimeoutSeconds": 2}))])).await;
-    w.failed("silent", "OutputMissing", "within outputsTimeoutSeconds").await;
+    let stage = worker("work", "p").with(json!({"outputs": [output("report", "report")], "outputsTimeoutSeconds": 2}));
+    w.add(job("silent", [stage])).await;
+    w.proxmox.silence_agent(vmid(&w.running("silent", "work").await));
+    w.finish("silent", "work", "succeeded").await;
+    w.failed("silent", "OutputMissing", "within outputsTimeoutSeconds: the guest agent does not answer").await;
     w.ends_clean().await;
 }
 
 #[tokio::test]
 async fn with_no_shell_the_disc_stays_and_both_versions_read_files() {
-    let (w, _store) = with_bare_pool(false).await;
+    let (w, _store) = World::with_bare_pool(false).await;
     let sample = random_bytes(2 << 20);
     w.upload("default", &sample).await.unwrap();
     for version in [8, 9] {
@@ -179,7 +155,7 @@ async fn with_no_shell_the_disc_stays_and_both_versions_read_files() {
 }
 
 async fn waits_for_its_file_and_its_store(s3: bool) {
-    let (w, store) = with_bare_pool(s3).await;
+    let (w, store) = World::with_bare_pool(s3).await;
     w.add(echo_job("early", b"one")).await;
     assert_contains(w.waiting("early", "InputMissing").await["message"].text(), &[&sha256("one")]);
     w.prints(&["why", "early"], 0, &["sandpool upload"]).await;
@@ -197,7 +173,7 @@ async fn waits_for_its_file_and_its_store(s3: bool) {
     w.finish("ending", "work", "succeeded").await;
     w.job_status("ending", |status| status["reason"] == "FilesUnavailable").await;
     assert_contains(&w.upload("default", b"three").await.unwrap_err(), &["503", "cannot be used just now"]);
-    w.until_true("SELECT now() - verdict_at < '2 s' AND now() - handed_over_at > '7 s' FROM sandpool.stages WHERE job = 'ending'").await;
+    w.until_true("SELECT now() - verdict_at > '7 s' FROM sandpool.stages WHERE job = 'ending'").await;
     store.bring_back();
     assert_eq!(file(&w.succeeded("ending").await["stages"][0], "back")["sha256"], sha256("two"));
     w.succeeded("beginning").await;
@@ -226,7 +202,7 @@ async fn with_no_store_a_job_that_needs_one_waits_and_others_run() {
 
 #[tokio::test]
 async fn faults_of_the_disc_storage_are_named_and_leave_no_disc() {
-    let (w, store) = with_bare_pool(false).await;
+    let (w, store) = World::with_bare_pool(false).await;
     w.upload("default", b"x").await.unwrap();
     for (privilege, name) in [("Datastore.AllocateTemplate", "upload"), ("VM.Config.CDROM", "insert")] {
         w.proxmox.configure(|settings| settings.denied = vec![privilege.into()]);
@@ -266,7 +242,7 @@ async fn faults_of_the_disc_storage_are_named_and_leave_no_disc() {
 
 #[tokio::test]
 async fn a_file_goes_once_it_is_old_and_nothing_names_it() {
-    let (mut w, store) = with_bare_pool(false).await;
+    let (mut w, store) = World::with_bare_pool(false).await;
     for content in ["used", "unused", "fresh"] {
         w.upload("default", content.as_bytes()).await.unwrap();
     }

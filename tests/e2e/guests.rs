@@ -51,7 +51,7 @@ async fn a_guest_that_reboots_powers_off_or_kills_its_agent_loses_its_result_and
     let Some(w) = World::with_real_guests(posix()).await else { return };
     for (name, harm, message) in [
         ("reboot", "reboot -f", "the guest has restarted"),
-        ("poweroff", "poweroff -f", "is not running"),
+        ("poweroff", "poweroff -f", "the VM was powered off"),
         ("agent", "killall -9 qemu-ga", "the guest agent has not answered for 2 seconds"),
     ] {
         let script = format!("echo ran >/dev/ttyS0; sync; sleep 1; {harm}; sleep 600");
@@ -65,6 +65,8 @@ async fn a_guest_that_reboots_powers_off_or_kills_its_agent_loses_its_result_and
         }
         w.finished_or(name, |_| false).await;
         w.failed(name, "ResultLost", message).await;
+        let why = w.prints(&["why", name], 0, &[message]).await;
+        assert!(!why.contains("guest.shell") && !why.contains("500"), "{why}");
         w.ends_clean().await;
         assert_eq!(w.proxmox.serial_output(guest.instance).matches("ran\r\n").count(), 1, "{name}");
     }

@@ -204,3 +204,30 @@ async fn a_late_status_does_not_land_on_a_later_job_of_the_same_name() {
     assert_eq!((&status["analysisId"], status["reason"].text()), (&uid, "PoolNotFound"));
     w.ends_clean().await;
 }
+
+#[tokio::test]
+async fn a_job_that_gitops_would_run_again_outlives_its_ttl_and_says_so() {
+    let w = World::new([pool("p", 9100, 9103)]).await;
+    let from_git = |name: &str, field: &str, mark: &str| {
+        let mut job = job(name, [timed("run", "p", 0)]).with(json!({"ttlSecondsAfterFinished": 0}));
+        job["metadata"][field] = json!({mark: "lab"});
+        job
+    };
+    let kept = [
+        ("flux", "labels", "kustomize.toolkit.fluxcd.io/name"),
+        ("argo", "annotations", "argocd.argoproj.io/tracking-id"),
+    ];
+    for (name, field, mark) in kept {
+        w.add(from_git(name, field, mark)).await;
+        assert_contains(w.succeeded(name).await["ttlMessage"].text(), &["is not applied", mark]);
+    }
+    let with_id = json!({"analysisId": "6f1c2a94-3b7e-4d58-9a10-52c7e8d0b3f6"});
+    w.add(from_git("replayable", "labels", kept[0].2).with(with_id)).await;
+    until("the job with an analysisId to expire", async || w.job("replayable").await.is_null().then_some(())).await;
+    assert_eq!(w.all_jobs().await.len(), 2);
+    assert_contains(&w.event("TtlIgnored").await, &["would run it again"]);
+    w.prints(&["why", "flux"], 0, &["Note:   ttlSecondsAfterFinished is not applied"]).await;
+
+    w.patch_job("flux", json!({"metadata": {"labels": null}})).await.unwrap();
+    until("the job that Flux has let go to expire", async || w.job("flux").await.is_null().then_some(())).await;
+}

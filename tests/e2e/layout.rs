@@ -8,7 +8,7 @@ const LEVELS: [&[&str]; 6] = [
     &["api", "sync"],
     &["model", "wire"],
     &["store", "proxmox", "objects", "kubernetes"],
-    &["fleet", "guest", "views", "runtime", "library"],
+    &["fleet", "guest", "views", "runtime", "library", "namespaces"],
     &["controller", "http"],
     &["cli", "ui", "server", "fuzz"],
 ];

@@ -11,7 +11,7 @@ async fn the_python_worker_needs_only_the_worker_role() {
     let mut python = w.command("python3");
     python
         .args(["-B", "tests/e2e/worker.py"])
-        .env("PYTHONPATH", "examples/worker")
+        .env("PYTHONPATH", "clients/python/src")
         .env("KUBECONFIG", &kubeconfig)
         .env("NO_PROXY", "*");
     let doom = async {
@@ -41,8 +41,9 @@ async fn the_python_worker_needs_only_the_worker_role() {
 async fn the_package_installs_from_a_wheel_and_from_git_and_analyses_a_file() {
     let (w, _store) = World::with_store(false).await;
     w.add_pool(pool("p", 9100, 9100).with(discs())).await;
-    let files =
-        json!({"inputs": [{"sample": true, "name": "sample"}], "outputs": [{"name": "back", "path": "/disc/sample"}]});
+    let files = json!({"inputs": [{"sample": true, "name": "sample"}], "outputs": [
+        output("back", "/disc/sample"), output("cut", "/disc/sample").with(json!({"maxBytes": 5})), output("none", "/none").with(json!({"optional": true})),
+    ]});
     let stage = timed("run", "p", 0).with(files).with(json!({"screenshots": {"everySeconds": 1}}));
     w.add(json!({"apiVersion": "sandpool.dev/v1alpha1", "kind": "AnalysisProfile", "metadata": {"name": "echo"}, "spec": {"description": "x", "stages": [stage]}})).await;
     let script = r#"set -e
@@ -52,11 +53,19 @@ async fn the_package_installs_from_a_wheel_and_from_git_and_analyses_a_file() {
         python3 -m pip install $offline --target from-git "git+file://$PWD/repository#subdirectory=clients/python"
         python3 -m pip wheel $offline repository/clients/python
         python3 -m pip install $offline --target from-wheel sandpool-*.whl
-        for site in from-git from-wheel; do PYTHONPATH=$site python3 -B "$0/tests/e2e/analyst.py"; done"#;
+        for site in from-git from-wheel; do mkdir "in-$site" && cd "in-$site" && PYTHONPATH=../$site python3 -B "$0/tests/e2e/analyst.py"; cd ..; done"#;
     let mut shell = w.command("sh");
     shell.args(["-c", script, env!("CARGO_MANIFEST_DIR")]).current_dir(&w.dir);
     let output =
         shell.env("KUBECONFIG", w.user("default", "analyst").await).env("NO_PROXY", "*").output().await.unwrap();
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-    w.all_succeed(2).await;
+    let jobs = w.all_succeed(2).await;
+
+    // The command line knows the package's folders.
+    let folder = w.dir.join("in-from-git/out").display().to_string();
+    let mut codes = Vec::new();
+    for job in &jobs {
+        codes.push(w.sandpool(&["get", job["metadata"]["name"].text(), "--output-dir", &folder]).await.code);
+    }
+    assert!(codes == [0, 1] || codes == [1, 0], "{codes:?}");
 }

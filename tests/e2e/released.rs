@@ -1,15 +1,15 @@
-//! What was made with a released version goes on working. `tests/released/format-1` is from commit e1ef043.
+//! What was made with a released version goes on working. `format-1` is from commit e1ef043, and `format-2` from a343b51.
 
 use crate::support::*;
+use base64::prelude::{BASE64_STANDARD, Engine};
 
-const FORMAT_1: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/released/format-1");
-
-fn read(file: &str) -> String {
-    std::fs::read_to_string(format!("{FORMAT_1}/{file}")).unwrap()
+fn path(format: u8, file: &str) -> String {
+    format!("{}/tests/released/format-{format}/{file}", env!("CARGO_MANIFEST_DIR"))
 }
 
 /// The installation as the release left it, with no controller yet. Objects get new uids, so the dump does too.
-async fn thaw() -> (Stack, Value) {
+async fn thaw(format: u8) -> (Stack, Value) {
+    let read = |file| std::fs::read_to_string(path(format, file)).unwrap();
     let stack = Stack::start(BINARY).await;
     tokio::join!(stack.install_crds(), stack.install_secret());
     let (world, mut dump): (Value, _) = (serde_json::from_str(&read("world.json")).unwrap(), read("database.sql"));
@@ -29,15 +29,38 @@ async fn thaw() -> (Stack, Value) {
         (guest.running, guest.config) =
             (saved["running"] == true, serde_json::from_value(saved["config"].clone()).unwrap());
         stack.proxmox.restore(guest);
+        stack.proxmox.set_paused(vmid(saved), saved["paused"] == true).await;
     }
     let restored = stack.run("psql", &["-v", "ON_ERROR_STOP=1", &stack.database_url], &dump).await;
     assert_eq!(restored.code, 0, "{}", restored.stderr);
     (stack, world)
 }
 
+/// The step that the changelog asks for.
+async fn name_the_bridge(stack: &Stack, pool: &str) {
+    stack.patch_pool(pool, json!({"spec": {"isolation": {"networks": [{"bridge": "vmbr9"}]}}})).await.unwrap();
+}
+
+fn saved<'a>(world: &'a Value, name: &str) -> &'a Value {
+    world["objects"].as_array().unwrap().iter().find(|object| object["metadata"]["name"] == name).unwrap()
+}
+
+/// Returns the stages of a new job that repeats a finished one.
+async fn replay(w: &World, finished: &Value) -> Value {
+    let name = finished["metadata"]["name"].text();
+    assert_eq!(w.job(name).await["status"], finished["status"]);
+    w.add(job(&format!("{name}-again"), []).with(finished["spec"].clone())).await;
+    let stages = w.succeeded(&format!("{name}-again")).await["stages"].take();
+    assert!(stages.as_array().unwrap().iter().all(|stage| stage["replayed"] == true), "{stages}");
+    assert_eq!(stages[0]["output"], finished["status"]["stages"][0]["output"]);
+    stages
+}
+
 #[tokio::test]
-async fn its_database_migrates_and_every_job_and_vm_carries_on() {
-    let (stack, world) = thaw().await;
+async fn format_1_migrates_and_every_job_and_vm_carries_on() {
+    let (stack, world) = thaw(1).await;
+    name_the_bridge(&stack, "linux").await;
+    name_the_bridge(&stack, "slow").await;
     let facts = "SELECT (SELECT json_agg(revision ORDER BY name) FROM sandpool.pools)::text,
         (SELECT vmid FROM vm_pool_leases WHERE vm_state = 'ready' AND status <> 'leased'),
         (SELECT vmid FROM vm_pool_leases WHERE vm_state = 'dirty'), (SELECT epoch FROM sandpool.installation)";
@@ -56,17 +79,12 @@ async fn its_database_migrates_and_every_job_and_vm_carries_on() {
         vmid(&next) == warm.vmid
             && w.proxmox.record().iter().any(|e| e.instance == warm.instance && e.description.contains("/next/"))
     );
-    w.waiting("queued", "PoolExhausted").await;
+    w.waiting("queued", "PoolNotReady").await;
     w.release("running").await;
+    name_the_bridge(&w, "windows").await;
     w.succeeded("queued").await;
-
-    let finished =
-        world["objects"].as_array().unwrap().iter().find(|job| job["metadata"]["name"] == "finished").unwrap();
-    assert_eq!(w.job("finished").await["status"], finished["status"]);
-    w.add(job("again", []).with(finished["spec"].clone())).await;
-    let stages = w.succeeded("again").await["stages"].clone();
-    assert_eq!((&stages[0]["replayed"], &stages[1]["replayed"]), (&json!(true), &json!(true)));
-    assert_eq!(stages[0]["output"], finished["status"]["stages"][0]["output"]);
+    replay(&w, saved(&world, "finished")).await;
+    w.prints(&["history", "-n", "default", "--database-url", &w.database_url], 0, &["default/finished/static"]).await;
 
     w.change_pool("linux", json!({"warm": 0})).await;
     w.ends_clean().await;
@@ -75,9 +93,64 @@ async fn its_database_migrates_and_every_job_and_vm_carries_on() {
 }
 
 #[tokio::test]
+async fn format_2_migrates_and_loses_no_lease_history_replay_or_file() {
+    let (stack, world) = thaw(2).await;
+    let store = stack.folder_store();
+    for (name, content) in world["files"].as_object().unwrap() {
+        let path = store.folder.join(name);
+        std::fs::create_dir_all(path.parent().unwrap()).unwrap();
+        std::fs::write(path, BASE64_STANDARD.decode(content.text()).unwrap()).unwrap();
+    }
+    // However long ago it was frozen, the hold has not run out. Every file is old enough to go if nothing names it.
+    let age = "UPDATE sandpool.stages SET ended_at = now(), held_until = now() + '1 day' WHERE held_until IS NOT NULL;
+        UPDATE sandpool.files SET used_at = CASE namespace WHEN 'gone' THEN now() ELSE '2000-01-01' END";
+    sqlx::raw_sql(age).execute(&stack.db).await.unwrap();
+    let ended = "SELECT count(*) FROM sandpool.lease_history WHERE namespace = 'default'";
+    let ended: i64 = sqlx::query_scalar(ended).fetch_one(&stack.db).await.unwrap();
+    stack.kubectl(&["-n", "sandpool", "delete", "secret", "proxmox"]).await;
+    let (controller, _) =
+        stack.install_with_access(Some(&store), |command| _ = command.args(["--history-days", "36500"])).await;
+    let w = World { controller, stack };
+
+    // The pools `slow` and `windows` have no isolation, and had granted these leases.
+    w.succeeded("granted").await;
+    assert_eq!(file(&w.succeeded("collecting").await["stages"][0], "zeros")["bytes"], 5);
+    assert_eq!(w.pool_holds("windows", "Stalled").await["reason"], "NotIsolated");
+    w.resyncs().await;
+    w.release("running").await;
+    w.waiting("queued", "PoolNotReady").await;
+    name_the_bridge(&w, "windows").await;
+    w.succeeded("queued").await;
+    assert!(w.proxmox.guest(vmid(&saved(&world, "held")["status"]["stages"][0])).unwrap().paused);
+    assert_eq!(file(&w.release("filmed").await["stages"][0], "screenshots")["truncated"], false);
+
+    replay(&w, saved(&world, "finished")).await;
+    assert_eq!(w.content(&replay(&w, saved(&world, "with-files")).await[0], "back").await, b"a harmless sample");
+    w.until_true("SELECT min(used_at) > '2001-01-01' FROM sandpool.files").await;
+    for name in ["with-files", "filmed"] {
+        w.prints(&["get", name, "--output-dir", &w.dir.join(name).display().to_string()], 0, &["screenshots.001.png"])
+            .await;
+    }
+    let history: Vec<Value> =
+        serde_json::from_str(&w.prints(&["history", "-n", "default", "-o", "json"], 0, &[]).await).unwrap();
+    assert_eq!(history.len() as i64, ended + 7, "six leases were live, and one job was queued");
+
+    // No namespace had this name at the upgrade.
+    w.add_namespace("gone").await;
+    let theirs = stack::sha256("another tenant's sample");
+    assert!(w.download("gone", &theirs).await.is_err());
+    w.prints(&["adopt", "gone"], 0, &["1 file, 1 lease"]).await;
+    assert_eq!(w.download("gone", &theirs).await.unwrap(), b"another tenant's sample");
+
+    w.prints(&["release", "held", "--yes"], 0, &["hold ended"]).await;
+    w.change_pool("linux", json!({"warm": 0})).await;
+    w.ends_clean().await;
+}
+
+#[tokio::test]
 async fn a_migration_ends_the_term_of_a_leader_that_still_has_the_lock() {
     use sqlx::Connection;
-    let (stack, _) = thaw().await;
+    let (stack, _) = thaw(2).await;
     // All that the database knows of a leader: its lock, and its epoch on its connections.
     let mut old_leader = sqlx::PgConnection::connect(&stack.database_url).await.unwrap();
     let lead = "SELECT pg_advisory_lock(1935765092, 1), set_config('sandpool.epoch', epoch::text, false) FROM sandpool.installation";
@@ -92,28 +165,14 @@ async fn a_migration_ends_the_term_of_a_leader_that_still_has_the_lock() {
 }
 
 #[tokio::test]
-async fn its_manifests_and_chart_values_still_apply() {
-    let w = World::new([]).await;
-    w.apply(&read("manifests.yaml")).await.unwrap();
-    w.succeeded("hello").await;
-    assert_eq!(w.sandpool(&["check", &format!("{FORMAT_1}/manifests.yaml")]).await.code, 0);
-    let rendered = w.run("helm", &["template", "sandpool", CHART, "-f", &format!("{FORMAT_1}/values.yaml")], "").await;
-    assert!(rendered.code == 0 && rendered.stdout.contains("kind: Deployment"), "{}", rendered.stderr);
-}
-
-#[tokio::test]
-async fn an_upgrade_that_reuses_its_values_gets_the_defaults_of_the_new_ones() {
-    let stack = Stack::start(BINARY).await;
-    let [values, copy] =
-        ["values.yaml", "files/defaults.yaml"].map(|file| std::fs::read(format!("{CHART}/{file}")).unwrap());
-    assert!(values == copy, "run scripts/crds");
-    // What `helm upgrade --reuse-values` renders.
-    let chart = stack.dir.join("chart").display().to_string();
-    stack.run("cp", &["-r", CHART, &chart], "").await;
-    std::fs::write(format!("{chart}/values.yaml"), read("values.yaml")).unwrap();
-    let render =
-        async |chart: &str| stack.run("helm", &["template", "sandpool", chart, "--set=api.enabled=false"], "").await;
-    let reused = render(&chart).await;
-    assert_eq!(reused.code, 0, "{}", reused.stderr);
-    assert_eq!(reused.stdout, render(CHART).await.stdout);
+async fn released_manifests_still_apply() {
+    for format in [1, 2] {
+        let w = World::new([]).await;
+        w.apply(&std::fs::read_to_string(path(format, "manifests.yaml")).unwrap()).await.unwrap();
+        name_the_bridge(&w, "linux").await;
+        w.succeeded("hello").await;
+        assert_eq!(w.sandpool(&["check", &path(format, "manifests.yaml")]).await.code, 0);
+        let rendered = w.run("helm", &["template", "sandpool", CHART, "-f", &path(format, "values.yaml")], "").await;
+        assert!(rendered.code == 0 && rendered.stdout.contains("kind: Deployment"), "{}", rendered.stderr);
+    }
 }

@@ -51,8 +51,10 @@ async fn history_and_replay_last_as_long_as_the_retention() {
     w.add(analysis("old", "exit 0")).await;
     w.succeeded("old").await;
     w.run_job("recent", "p").await;
+    w.run_job("old-but-there", "p").await;
+    w.delete_job("old").await;
     w.ends_clean().await;
-    let age = "CASE job WHEN 'old' THEN interval '91 days' ELSE '89 days' END";
+    let age = "CASE job WHEN 'recent' THEN interval '89 days' ELSE '91 days' END";
     w.execute(&format!(
         "UPDATE sandpool.lease_history SET ended_at = now() - {age}; UPDATE sandpool.stages SET closed_at = now() - {age};
          UPDATE sandpool.analyses SET created_at = now() - interval '1 year'"
@@ -60,9 +62,8 @@ async fn history_and_replay_last_as_long_as_the_retention() {
     .await;
     w.controller.restart();
     w.until_true("SELECT array_agg(job) = '{recent}' FROM sandpool.lease_history").await;
-    assert_eq!(w.rows("SELECT job FROM sandpool.stages").await, json!([["recent"]]));
+    assert_eq!(w.rows("SELECT job FROM sandpool.stages ORDER BY job").await, json!([["old-but-there"], ["recent"]]));
     w.add(analysis("again", "exit 0")).await;
     assert!(w.succeeded("again").await["stages"][0]["replayed"].is_null());
-    assert_eq!(w.succeeded("old").await["stages"][1]["exitCode"], 0, "a finished job keeps its status");
     assert_eq!(w.count(Action::Exec), 4);
 }

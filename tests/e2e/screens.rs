@@ -44,11 +44,7 @@ pub async fn with_real_guest() -> Option<World> {
     let (w, _store) = World::with_store(false).await;
     w.proxmox.add(template);
     w.add_pool(
-        pool("p", 9100, 9101)
-            .with(posix())
-            .with(discs())
-            .with(isolated())
-            .with(json!({"template": {"vmid": 9002}, "holds": {}})),
+        pool("p", 9100, 9101).with(posix()).with(discs()).with(json!({"template": {"vmid": 9002}, "holds": {}})),
     )
     .await;
     Some(w)
@@ -57,7 +53,7 @@ pub async fn with_real_guest() -> Option<World> {
 async fn screenshot(w: &World, job: &str) -> Vec<u8> {
     let path = w.dir.join("now.png");
     w.prints(&["screenshot", job, path.to_str().unwrap()], 0, &["Saved"]).await;
-    std::fs::read(path).unwrap()
+    std::fs::read(&path).inspect(|_| std::fs::remove_file(&path).unwrap()).unwrap()
 }
 
 fn pixels(png: &[u8]) -> Vec<u8> {

@@ -48,7 +48,9 @@ async fn an_analysts_day(s3: bool) {
     let name = again[3]["job"].text();
     run(&["get", name], 0, &["static/report", "second/stdout", &stack::sha256("3\n")]).await;
     run(&["get", name, "reprot"], 1, &["no output \"reprot\"; it has static/report"]).await;
+    run(&["get", name, "report", "--output-dir", &folder], 0, &["Saved"]).await;
     for start in ["3", "wrong"] {
+        std::fs::remove_file(out.join("static/report")).unwrap();
         w.file("out/static/report.part", start);
         run(&["get", name, "report", "--output-dir", &folder], 0, &["Saved"]).await;
         assert!(read("static/report") == "3\n" && !out.join("static/report.part").exists());
@@ -97,4 +99,37 @@ async fn each_way_to_say_how_works_and_each_mistake_is_named() {
     w.prints(&["upload", &sample], 0, &[&stack::sha256("abc")]).await;
     w.prints(&["doctor", "-n", "sandpool", "--try", "p"], 0, &["file store: answers", "upload", "came back whole"])
         .await;
+}
+
+#[tokio::test]
+async fn no_command_overwrites_or_mixes_results() {
+    let (w, _store) = World::with_store(false).await;
+    w.add_shell_pool("Posix", discs()).await;
+    let (out, read) = (w.dir.join("out").display().to_string(), |path: String| std::fs::read_to_string(path).unwrap());
+    let submit = async |content: &str| {
+        let sample = w.file("invoice.sh", content);
+        let arguments =
+            ["submit", &sample, "--once", "--output-dir", &out, "-o", "json", "--pool", "p", "--", "cat", "$(SAMPLE)"];
+        serde_json::from_str::<Value>(&w.prints(&arguments, 0, &[]).await).unwrap()[0].take()
+    };
+    let (first, second) = (submit("first").await, submit("second").await);
+    assert_eq!(read(format!("{out}/invoice.sh/run/stdout")), "first");
+    assert_eq!(read(format!("{out}/{}/run/stdout", second["job"].text())), "second");
+    assert_eq!(submit("first").await["folder"], first["folder"], "a replay is the same run");
+
+    let get = async |job: &Value, more: &[&str], code, part| {
+        w.prints(&[&["get", job["job"].text(), "--output-dir", first["folder"].text()], more].concat(), code, &[part])
+            .await
+    };
+    get(&second, &[], 1, "run has the results of another run").await;
+    get(&first, &[], 0, "Saved").await;
+    let annotated = w.file("out/invoice.sh/run/stdout", "with my notes");
+    get(&first, &[], 1, "has been changed since it was saved").await;
+    std::fs::remove_file(w.dir.join("out/invoice.sh/run/.sandpool-run")).unwrap();
+    get(&second, &[], 1, "has files that are not of this run").await;
+    get(&first, &["--zip"], 0, "Saved").await;
+    get(&first, &["stderr", "--zip"], 1, ".zip is there already").await;
+    w.lease("live", "p").await;
+    w.prints(&["screenshot", "live", &annotated], 1, &["is there already"]).await;
+    assert_eq!(read(annotated), "with my notes");
 }

@@ -51,8 +51,27 @@ pub fn peak_mib(pid: u32) -> u64 {
     status.split("VmHWM:").nth(1).unwrap().split_whitespace().next().unwrap().parse::<u64>().unwrap() / 1024
 }
 
-pub fn isolated() -> Value {
-    json!({"isolation": {"networks": [{"bridge": "vmbr9"}]}})
+pub fn output(name: &str, path: &str) -> Value {
+    json!({"name": name, "path": path})
+}
+
+#[track_caller]
+pub fn file<'a>(stage: &'a Value, name: &str) -> &'a Value {
+    let found = stage["files"].as_array().and_then(|files| files.iter().find(|file| file["name"] == name));
+    found.unwrap_or_else(|| panic!("no file {name} in {stage}"))
+}
+
+#[track_caller]
+pub fn why_missing<'a>(stage: &'a Value, name: &str) -> &'a str {
+    let found = stage["missingFiles"].as_array().and_then(|files| files.iter().find(|file| file["name"] == name));
+    found.unwrap_or_else(|| panic!("{name} is not missing in {stage}"))["message"].text()
+}
+
+/// The sample goes in on a disc, and an agent with no shell reads it back from there.
+pub fn echo_job(name: &str, sample: &[u8]) -> Value {
+    let files = json!({"inputs": [{"sample": true, "name": "s"}], "outputs": [output("back", "/disc/s")]});
+    job(name, [timed("run", "p", 0).with(files)])
+        .with(json!({"sample": {"sha256": stack::sha256(sample)}, "backoffLimit": 0}))
 }
 
 pub fn random_bytes(count: usize) -> Vec<u8> {
@@ -123,6 +142,18 @@ impl World {
         let stack = Stack::start(BINARY).await;
         let store = if s3 { stack.s3_store().await } else { stack.folder_store() };
         (Self { controller: stack.install_with_access(Some(&store), |_| ()).await.0, stack }, store)
+    }
+
+    /// With a file store, and a pool `p` that takes discs and has no shell.
+    pub async fn with_bare_pool(s3: bool) -> (Self, stack::FileStore) {
+        let (world, store) = Self::with_store(s3).await;
+        world.add_pool(pool("p", 9100, 9107).with(discs())).await;
+        (world, store)
+    }
+
+    /// The content of one of a stage's outputs.
+    pub async fn content(&self, stage: &Value, name: &str) -> Vec<u8> {
+        self.download("default", file(stage, name)["sha256"].text()).await.unwrap()
     }
 
     /// Writes a file in the stack's folder, and returns its path.

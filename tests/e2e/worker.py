@@ -5,7 +5,7 @@ import uuid
 
 import kubernetes
 
-from sandpool_lease import AlreadyRan, Lease, LeaseError, LeaseLost
+from sandpool import AlreadyRan, Lease, LeaseError, LeaseLost
 
 kubernetes.config.load_kube_config()
 

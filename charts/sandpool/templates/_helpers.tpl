@@ -1,15 +1,3 @@
-{{/*
-`helm upgrade --reuse-values` from a chart that had fewer values leaves the new ones without their defaults.
-Every template begins with this.
-*/}}
-{{- define "sandpool.defaults" -}}
-{{- if not (hasKey .Values "nameOverride") }}
-{{- range $key, $value := mergeOverwrite (.Files.Get "files/defaults.yaml" | fromYaml) .Values }}
-{{- $_ := set $.Values $key $value }}
-{{- end }}
-{{- end }}
-{{- end }}
-
 {{/* What every object's name begins with. */}}
 {{- define "sandpool.name" -}}
 {{ .Values.fullnameOverride | default .Release.Name }}

@@ -1,4 +1,3 @@
-{{- include "sandpool.defaults" . -}}
 {{- if .Values.api.enabled }}
 apiVersion: v1
 kind: Service

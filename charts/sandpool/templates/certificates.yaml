@@ -1,4 +1,3 @@
-{{- include "sandpool.defaults" . -}}
 {{- if .Values.certManager.enabled }}
 {{- $name := include "sandpool.name" . }}
 {{- $issuer := .Values.certManager.issuerRef }}

@@ -1,4 +1,3 @@
-{{- include "sandpool.defaults" . -}}
 {{- $external := .Values.database.external }}
 {{- $s3 := .Values.files.s3 }}
 {{- $volume := .Values.files.volume }}

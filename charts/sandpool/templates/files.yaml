@@ -1,4 +1,3 @@
-{{- include "sandpool.defaults" . -}}
 {{- $volume := .Values.files.volume }}
 {{- if and .Values.files.s3.url (or $volume.size $volume.existingClaim) }}
 {{- fail "set files.s3 or files.volume, not both" }}

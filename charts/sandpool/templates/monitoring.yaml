@@ -1,4 +1,3 @@
-{{- include "sandpool.defaults" . -}}
 {{- if .Values.monitoring.serviceMonitor }}
 ---
 apiVersion: monitoring.coreos.com/v1

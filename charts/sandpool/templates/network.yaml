@@ -1,4 +1,3 @@
-{{- include "sandpool.defaults" . -}}
 {{- $policy := .Values.networkPolicy }}
 {{- if $policy.enabled }}
 {{- $bundled := not .Values.database.external.secretName }}

@@ -1,4 +1,3 @@
-{{- include "sandpool.defaults" . -}}
 {{- if not .Values.database.external.secretName }}
 {{- $bundled := .Values.database.bundled }}
 apiVersion: v1

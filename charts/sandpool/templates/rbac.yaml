@@ -1,4 +1,3 @@
-{{- include "sandpool.defaults" . -}}
 {{- $trust := .Values.certManager.enabled | ternary "[get]" "[get, patch]" }}
 {{- if .Values.serviceAccount.create }}
 apiVersion: v1
@@ -20,7 +19,7 @@ rules:
   - {apiGroups: [sandpool.dev], resources: [vmpools], verbs: [get, list, watch, patch]}
   - {apiGroups: [sandpool.dev], resources: [analysisjobs], verbs: [get, list, watch, patch, delete]}
   - {apiGroups: [sandpool.dev], resources: [vmpools/status, analysisjobs/status], verbs: [patch]}
-  - {apiGroups: [""], resources: [namespaces], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [namespaces], verbs: [get, list, watch]}
   - {apiGroups: [events.k8s.io], resources: [events], verbs: [create]}
   - apiGroups: [admissionregistration.k8s.io]
     resources: [validatingwebhookconfigurations]

@@ -1,4 +1,3 @@
-{{- include "sandpool.defaults" . -}}
 # Roles for users. Pools are cluster-scoped, so a RoleBinding grants only the rights on jobs.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole

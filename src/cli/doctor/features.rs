@@ -3,11 +3,14 @@
 use super::Findings;
 use crate::api::pool::{VmPool, VmPoolSpec};
 use crate::kubernetes::access::Access;
-use crate::kubernetes::code;
+use crate::kubernetes::{call, code};
 use crate::proxmox::Client;
 use crate::proxmox::network::Bridge;
 use crate::store::pools::Source;
 use hyper::Method;
+use k8s_openapi::api::admissionregistration::v1::ValidatingAdmissionPolicyBinding;
+use kube::Api;
+use kube::api::ListParams;
 use serde::de::IgnoredAny;
 use std::collections::BTreeSet;
 
@@ -77,6 +80,20 @@ pub async fn check_access(access: &Access, pools: &[VmPool], findings: &mut Find
     code(&error) == Some(404)
 }
 
+/// Without the chart's policy, whoever may create a job can have it print any stored file.
+pub async fn check_file_policy(kube: &kube::Client, findings: &mut Findings) {
+    let bindings = Api::<ValidatingAdmissionPolicyBinding>::all(kube.clone());
+    match call(bindings.list_metadata(&ListParams::default().labels("sandpool.dev/policy=stored-files"))).await {
+        Err(error) => findings.cannot_tell("file policy", &error),
+        Ok(found) if found.items.is_empty() => {
+            let message =
+                "none is bound, so a job can name files that its author may not read; install sandpool's chart";
+            findings.add("warning", "file policy", message);
+        }
+        Ok(_) => findings.add("ok", "file policy", "only those who may read files can name one in a job"),
+    }
+}
+
 pub async fn check_disc_storage(
     client: &Client,
     pool: &VmPool,
@@ -110,9 +127,7 @@ pub async fn check_isolation(
     subject: &str,
     findings: &mut Findings,
 ) {
-    let Some(isolation) = &pool.spec.isolation else {
-        return findings.add("warning", subject, "nothing checks what its VMs can reach; set spec.isolation");
-    };
+    let isolation = pool.spec.isolation.clone().unwrap_or_default();
     for Source { node, .. } in sources.iter().filter(|_| !isolation.networks.is_empty()) {
         let bridges = match client.bridges(node).await {
             Ok(bridges) => bridges,

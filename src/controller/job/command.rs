@@ -82,7 +82,7 @@ impl Turn<'_> {
             (None, Some(place), _) => {
                 let sample = files::sample_name(self.job.spec.sample.as_ref(), stage);
                 let exec = sample.map_or_else(|| exec.clone(), |name| files::with_sample(exec, &place.path(&name)));
-                leased.prepare(&own, place, &exec).await
+                self.unless_cancelled(leased.prepare(&own, place, &exec)).await
             }
             // The pool has lost its shell since the hand-over.
             (None, None, Some(need)) => self.end(&Ending::failure(Failure::InvalidSpec, need.refusal)).await,
@@ -108,10 +108,8 @@ impl Leased<'_> {
                 jobs.store.intend_command(row, Some(&ticket)).await?;
                 Ok(Then::Next(Next::Again))
             }
-            Err(Unfit::Failed(why)) => {
-                self.turn.end(&replies::not_started(format!("{why}; check the pool's spec.guest"))).await
-            }
             Err(Unfit::Proxmox(error)) => self.react(own, replies::not_sent(error)).await,
+            Err(unfit) => self.turn.end(&replies::not_started(format!("{unfit}; check the pool's spec.guest"))).await,
         }
     }
 

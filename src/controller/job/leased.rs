@@ -21,6 +21,9 @@ use anyhow::{Context, Result};
 use std::sync::Arc;
 use std::time::Instant;
 
+/// A sound agent misses a ping now and then, but not so many in a row.
+const PINGS: u32 = 5;
+
 /// A stage's live lease, and the way to its VM.
 pub(super) struct Leased<'a> {
     pub turn: Turn<'a>,
@@ -54,7 +57,7 @@ impl<'a> Turn<'a> {
                     Err(error) => leased.held_up(Step::HandOver, error).await,
                 }
             };
-            match self.unless_cancelled(stage, deliver).await? {
+            match self.unless_cancelled(deliver).await? {
                 Then::Next(Next::Idle) if pool.recipe.workplace.is_some() => {
                     jobs.store.spend_discs(self.lease_id()).await?
                 }
@@ -134,6 +137,19 @@ impl Leased<'_> {
         })
     }
 
+    async fn ping(&self, vm: &Vm) -> proxmox::Result<()> {
+        let mut tries = 1;
+        loop {
+            let _turn = self.turn.jobs.fleet.budget.call(&vm.node).await;
+            match self.connection.client.ping(vm).await {
+                Err(error) if matches!(error.cause, Cause::AgentSilent | Cause::AgentTimeout) && tries < PINGS => {
+                    tries += 1
+                }
+                answer => return answer,
+            }
+        }
+    }
+
     async fn stamp_if_fit(&self, candidate: &fitness::Candidate<'_>) -> proxmox::Result<Result<Vm, Discard>> {
         let (client, stamped) = (&self.connection.client, &self.turn.jobs.stamped);
         if let Some(why) = candidate.outdated() {
@@ -141,7 +157,8 @@ impl Leased<'_> {
         }
         let found = self.find().await?;
         if let Ok(own) = &found
-            && let Some(breach) = containment::breach(client, self.pool.recipe.isolation.as_ref(), &own.vm).await?
+            && let Some(rule) = self.pool.isolation_of(self.turn.row.lease_id, self.lease.unchecked_lease)
+            && let Some(breach) = containment::breach(client, &rule, &own.vm).await?
         {
             return Ok(Err(candidate.breaching(&breach)));
         }
@@ -156,8 +173,7 @@ impl Leased<'_> {
             Err(why) => return Ok(Err(why)),
         };
         if candidate.needs_ping() {
-            let _turn = self.turn.jobs.fleet.budget.call(&own.vm.node).await;
-            match client.ping(&own.vm).await {
+            match self.ping(&own.vm).await {
                 Err(error) if error.is(Cause::NotRunning) => return Ok(Err(candidate.stopped())),
                 Err(error) if error.fate == Fate::Refused(500) => {
                     return Ok(Err(candidate.unfit("has an agent that no longer answers")));

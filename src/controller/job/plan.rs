@@ -4,14 +4,14 @@ pub mod fitness;
 pub mod holds;
 pub mod outputs;
 pub mod replies;
+pub mod requests;
 
-use crate::api::job::{AnalysisJob, HEARTBEAT, Output, Stage, finish_annotation};
+use crate::api::job::{AnalysisJob, HEARTBEAT, Output, Stage};
 use crate::model::identity::storable;
 use crate::model::pace::{Poll, between, left};
 use crate::model::reasons::{Failure, Reason, Wait};
 use crate::store::slots::VmState;
 use crate::store::stages::{Ending, HandOver, Outcome, StageRow, State};
-use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use std::time::Duration;
 
@@ -36,8 +36,13 @@ pub enum Step<'a> {
         stage: &'a Stage,
         otherwise: Option<Ending>,
     },
-    Gather(&'a Stage, outputs::Wanted),
+    /// The guest may be asked for this long.
+    Gather(outputs::Wanted, Duration),
     WaitForStore,
+    /// End the leases now, for this reason, and then store what has been seen.
+    ReleaseVms(Ending),
+    /// Let a VM that is to be kept run again, then end the stage.
+    Resume(Ending),
     /// Unplug and pause the VM, then end the stage with a hold of so many seconds.
     Hold(Ending, i32),
     ResizeHold {
@@ -63,19 +68,14 @@ pub struct CommandResult {
     pub exit_code: Option<i64>,
     pub signal: Option<i64>,
     pub output: Option<Output>,
+    /// The SHA-256 of all of stdout and of stderr, if a script saw them to their end.
+    #[serde(default)]
+    pub hashes: [Option<String>; 2],
 }
 
 pub fn success(stage: &Stage, outcome: Outcome) -> Ending {
     let keep = stage.keep && outcome == Outcome::Succeeded;
     Ending { keep, ..Ending::of(outcome) }
-}
-
-fn released() -> Ending {
-    Ending::failure(Failure::LeaseReleased, "the lease was released by hand")
-}
-
-pub fn deleted() -> Ending {
-    Ending::failure(Failure::LeaseReleased, "the job was deleted")
 }
 
 pub fn has_more(job: &AnalysisJob, rows: &[StageRow]) -> bool {
@@ -95,27 +95,39 @@ pub fn takes_frames(job: &AnalysisJob, rows: &[StageRow]) -> bool {
         .is_some_and(|(row, stage)| stage.screenshots.is_some() && row.state == State::Running && row.verdict.is_none())
 }
 
-/// Whether a running stage that ends in this way has more to do with its VM first.
+/// Whether a running stage that ends in this way has more to do first.
 pub fn winds_up(job: &AnalysisJob, stage: &Stage, row: &StageRow, ending: &Ending, has_store: bool) -> bool {
-    let is_wanted_gone = matches!(ending.reason, Some(Failure::LeaseReleased | Failure::VmLost));
-    let has_work = outputs::are_due(stage, row, ending, has_store) || holds::wish(job, stage, ending).is_some();
-    row.lease.is_some() && !is_wanted_gone && has_work
+    !job.is_finished() && (outputs::are_due(stage, row, has_store) || hold_wish(job, stage, row, ending).is_some())
 }
 
-fn winding_up<'a>(job: &AnalysisJob, stage: &'a Stage, row: &StageRow, verdict: &Ending) -> Step<'a> {
-    // Or the job would go on to its next stage.
-    if is_cancelled(job, stage) && verdict.outcome == Outcome::Succeeded {
-        return Step::End(Ending { result: verdict.result.clone(), ..released() });
+fn hold_wish(job: &AnalysisJob, stage: &Stage, row: &StageRow, ending: &Ending) -> Option<Result<i32, String>> {
+    let is_wanted_gone = matches!(ending.reason, Some(Failure::LeaseReleased | Failure::VmLost));
+    holds::wish(job, stage, ending)
+        .filter(|_| row.lease.is_some() && !is_wanted_gone && requests::cancel(job).is_none())
+}
+
+fn winding_up<'a>(job: &AnalysisJob, stage: &Stage, row: &StageRow, verdict: &Ending, position: usize) -> Step<'a> {
+    let cancel = requests::cancel(job);
+    if let Some(wanted) = outputs::next(stage, row, verdict) {
+        return match cancel.filter(|_| row.lease.is_some()) {
+            Some(cancel) => Step::ReleaseVms(cancel),
+            None if row.files_fault.is_some() && !matches!(wanted, outputs::Wanted::Lost(_)) => Step::WaitForStore,
+            // Reading can take long, and meanwhile the status must not say that the VM is still being made.
+            None if shown_hand_over(job, position).is_none() && !job.is_finished() => Step::Report,
+            None => Step::Gather(wanted, outputs::time_left(stage, row)),
+        };
     }
-    let ending = outputs::ending(stage, row, verdict);
-    if row.lease.is_none() || is_cancelled(job, stage) {
-        return Step::End(ending);
-    }
-    match (outputs::next(stage, row, verdict), holds::wish(job, stage, &ending)) {
-        (Some(_), _) if row.files_fault.is_some() => Step::WaitForStore,
-        (Some(wanted), _) => Step::Gather(stage, wanted),
-        (None, Some(Ok(seconds))) => Step::Hold(ending, seconds),
-        (None, refusal) => Step::End(Ending { hold_message: refusal.and_then(Result::err), ..ending }),
+    let ending = match cancel.filter(|_| verdict.outcome == Outcome::Succeeded) {
+        Some(cancel) => Ending { result: verdict.result.clone(), ..cancel },
+        None => outputs::ending(stage, row, verdict),
+    };
+    match hold_wish(job, stage, row, &ending) {
+        Some(Ok(seconds)) => Step::Hold(ending, seconds),
+        refusal => {
+            let ending = Ending { hold_message: refusal.and_then(Result::err), ..ending };
+            let must_resume = ending.keep && row.lease.is_some() && row.may_be_paused.is_some();
+            if must_resume { Step::Resume(ending) } else { Step::End(ending) }
+        }
     }
 }
 
@@ -145,9 +157,9 @@ fn current_stage<'a>(job: &'a AnalysisJob, rows: &[StageRow]) -> Step<'a> {
         _ => {}
     }
     if let Some(verdict) = &row.verdict {
-        return winding_up(job, stage, row, verdict);
+        return winding_up(job, stage, row, verdict, earlier.len());
     }
-    if let Some(ending) = interruption(job, stage, row, earlier) {
+    if let Some(ending) = interruption(job, row, earlier) {
         return Step::End(ending);
     }
     if row.state == State::Running {
@@ -155,13 +167,6 @@ fn current_stage<'a>(job: &'a AnalysisJob, rows: &[StageRow]) -> Step<'a> {
     } else {
         waiting(job, stage, row, earlier)
     }
-}
-
-/// Whether someone wants the stage's VM gone at once.
-pub fn is_cancelled(job: &AnalysisJob, stage: &Stage) -> bool {
-    let finish = job.annotation(&finish_annotation(&stage.name));
-    job.metadata.deletion_timestamp.is_some()
-        || finish.is_some_and(|value| value.trim().eq_ignore_ascii_case("released"))
 }
 
 fn shown_hand_over(job: &AnalysisJob, position: usize) -> Option<HandOver> {
@@ -175,7 +180,7 @@ fn shown_hand_over(job: &AnalysisJob, position: usize) -> Option<HandOver> {
 }
 
 /// What ends a stage from outside, whatever its kind and state.
-fn interruption(job: &AnalysisJob, stage: &Stage, row: &StageRow, earlier: &[StageRow]) -> Option<Ending> {
+fn interruption(job: &AnalysisJob, row: &StageRow, earlier: &[StageRow]) -> Option<Ending> {
     let unrecorded = earlier.len() + usize::from(row.state == State::Running)..job.spec.stages.len();
     if job.is_finished() || unrecorded.into_iter().any(|position| shown_hand_over(job, position).is_some()) {
         let lost = Ending::failure(
@@ -185,13 +190,8 @@ fn interruption(job: &AnalysisJob, stage: &Stage, row: &StageRow, earlier: &[Sta
         let forgotten = row.twin.is_none() && row.handed_over_at.is_none();
         return Some(Ending { forgotten_hand_over: shown_hand_over(job, earlier.len()).filter(|_| forgotten), ..lost });
     }
-    if let Some(value) = job.annotation(&finish_annotation(&stage.name)) {
-        let ending = finish(stage, row, value);
-        // With no lease left, its outputs will never be read.
-        return Some(if row.lease.is_none() { outputs::ending(stage, row, &ending) } else { ending });
-    }
-    if job.metadata.deletion_timestamp.is_some() {
-        return Some(deleted());
+    if let Some(ending) = requests::ending(job, earlier.len(), row) {
+        return Some(ending);
     }
     let leased = earlier.iter().filter(|row| row.kept).chain((row.state != State::Waiting).then_some(row));
     let lost = leased.into_iter().find(|row| row.lease.is_none())?;
@@ -199,28 +199,6 @@ fn interruption(job: &AnalysisJob, stage: &Stage, row: &StageRow, earlier: &[Sta
     let reason = Failure::named(&reason).unwrap_or(Failure::VmLost);
     let message = message.unwrap_or("the database has no record of why".into());
     Some(Ending::failure(reason, format!("stage \"{}\" lost its lease: {message}", lost.name)))
-}
-
-fn finish(stage: &Stage, row: &StageRow, value: &str) -> Ending {
-    let annotation = finish_annotation(&stage.name);
-    let refuse = |why: &str| Ending::failure(Failure::WorkerFailed, format!("{annotation} {why}"));
-    let outcome = match &*value.trim().to_lowercase() {
-        "succeeded" => Outcome::Succeeded,
-        "skip-rest" => Outcome::SkipRest,
-        "released" => return released(),
-        "failed" => return refuse("was set to failed"),
-        _ => {
-            return refuse(&format!(
-                "is {:?}; use succeeded, failed or skip-rest",
-                &value[..value.floor_char_boundary(64)]
-            ));
-        }
-    };
-    match row.state {
-        _ if stage.worker.is_none() => refuse("can only be set to failed or released, since this is no worker stage"),
-        State::Running => success(stage, outcome),
-        _ => refuse("claimed success before a VM was handed over; wait for the condition VmReady"),
-    }
 }
 
 fn waiting<'a>(job: &AnalysisJob, stage: &'a Stage, row: &StageRow, earlier: &[StageRow]) -> Step<'a> {
@@ -249,6 +227,10 @@ fn waiting<'a>(job: &AnalysisJob, stage: &'a Stage, row: &StageRow, earlier: &[S
         return Step::Requeue;
     }
     if vm_state == Some(VmState::Ready) {
+        // The reply to that write shows every cancel that was accepted while the status still had an earlier stage.
+        if !earlier.is_empty() && job.status.as_ref().and_then(|status| status.stage.as_ref()) != Some(&stage.name) {
+            return Step::Report;
+        }
         return if stage.inputs.is_empty() || row.disc.is_some() {
             Step::HandOver(stage)
         } else {
@@ -283,7 +265,10 @@ fn running<'a>(job: &AnalysisJob, stage: &'a Stage, row: &StageRow, position: us
     if row.command_sent && row.command_ticket.is_none() {
         return Step::End(Ending::failure(
             Failure::ResultLost,
-            "the command may have been sent, but its pid was lost; it is not sent again",
+            format!(
+                "the command may have been sent, but its pid was lost; it is not sent again; {}",
+                replies::USE_A_SHELL
+            ),
         ));
     }
     if let Some(ending) = timed_out {
@@ -301,13 +286,6 @@ fn running<'a>(job: &AnalysisJob, stage: &'a Stage, row: &StageRow, position: us
         Some(value) if stage.worker.is_some() && row.heartbeat.as_ref() != Some(&value) => Step::Heartbeat(value),
         _ => Step::Wait(timeout.into_iter().chain(timed).min().map(left)),
     }
-}
-
-/// How long until a finished job is to be deleted.
-pub fn time_to_live(job: &AnalysisJob, now: Timestamp) -> Option<Duration> {
-    let finished_at =
-        job.status.as_ref()?.completion_time.as_ref().filter(|_| job.metadata.deletion_timestamp.is_none())?;
-    Some(left(finished_at.0, job.spec.ttl_seconds_after_finished?, now))
 }
 
 #[cfg(test)]

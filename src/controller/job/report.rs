@@ -7,6 +7,7 @@ use crate::api::job::{Address, AnalysisJob, AnalysisJobStatus, Phase, Provisioni
 use crate::controller::limits::Limit;
 use crate::model::pace::between;
 use crate::model::reasons::{Failure, Notice, Reason, Wait};
+use crate::model::{gitops, room};
 use crate::store::stages::{Outcome, StageRow, State};
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
@@ -20,12 +21,13 @@ const GRACE: Duration = Duration::from_secs(1);
 pub fn status(job: &AnalysisJob, rows: &[StageRow], limit: Option<Limit>) -> Option<AnalysisJobStatus> {
     let previous = job.status.clone().unwrap_or_default();
     let observed_generation = job.metadata.generation.unwrap_or_default();
+    let ttl_message = gitops::ttl_objection(job);
     // A verdict is final, even if its rows have been pruned or restored. So only a closed job gets one.
     let between_stages = |row: &StageRow| row.state == State::Ended && row.closed_at.is_none();
     let Some(row) = rows.last().filter(|row| !job.is_finished() && !between_stages(row)) else {
-        let mut status = AnalysisJobStatus { observed_generation, ..previous };
+        let mut status = AnalysisJobStatus { observed_generation, ttl_message, ..previous };
         show_holds(&mut status, rows);
-        return Some(status);
+        return Some(room::fit(status));
     };
     let is_fresh = row.state == State::Waiting && between(row.queued_at, row.now) < GRACE;
     if limit.is_none() && is_fresh && obstruction(row).is_none() {
@@ -60,11 +62,12 @@ pub fn status(job: &AnalysisJob, rows: &[StageRow], limit: Option<Limit>) -> Opt
         stage: Some(row.name.clone()),
         vmid: lease.map(|lease| lease.vmid),
         node: lease.map(|lease| lease.node.clone()),
+        ttl_message,
         stages: stages.collect(),
         conditions: previous.conditions.clone(),
     };
     show_holds(&mut status, rows);
-    Some(with_conditions(status, row.now))
+    Some(room::fit(with_conditions(status, row.now)))
 }
 
 /// All that can change once a job has finished.
@@ -93,6 +96,11 @@ pub fn notable(job: &AnalysisJob, status: &AnalysisJobStatus) -> Vec<Notable> {
     let mut add = |is_grave, reason: &str, note| news.push(Notable { is_grave, reason: reason.into(), note });
     if status.phase == Some(Phase::Failed) && !job.is_finished() {
         add(true, status.reason.as_deref().unwrap_or_default(), status.message.clone().unwrap_or_default());
+    }
+    if let Some(why) =
+        status.ttl_message.clone().filter(|_| job.status.as_ref().is_none_or(|was| was.ttl_message.is_none()))
+    {
+        add(true, Notice::TtlIgnored.name(), why);
     }
     for (position, now) in status.stages.iter().enumerate() {
         let was = job.status.as_ref().and_then(|status| status.stages.get(position)).unwrap_or(&unseen);
@@ -155,11 +163,10 @@ fn progress(row: &StageRow, shortage: Wait) -> (Phase, Option<String>, Option<St
         State::Granted => {
             (Phase::Provisioning, None, row.message.as_ref().map(|why| format!("trying another VM: {why}")))
         }
-        State::Running => (
-            Phase::Running,
-            row.files_fault.map(|wait| wait.name().into()),
-            row.files_fault.map(|wait| in_words(row, wait)),
-        ),
+        State::Running => {
+            let wait = row.files_fault.or(row.verdict.as_ref().and(row.message.as_ref()).map(|_| Wait::OutputsDelayed));
+            (Phase::Running, wait.map(|wait| wait.name().into()), wait.map(|wait| in_words(row, wait)))
+        }
         State::Ended if row.outcome == Some(Outcome::Failed) => {
             (Phase::Failed, row.reason.map(|reason| reason.name().into()), row.message.clone())
         }
@@ -203,6 +210,12 @@ fn in_words(row: &StageRow, wait: Wait) -> String {
         ),
         Wait::FilesNotConfigured => "the job has inputs or outputs, and the controller has no file store".into(),
         Wait::FilesUnavailable => "the file store is down or full".into(),
+        Wait::OutputsDelayed => {
+            format!(
+                "the stage has ended, but its outputs cannot be read yet: {}",
+                row.message.as_deref().unwrap_or_default()
+            )
+        }
         Wait::InvalidSpec => row.refusal.clone().unwrap_or_default(),
     }
 }

@@ -81,10 +81,9 @@ impl Surveyor {
         let in_use = self.store.slots_in_use(pool.uid).await?;
         let first = lock(&connection.swept).insert(pool.uid);
         suspects(pool.range(), &in_use, inventory, first).into_iter().for_each(|vmid| self.wakeups.suspect(vmid));
-        if pool.recipe.isolation.is_some() {
-            let running = in_use.iter().filter(|slot| matches!(slot.vm_state, VmState::Starting | VmState::Ready));
-            running.for_each(|slot| self.wakeups.suspect(slot.vmid));
-        }
+        // The inventory does not show what a VM is connected to.
+        let running = in_use.iter().filter(|slot| matches!(slot.vm_state, VmState::Starting | VmState::Ready));
+        running.for_each(|slot| self.wakeups.suspect(slot.vmid));
         self.adopt_strays(pool, connection, inventory).await?;
         self.adopt_discs(pool, connection).await
     }

@@ -14,6 +14,9 @@ use std::time::Duration;
 
 impl Driver {
     pub(super) async fn boot(&self, slot: &Slot, suspect: bool) -> Result<Next> {
+        if slot.vm_started_at.is_none() && !plan::firewall_delay(slot).is_zero() {
+            return Ok(Next::After(plan::firewall_delay(slot)));
+        }
         let connection = self.connection(slot).await?;
         let client = &connection.client;
         let own = match self.unused_vm(client, slot).await? {

@@ -19,6 +19,13 @@ const PATIENCE: u32 = 5;
 #[error("{0}")]
 struct StuckLock(String);
 
+fn under_backup(vmid: i32) -> String {
+    format!(
+        "VM {vmid} has the lock \"backup\", so it is paused until it can be destroyed; keep the pool's range out of backup jobs, \
+         and if no backup is at work on it, run as root on its node: qm unlock {vmid}"
+    )
+}
+
 impl Driver {
     pub(super) async fn clean(&self, slot: &Slot, failures: u32) -> Result<Next> {
         let next = self.try_clean(slot).await;
@@ -50,6 +57,10 @@ impl Driver {
             Cleanup::Vacate => return self.vacate(slot, None).await,
             Cleanup::Wait(pause) => return Ok(Next::After(pause)),
             Cleanup::Locked(lock) => return Err(StuckLock(stuck_lock(slot.vmid, &lock)).into()),
+            Cleanup::Pause(own) => {
+                client.ensure_paused(&own.vm).await?;
+                return Err(StuckLock(under_backup(slot.vmid)).into());
+            }
             Cleanup::Discard(why) => return self.discard(slot, &why).await,
             Cleanup::TryClone(source) => return self.try_clone(client, slot, source).await,
             Cleanup::CloseClone => self.store.close_clone(slot, false).await?,

@@ -10,6 +10,8 @@ use crate::store::slots::{Discard, Slot, VmState};
 use std::time::Duration;
 
 const BOOT_POLL: Poll = Poll { fraction: 8, millis: 100..=2000 };
+/// Proxmox loads firewall rules every 10 seconds, and needs a moment to compile them.
+const FIREWALL_CYCLE: Duration = Duration::from_secs(12);
 
 #[derive(Clone, Copy)]
 pub struct Timers {
@@ -139,6 +141,13 @@ pub fn before_start(slot: &Slot, config: &Config) -> Vec<(&'static str, &'static
     inherited_flags(config).into_iter().chain(drive).collect()
 }
 
+/// How long a new VM must still wait before it starts, or it would run without its firewall rules.
+pub fn firewall_delay(slot: &Slot) -> Duration {
+    let has_rules = slot.pool.recipe.isolation.as_ref().is_some_and(|rule| rule.firewall);
+    let age = slot.vm_cloned_at.map(|at| between(at, slot.now)).unwrap_or_default();
+    if has_rules { FIREWALL_CYCLE.saturating_sub(age) } else { Duration::ZERO }
+}
+
 /// `None` if the same VM is worth another try.
 pub fn start_failed(slot: &Slot, error: &Error) -> Option<Discard> {
     let spends = error.class() == Class::Definite;
@@ -187,6 +196,8 @@ pub enum Cleanup<'a> {
     Destroy(Own),
     /// Ours, or what is left of it, under this lock.
     Locked(String),
+    /// A backup's lock forbids a stop, but it is the one lock that allows a pause.
+    Pause(Own),
     Discard(Discard),
     /// To see whether a leftover volume is still there.
     TryClone(&'a Source),
@@ -215,6 +226,7 @@ pub fn cleanup(slot: &Slot, found: Found, timers: Timers) -> Cleanup<'_> {
         Err(why) => Cleanup::Discard(why),
         Ok(own) => match own.config.lock.clone() {
             Some(lock) if lock == "clone" && settling => settle,
+            Some(lock) if lock == "backup" => Cleanup::Pause(own),
             Some(lock) if lock != "suspended" => Cleanup::Locked(lock),
             _ if slot.vm_clone_open => Cleanup::CloseClone,
             _ => Cleanup::Destroy(own),

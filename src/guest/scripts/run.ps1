@@ -2,10 +2,51 @@
 $ErrorActionPreference = 'Stop'
 $ProgressPreference = 'SilentlyContinue'
 function Get-Path($name) { [IO.Path]::Combine($state, $name) }
-function Open-File($name, $mode, $access) { New-Object IO.FileStream (Get-Path $name), $mode, $access, 'ReadWrite', 1 }
 function Exit-Lost($why) { [Console]::Out.WriteLine("sandpool lost $why"); exit }
 
-function Invoke-Prepared($stdout, $stderr) {
+# It keeps a little more than $limit bytes of a stream. The hash is taken as the stream passes, so it shows any later
+# change to the file.
+function New-Capture($name, $source) {
+    $file = New-Object IO.FileStream (Get-Path $name), 'Create', 'Write', 'Read', 1
+    $buffer, $hash = (New-Object byte[] 65536), [Security.Cryptography.SHA256]::Create()
+    @{ Name = $name; Source = $source; File = $file; Buffer = $buffer; Hash = $hash; Read = $source.ReadAsync($buffer, 0, 65536) }
+}
+
+# Returns whether the stream goes on. A full disk must not stop the command, and the hash will tell of it.
+function Step-Capture($capture) {
+    $count = $capture.Read.Result
+    if ($count -eq 0) {
+        $null = $capture.Hash.TransformFinalBlock($capture.Buffer, 0, 0)
+        $sha256 = [BitConverter]::ToString($capture.Hash.Hash).Replace('-', '').ToLower()
+        try { [IO.File]::WriteAllText((Get-Path "$($capture.Name).sha256"), $sha256) } catch { }
+        return $false
+    }
+    $null = $capture.Hash.TransformBlock($capture.Buffer, 0, $count, $null, 0)
+    try { if ($capture.File.Position -le [long]$limit) { $capture.File.Write($capture.Buffer, 0, $count) } } catch { }
+    $capture.Read = $capture.Source.ReadAsync($capture.Buffer, 0, 65536)
+    $true
+}
+
+function Save-Streams($stdout, $stderr, $hasEnded) {
+    $open = [Collections.ArrayList]@((New-Capture 'stdout' $stdout), (New-Capture 'stderr' $stderr))
+    # A child that lives on keeps the streams open, so they get only a few seconds after the command's end.
+    $sinceEnd = [Diagnostics.Stopwatch]::StartNew()
+    while ($open.Count -and $sinceEnd.ElapsedMilliseconds -lt 5000) {
+        $null = [Threading.Tasks.Task]::WaitAny([Threading.Tasks.Task[]]@($open.Read), 50)
+        foreach ($capture in @($open)) {
+            if ($capture.Read.IsCompleted -and -not (Step-Capture $capture)) { $open.Remove($capture) }
+        }
+        if (-not (& $hasEnded)) { $sinceEnd.Restart() }
+    }
+}
+
+function Read-Tail($name) {
+    try { $file = [IO.File]::Open((Get-Path $name), 'Open', 'Read', 'ReadWrite') } catch { return , [byte[]]@() }
+    $file.Position = [Math]::Max([long]0, $file.Length - 4100)
+    , (New-Object IO.BinaryReader $file).ReadBytes(4100)
+}
+
+function Invoke-Prepared {
     $parts = [IO.Directory]::GetFiles($state, 'part.*') | Sort-Object | ForEach-Object { [IO.File]::ReadAllText($_) }
     $lines = (-join $parts).Split("`n")
     $program, $words = $lines[0, 1] | ForEach-Object { [Text.Encoding]::UTF8.GetString([Convert]::FromBase64String($_)) }
@@ -19,18 +60,17 @@ function Invoke-Prepared($stdout, $stderr) {
         $process = [Diagnostics.Process]::Start($start)
     } catch {
         $message = [Text.Encoding]::UTF8.GetBytes("${program}: $($_.Exception.GetBaseException().Message)`n")
-        $stderr.Write($message, 0, $message.Length)
+        Save-Streams (New-Object IO.MemoryStream) (New-Object IO.MemoryStream (, $message)) { $true }
         return 127
     }
-    $copies = $process.StandardOutput.BaseStream.CopyToAsync($stdout), $process.StandardError.BaseStream.CopyToAsync($stderr)
     # A program need not read its input.
-    try {
-        $process.StandardInput.BaseStream.Write($stdin, 0, $stdin.Length)
-        $process.StandardInput.Close()
-    } catch { }
-    $process.WaitForExit()
-    # A child that lives on keeps the pipes open.
-    $copies | ForEach-Object { $null = $_.Wait(5000) }
+    $feed = $process.StandardInput.BaseStream.WriteAsync($stdin, 0, $stdin.Length)
+    $hasEnded = {
+        if ($feed.IsCompleted) { try { $process.StandardInput.Close() } catch { } }
+        $process.HasExited
+    }
+    Save-Streams $process.StandardOutput.BaseStream $process.StandardError.BaseStream $hasEnded.GetNewClosure()
+    while (-not (& $hasEnded)) { Start-Sleep -Milliseconds 50 }
     $process.ExitCode
 }
 
@@ -48,15 +88,14 @@ if ($lock.Length -eq 0) {
     # Through to the disk, so that a restart cannot undo it.
     $lock.WriteByte(1)
     $lock.Flush($true)
-    $code = Invoke-Prepared (Open-File 'stdout' 'Create' 'Write') (Open-File 'stderr' 'Create' 'Write')
-    [IO.File]::WriteAllText((Get-Path 'code'), "$code")
+    $code = Invoke-Prepared
+    try { [IO.File]::WriteAllText((Get-Path 'code'), "$code") } catch { }
+} elseif ([IO.File]::Exists((Get-Path 'code'))) {
+    $code = [IO.File]::ReadAllText((Get-Path 'code'))
+} else {
+    Exit-Lost 'the guest has restarted, or the script that ran it was killed'
 }
 
-if (-not [IO.File]::Exists((Get-Path 'code'))) { Exit-Lost 'the guest has restarted, or the script that ran it was killed' }
-[Console]::Out.WriteLine("sandpool exit $([IO.File]::ReadAllText((Get-Path 'code')))")
-foreach ($stream in 'stdout', 'stderr') {
-    $file = Open-File $stream 'Open' 'Read'
-    $file.Position = [Math]::Max([long]0, $file.Length - 4100)
-    $tail = (New-Object IO.BinaryReader $file).ReadBytes(4100)
-    [Console]::Out.WriteLine(".$([Convert]::ToBase64String($tail))")
-}
+[Console]::Out.WriteLine("sandpool exit $code")
+foreach ($stream in 'stdout', 'stderr') { [Console]::Out.WriteLine(".$([Convert]::ToBase64String((Read-Tail $stream)))") }
+foreach ($stream in 'stdout', 'stderr') { [Console]::Out.WriteLine(".$([Text.Encoding]::ASCII.GetString((Read-Tail "$stream.sha256")))") }

@@ -1,58 +1,126 @@
 # shellcheck shell=sh disable=SC2154
-# Copies up to $limit bytes of the file or folder that standard input names into $parts, in pieces of $piece bytes.
-# The copy can neither block nor change while it is read. Prints its size and SHA-256.
+# Copies up to $limit bytes of the file, folder or pattern that standard input names into $parts, in pieces of $piece
+# bytes. The copy can neither block nor change while it is read. Prints its size and SHA-256, and what it lacks.
 missing() {
-  echo "sandpool missing $1"
+  printf 'sandpool missing %.2000s\n' "$1"
   exit 0
 }
-pack() {
-  # Some builds of BusyBox cannot exclude.
-  if tar -c -f - --exclude .sandpool /dev/null >/dev/null; then set -- --exclude .sandpool; fi
-  tar -c -f - "$@" -C "$path" .
-}
-content() {
-  if [ -n "$archive" ]; then pack 2>/dev/null; else cat <"$path"; fi
-}
-# These two stand in for `wc -c` and `head -c`, which in BusyBox go byte by byte.
+# This and `keep` stand in for `wc -c` and `head -c`, which in BusyBox go byte by byte.
 size_of() {
   # shellcheck disable=SC2012
-  ls -ln "$1" | { read -r _ _ _ _ size _ && echo "$size"; }
+  ls -ln "$parts/$1" | { read -r _ _ _ _ size _ && echo "$size"; }
 }
-# It fails a little past the limit.
-keep_start() (
+# Saves a command's output under the name $1, and prints its complaints. It fails a little past the limit.
+keep() (
+  name=$1
+  shift
   trap '' XFSZ
   ulimit -f $((limit / 512 + 1))
-  cat
+  { "$@" >"$parts/$name"; } 2>&1
 )
+pack() {
+  # Some builds of BusyBox cannot exclude.
+  if tar -c -f - --exclude .sandpool /dev/null >/dev/null 2>&1; then set -- --exclude .sandpool "$@"; fi
+  tar -c -f - "$@"
+}
+copy_entries() {
+  # shellcheck disable=SC2016
+  find "$@" -name .sandpool -prune -o ! -type s -exec sh -c '
+    for entry; do
+      if [ -d "$entry" ] && [ ! -L "$entry" ]; then
+        mkdir -p "$0/$entry"
+      else
+        mkdir -p "$0/${entry%/*}" && cp -a "$entry" "$0/$entry"
+      fi
+    done' "$parts/tree" {} + 2>&1
+}
+# BusyBox's tar gives up at a file that shrinks. So if tar complains, it tries again on copies, which hold still.
+archive() {
+  if complaints=$(keep whole pack "$@"); then
+    complaints=
+    return
+  fi
+  complaints=${complaints:-tar failed}
+  kibibytes=$(du -ksc "$@" 2>/dev/null | tail -n 1 | cut -f 1)
+  [ "$(size_of whole)" -lt "$limit" ] && [ "$kibibytes" -le $((limit / 1024)) ] || return 0
+  if uncopied=$(copy_entries "$@"; cd "$parts/tree" && keep second pack .); then
+    mv "$parts/second" "$parts/whole"
+    complaints=$uncopied
+  fi
+  rm -rf "$parts/tree" "$parts/second"
+}
+# The shell's own expansion would pass over the names that begin with a dot.
+archive_matches() {
+  case $path in /*) cd / ;; esac
+  rest=$path/
+  set -- .
+  while [ -n "$rest" ]; do
+    part=${rest%%/*} rest=${rest#*/}
+    [ -n "$part" ] || continue
+    for folder; do
+      shift
+      for entry in "$folder"/* "$folder"/.*; do
+        # shellcheck disable=SC2254
+        case ${entry##*/} in
+          "$part") ;;
+          . | .. | .sandpool) continue ;;
+          $part) ;;
+          *) continue ;;
+        esac
+        if [ -e "$entry" ] || [ -L "$entry" ]; then set -- "$@" "$entry"; fi
+      done
+    done
+  done
+  [ $# -gt 0 ] || missing "nothing matches it"
+  archive "$@"
+}
+is_pattern() {
+  case $path in
+    *[*?]*) true ;;
+    *\[*\]*) [ ! -e "$path" ] ;;
+    *) false ;;
+  esac
+}
 
-set -e
-failed=
-path=$(base64 -d && echo .)
+path=$(base64 -d && echo .) || exit
 path=${path%.}
-mkdir -p "$parts"
-cd "$work"
-[ -e "$path" ] || missing "it does not exist"
-if [ -n "$archive" ]; then
+mkdir -p "$parts" && cd "$work" || exit
+# Copies are named in the order of their making, and those that have been read would fill the disk.
+for earlier in "${parts%/*}"/*; do
+  [ "$earlier" != "$parts" ] || break
+  rm -rf "$earlier"
+done
+
+if is_pattern; then
+  archive_matches
+elif [ ! -e "$path" ]; then
+  missing "it does not exist"
+elif [ -n "$archive" ]; then
   [ -d "$path" ] || missing "it is not a folder"
+  case $path in /*) ;; *) path=./$path ;; esac
+  cd -P "$path" || exit
+  archive .
 else
   [ ! -d "$path" ] || missing "it is a folder; set archive"
   [ -f "$path" ] || missing "it is not a regular file"
-  head -c 1 <"$path" >/dev/null || missing "it cannot be read"
+  complaints=$(keep whole cat -- "$path") || complaints=${complaints:-cat failed}
 fi
-content | keep_start >"$parts/whole" || failed=1
-cd "$parts"
-bytes=$(size_of whole)
+
+cd "$parts" || exit
+[ -f whole ] && [ ! -L whole ] || missing "${complaints:-its copy was replaced}"
+bytes=$(size_of whole) || exit
 if [ "$bytes" -ge "$limit" ]; then
   dd if=/dev/null of=whole bs=1 seek="$limit" 2>/dev/null
-  bytes=$limit
-elif [ -n "$failed" ]; then
-  exit 1
+  bytes=$limit complaints=
 fi
-[ -z "$archive" ] || [ "$bytes" -gt 0 ] || missing "the guest's tar failed"
-number=0
-while [ $((number * piece)) -lt "$bytes" ]; do
-  dd if=whole of="$number" bs="$piece" skip="$number" count=1 2>/dev/null
-  number=$((number + 1))
+[ "$bytes" -gt 0 ] || [ -z "$complaints" ] || missing "$complaints"
+sha256=$(sha256sum <whole) || exit
+number=$((bytes / piece))
+# Each piece is cut from the end, so that the copy never takes twice its room.
+while [ "$number" -gt 0 ]; do
+  why=$({ dd if=whole of="$number" bs="$piece" skip="$number" && dd if=/dev/null of=whole bs="$piece" seek="$number"; } 2>&1) ||
+    missing "$why"
+  number=$((number - 1))
 done
-echo "sandpool copied $bytes $(sha256sum <whole)"
-rm whole
+mv whole 0 || exit
+printf 'sandpool copied %s %s\n%.2000s' "$bytes" "${sha256%% *}" "$complaints"

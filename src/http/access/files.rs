@@ -1,6 +1,6 @@
 //! `files/SHA256/proxy`. It is the subresource `proxy` because the API server cuts any other request after a minute.
 
-use super::{Access, Answer, Refusal, bad_request, name};
+use super::{Access, Answer, Refusal, bad_request};
 use crate::library;
 use crate::model::digest::is_sha256;
 use crate::objects;
@@ -22,9 +22,9 @@ const AS_A_DOWNLOAD: [(header::HeaderName, &str); 4] = [
     (header::ACCEPT_RANGES, "bytes"),
 ];
 
-fn file(Path((namespace, sha256)): &FilePath) -> Answer<(&str, &str)> {
+async fn file<'a>(access: &Access, Path((namespace, sha256)): &'a FilePath) -> Answer<(&'a str, &'a str)> {
     match is_sha256(sha256) {
-        true => Ok((name(namespace)?, sha256)),
+        true => Ok((access.namespace(namespace).await?, sha256)),
         false => Err(bad_request("a file's name is its SHA-256, as 64 digits of lower-case hex")),
     }
 }
@@ -32,7 +32,7 @@ fn file(Path((namespace, sha256)): &FilePath) -> Answer<(&str, &str)> {
 /// Also tells the limit on size, so that a client need not send a file to learn of it.
 pub async fn look(State(access): State<Access>, path: FilePath) -> Response {
     let found = async {
-        let (namespace, sha256) = file(&path)?;
+        let (namespace, sha256) = file(&access, &path).await?;
         let bytes = access.library.reserve(namespace, sha256).await?;
         Answer::Ok((AS_A_DOWNLOAD, [(header::CONTENT_LENGTH, bytes)]))
     };
@@ -40,9 +40,10 @@ pub async fn look(State(access): State<Access>, path: FilePath) -> Response {
 }
 
 pub async fn read(State(access): State<Access>, path: FilePath, headers: HeaderMap) -> Answer<Response> {
-    let (namespace, sha256) = file(&path)?;
+    let (namespace, sha256) = file(&access, &path).await?;
     let size = access.library.size(namespace, sha256).await?;
-    let asked = headers.typed_get().map(|asked| range(&asked, size)).transpose()?;
+    let beyond = || Refusal(StatusCode::RANGE_NOT_SATISFIABLE, format!("the file has only {size} bytes"));
+    let asked = headers.typed_get().map(|asked| byte_range(&asked, size).ok_or_else(beyond)).transpose()?;
     let range = asked.clone().unwrap_or(0..size);
     let chunks = access.library.read(namespace, sha256, range.clone()).await?;
     let counted = chunks.inspect_ok(move |chunk| access.metrics.moved("downloaded", chunk.len() as u64));
@@ -56,23 +57,22 @@ pub async fn read(State(access): State<Access>, path: FilePath, headers: HeaderM
     })
 }
 
-fn range(asked: &headers::Range, size: u64) -> Answer<Range<u64>> {
+pub fn byte_range(asked: &headers::Range, size: u64) -> Option<Range<u64>> {
     let range = asked.satisfiable_ranges(size).next().map(|bounds| match bounds {
         (Bound::Included(first), Bound::Included(last)) => first..last.saturating_add(1).min(size),
         (Bound::Included(first), _) => first..size,
         _ => 0..size,
     });
-    let beyond = || Refusal(StatusCode::RANGE_NOT_SATISFIABLE, format!("the file has only {size} bytes"));
-    range.filter(|range| !range.is_empty()).ok_or_else(beyond)
+    range.filter(|range| !range.is_empty())
 }
 
 pub async fn write(State(access): State<Access>, path: FilePath, headers: HeaderMap, body: Body) -> Answer<StatusCode> {
-    let ((namespace, sha256), limit) = (file(&path)?, access.library.max_bytes);
+    let ((namespace, sha256), limit) = (file(&access, &path).await?, access.library.max_bytes);
     if headers.typed_get().is_some_and(|ContentLength(bytes)| bytes > limit) {
         return Err(library::Error::from(objects::Error::TooLarge(limit)).into());
     }
     let chunks = Box::pin(body.into_data_stream().map_err(std::io::Error::other));
-    access.metrics.moved("uploaded", access.library.put(namespace, sha256, chunks).await?);
+    access.metrics.moved("uploaded", access.library.upload(namespace, sha256, chunks).await?);
     Ok(StatusCode::CREATED)
 }
 

@@ -28,7 +28,6 @@ struct Granted {
 
 pub async fn of_cluster(State(access): State<Access>, query: RawQuery) -> Answer<Json<Value>> {
     let filter: Filter = parse(&query)?;
-    filter.namespace.as_deref().map(name).transpose()?;
     page(&access, &filter, parse(&query)?).await
 }
 
@@ -37,10 +36,13 @@ pub async fn of_namespace(
     Path(namespace): Path<String>,
     query: RawQuery,
 ) -> Answer<Json<Value>> {
-    page(&access, &Filter { namespace: Some(name(&namespace)?.into()), ..parse(&query)? }, parse(&query)?).await
+    page(&access, &Filter { namespace: Some(namespace), ..parse(&query)? }, parse(&query)?).await
 }
 
 async fn page(access: &Access, filter: &Filter, paging: Paging) -> Answer<Json<Value>> {
+    if let Some(namespace) = &filter.namespace {
+        access.namespace(namespace).await?;
+    }
     let limit = paging.limit.filter(|limit| *limit > 0).unwrap_or(LONGEST_PAGE).min(LONGEST_PAGE) as usize;
     let read_cursor = |token: &str| cursor(token).ok_or_else(|| bad_request("continue is not from an earlier page"));
     let before = paging.r#continue.as_deref().filter(|token| !token.is_empty()).map(read_cursor).transpose()?;

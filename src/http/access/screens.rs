@@ -22,7 +22,8 @@ struct Which {
 impl Access {
     async fn watchable(&self, Path((namespace, job)): &JobPath, query: &RawQuery) -> Answer<Watchable> {
         let Which { stage } = parse(query)?;
-        let vm = self.reader.watchable(name(namespace)?, name(job)?, stage.as_deref().map(name).transpose()?).await?;
+        let namespace = self.namespace(namespace).await?;
+        let vm = self.reader.watchable(namespace, name(job)?, stage.as_deref().map(name).transpose()?).await?;
         let which = stage.map(|stage| format!(" at stage \"{stage}\"")).unwrap_or_default();
         let message = format!("job \"{job}\" has no VM that runs or is held{which}; see sandpool why {job}");
         vm.ok_or(Refusal(StatusCode::NOT_FOUND, message))

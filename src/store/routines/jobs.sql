@@ -27,7 +27,8 @@ END $$;
 -- A file that the stage waits for.
 CREATE OR REPLACE FUNCTION sandpool.missing_file(stage sandpool.stages) RETURNS text LANGUAGE sql STABLE AS $$
     SELECT (SELECT wanted FROM unnest(stage.wanted_files) wanted WHERE NOT EXISTS (
-    SELECT FROM sandpool.files WHERE namespace = stage.namespace AND sha256 = wanted AND bytes IS NOT NULL) LIMIT 1) $$;
+    SELECT FROM sandpool.files WHERE namespace = stage.namespace AND sha256 = wanted AND bytes IS NOT NULL
+    AND stored_at >= sandpool.namespace_since(stage.namespace)) LIMIT 1) $$;
 
 -- Why this stage cannot be served although its pool can serve others; null if it can.
 CREATE OR REPLACE FUNCTION sandpool.hold(stage sandpool.stages, pool sandpool.pools) RETURNS text LANGUAGE plpgsql STABLE AS $$
@@ -96,8 +97,13 @@ BEGIN
     ON CONFLICT (id) DO UPDATE SET own_row = a.own_row OR excluded.own_row RETURNING * INTO analysis;
 
     IF analysis.namespace <> stage.namespace THEN
-        SELECT 'ended', 'failed', 'InvalidSpec', 'this analysisId belongs to another namespace; choose a new one', now()
-        INTO stage.state, stage.outcome, stage.reason, stage.message, stage.ended_at;
+        stage.message := 'this analysisId belongs to another namespace; choose a new one';
+    ELSIF analysis.created_at < sandpool.namespace_since(stage.namespace) THEN
+        stage.message := 'this analysisId belongs to an earlier namespace of this name; choose a new one, '
+            || 'or have an administrator run: sandpool adopt ' || stage.namespace;
+    END IF;
+    IF stage.message IS NOT NULL THEN
+        SELECT 'ended', 'failed', 'InvalidSpec', now() INTO stage.state, stage.outcome, stage.reason, stage.ended_at;
     ELSIF analysis.own_row AND analysis.created_at < now() THEN
         -- A new attempt opens the analysis again. A replay does not.
         UPDATE public.analysis_jobs SET status = 'queued', completed_at = NULL

@@ -1,11 +1,12 @@
-// Cancelling, holding and releasing, each after a question.
+// Stopping, cancelling, holding and releasing, each after a question.
 
 import { field, fill, h, notice } from "./dom.js";
 import { ask, reason } from "./server.js";
 
 /** @type {Record<Action["kind"], {label: string, effect: string}>} */
 const KINDS = {
-  cancel: { label: "Cancel job", effect: "The job fails. Any VM that it is using is destroyed, and no more is read from it. Held VMs stay." },
+  stop: { label: "Stop stage", effect: "The stage ends now, and its outputs are read and kept. The job fails, and no later stage starts." },
+  cancel: { label: "Cancel job", effect: "The job fails. Any VM that it is using is destroyed, and the outputs that are still in it are lost. Held VMs stay." },
   hold: { label: "Hold VM", effect: "After its stage, the VM is kept for this long, unplugged and paused, if its pool can spare it." },
   retime: { label: "Change hold", effect: "The held VM is destroyed this long from now, even if that is sooner than before." },
   release: { label: "Release VM", effect: "The held VM is destroyed, with all that is in it." },

@@ -52,7 +52,7 @@ function stageCard(base, job, stage, rights) {
   const screenshots = files.find((file) => file.name === "screenshots");
   const rows = files.filter((file) => file !== screenshots).map((file) => [
     file.name,
-    size(file.bytes) + (file.truncated ? ", cut at its limit" : ""),
+    size(file.bytes) + (file.incomplete ? ", incomplete" : file.truncated ? ", cut at its limit" : ""),
     h("code", { title: file.sha256 }, file.sha256.slice(0, 16)),
     downloadButton(base, `${name}-${file.name}-${job.replaceAll(".", "-")}`, file, rights),
   ]);
@@ -67,9 +67,11 @@ function stageCard(base, job, stage, rights) {
       h("h2", {}, name),
       h("span", "quiet", link(address("/history", { vmid: vmid ?? "" }), `VM ${vmid}`), [` on ${stage.node}`, ...facts].filter(Boolean).join(" · "))),
     streams.map(([stream, text]) => text && h("figure", {},
-      h("figcaption", {}, stream, output?.truncated && " (its end)"), h("pre", { tabIndex: 0 }, text))),
+      h("figcaption", {}, stream, output?.truncated && " (perhaps not all of it)"), h("pre", { tabIndex: 0 }, text))),
     rows.length > 0 && table(["Output", "Size", "SHA-256", ""], rows),
     missingFiles.map((file) => notice("warning", `${file.name} is missing: ${file.message}`)),
+    files.map((file) => file.incomplete && notice("warning", `${file.name} is incomplete: ${file.incomplete}`)),
+    screenshots?.truncated && !screenshots.incomplete && notice("warning", "screenshots was cut at its limit"),
     files.length > 0 && !rights.download && notice("plain", "Your role does not allow downloads. That takes sandpool-analyst."),
     screenshots && rights.download && filmStrip(base, screenshots.sha256));
 }

@@ -32,7 +32,7 @@ type Match = { namespace: string; name: string; sample?: string; phase?: Phase; 
 type Found = { total: number; jobs: Match[] };
 type Profile = { name: string; description?: string; fault?: string };
 
-type Output = { name: string; sha256: string; bytes: number; truncated: boolean };
+type Output = { name: string; sha256: string; bytes: number; truncated: boolean; incomplete?: string };
 type Stage = {
   name: string;
   phase?: Phase;
@@ -46,7 +46,7 @@ type Stage = {
   missingFiles?: { name: string; message: string }[];
 };
 type Span = { activity: string; start: string; end: string | null };
-type Action = { kind: "cancel" | "hold" | "retime" | "release"; stage: string };
+type Action = { kind: "cancel" | "stop" | "hold" | "retime" | "release"; stage: string };
 type Explanation = {
   phase?: Phase;
   reason?: string;

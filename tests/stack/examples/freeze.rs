@@ -42,14 +42,11 @@ async fn keep_busy(stack: &Stack) {
     };
     let nodes = json!([{"name": "pve2"}, {"name": "pve1", "template": {"vmid": 9001}}]);
     add(pool("windows", 9100, 9100).with(json!({"isolation": null}))).await;
-    let isolated = json!({"isolation": {"networks": [{"bridge": "vmbr9"}]}});
     let warm = json!({"warm": 1, "nodes": nodes, "readiness": {"until": "Address"}});
-    add(pool("linux", 9200, 9203).with(isolated.clone()).with(warm)).await;
+    add(pool("linux", 9200, 9203).with(warm)).await;
     add(pool("slow", 9300, 9300).with(json!({"isolation": null}))).await;
-    add(pool("lab", 9400, 9405)
-        .with(isolated)
-        .with(json!({"guest": {"discStorage": "discs"}, "holds": {"maxSeconds": 2_592_000}})))
-    .await;
+    add(pool("lab", 9400, 9405).with(json!({"guest": {"discStorage": "discs"}, "holds": {"maxSeconds": 2_592_000}})))
+        .await;
 
     let first = exec("static", "linux", "cat")
         .with(json!({"exec": {"stdin": "é", "skipRestOnExitCodes": [10]}, "timeoutSeconds": 60}));

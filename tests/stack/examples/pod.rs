@@ -119,7 +119,7 @@ impl Lab {
     async fn upgrades(&self, install: &str, released_chart: &Path) -> Result<()> {
         self.heading("Installing the release");
         self.install(&install.replace("charts/sandpool", &released_chart.display().to_string())).await?;
-        let upgrade = install.replace("helm install", "helm upgrade --reuse-values");
+        let upgrade = install.replace("helm install", "helm upgrade --reset-then-reuse-values");
         self.survives("Upgrading from it", &format!("{upgrade}\n{ROLLED_OUT}")).await?;
         self.shell("kubectl -n sandpool exec deployment/sandpool -- sandpool --version\nsandpool history").await
     }

@@ -30,8 +30,8 @@ impl FileStore {
         match &self.server {
             Some(server) => server.kill(),
             None => {
-                std::fs::rename(&self.folder, self.folder.with_extension("away")).expect("cannot move the store");
-                std::fs::write(&self.folder, "").expect("cannot block the store");
+                std::fs::write(self.folder.with_extension("away"), "").expect("cannot block the store");
+                self.swap();
             }
         }
     }
@@ -39,11 +39,15 @@ impl FileStore {
     pub fn bring_back(&self) {
         match &self.server {
             Some(server) => server.restart(),
-            None => {
-                std::fs::remove_file(&self.folder).expect("cannot unblock the store");
-                std::fs::rename(self.folder.with_extension("away"), &self.folder).expect("cannot move the store");
-            }
+            None => self.swap(),
         }
+    }
+
+    /// Exchanges the folder and a plain file in one step, so that it never looks merely empty.
+    fn swap(&self) {
+        use rustix::fs::{CWD, RenameFlags, renameat_with};
+        let away = self.folder.with_extension("away");
+        renameat_with(CWD, &self.folder, CWD, away, RenameFlags::EXCHANGE).expect("cannot move the store");
     }
 }
 

@@ -18,14 +18,17 @@ pub fn last_marked<'a>(entries: impl IntoIterator<Item = &'a Entry>) -> Option<u
 
 pub fn breaches(record: &[Entry]) -> Vec<String> {
     let mut breaches = Vec::new();
-    let (mut holders, mut commands) = (HashMap::new(), HashMap::new());
+    let (mut holders, mut commands, mut held) = (HashMap::new(), HashMap::new(), HashSet::new());
     for entry @ Entry { vmid, action, instance, .. } in record.iter().filter(|entry| entry.actor == Actor::Api) {
         if entry.made_by == Actor::Person || entry.template {
             breaches.push(format!("promise 3: {action:?} on {vmid}, which is not sandpool's"));
         }
-        if matches!(action, Action::Paused | Action::Resumed)
-            && !entry.cards.iter().all(|card| card.contains("link_down=1"))
-        {
+        // A VM that only waits for its outputs to be read is paused as it is. A held one is unplugged first.
+        let is_unplugged = !entry.cards.is_empty() && entry.cards.iter().all(|card| card.contains("link_down=1"));
+        if *action == Action::Paused && is_unplugged {
+            held.insert(instance);
+        }
+        if *action == Action::Resumed && held.contains(instance) && !is_unplugged {
             breaches.push(format!("promise 9: {action:?} on the held VM {vmid}, which is plugged in"));
         }
         let Some(stamp) = stamp(&entry.description) else {
@@ -91,7 +94,10 @@ mod tests {
             ),
             (vec![did(DiscInserted, 1, "")], "promise 8: a disc went into 9100 before it was stamped"),
             (
-                vec![Entry { cards: vec!["virtio".into()], ..did(Resumed, 1, "a") }],
+                vec![
+                    Entry { cards: vec!["virtio,link_down=1".into()], ..did(Paused, 1, "a") },
+                    Entry { cards: vec!["virtio".into()], ..did(Resumed, 1, "a") },
+                ],
                 "promise 9: Resumed on the held VM 9100, which is plugged in",
             ),
             (vec![did(Started, 1, "a")], "promise 7: the used VM of a on 9100 was started again"),

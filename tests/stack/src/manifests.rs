@@ -2,9 +2,14 @@
 
 use serde_json::{Value, json};
 
-/// A pool whose guest type is its name, cloning template 9000.
+/// A pool whose guest type is its name, cloning template 9000. It allows the bridge that simulated templates are on.
 pub fn pool(name: &str, min: u32, max: u32) -> Value {
-    let spec = json!({"guestType": name, "vmidRange": {"min": min, "max": max}, "template": {"vmid": 9000}});
+    let spec = json!({
+        "guestType": name,
+        "vmidRange": {"min": min, "max": max},
+        "template": {"vmid": 9000},
+        "isolation": {"networks": [{"bridge": "vmbr9"}]},
+    });
     json!({"apiVersion": "sandpool.dev/v1alpha1", "kind": "VmPool", "metadata": {"name": name}, "spec": spec})
 }
 

@@ -199,7 +199,7 @@ spec:
                       items:
                         properties:
                           archive:
-                            description: The path is a folder, to be packed with the guest's `tar`.
+                            description: The path is a folder, to be packed as a tar archive.
                             type: boolean
                           maxBytes:
                             description: 'A longer file is cut, and marked as `truncated`. Default: 64 MiB. The store''s own limit also applies.'
@@ -215,7 +215,7 @@ spec:
                             description: The stage does not fail for want of it.
                             type: boolean
                           path:
-                            description: 'Where it is in the guest: absolute, or relative to the pool''s `guest.workDir`.'
+                            description: 'Where it is in the guest: absolute, or relative to the pool''s `guest.workDir`. A pattern, with `*`, `?` or `[…]`, gives a tar archive of what matches.'
                             maxLength: 1024
                             minLength: 1
                             type: string
@@ -226,7 +226,7 @@ spec:
                       maxItems: 32
                       type: array
                     outputsTimeoutSeconds:
-                      description: 'How long reading them may take. Default: 300.'
+                      description: 'For how long the guest may be asked for them. Outages and waits for a turn do not count. Default: 300.'
                       format: int32
                       maximum: 86400.0
                       minimum: 1.0
@@ -289,8 +289,10 @@ spec:
                   rule: self.all(a, self.exists_one(b, b.name == a.name))
                 - message: stages is immutable; create another job
                   rule: self == oldSelf
+                - message: the stages are larger than 800 KiB; upload long texts, and name them by sha256
+                  rule: 'self.map(s, (has(s.inputs) ? s.inputs.map(i, has(i.text) ? size(i.text) : 0).sum() : 0) + (has(s.outputs) ? s.outputs.map(o, size(o.path)).sum() : 0) + (has(s.exec) ? s.exec.command.map(w, size(w)).sum() + (has(s.exec.stdin) ? size(s.exec.stdin) : 0) : 0)).sum() <= 819200'
               ttlSecondsAfterFinished:
-                description: 'Delete the job this long after it finished. Default: keep it. Under GitOps, set `analysisId` too, or the re-created job runs again.'
+                description: 'Delete the job this long after it finished. Default: keep it. Under GitOps it applies only with an `analysisId`, since the job would be made and run again.'
                 format: int32
                 maximum: 2147483647.0
                 minimum: 0.0
@@ -450,6 +452,10 @@ spec:
                             description: Of what is stored.
                             format: int64
                             type: integer
+                          incomplete:
+                            description: What it lacks, or may lack, and why.
+                            nullable: true
+                            type: string
                           name:
                             description: The output's name.
                             type: string
@@ -457,7 +463,7 @@ spec:
                             description: Of what is stored.
                             type: string
                           truncated:
-                            description: The file was longer in the guest.
+                            description: It is not whole. It was cut at its limit, unless `incomplete` gives another cause.
                             type: boolean
                         required:
                         - bytes
@@ -508,7 +514,7 @@ spec:
                           description: The last 4 KiB of standard output, as UTF-8.
                           type: string
                         truncated:
-                          description: Either stream was longer.
+                          description: This may not be all that was printed.
                           type: boolean
                       required:
                       - stderr
@@ -592,6 +598,10 @@ spec:
               startTime:
                 description: When the first stage was queued.
                 format: date-time
+                nullable: true
+                type: string
+              ttlMessage:
+                description: Why `ttlSecondsAfterFinished` is not applied.
                 nullable: true
                 type: string
               vmid:

@@ -37,7 +37,12 @@ def upload(path: str | os.PathLike[str], *, namespace: str, client: ApiClient | 
 
 
 def fetch(client: ApiClient, namespace: str, sha256: str, target: Path) -> None:
-    """Writes the file at `target`, whole or not at all."""
+    """Writes the file at `target`, whole or not at all. It overwrites nothing."""
+    if target.exists() or target.is_symlink():
+        with target.open("rb") as saved:
+            if hashlib.file_digest(saved, "sha256").hexdigest() == sha256:
+                return
+        raise FileExistsError(f"{target} has been changed since it was saved; move it away, or choose another folder")
     part, digest = target.with_name(target.name + ".part"), hashlib.sha256()
     response = _check(_request(client, "GET", namespace, sha256))
     try:

@@ -1,10 +1,11 @@
 //! Which of a stage's outputs is to be read next, and what those that are missing do to its verdict.
 
 use super::CommandResult;
-use crate::api::files::{MissingFile, OutputFile};
+use crate::api::files::{File, MissingFile, OutputFile};
 use crate::api::job::Stage;
+use crate::model::digest::sha256;
 use crate::model::files::{SCREENSHOTS, STREAMS};
-use crate::model::pace::left;
+use crate::model::pace::seconds;
 use crate::model::reasons::{Failure, Wait};
 use crate::store::stages::{Ending, Gathered, Outcome, StageRow};
 use std::time::Duration;
@@ -18,52 +19,88 @@ pub enum Wanted {
         name: String,
         text: String,
     },
-    InGuest(OutputFile),
+    /// One of the stage's `outputs`.
+    Declared(OutputFile),
+    /// A script's copy of a stream, with the SHA-256 that it must have, or else why that is not known.
+    Stream(OutputFile, Result<String, &'static str>),
     Screenshots,
+    /// It can no longer be read.
+    Lost(MissingFile),
 }
 
 impl Wanted {
     pub fn name(&self) -> &str {
         match self {
-            Self::Known { name, .. } | Self::InGuest(OutputFile { name, .. }) => name,
+            Self::Known { name, .. } | Self::Lost(MissingFile { name, .. }) => name,
+            Self::Declared(output) | Self::Stream(output, _) => &output.name,
             Self::Screenshots => SCREENSHOTS,
         }
     }
 }
 
-/// Whether there is anything to read before a stage lets go of its VM.
-pub fn are_due(stage: &Stage, row: &StageRow, verdict: &Ending, has_store: bool) -> bool {
-    !stage.outputs.is_empty() || stage.screenshots.is_some() || (has_store && !streams(row, verdict).is_empty())
+/// Whether a stage has outputs to account for before it ends.
+pub fn are_due(stage: &Stage, row: &StageRow, has_store: bool) -> bool {
+    !stage.outputs.is_empty() || stage.screenshots.is_some() || (has_store && row.command_ticket.is_some())
 }
 
 fn streams(row: &StageRow, verdict: &Ending) -> Vec<Wanted> {
-    let Some(ticket) = row.command_ticket.as_ref().filter(|_| verdict.reason != Some(Failure::ResultLost)) else {
-        return Vec::new();
-    };
+    let Some(ticket) = &row.command_ticket else { return Vec::new() };
     let result = verdict.result.as_deref().and_then(|json| serde_json::from_str::<CommandResult>(json).ok());
-    let tails = result.and_then(|result| result.output).filter(|output| !output.truncated);
-    let texts = tails.map_or([None, None], |output| [Some(output.stdout), Some(output.stderr)]);
-    let wanted = |(name, text): (&str, Option<String>)| match text.filter(|text| !text.contains('\u{fffd}')) {
-        Some(text) => Wanted::Known { name: name.into(), text },
-        None => Wanted::InGuest(OutputFile {
-            name: name.into(),
-            path: format!("{}/{name}", ticket.state),
-            ..OutputFile::default()
-        }),
+    let doubt = match result {
+        Some(_) => "it was still open when the command ended, so a child may have printed more",
+        None => "the command's end was not seen, so this may not be all",
     };
-    STREAMS.into_iter().zip(texts).map(wanted).collect()
+    let CommandResult { output, hashes, .. } = result.unwrap_or_default();
+    let tails = output.map(|output| [output.stdout, output.stderr]).unwrap_or_default();
+    let wanted = |((name, text), hash): ((&str, String), Option<String>)| {
+        if hash == Some(sha256(&text)) {
+            return Wanted::Known { name: name.into(), text };
+        }
+        let path = format!("{}/{name}", ticket.state);
+        Wanted::Stream(OutputFile { name: name.into(), path, ..OutputFile::default() }, hash.ok_or(doubt))
+    };
+    STREAMS.into_iter().zip(tails).zip(hashes).map(wanted).collect()
+}
+
+/// Marks a stream's file unless it is proven to be what the command printed.
+pub fn judge_stream(file: File, expected: &Result<String, &'static str>) -> File {
+    let doubt = match expected {
+        _ if file.truncated => None,
+        Ok(hash) if *hash == file.sha256 => None,
+        Ok(_) => Some("it is not what was printed: sandpool's copy in the guest was changed, or the disk was full"),
+        Err(doubt) => Some(*doubt),
+    };
+    file.marked_incomplete(doubt.map(Into::into))
 }
 
 pub fn next(stage: &Stage, row: &StageRow, verdict: &Ending) -> Option<Wanted> {
     let streams = if row.files_fault == Some(Wait::FilesNotConfigured) { Vec::new() } else { streams(row, verdict) };
     // The last frame is to show how the stage ended, so it comes first.
     let screenshots = stage.screenshots.map(|_| Wanted::Screenshots);
-    let declared = stage.outputs.iter().cloned().map(Wanted::InGuest);
-    screenshots.into_iter().chain(declared).chain(streams).find(|wanted| row.gathered(wanted.name()).is_none())
+    let declared = stage.outputs.iter().cloned().map(Wanted::Declared);
+    let wanted =
+        screenshots.into_iter().chain(declared).chain(streams).find(|wanted| row.gathered(wanted.name()).is_none())?;
+    let with_cause = |what: &str, cause: Option<&String>| cause.map_or(what.into(), |cause| format!("{what}: {cause}"));
+    let message = match wanted {
+        Wanted::Known { .. } => return Some(wanted),
+        Wanted::Screenshots if row.lease.is_some() || row.frames.is_some() => return Some(wanted),
+        _ if row.lease.is_none() => {
+            with_cause("the lease ended before it was read", row.lease_end.as_ref().and_then(|(_, why)| why.as_ref()))
+        }
+        _ if time_left(stage, row).is_zero() => {
+            with_cause("it was not read within outputsTimeoutSeconds", row.message.as_ref())
+        }
+        _ => return Some(wanted),
+    };
+    Some(Wanted::Lost(MissingFile { name: wanted.name().into(), message }))
 }
 
+/// For how much longer the guest may be asked.
 pub fn time_left(stage: &Stage, row: &StageRow) -> Duration {
-    left(row.verdict_at.unwrap_or(row.now), stage.outputs_timeout_seconds.unwrap_or(DEFAULT_SECONDS), row.now)
+    let asked = Duration::try_from_secs_f64(row.asked_seconds.unwrap_or_default()).unwrap_or_default();
+    let left = seconds(stage.outputs_timeout_seconds.unwrap_or(DEFAULT_SECONDS)).saturating_sub(asked);
+    // What rounding in the database has left is no time to speak of.
+    if left < Duration::from_millis(1) { Duration::ZERO } else { left }
 }
 
 /// The verdict, once every output has been tried or the VM has gone.
@@ -96,7 +133,6 @@ pub fn missing(stage: &Stage, row: &StageRow) -> Vec<MissingFile> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::api::files::File;
     use serde_json::json;
 
     #[test]

@@ -2,12 +2,16 @@
 
 use super::{CommandResult, success};
 use crate::api::job::{Output, Stage};
-use crate::guest::command::read_report;
+use crate::guest::command::{Report, read_report};
+use crate::model::digest::sha256;
 use crate::model::reasons::Failure::{CommandFailed, ResultLost, VmLost};
 use crate::proxmox::replies::Exit;
 use crate::proxmox::{self, Cause, Error, Fate, text_tail};
 use crate::store::stages::{Ending, Outcome, StageRow, State};
 use std::fmt::Display;
+
+/// The cure for the losses that only a pool with no shell has.
+pub const USE_A_SHELL: &str = "with spec.guest.shell in its pool, a lost reply loses no result";
 
 /// What Proxmox says only once.
 #[derive(Clone, Debug)]
@@ -60,7 +64,9 @@ fn gone(why: impl Display) -> Ending {
 fn refusal(error: &Error) -> Option<Ending> {
     match (error.cause, error.fate) {
         (Cause::NotRunning, _) => Some(Ending::failure(VmLost, "the VM stopped before the command could be started")),
-        (Cause::Guest | Cause::Forbidden, _) | (_, Fate::Refused(400 | 501)) => Some(not_started(error.advice())),
+        (Cause::Guest | Cause::Forbidden, _) | (_, Fate::Refused(400 | 501)) => {
+            Some(not_started(error.in_plain_words()))
+        }
         _ => None,
     }
 }
@@ -80,7 +86,11 @@ pub fn bare_sent(sent: proxmox::Result<i64>) -> Reaction {
         Ok(pid) => Reaction::Learn(News::Pid(pid)),
         Err(error) if never_arrived(&error) => not_sent(error),
         Err(error) => end(refusal(&error).unwrap_or_else(|| {
-            Ending::failure(ResultLost, format!("the command may have been sent, and is not sent again: {error}"))
+            let why = error.in_plain_words();
+            Ending::failure(
+                ResultLost,
+                format!("the command may have been sent, and is not sent again: {why}; {USE_A_SHELL}"),
+            )
         })),
     }
 }
@@ -89,7 +99,7 @@ pub fn runner_sent(sent: proxmox::Result<i64>) -> Reaction {
     match sent {
         Ok(pid) => Reaction::Learn(News::Pid(pid)),
         Err(error) if matches!(error.cause, Cause::Forbidden | Cause::NotRunning | Cause::Guest) => {
-            end(gone(error.advice()))
+            end(gone(error.in_plain_words()))
         }
         Err(error) => Reaction::Retry(error, gone),
     }
@@ -97,16 +107,21 @@ pub fn runner_sent(sent: proxmox::Result<i64>) -> Reaction {
 
 pub fn polled(stage: &Stage, scripted: bool, answer: proxmox::Result<Option<Exit>>) -> Reaction {
     match answer {
-        Ok(Some(exit)) if scripted => end(read_report(&exit).map_or_else(gone, |exit| verdict(stage, exit))),
-        Ok(Some(exit)) => end(verdict(stage, exit)),
+        Ok(Some(exit)) if scripted => end(read_report(&exit).map_or_else(gone, |report| verdict(stage, report))),
+        Ok(Some(exit)) => {
+            // The agent has held these streams itself, where the command could not change them.
+            let hashes = [&exit.stdout, &exit.stderr].map(|stream| Some(sha256(stream)));
+            end(verdict(stage, Report { exit, hashes }))
+        }
         Ok(None) => Reaction::StillRunning,
         Err(error) if error.is(Cause::PidUnknown) && scripted => Reaction::Learn(News::Resend),
-        Err(error) if matches!(error.cause, Cause::PidUnknown | Cause::NotRunning) => end(gone(error)),
+        Err(error) if error.is(Cause::PidUnknown) => end(gone(format!("{}; {USE_A_SHELL}", error.in_plain_words()))),
+        Err(error) if error.is(Cause::NotRunning) => end(gone(error.in_plain_words())),
         Err(error) => Reaction::Retry(error, gone),
     }
 }
 
-fn verdict(stage: &Stage, Exit { code, signal, stdout, stderr }: Exit) -> Ending {
+fn verdict(stage: &Stage, Report { exit: Exit { code, signal, stdout, stderr }, hashes }: Report) -> Ending {
     let skips = |code| stage.exec.as_ref().is_some_and(|exec| exec.skip_rest_on_exit_codes.contains(&code));
     let ending = match (code, signal) {
         (_, Some(signal)) => Ending::failure(CommandFailed, format!("the command was ended by signal {signal}")),
@@ -115,9 +130,11 @@ fn verdict(stage: &Stage, Exit { code, signal, stdout, stderr }: Exit) -> Ending
         (Some(code), _) => Ending::failure(CommandFailed, format!("the command exited with code {code}")),
         (None, None) => Ending::failure(ResultLost, "the guest agent did not say how the command ended"),
     };
+    let is_all = hashes == [&stdout, &stderr].map(|stream| Some(sha256(stream)));
     let ((stdout, out_cut), (stderr, err_cut)) = (text_tail(&stdout), text_tail(&stderr));
-    let output = Some(Output { stdout, stderr, truncated: out_cut || err_cut });
-    Ending { result: Some(serde_json::json!(CommandResult { exit_code: code, signal, output }).to_string()), ..ending }
+    let output = Some(Output { stdout, stderr, truncated: out_cut || err_cut || !is_all });
+    let result = CommandResult { exit_code: code, signal, output, hashes };
+    Ending { result: Some(serde_json::json!(result).to_string()), ..ending }
 }
 
 #[cfg(test)]

@@ -1,6 +1,8 @@
 use super::*;
+use crate::api::files::MissingFile;
 use crate::store::pools::Pool;
-use crate::store::stages::{Lease, Twin};
+use crate::store::stages::{Gathered, Lease, Twin};
+use jiff::Timestamp;
 use serde_json::{Value, json};
 
 fn job(first_stage: Value, annotations: Value, status: Value) -> AnalysisJob {
@@ -41,6 +43,9 @@ fn check(job: &AnalysisJob, cases: &[(&[StageRow], &str)]) {
             Step::Collect { otherwise, .. } => {
                 format!("Collect {}", otherwise.and_then(|ending| ending.reason).map_or("", Reason::name))
             }
+            Step::Gather(outputs::Wanted::Lost(missing), _) => missing.message,
+            Step::Gather(wanted, time) => format!("Gather {} for {time:?}", wanted.name()),
+            Step::ReleaseVms(_) => "ReleaseVms".into(),
             Step::HandOver(_) => "HandOver".into(),
             Step::SendCommand(_) => "SendCommand".into(),
             other => format!("{other:?}"),
@@ -86,12 +91,45 @@ fn a_job_moves_through_its_stages() {
 }
 
 #[test]
-fn a_worker_that_finishes_after_its_lease_has_gone_still_owes_its_outputs() {
-    let (finished, lost) = (json!({"finish.sandpool.dev/a": "succeeded"}), [row(State::Running, None, 0)]);
-    for (optional, expected) in [(false, "OutputMissing"), (true, "Succeeded")] {
-        let stage = json!({"worker": {}, "outputs": [{"name": "report", "path": "/r", "optional": optional}]});
-        check(&job(stage, finished.clone(), Value::Null), &[(&lost, expected)]);
+fn outputs_are_accounted_for_with_their_cause_once_the_lease_or_the_time_has_gone() {
+    let stage = json!({"worker": {}, "outputs": [{"name": "report", "path": "/r"}], "outputsTimeoutSeconds": 10});
+    let job = job(stage, json!({}), json!({"stages": [{"name": "a", "startTime": "2000-01-01T00:00:00Z"}]}));
+    let reading = |asked, lease| {
+        let (verdict, lease_end) =
+            (Some(Ending::of(Outcome::Succeeded)), Some(("VmLost".into(), Some("it was deleted".into()))));
+        [StageRow {
+            verdict,
+            asked_seconds: Some(asked),
+            message: Some("silence".into()),
+            lease,
+            lease_end,
+            ..running(9000)
+        }]
+    };
+    check(
+        &job,
+        &[
+            (&reading(4.0, Some(Lease::default())), "Gather report for 6s"),
+            (&reading(10.0, Some(Lease::default())), "it was not read within outputsTimeoutSeconds: silence"),
+            (&reading(0.0, None), "the lease ended before it was read: it was deleted"),
+        ],
+    );
+}
+
+#[test]
+fn a_request_to_stop_reaches_the_job_whichever_stage_it_names() {
+    let second = [ended(Outcome::Succeeded), row(State::Granted, Some(VmState::Ready), 0)];
+    for (annotations, shown, expected) in [
+        (json!({"finish.sandpool.dev/a": "released"}), "b", "LeaseReleased"),
+        (json!({"finish.sandpool.dev/a": "stopped"}), "b", "Stopped"),
+        (json!({"finish.sandpool.dev/a": "failed"}), "b", "WorkerFailed"),
+        (json!({"finish.sandpool.dev/a": "succeeded"}), "b", "HandOver"),
+        (json!({}), "a", "Report"),
+    ] {
+        check(&job(json!({"worker": {}}), annotations, json!({"stage": shown})), &[(&second, expected)]);
     }
+    let early = job(json!({"worker": {}}), json!({"finish.sandpool.dev/b": "released"}), Value::Null);
+    check(&early, &[(&[running(0)], "LeaseReleased")]);
 }
 
 #[test]
@@ -179,7 +217,9 @@ fn act(job: &mut AnalysisJob, rows: &mut Vec<StageRow>, seed: u64) -> bool {
         (Step::Enqueue, _) => rows.push(waiting(0)),
         (Step::Report, _) => {
             let shown = Value::from_iter(rows.iter().map(|row| json!({"name": "", "startTime": row.handed_over_at})));
-            job.status = serde_json::from_value(json!({"stages": shown})).unwrap();
+            job.status =
+                serde_json::from_value(json!({"stage": job.spec.stages[rows.len() - 1].name, "stages": shown}))
+                    .unwrap();
         }
         (Step::Requeue, Some(row)) => row.priority = job.spec.priority,
         (Step::HandOver(stage), Some(row)) => {
@@ -202,5 +242,8 @@ fn act(job: &mut AnalysisJob, rows: &mut Vec<StageRow>, seed: u64) -> bool {
 fn a_stage_that_is_released_while_its_outputs_are_read_ends_its_job() {
     let stage = json!({"timed": {"seconds": 0}, "outputs": [{"name": "o", "path": "/o", "optional": true}]});
     let gathering = StageRow { verdict: Some(Ending::of(Outcome::Succeeded)), ..running(1) };
-    check(&job(stage, json!({"finish.sandpool.dev/a": "released"}), Value::Null), &[(&[gathering], "LeaseReleased")]);
+    let lost = Gathered::Missing(MissingFile { name: "o".into(), message: String::new() });
+    let accounted_for = StageRow { files: Some(vec![lost]), lease: None, ..gathering.clone() };
+    let job = job(stage, json!({"finish.sandpool.dev/a": "released"}), Value::Null);
+    check(&job, &[(&[gathering], "ReleaseVms"), (&[accounted_for], "LeaseReleased")]);
 }

@@ -25,7 +25,8 @@ fn only_a_vm_with_the_recorded_token_is_destroyed() {
         (slot(false, 0), ours(token, None), "destroy"),
         (slot(true, 0), ours(token, None), "close"),
         (slot(false, 0), ours(token, Some("suspended")), "destroy"),
-        (slot(false, 0), ours(token, Some("backup")), "locked"),
+        (slot(false, 0), ours(token, Some("backup")), "pause"),
+        (slot(false, 0), ours(token, Some("snapshot")), "locked"),
         (slot(true, 59), ours(token, Some("clone")), "settle"),
         (slot(true, 60), ours(token, Some("clone")), "locked"),
         (slot(false, 0), ours(other, None), "adopt"),
@@ -45,6 +46,7 @@ fn only_a_vm_with_the_recorded_token_is_destroyed() {
             Cleanup::EndTrial | Cleanup::TryClone(_) => "trial",
             Cleanup::Vacate => "vacate",
             Cleanup::Destroy(_) => "destroy",
+            Cleanup::Pause(_) => "pause",
             Cleanup::Locked(_) => "locked",
             Cleanup::Discard(why) => why.blocks.map(Reason::name).or(why.adopts.map(|_| "adopt")).unwrap_or("discard"),
         };

@@ -42,7 +42,13 @@ pub fn breaches(record: &[Entry], jobs: &[Job], holds: &[Hold], upsets: &[Upset]
     for job in jobs.iter().filter(|job| job.kind != Kind::Deleted) {
         let stages = job.spec["stages"].as_array().into_iter().flatten().zip(0..);
         let verdicts = stages.map(|(spec, index)| judge_stage(job, spec, &job.status["stages"][index], &marked));
-        let verdicts = verdicts.chain([judge_outcome(job, &marked, upsets), judge_files(job, &marked)]).flatten();
+        let of_job = [
+            judge_outcome(job, &marked, upsets),
+            judge_files(job, &marked),
+            judge_evidence(job, &marked),
+            judge_cancel(job, &marked),
+        ];
+        let verdicts = verdicts.chain(of_job).flatten();
         breaches.extend(verdicts.map(|verdict| format!("{verdict}: {} ({:?}) {}", job.name, job.kind, job.status)));
     }
     breaches
@@ -115,7 +121,8 @@ fn judge_stage(job: &Job, spec: &Value, status: &Value, marked: &Marked) -> Opti
         return Some("promise 2: a command that never ran succeeded");
     }
     let stopped = own.iter().find(|entry| entry.actor == Actor::Api && entry.action == Action::Stopped)?;
-    let paused = own.iter().find(|entry| entry.action == Action::Paused);
+    let is_unplugged = |entry: &Entry| entry.cards.iter().all(|card| card.contains("link_down=1"));
+    let paused = own.iter().find(|entry| entry.action == Action::Paused && is_unplugged(entry));
     if job.kind == Kind::Held && job.outcome() == "CommandFailed" && status["holdMessage"].is_null() {
         let held_for = paused.map(|paused| stopped.at.duration_since(paused.at).as_secs_f64());
 
@@ -137,15 +144,51 @@ fn judge_files(job: &Job, marked: &Marked) -> Option<&'static str> {
     is_lost.then_some("promise 10: a file came back changed, or not at all")
 }
 
+/// Each output is whole, or is missing because someone took its VM away, and then says so.
+fn judge_evidence(job: &Job, marked: &Marked) -> Option<&'static str> {
+    let (stage, shown) = (&job.spec["stages"][0], &job.status["stages"][0]);
+    let name = &stage["outputs"].get(0).filter(|_| shown["startTime"].is_string())?["name"];
+    let listed = |list: &str| shown[list].as_array().into_iter().flatten().find(|file| file["name"] == *name);
+    let entries = entries(marked, job, stage["name"].text());
+    let instance = last_marked(entries.iter().copied());
+    let is_taken_away = |entry: &&&Entry| {
+        let by_hand = entry.actor == Actor::Person && matches!(entry.action, Action::Stopped | Action::Destroyed);
+        Some(entry.instance) == instance && (by_hand || is_in_breach(entry))
+    };
+    let names_the_loss =
+        |message: &str| ["powered off", "was deleted", "isolation"].iter().any(|cause| message.contains(cause));
+    match (listed("files"), listed("missingFiles")) {
+        (Some(file), _) => (file["truncated"] != false || file["sha256"] != job.spec["sample"]["sha256"])
+            .then_some("promise 11: an output that its guest had whole is not"),
+        (None, None) => Some("promise 11: an output is neither stored nor listed as missing"),
+        (None, Some(_)) if entries.iter().find(is_taken_away).is_none() => {
+            Some("promise 11: an output was lost, and not by its guest")
+        }
+        (None, Some(missing)) => {
+            (!names_the_loss(missing["message"].text())).then_some("promise 11: a loss is given the wrong cause")
+        }
+    }
+}
+
+/// Once a cancel has been accepted, no stage starts that the job had not reached.
+fn judge_cancel(job: &Job, marked: &Marked) -> Option<&'static str> {
+    let was_in_time = job.cancelled_in.as_ref().is_some_and(|then| then["stage"] == "one");
+    let went_on = !entries(marked, job, "two").is_empty() || job.outcome() == "Succeeded";
+    (was_in_time && went_on).then_some("an accepted cancel was ignored")
+}
+
 /// A job fails only by its own plan, or because its VM or its command's answer was really lost.
 fn judge_outcome(job: &Job, marked: &Marked, upsets: &[Upset]) -> Option<&'static str> {
-    let upset = was_upset(entries(marked, job, "one"), upsets);
+    let upset = ["one", "two"].into_iter().any(|stage| was_upset(entries(marked, job, stage), upsets));
     let mut entries = ["one", "two"].into_iter().flat_map(|stage| entries(marked, job, stage));
     let breached = entries.clone().any(|entry| is_in_breach(entry));
     let disturbed = entries.any(|entry| entry.actor == Actor::Person && entry.action != Action::Migrated);
-    let has_command = job.spec["stages"][0]["exec"].is_object();
+    let has_command = job.spec["stages"][0]["exec"].is_object() || job.kind == Kind::Cancelled;
     match (job.outcome(), job.kind) {
         ("LeaseExpired", Kind::SilentWorker) | ("CommandFailed", Kind::FailingCommand | Kind::Held) => None,
+        ("LeaseReleased", Kind::Cancelled) => None,
+        // `judge_evidence` sees to these.
+        ("OutputMissing", Kind::File) => None,
         ("IsolationBroken", _) if breached => None,
         ("Succeeded", Kind::SilentWorker | Kind::FailingCommand | Kind::Held | Kind::Breached) => {
             Some("a job that had to fail succeeded")
@@ -154,7 +197,7 @@ fn judge_outcome(job: &Job, marked: &Marked, upsets: &[Upset]) -> Option<&'stati
             Some("a stage was not skipped")
         }
         ("Succeeded" | "Replayed", _) => None,
-        ("VmLost", _) | ("OutputMissing", Kind::File) | ("LeaseReleased", Kind::Breached) if disturbed => None,
+        ("VmLost", _) | ("LeaseReleased", Kind::Breached) if disturbed => None,
         ("ResultLost", _) if has_command && upset => None,
         ("ResultLost", _) => Some("promise 6: a result was lost though no fault explains it"),
         ("LeaseExpired" | "LeaseReleased" | "VmLost" | "IsolationBroken", _) => {
@@ -187,6 +230,7 @@ mod tests {
             spec: json!({"stages": [stage], "sample": {"sha256": "own"}}),
             status,
             downloaded: None,
+            cancelled_in: None,
         }
     }
 
@@ -241,6 +285,46 @@ mod tests {
             let mut record = life(Action::DiscInserted, 20);
             record[1].disc = vec![on_disc.into()];
             let job = Job { downloaded: Some(downloaded.into()), ..job(Kind::File, timed("one", "windows", 0), None) };
+            assert_verdict(breaches(&record, &[job], &[], &[]), expected);
+        }
+    }
+
+    #[test]
+    fn only_the_loss_of_its_vm_excuses_a_missing_output() {
+        let stored = |sha256, truncated| json!({"files": [{"name": "back", "sha256": sha256, "truncated": truncated}]});
+        let missing = |message| json!({"missingFiles": [{"name": "back", "message": message}]});
+        for (listed, stopped_by, expected) in [
+            (stored("own", false), Actor::Api, ""),
+            (stored("half", false), Actor::Api, "promise 11: an output that its guest had whole"),
+            (stored("own", true), Actor::Api, "promise 11: an output that its guest had whole"),
+            (json!({}), Actor::Person, "promise 11: an output is neither"),
+            (missing("the VM was powered off"), Actor::Person, ""),
+            (missing("the VM was powered off"), Actor::Api, "promise 11: an output was lost, and not by its guest"),
+            (
+                missing("it was not read within outputsTimeoutSeconds"),
+                Actor::Person,
+                "promise 11: a loss is given the wrong",
+            ),
+        ] {
+            let mut record = life(Action::Configured, 20);
+            record[2].actor = stopped_by;
+            let stage = timed("one", "windows", 0).with(json!({"outputs": [{"name": "back"}]}));
+            let mut job = job(Kind::File, stage, Some("OutputMissing"));
+            job.status["stages"][0] = json!({"vmid": 9100, "startTime": "then"}).with(listed);
+            assert_verdict(breaches(&record, &[job], &[], &[]), expected);
+        }
+    }
+
+    #[test]
+    fn a_stage_that_starts_after_an_accepted_cancel_is_a_breach() {
+        for (cancelled_at, second_starts, expected) in
+            [("one", false, ""), ("two", true, ""), ("one", true, "an accepted cancel")]
+        {
+            let mut record = life(Action::Configured, 20);
+            let second = [Action::Configured, Action::Destroyed].map(|action| made_up(40, action, 2, "default/j/two"));
+            record.extend(second.into_iter().filter(|_| second_starts));
+            let job = job(Kind::Cancelled, timed("one", "windows", 1), Some("LeaseReleased"));
+            let job = Job { cancelled_in: Some(json!({"stage": cancelled_at})), ..job };
             assert_verdict(breaches(&record, &[job], &[], &[]), expected);
         }
     }

@@ -39,6 +39,8 @@ pub enum Kind {
     /// A person does something to its VM.
     DisturbedWorker,
     Deleted,
+    /// It is cancelled at about the time when the first of its two stages ends.
+    Cancelled,
     /// Its command fails, and its VM is held.
     Held,
     /// A person moves its VM to another bridge.
@@ -63,6 +65,8 @@ pub struct Job {
     pub status: Value,
     /// The SHA-256 of what came of its output.
     pub downloaded: Option<String>,
+    /// Its status in the reply that accepted its cancel.
+    pub cancelled_in: Option<Value>,
 }
 
 /// A time in which a client was sure that it held a vmid.
@@ -87,13 +91,16 @@ impl Plan {
     pub fn draw(number: usize, random: &mut Rng) -> Self {
         let pool = if random.bool() { "windows" } else { "linux" };
         let short = json!({"staleLeaseSeconds": 2});
-        let files =
-            json!({"inputs": [{"sample": true, "name": "s"}], "outputs": [{"name": "back", "path": "/disc/s"}]});
+        // The guest needs a fraction of that time, and the outages take more.
+        let files = json!({
+            "inputs": [{"sample": true, "name": "s"}], "outputs": [{"name": "back", "path": "/disc/s"}], "outputsTimeoutSeconds": 8,
+        });
         let keep = json!({"keep": true});
         let skip = json!({"exec": {"skipRestOnExitCodes": [10]}});
         let (kind, stages) = match random.u8(..100) {
             0..12 => (Kind::File, vec![timed("one", pool, 0).with(files)]),
-            12..25 => (Kind::Timed, vec![timed("one", pool, random.u32(..2))]),
+            12..19 => (Kind::Cancelled, vec![timed("one", pool, 1), exec("two", pool, "echo late")]),
+            19..25 => (Kind::Timed, vec![timed("one", pool, random.u32(..2))]),
             25..45 => (Kind::Chain, vec![exec("one", "linux", "sleep 0.2").with(keep), timed("two", "windows", 1)]),
             45..50 => (Kind::SkipsRest, vec![exec("one", pool, "exit 10").with(skip), timed("two", pool, 0)]),
             50..55 => (Kind::FailingCommand, vec![exec("one", pool, "exit 3")]),
@@ -132,7 +139,7 @@ fn sample(job: &str) -> String {
 }
 
 pub async fn run_job(run: &Run, mut plan: Plan) -> Vec<Job> {
-    if matches!(plan.kind, Kind::File | Kind::Held | Kind::Breached) {
+    if matches!(plan.kind, Kind::File | Kind::Held | Kind::Breached | Kind::Cancelled) {
         run.current.wait().await;
     }
     let mut jobs = vec![follow(run, &mut plan).await];
@@ -147,7 +154,7 @@ pub async fn run_job(run: &Run, mut plan: Plan) -> Vec<Job> {
 
 async fn follow(run: &Run, plan: &mut Plan) -> Job {
     let (name, kind, spec) = (plan.name.clone(), plan.kind, plan.manifest["spec"].clone());
-    let mut downloaded = None;
+    let (mut downloaded, mut cancelled_in) = (None, None);
     let life = async {
         while run.stack.create(plan.manifest.clone()).await.is_err_and(|error| !error.contains("already exists")) {
             sleep(RETRY).await;
@@ -163,6 +170,7 @@ async fn follow(run: &Run, plan: &mut Plan) -> Job {
                 return;
             }
             Kind::Breached => breach_own_vm(run, &name).await,
+            Kind::Cancelled => cancelled_in = Some(cancel(run, &name, &mut plan.random).await),
             Kind::File => downloaded = move_files(run, &name).await,
             Kind::Worker | Kind::SlowWorker | Kind::DisturbedWorker => work(run, plan).await,
             _ => {}
@@ -172,7 +180,19 @@ async fn follow(run: &Run, plan: &mut Plan) -> Job {
     if timeout(JOB_LIMIT, life).await.is_err() {
         run.log().breaches.push(format!("promise 6: {name} did not finish in {JOB_LIMIT:?}"));
     }
-    Job { status: run.board.status(&name), name, kind, spec, downloaded }
+    Job { status: run.board.status(&name), name, kind, spec, downloaded, cancelled_in }
+}
+
+async fn cancel(run: &Run, job: &str, random: &mut Rng) -> Value {
+    run.board.until(job, |status| status["phase"] == "Running" || status.holds("Finished").is_some()).await;
+    sleep(Duration::from_millis(random.u64(800..1200))).await;
+    let release = json!({"metadata": {"annotations": {"finish.sandpool.dev/one": "released"}}});
+    loop {
+        match timeout(RETRY * 4, run.stack.patch_job(job, release.clone())).await {
+            Ok(Ok(mut accepted)) => return accepted["status"].take(),
+            _ => sleep(RETRY).await,
+        }
+    }
 }
 
 async fn move_files(run: &Run, job: &str) -> Option<String> {

@@ -5,10 +5,10 @@ use std::time::Duration;
 use fastrand::Rng;
 use jiff::Timestamp;
 use serde_json::json;
-use stack::Controller;
 use stack::judge::stamp;
 use stack::manifests::Manifest;
 use stack::proxmox::{Actor, Call, Fault, Guest};
+use stack::{Controller, FileStore};
 use tokio::sync::SetOnce;
 use tokio::time::sleep;
 
@@ -108,6 +108,27 @@ pub async fn on_proxmox(run: &Run, mut random: Rng, calm: &SetOnce<()>) {
                 let (call, fault) = bad_call(&mut random);
                 proxmox.inject(call, fault, 1);
             }
+        }
+    }
+}
+
+/// Takes away what evidence needs, for longer than a job's `outputsTimeoutSeconds`.
+pub async fn on_evidence(run: &Run, store: &FileStore, mut random: Rng, calm: &SetOnce<()>) {
+    let proxmox = &run.stack.proxmox;
+    proxmox.configure(|settings| (settings.agent_misses, settings.agent_timeout) = (0.06, Duration::from_millis(100)));
+    while !calm.initialized() {
+        pause(&mut random, 5000..15_000).await;
+        let strikes_store = random.bool();
+        if strikes_store {
+            store.take_away();
+        } else {
+            proxmox.configure(|settings| settings.refused_calls = vec![Call::FileRead]);
+        }
+        run.count(if strikes_store { "file store down" } else { "reads of files refused" });
+        tokio::select! { () = pause(&mut random, 9000..12_000) => {}, _ = calm.wait() => {} }
+        proxmox.configure(|settings| settings.refused_calls.clear());
+        if strikes_store {
+            store.bring_back();
         }
     }
 }

@@ -110,7 +110,8 @@ async fn main() -> Result<()> {
             None => pools::use_every_feature(&run).await,
         }
         let _ = run.current.set(());
-        tokio::join!(faults::on_proxmox(&run, random.fork(), &calm), async {
+        let on_evidence = faults::on_evidence(&run, &store, random.fork(), &calm);
+        tokio::join!(faults::on_proxmox(&run, random.fork(), &calm), on_evidence, async {
             faults::on_servers(&run, &mut replicas, random.fork(), &calm).await;
             pools::drain(&run).await;
             let _ = cleared.set(());

@@ -43,7 +43,11 @@ async fn command(cluster: &Cluster, request: &Request, name: &str, arguments: Va
         (state.settings.clone(), enabled)
     };
     let ping = json!({"execute": "guest-ping"});
-    if !enabled || ask(cluster, request, &ping, settings.agent_timeout).await.is_none() {
+    let is_missed = fastrand::f64() < settings.agent_misses;
+    if is_missed {
+        pause(settings.agent_timeout).await;
+    }
+    if !enabled || is_missed || ask(cluster, request, &ping, settings.agent_timeout).await.is_none() {
         return Err("QEMU guest agent is not running".into());
     }
     let command = json!({"execute": format!("guest-{name}"), "arguments": arguments});
@@ -108,9 +112,9 @@ pub async fn exec_status(cluster: &Cluster, request: &Request) -> Reply {
 pub async fn file_read(cluster: &Cluster, request: &Request) -> Reply {
     const MOST: usize = 16 << 20;
     let params = &request.params;
-    let (version, tamper) = {
+    let (version, tamper, read_time) = {
         let settings = &cluster.state().settings;
-        (settings.version, settings.tamper_with_reads)
+        (settings.version, settings.tamper_with_reads, settings.read_time)
     };
     if let Some(unknown) = ["offset", "count"].into_iter().find(|name| version < 9 && params.get(name).is_some()) {
         return Err(Failure::parameter(
@@ -141,6 +145,7 @@ pub async fn file_read(cluster: &Cluster, request: &Request) -> Reply {
     if let Some(offset) = params.number("offset").filter(|offset| *offset > 0) {
         on_file("seek", json!({"offset": offset, "whence": "set"})).await?;
     }
+    pause(read_time).await;
     let (mut content, mut read, mut ended) = (Vec::new(), 0, false);
     while read < count && !ended {
         let piece = on_file("read", json!({"count": (count - read).min(1 << 20)})).await?;

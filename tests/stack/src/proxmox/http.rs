@@ -117,7 +117,9 @@ async fn sabotage(cluster: &Cluster, mut request: Request) -> Reply {
     }
     let fault = {
         let mut state = cluster.state();
-        if request.is_for_agent() && fastrand::f64() < state.settings.agent_loss {
+        if state.settings.refused_calls.contains(&request.call) {
+            state.faults.push(request.call, request.subject, Fault::Refuse(503, "Service Unavailable".into()), 1);
+        } else if request.is_for_agent() && fastrand::f64() < state.settings.agent_loss {
             state.faults.push(request.call, request.subject, Fault::LoseReply, 1);
         }
         state.faults.take(request.call, request.subject, false)

@@ -4,6 +4,7 @@ use super::display::Screen;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+use super::faults::Call;
 use super::storage::Outage;
 
 /// Times, topology and the token's rights. A time of zero sets no timer at all.
@@ -54,12 +55,18 @@ pub struct Settings {
     pub memory_touched: Option<u64>,
     /// The chance that the reply to a call for a guest agent is lost.
     pub agent_loss: f64,
+    /// The chance that an agent misses the ping that comes before each call. On Windows that is 5 to 7%.
+    pub agent_misses: f64,
+    /// How long an agent takes to read a piece of a file.
+    pub read_time: Duration,
     /// The token has `Sys.Audit` on `/nodes`.
     pub audit_nodes: bool,
     /// The token has `Sys.Audit` on `/`.
     pub audit_cluster: bool,
     /// Every node refuses connections. Guests and tasks carry on.
     pub unreachable: bool,
+    /// These get 503, as from a proxy in front of Proxmox.
+    pub refused_calls: Vec<Call>,
     /// Limits the token to this resource pool, and to cloning and reading templates and VMs
     /// with snapshots. The pool exists even if `resource_pools` omits it.
     pub token_pool: Option<String>,
@@ -100,9 +107,12 @@ impl Default for Settings {
             guests_run_docker: false,
             memory_touched: None,
             agent_loss: 0.0,
+            agent_misses: 0.0,
+            read_time: Duration::ZERO,
             audit_nodes: true,
             audit_cluster: true,
             unreachable: false,
+            refused_calls: Vec::new(),
             token_pool: None,
             denied: Vec::new(),
             resource_pools: Vec::new(),

@@ -193,7 +193,7 @@ pub fn stop(cluster: &Cluster, request: &Request) -> Reply {
     }))
 }
 
-/// Suspends to memory, or resumes.
+/// Suspends to memory, or resumes. Of all locks, only a backup's allows that.
 pub fn set_paused(cluster: &Cluster, request: &Request, paused: bool) -> Reply {
     if !cluster.state().vm(&request.node, request.vmid)?.running {
         return Err(format!("VM {} not running", request.vmid).into());
@@ -201,6 +201,10 @@ pub fn set_paused(cluster: &Cluster, request: &Request, paused: bool) -> Reply {
     Ok(tasks::spawn(cluster, request, if paused { "qmpause" } else { "qmresume" }, |worker| async move {
         let _lock = worker.cluster.lock_vm(&worker.node, worker.vmid, VM_LOCK_WAIT).await?;
         worker.injected_error()?;
+        match worker.cluster.state().vm(&worker.node, worker.vmid)? {
+            vm if vm.get("lock") == Some("backup") => {}
+            vm => vm.check_unlocked()?,
+        }
         worker.cluster.set_paused(worker.vmid, paused).await?;
         worker.cluster.state().note(worker.vmid, Actor::Api, if paused { Action::Paused } else { Action::Resumed });
         Ok(())

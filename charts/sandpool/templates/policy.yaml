@@ -1,0 +1,27 @@
+# A job can print its inputs. So only someone who may read a namespace's files may name one in a job.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata: {{- include "sandpool.metadata" (list . "-stored-files") | nindent 2 }}
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      # A job's stages and sample cannot be changed later.
+      - {apiGroups: [sandpool.dev], apiVersions: ["*"], resources: [analysisjobs], operations: [CREATE]}
+  validations:
+    - expression: >-
+        !object.spec.stages.exists(s, has(s.inputs) && s.inputs.exists(i, has(i.sha256) || (has(i.sample) && i.sample)))
+        || authorizer.group('access.sandpool.dev').resource('files').subresource('proxy')
+          .namespace(request.namespace).check('get').allowed()
+      reason: Forbidden
+      message: >-
+        this job has a stored file as an input, and you may not read the files of its namespace;
+        ask for the role {{ include "sandpool.name" . }}-analyst there
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata: {{- include "sandpool.metadata" (list . "-stored-files") | nindent 2 }}
+    sandpool.dev/policy: stored-files
+spec:
+  policyName: {{ include "sandpool.name" . }}-stored-files
+  validationActions: [Deny]

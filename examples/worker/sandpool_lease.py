@@ -1,1 +1,0 @@
-../../clients/python/src/sandpool/lease.py

@@ -1,0 +1,120 @@
+//! Calls to a guest's agent that are safe to repeat, and the clock that runs only while the guest is being asked.
+
+use super::Guest;
+use crate::model::pace::backoff;
+use crate::proxmox::{self, Cause, Error, Fate};
+use crate::sync::lock;
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
+
+/// A call is given up only after it has failed this often, and for this long.
+const TRIES: u32 = 4;
+const PERSISTENCE: Duration = Duration::from_secs(20);
+/// Proxmox waits no longer for an agent, so the rest of a longer call was spent in Proxmox.
+const LONGEST_ANSWER: Duration = Duration::from_secs(5);
+
+/// Why work in a guest was not done.
+#[derive(Debug, thiserror::Error)]
+pub enum Unfit {
+    #[error("{}", .0.in_plain_words())]
+    Proxmox(#[from] Error),
+    /// The guest has said why, and trying again would not help.
+    #[error("{0}")]
+    Failed(String),
+    #[error("the guest took too long")]
+    Late,
+}
+
+/// Which of a node's turns a call waits for.
+#[derive(Clone, Copy)]
+pub(super) enum Purpose {
+    Script,
+    Read,
+}
+
+/// How long a guest has been asked, and may be. Waiting for a turn or for Proxmox does not count.
+#[derive(Default)]
+pub struct Clock {
+    spent: Mutex<Duration>,
+    limit: Mutex<Duration>,
+}
+
+impl Clock {
+    /// From now on.
+    pub fn allow(&self, time: Duration) {
+        *lock(&self.limit) = self.spent() + time;
+    }
+
+    pub fn spent(&self) -> Duration {
+        *lock(&self.spent)
+    }
+
+    pub(super) fn charge(&self, time: Duration) {
+        *lock(&self.spent) += time;
+    }
+
+    fn is_up(&self) -> bool {
+        self.spent() >= *lock(&self.limit)
+    }
+}
+
+fn may_pass(error: &Error) -> bool {
+    match error.cause {
+        Cause::Unreachable | Cause::Busy | Cause::AgentSilent | Cause::AgentTimeout => true,
+        Cause::Other => error.fate == Fate::Refused(500),
+        _ => false,
+    }
+}
+
+/// Whether it is certain that the call waited for the guest.
+fn reached_the_guest<T>(answer: &proxmox::Result<T>) -> bool {
+    use Cause::*;
+    answer.as_ref().err().is_none_or(|error| matches!(error.cause, AgentSilent | AgentTimeout | PidUnknown | Guest))
+}
+
+impl Guest<'_> {
+    /// Makes a call, and again for a while if it fails in a way that may pass. Busy guests miss many.
+    pub(super) async fn ask<T, F>(&self, purpose: Purpose, mut call: impl FnMut() -> F) -> Result<T, Unfit>
+    where
+        F: Future<Output = proxmox::Result<T>>,
+    {
+        let (mut failures, mut failing_for, spent_before) = (0, Duration::ZERO, self.clock.spent());
+        if self.clock.is_up() {
+            return Err(Unfit::Late);
+        }
+        loop {
+            let turn = match purpose {
+                Purpose::Script => self.budget.call(&self.vm.node).await,
+                Purpose::Read => self.budget.read(&self.vm.node).await,
+            };
+            let began = Instant::now();
+            let answer = match self.confirm().await {
+                Ok(()) => self.timed(call()).await,
+                Err(error) => Err(error),
+            };
+            drop(turn);
+            let error = match answer {
+                Err(error) if may_pass(&error) && !self.clock.is_up() => error,
+                answer => return Ok(answer?),
+            };
+            if failures + 1 >= TRIES && failing_for + began.elapsed() >= PERSISTENCE {
+                // A guest that makes every reply go astray must not get time without end.
+                if error.may_be_the_guests() {
+                    self.clock.charge(PERSISTENCE.saturating_sub(self.clock.spent() - spent_before));
+                }
+                return Err(error.into());
+            }
+            tokio::time::sleep(backoff(failures, Duration::from_secs(1))).await;
+            (failures, failing_for) = (failures + 1, failing_for + began.elapsed());
+        }
+    }
+
+    async fn timed<T>(&self, call: impl Future<Output = proxmox::Result<T>>) -> proxmox::Result<T> {
+        let began = Instant::now();
+        let answer = call.await;
+        if reached_the_guest(&answer) {
+            self.clock.charge(began.elapsed().min(LONGEST_ANSWER));
+        }
+        answer
+    }
+}

@@ -1,0 +1,29 @@
+//! Text from outside, made fit for a status or a log line.
+
+/// At most `longest` characters. It loses its middle, since an error's cause often follows a long path.
+pub fn abridged(text: &str, longest: usize) -> String {
+    let count = text.chars().count();
+    if count <= longest {
+        return text.into();
+    }
+    let (start, end) = (longest / 2, longest.saturating_sub(1) / 2);
+    text.chars().take(start).chain(['…']).chain(text.chars().skip(count - end)).collect()
+}
+
+/// One short line.
+pub fn brief(text: &str) -> String {
+    abridged(text, 500).replace(char::is_control, " ")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_long_text_keeps_both_its_ends() {
+        for (text, longest, expected) in [("abcde", 5, "abcde"), ("яbcdeя", 5, "яb…eя"), ("abcdef", 4, "ab…f")]
+        {
+            assert_eq!(abridged(text, longest), expected);
+        }
+    }
+}

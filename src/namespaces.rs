@@ -1,0 +1,51 @@
+//! Files, history and replay belong to a namespace, and not to whichever has its name later.
+//!
+//! Whatever stores or reads something in a namespace's name first binds that name to the namespace that has it now.
+
+use crate::kubernetes::{call, uid};
+use crate::store::namespaces::{Bindings, Inheritance};
+use anyhow::{Context, Result};
+use k8s_openapi::api::core::v1::Namespace;
+use kube::Api;
+use uuid::Uuid;
+
+#[derive(Clone)]
+pub struct Namespaces {
+    api: Api<Namespace>,
+    bindings: Bindings,
+}
+
+impl Namespaces {
+    pub fn new(kube: kube::Client, bindings: Bindings) -> Self {
+        Self { api: Api::all(kube), bindings }
+    }
+
+    /// It asks the API server, since a watch can lag behind a namespace's deletion without any sign of it.
+    async fn uid_of(&self, name: &str) -> Result<Option<Uuid>> {
+        let namespace = call(self.api.get_metadata_opt(name)).await;
+        Ok(namespace.with_context(|| format!("cannot look up namespace \"{name}\""))?.as_ref().and_then(uid))
+    }
+
+    /// Returns whether there is such a namespace.
+    pub async fn bind(&self, name: &str) -> Result<bool> {
+        let Some(uid) = self.uid_of(name).await? else { return Ok(false) };
+        self.bindings.bind(name, uid).await?;
+        Ok(true)
+    }
+
+    /// Binds the names that a migration found in use. One that no namespace has now belongs to none that comes later.
+    pub async fn bind_migrated(&self) -> Result<()> {
+        for name in self.bindings.unbound().await? {
+            self.bindings.bind_if_unbound(&name, self.uid_of(&name).await?.unwrap_or_default()).await?;
+        }
+        Ok(())
+    }
+
+    /// Gives a namespace what the earlier ones of its name had. `None` if there is no such namespace.
+    pub async fn adopt(&self, name: &str, dry_run: bool) -> Result<Option<Inheritance>> {
+        if !self.bind(name).await? {
+            return Ok(None);
+        }
+        Ok(Some(self.bindings.adopt(name, dry_run).await?))
+    }
+}
