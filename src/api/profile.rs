@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
     namespaced,
     shortname = "ap",
     category = "sandpool",
-    doc = "A way to analyse files. Clients copy it into an AnalysisJob; the controller never reads it.",
+    doc = "A way to analyse files. Clients copy it into an AnalysisJob. The files that it names stay in the store.",
     printcolumn(name = "Description", type_ = "string", json_path = ".spec.description"),
     printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp")
 )]

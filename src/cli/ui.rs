@@ -11,9 +11,6 @@ use tempfile::NamedTempFile;
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 
-/// The same each time, so that bookmarks last.
-const USUAL_PORT: u16 = 8642;
-
 /// See the fleet, submit files and watch jobs in a browser
 #[derive(clap::Args)]
 #[command(after_help = "The page acts with your kubeconfig. Its address holds a secret, which is new at each launch.
@@ -22,7 +19,7 @@ It shows the jobs of every namespace if you may see them, unless -n names one.
 Example:
   sandpool ui")]
 pub struct Arguments {
-    /// The port to listen on, on 127.0.0.1 [default: 8642, or a free one]
+    /// A fixed port on 127.0.0.1, so that bookmarks last. Not for a machine that others use [default: a free one]
     #[arg(long)]
     port: Option<u16>,
     /// Only print the address
@@ -32,10 +29,8 @@ pub struct Arguments {
 
 pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
     let (kube, access) = cluster.connect_with_access().await?;
-    let listener = match TcpListener::bind((Ipv4Addr::LOCALHOST, arguments.port.unwrap_or(USUAL_PORT))).await {
-        Err(_) if arguments.port.is_none() => TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await,
-        bound => bound,
-    };
+    // Another user could wait on a known port with a page of their own, and read the next secret from its storage.
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, arguments.port.unwrap_or_default())).await;
     let listener = listener.context("cannot listen on that port; choose another --port")?;
     let door = Door::new(listener.local_addr()?.port());
     terminal::print(&[plain(door.address())])?;

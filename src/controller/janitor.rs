@@ -2,7 +2,9 @@
 
 use crate::api::files::File;
 use crate::api::job::AnalysisJob;
+use crate::api::profile::AnalysisProfile;
 use crate::fleet::Fleet;
+use crate::kubernetes::list;
 use crate::library::{self, Library};
 use crate::model::files;
 use crate::model::frames::{Frame, Index};
@@ -17,7 +19,7 @@ use crate::store::Leader;
 use crate::store::files::SpentDisc;
 use anyhow::Result;
 use futures::TryStreamExt;
-use kube::ResourceExt;
+use kube::{Api, ResourceExt};
 use std::sync::Arc;
 use std::time::Duration;
 use uuid::Uuid;
@@ -82,7 +84,10 @@ impl Janitor {
     pub async fn remove_unused_files(&self) -> Result<bool> {
         let Some(bucket) = &self.library.bucket else { return Ok(false) };
         let (doomed, more) = match self.store.has_idle_files().await? {
-            true => self.store.doom_files(&self.named_by_jobs_alone().await?).await?,
+            true => {
+                let named = [self.named_by_jobs_alone().await?, self.named_by_profiles().await?].concat();
+                self.store.doom_files(&named).await?
+            }
             false => (Vec::new(), false),
         };
         for (namespace, sha256) in doomed {
@@ -108,6 +113,16 @@ impl Janitor {
                 named
                     .extend(self.files_of(job, &namespace).await?.iter().map(|sha256| format!("{namespace}/{sha256}")));
             }
+        }
+        Ok(named)
+    }
+
+    async fn named_by_profiles(&self) -> Result<Vec<String>> {
+        let mut named = Vec::new();
+        for profile in list::<AnalysisProfile>(Api::all(self.reporter.kube.clone()), Default::default()).await? {
+            let namespace = profile.namespace().unwrap_or_default();
+            let inputs = profile.spec.stages.into_iter().flat_map(|stage| stage.inputs);
+            named.extend(inputs.filter_map(|input| Some(format!("{namespace}/{}", input.sha256?.to_lowercase()))));
         }
         Ok(named)
     }

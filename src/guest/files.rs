@@ -45,19 +45,18 @@ pub struct Download {
     received: Digest,
     pub has_more: bool,
     pub truncated: bool,
+    /// What it lacks, other than by its limit.
+    pub gap: Option<String>,
 }
 
 impl Download {
     fn new(source: Source, limit: u64) -> Self {
-        let has_more = !matches!(source, Source::Pieces(_, Snapshot { bytes: 0, .. }));
-        Self { source, limit, received: Digest::default(), has_more, truncated: false }
-    }
-
-    pub fn complaints(&self) -> Option<&str> {
-        match &self.source {
-            Source::Pieces(_, snapshot) => snapshot.complaints.as_deref(),
-            Source::Path(_) => None,
-        }
+        let (has_more, complaints) = match &source {
+            Source::Pieces(_, snapshot) => (snapshot.bytes > 0, snapshot.complaints.as_ref()),
+            Source::Path(_) => (true, None),
+        };
+        let gap = complaints.map(|complaints| format!("not all of it could be read: {complaints}"));
+        Self { source, limit, received: Digest::default(), has_more, truncated: false, gap }
     }
 
     /// Returns the part of the piece that is within the limit.
@@ -133,6 +132,10 @@ impl Guest<'_> {
                 Err(Unfit::Proxmox(error)) if error.fate == Fate::Refused(400) && offset == 0 => {
                     let (start, is_longer) = self.read(path, None, WHOLE).await?;
                     download.truncated = is_longer;
+                    if is_longer && download.limit > WHOLE as u64 {
+                        download.gap =
+                            Some("Proxmox VE 8 gives only the first 16 MiB; set the pool's spec.guest.shell".into());
+                    }
                     (start, false)
                 }
                 read => read?,

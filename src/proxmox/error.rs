@@ -135,6 +135,11 @@ impl Error {
             || (self.fate != Fate::NotSent && matches!(self.cause, AgentSilent | AgentTimeout | PidUnknown | Other))
     }
 
+    /// Proxmox itself is out of reach, which no guest can bring about.
+    pub fn is_outage(&self) -> bool {
+        matches!(self.cause, Cause::Unreachable | Cause::NoQuorum) && !self.may_be_the_guests()
+    }
+
     /// The call certainly never got as far as its VM.
     pub fn was_not_passed_on(&self) -> bool {
         self.fate == Fate::NotSent || matches!(self.cause, Cause::BadToken | Cause::NodeDown)

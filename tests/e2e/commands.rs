@@ -34,6 +34,17 @@ async fn a_chain_succeeds_fails_skips_the_rest_or_times_out() {
 }
 
 #[tokio::test]
+async fn a_command_that_ends_in_time_during_an_outage_has_not_timed_out() {
+    let w = World::new([pool("p", 9100, 9107)]).await;
+    w.proxmox.configure(|settings| settings.refused_calls = vec![Call::ExecStatus]);
+    w.add(job("j", [exec("run", "p", "echo done").with(json!({"timeoutSeconds": 3}))])).await;
+    sent(&w).await;
+    w.until_true("SELECT bool_and(handed_over_at < now() - interval '6 s') FROM sandpool.stages").await;
+    w.proxmox.configure(|settings| settings.refused_calls.clear());
+    assert_eq!(w.succeeded("j").await["stages"][0]["output"]["stdout"], "done\n");
+}
+
+#[tokio::test]
 async fn output_of_any_kind_and_size_leaves_status_and_memory_bounded() {
     let w = World::new([pool("p", 9100, 9107)]).await;
     let peak_kib = || {

@@ -134,6 +134,12 @@ async fn with_no_shell_the_disc_stays_and_both_versions_read_files() {
         w.add(job).await;
         assert_eq!(file(&w.succeeded(&format!("on-{version}")).await["stages"][0], "back")["sha256"], sha256(&sample));
     }
+    let long = vec![b'x'; (16 << 20) + 1];
+    w.upload("default", &long).await.unwrap();
+    w.proxmox.configure(|settings| settings.version = 8);
+    w.add(echo_job("long", &long)).await;
+    let cut = file(&w.succeeded_slowly("long").await["stages"][0], "back").clone();
+    assert_contains(cut["incomplete"].text(), &["only the first 16 MiB", "guest.shell"]);
     let endless = file(&w.job("on-9").await["status"]["stages"][0], "endless").clone();
     assert_eq!([&endless["bytes"], &endless["truncated"]], [&json!(5), &json!(true)]);
     w.ends_clean().await;
@@ -151,7 +157,7 @@ async fn with_no_shell_the_disc_stays_and_both_versions_read_files() {
         w.failed("refused", "InvalidSpec", message).await;
         w.delete_job("refused").await;
     }
-    assert_eq!(w.count(Action::Created), 2);
+    assert_eq!(w.count(Action::Created), 3);
 }
 
 async fn waits_for_its_file_and_its_store(s3: bool) {
@@ -243,12 +249,16 @@ async fn faults_of_the_disc_storage_are_named_and_leave_no_disc() {
 #[tokio::test]
 async fn a_file_goes_once_it_is_old_and_nothing_names_it() {
     let (mut w, store) = World::with_bare_pool(false).await;
-    for content in ["used", "unused", "fresh"] {
+    for content in ["used", "unused", "fresh", "tool"] {
         w.upload("default", content.as_bytes()).await.unwrap();
     }
     w.add(echo_job("j", b"used")).await;
     w.succeeded("j").await;
     w.delete_job("j").await;
+    let stage = timed("run", "p", 0).with(json!({"inputs": [{"name": "tool", "sha256": sha256("tool")}]}));
+    let mut profile = job("triage", [stage]);
+    profile["kind"] = json!("AnalysisProfile");
+    w.add(profile).await;
     let part = w.file("files/default/abc#1", "");
     std::fs::File::open(&part).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
     w.execute(&format!(
@@ -262,6 +272,6 @@ async fn a_file_goes_once_it_is_old_and_nothing_names_it() {
             store.folder.join("default").read_dir().unwrap().map(|entry| entry.unwrap().file_name()),
         )
     };
-    until("two files to be left", async || (names().len() == 2).then_some(())).await;
-    assert_eq!(names(), [sha256("used").into(), sha256("fresh").into()].into());
+    until("the unused files to go", async || (names().len() <= 3).then_some(())).await;
+    assert_eq!(names(), ["used", "fresh", "tool"].map(|content| sha256(content).into()).into());
 }

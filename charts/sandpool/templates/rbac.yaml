@@ -19,6 +19,8 @@ rules:
   - {apiGroups: [sandpool.dev], resources: [vmpools], verbs: [get, list, watch, patch]}
   - {apiGroups: [sandpool.dev], resources: [analysisjobs], verbs: [get, list, watch, patch, delete]}
   - {apiGroups: [sandpool.dev], resources: [vmpools/status, analysisjobs/status], verbs: [patch]}
+  # A file that a profile names is kept.
+  - {apiGroups: [sandpool.dev], resources: [analysisprofiles], verbs: [list]}
   - {apiGroups: [""], resources: [namespaces], verbs: [get, list, watch]}
   - {apiGroups: [events.k8s.io], resources: [events], verbs: [create]}
   - apiGroups: [admissionregistration.k8s.io]

@@ -95,6 +95,8 @@ impl Turn<'_> {
         match (async { self.leased().await?.ask_for_result(stage).await }.await, otherwise) {
             (then @ Ok(Then::Plan(_) | Then::Next(Next::Again)), _) | (then, None) => then,
             (Err(error), _) if self.jobs.commands.unsaved(self.lease_id()).is_some() => Err(error),
+            // The command may have ended in time, and its result is still to be had.
+            (Err(error), _) if error.downcast_ref().is_some_and(Error::is_outage) => Err(error),
             (_, Some(timed_out)) => self.end(&timed_out).await,
         }
     }
@@ -145,7 +147,7 @@ impl Leased<'_> {
     async fn ask_for_result(&self, stage: &Stage) -> Result<Then> {
         let Turn { jobs, row, .. } = self.turn;
         let worker = jobs.fleet.budget.call(&self.lease.node).await;
-        let own = match self.find().await? {
+        let own = match self.find().await.map_err(Error::before_the_call)? {
             Ok(own) => own,
             Err(why) => return self.discard(&why).await,
         };

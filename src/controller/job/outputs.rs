@@ -232,8 +232,7 @@ impl Leased<'_> {
         content.rewind().await?;
         let (name, bytes) = (output.name.clone(), digest.bytes.cast_signed());
         let file = File { name, sha256: digest.sha256(), bytes, truncated: download.truncated, incomplete: None };
-        let gap = download.complaints().map(|complaints| format!("not all of it could be read: {complaints}"));
-        Ok(Spool { content, file: file.marked_incomplete(gap) })
+        Ok(Spool { content, file: file.marked_incomplete(download.gap) })
     }
 
     async fn transfer_turn(&self) -> Result<budget::Turn, Setback> {

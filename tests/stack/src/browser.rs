@@ -40,7 +40,7 @@ pub struct Browser {
 impl Stack {
     pub async fn ui(&self, kubeconfig: impl AsRef<Path>) -> Ui {
         let mut command = Command::new(&self.binary);
-        command.args(["ui", "--no-open", "--port=0"]).env_clear().env("KUBECONFIG", kubeconfig.as_ref());
+        command.args(["ui", "--no-open"]).env_clear().env("KUBECONFIG", kubeconfig.as_ref());
         let process =
             Process::spawn(command, self.scratch.program_group(), self.dir.join(format!("ui-{}.log", secret())));
         let address = async || {
