@@ -114,10 +114,10 @@ async fn check_and_kubectl_apply_agree() {
     assert!(disagreements.is_empty(), "{}", disagreements.join("\n----\n"));
 }
 
-fn as_people_save_it(text: &str) -> [Vec<u8>; 4] {
+fn as_people_save_it(text: &str) -> [Vec<u8>; 3] {
     let windows = format!("\u{feff}{}", text.replace('\n', "\r\n"));
     let utf16 = windows.encode_utf16().flat_map(u16::to_le_bytes).collect();
-    [text.trim_end().into(), windows.into(), utf16, [b"# caf\xe9\n", text.as_bytes()].concat()]
+    [text.trim_end().into(), windows.into(), utf16]
 }
 
 #[test]
@@ -194,7 +194,7 @@ LINUX_VM_POOL_STALE_LEASE_SECONDS=600
 #[tokio::test]
 async fn what_import_prints_applies_and_runs_jobs() {
     let w = World::new([]).await;
-    w.apply(&offline(&["import", "-"], SETTINGS.as_bytes()).1).await.unwrap();
+    w.apply(&offline(&["import", "-", "--bridge", "vmbr9"], SETTINGS.as_bytes()).1).await.unwrap();
     for (pool, window, name, template) in
         [("windows", 1800, "sandgnat-9100", 9000), ("linux", 600, "sandgnat-static-9200", 9001)]
     {

@@ -38,7 +38,9 @@ async fn thaw(format: u8) -> (Stack, Value) {
 
 /// The step that the changelog asks for.
 async fn name_the_bridge(stack: &Stack, pool: &str) {
-    stack.patch_pool(pool, json!({"spec": {"isolation": {"networks": [{"bridge": "vmbr9"}]}}})).await.unwrap();
+    // The VMs of format 1 are on the first, and new clones on the second.
+    let networks = json!([{"bridge": "vmbr0"}, {"bridge": "vmbr9"}]);
+    stack.patch_pool(pool, json!({"spec": {"isolation": {"networks": networks}}})).await.unwrap();
 }
 
 fn saved<'a>(world: &'a Value, name: &str) -> &'a Value {

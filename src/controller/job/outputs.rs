@@ -18,7 +18,7 @@ use crate::model::pace::{Poll, between};
 use crate::model::reasons::Class;
 use crate::proxmox::{self, Cause};
 use crate::runtime::queue::Next;
-use crate::store::stages::Gathered;
+use crate::store::stages::{Gathered, StageRow};
 use crate::{library, objects};
 use anyhow::Result;
 use std::time::{Duration, Instant};
@@ -75,6 +75,10 @@ fn outage(error: proxmox::Error) -> Setback {
     Setback::Outage(error.advice())
 }
 
+fn waited(row: &StageRow) -> Duration {
+    between(row.verdict_at.unwrap_or(row.now), row.now)
+}
+
 /// A file's name in the store is its hash, so it waits in a nameless file until that is known.
 struct Spool {
     content: tokio::fs::File,
@@ -116,25 +120,23 @@ impl Turn<'_> {
         Ok(Then::Plan(rows))
     }
 
-    fn waited(self) -> Duration {
-        between(self.row.verdict_at.unwrap_or(self.row.now), self.row.now)
-    }
-
     async fn delay(self, why: &str, asked: Duration) -> Result<Then> {
         tracing::warn!("cannot read the outputs yet: {why}");
         let rows = self.jobs.store.note_delay(self.row, why, asked).await?;
         if !asked.is_zero() {
             return Ok(Then::Wait(rows, LEAST_CHARGE));
         }
-        if self.waited() > GRACE {
+        // The try that failed may itself have taken long.
+        let waited = waited(rows.last().unwrap_or(self.row));
+        if waited > GRACE {
             self.try_pause().await;
         }
-        Ok(Then::Wait(rows, RETRY.pause(self.waited())))
+        Ok(Then::Wait(rows, RETRY.pause(waited)))
     }
 
     pub(super) async fn wait_for_store(self) -> Result<Then> {
         self.try_pause().await;
-        Ok(Then::Next(Next::After(RETRY.pause(self.waited()))))
+        Ok(Then::Next(Next::After(RETRY.pause(waited(self.row)))))
     }
 
     async fn store_text(self, name: String, text: String) -> Result<File, Setback> {

@@ -63,7 +63,7 @@ const WITHOUT_A_NODE: &[&str] = &[
     "--disable-admission-plugins=CertificateApproval,CertificateSigning,\
      CertificateSubjectRestriction,DefaultIngressClass,DefaultStorageClass,LimitRanger,\
      MutatingAdmissionWebhook,PersistentVolumeClaimResize,Priority,ResourceQuota,RuntimeClass,\
-     StorageObjectInUseProtection,ValidatingAdmissionPolicy",
+     StorageObjectInUseProtection",
 ];
 
 const CONTROLLER_MANAGER: &[&str] = &[

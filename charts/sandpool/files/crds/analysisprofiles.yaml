@@ -25,7 +25,7 @@ spec:
     name: v1alpha1
     schema:
       openAPIV3Schema:
-        description: A way to analyse files. Clients copy it into an AnalysisJob; the controller never reads it.
+        description: A way to analyse files. Clients copy it into an AnalysisJob. The files that it names stay in the store.
         properties:
           spec:
             description: A job's spec without its identity and its sample.
