@@ -5,7 +5,9 @@ DROP FUNCTION IF EXISTS sandpool.intend_clone;
 
 ALTER TABLE sandpool.stages
     ADD COLUMN asked_seconds double precision,         -- for how long its guest has been asked for its outputs
-    ADD COLUMN may_be_paused boolean;                  -- its VM has had to wait while they were read
+    ADD COLUMN may_be_paused boolean,                  -- its VM has had to wait while they were read
+    ADD COLUMN looked_at timestamptz,                  -- when its screen was last looked at
+    ADD COLUMN frames_gap text;                        -- why its screen first went unseen for a while
 
 -- A name can pass from one namespace to another. What was stored under it before `since` is an earlier one's.
 CREATE TABLE sandpool.namespaces (

@@ -126,7 +126,7 @@ fn tell_of_loss(job: &AnalysisJob) {
     if !unread.is_empty() {
         let unread = unread.join(", ");
         note(&format!(
-            "{name}: the evidence in its VM would be lost ({unread}). To keep it: sandpool -n {namespace} stop {name}"
+            "{name}: the evidence in its VM would be lost ({unread}). To have it read first: sandpool -n {namespace} stop {name}"
         ));
     }
 }

@@ -1,24 +1,37 @@
 //! The screenshots of running stages. It has a queue of its own, so that a slow display delays no stage.
 
+use crate::api::containment::Screenshots;
 use crate::fleet::Fleet;
 use crate::guest::screen::{Camera, Display, Unseen};
 use crate::library::{self, Library};
 use crate::model::frames::{self, Frame};
-use crate::model::pace::seconds;
+use crate::model::pace::{between, seconds};
 use crate::proxmox;
 use crate::runtime::objects::Objects;
 use crate::runtime::queue::Next;
 use crate::store::Leader;
 use crate::store::stages::{Rows, StageRow, State};
 use anyhow::Result;
+use jiff::Timestamp;
 use std::sync::Arc;
+use std::time::Duration;
 use uuid::Uuid;
+
+/// A look may have to wait for other screens, or for a new leader.
+const SLACK: Duration = Duration::from_secs(15);
 
 pub struct Photographer {
     pub store: Leader,
     pub fleet: Arc<Fleet>,
     pub objects: Arc<Objects>,
     pub library: Library,
+}
+
+/// Says so if nobody has looked at the stage's screen for much longer than was asked.
+pub fn lapse(row: &StageRow, wish: Screenshots, until: Timestamp) -> Option<String> {
+    let since = row.looked_at.or(row.handed_over_at)?;
+    (between(since, until) > seconds(wish.every_seconds) + SLACK)
+        .then(|| format!("no frame was taken from {since:.0} to {until:.0}: the controller or its database was down"))
 }
 
 impl Photographer {
@@ -36,15 +49,26 @@ impl Photographer {
             if *followed.get_or_insert(row.id) != row.id {
                 return Ok(Next::Again);
             }
-            if frames::is_wanted(row.frames.as_deref().unwrap_or_default(), "", false) {
-                match self.shoot(&mut camera, row).await {
-                    Ok(png) => _ = self.keep(row, png).await?,
-                    // The last frame's failure is the one that the status tells.
-                    Err(unseen) => tracing::debug!(job = row.job, "no screenshot: {unseen}"),
-                }
-            }
+            let miss = self.look(&mut camera, row).await?;
+            self.store.note_look(row, lapse(row, wish, row.now).or(miss).as_deref()).await?;
             tokio::time::sleep(seconds(wish.every_seconds)).await;
         }
+    }
+
+    /// Takes a frame if there is room for one. Returns why it was missed, if it was.
+    async fn look(&self, camera: &mut Camera, row: &StageRow) -> Result<Option<String>> {
+        if !frames::is_wanted(row.frames.as_deref().unwrap_or_default(), "", false) {
+            return Ok(None);
+        }
+        let why = match self.shoot(camera, row).await {
+            Err(unseen) => unseen.to_string(),
+            Ok(png) => match self.keep(row, png).await {
+                Ok(_) => return Ok(None),
+                Err(library::Error::Database(error)) => return Err(error.into()),
+                Err(_) => "the file store was down or full".into(),
+            },
+        };
+        Ok(Some(format!("frames were missed from {:.0} on: {why}", row.now)))
     }
 
     pub async fn shoot(&self, camera: &mut Camera, row: &StageRow) -> Result<Vec<u8>, Unseen> {

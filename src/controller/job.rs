@@ -327,13 +327,21 @@ impl Turn<'_> {
         Ok(Then::Plan(jobs.store.end_stage(row, ending, closes).await?))
     }
 
+    /// Whether the job, as it is by now, no longer wants what this step does. A stop still wants the outputs.
+    fn is_called_off(self) -> bool {
+        let Some(kept) = self.jobs.objects.jobs.kept(self.row.job_uid) else { return true };
+        kept.object().is_some_and(|object| {
+            object.0.as_ref().is_ok_and(|job| match self.row.state {
+                State::Running => requests::cancel(job).is_some(),
+                _ => requests::ending(job, self.rows.len() - 1, self.row).is_some(),
+            })
+        })
+    }
+
     /// For a transfer, which may take minutes.
     async fn unless_cancelled(self, work: impl Future<Output = Result<Then>>) -> Result<Then> {
         let cancelled = async {
-            let is_wanted =
-                |object: Object<AnalysisJob>| !object.0.as_ref().is_ok_and(|job| requests::cancel(job).is_some());
-            let jobs = &self.jobs.objects.jobs;
-            while jobs.kept(self.row.job_uid).is_some_and(|kept| kept.object().is_none_or(is_wanted)) {
+            while !self.is_called_off() {
                 tokio::time::sleep(Duration::from_millis(250)).await;
             }
         };

@@ -10,6 +10,8 @@ use std::time::{Duration, Instant};
 /// A call is given up only after it has failed this often, and for this long.
 const TRIES: u32 = 4;
 const PERSISTENCE: Duration = Duration::from_secs(20);
+/// An outage is waited out with the VM paused, which is for the caller to do.
+const PERSISTENCE_IN_OUTAGE: Duration = Duration::from_secs(3);
 /// Proxmox waits no longer for an agent, so the rest of a longer call was spent in Proxmox.
 const LONGEST_ANSWER: Duration = Duration::from_secs(5);
 
@@ -97,7 +99,8 @@ impl Guest<'_> {
                 Err(error) if may_pass(&error) && !self.clock.is_up() => error,
                 answer => return Ok(answer?),
             };
-            if failures + 1 >= TRIES && failing_for + began.elapsed() >= PERSISTENCE {
+            let persistence = if error.is_outage() { PERSISTENCE_IN_OUTAGE } else { PERSISTENCE };
+            if failures + 1 >= TRIES && failing_for + began.elapsed() >= persistence {
                 // A guest that makes every reply go astray must not get time without end.
                 if error.may_be_the_guests() {
                     self.clock.charge(PERSISTENCE.saturating_sub(self.clock.spent() - spent_before));

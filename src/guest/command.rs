@@ -58,8 +58,10 @@ pub fn runner(ticket: &Ticket) -> Vec<String> {
 #[derive(Debug, PartialEq)]
 pub struct Report {
     pub exit: Exit,
-    /// The SHA-256 of all of stdout and of stderr. A stream that is still open has none.
+    /// The SHA-256 of all of stdout and of stderr, where that is known.
     pub hashes: [Option<String>; 2],
+    /// Whether a child of the command still had each open.
+    pub still_open: [bool; 2],
 }
 
 /// How the command ended, from how its runner did; or else why that cannot be known.
@@ -74,7 +76,9 @@ pub fn read_report(runner: &Exit) -> Result<Report, String> {
         let code = fields.next()?.parse().ok()?;
         let mut stream = || BASE64_STANDARD.decode(fields.next()?).ok();
         let exit = Exit { code: Some(code), signal: None, stdout: stream()?, stderr: stream()? };
-        Some(Report { exit, hashes: [(); 2].map(|()| fields.next().filter(|hash| is_sha256(hash))) })
+        let ends = [(); 2].map(|()| fields.next());
+        let still_open = ends.each_ref().map(|end| end.as_deref() == Some("open"));
+        Some(Report { exit, hashes: ends.map(|end| end.filter(|hash| is_sha256(hash))), still_open })
     };
     exit().ok_or_else(|| complaint(runner))
 }
@@ -122,8 +126,8 @@ mod tests {
         let read = |text: &str| read_report(&Exit { code: Some(0), stdout: text.into(), ..Exit::default() });
         let exit = Exit { code: Some(-3), signal: None, stdout: b"hello".into(), stderr: Vec::new() };
         let (hash, hashes) = ("a".repeat(64), [Some("a".repeat(64)), None]);
-        let report = format!("\u{feff}sandpool exit -3\r\n.aGVs\nbG8=\n.\n.\n{hash}.\nspoilt");
-        assert_eq!(read(&report), Ok(Report { exit, hashes }));
+        let report = format!("\u{feff}sandpool exit -3\r\n.aGVs\nbG8=\n.\n.\n{hash}.\nopen");
+        assert_eq!(read(&report), Ok(Report { exit, hashes, still_open: [false, true] }));
         assert_eq!(read("sandpool lost it \u{1b}restarted\n"), Err("it  restarted".into()));
         for broken in ["", "sandpool exit 0", "sandpool exit x..", "sandpool exit 0.!.", "sandpool exit 0.aGk="] {
             assert_eq!(read(broken), Err("sandpool's script in the guest exited with code 0".into()), "{broken}");

@@ -112,9 +112,10 @@ impl Client {
         Ok(self.run_state(vm).await? == "running")
     }
 
-    /// A guest cannot put itself in this state.
-    pub async fn is_paused(&self, vm: &Vm) -> Result<bool> {
-        Ok(self.run_state(vm).await? == "paused")
+    /// QEMU's state, if it is one in which the host has halted the guest.
+    pub async fn halt(&self, vm: &Vm) -> Result<Option<String>> {
+        let halts = ["paused", "io-error", "prelaunch", "inmigrate", "finish-migrate", "postmigrate", "save-vm"];
+        Ok(Some(self.run_state(vm).await?).filter(|state| halts.contains(&&**state)))
     }
 
     async fn run_state(&self, vm: &Vm) -> Result<String> {
@@ -134,6 +135,6 @@ impl Client {
 
     /// Resumes the VM if it is paused.
     pub async fn ensure_resumed(&self, vm: &Vm) -> Result<()> {
-        if self.is_paused(vm).await? { self.finish(&self.resume(vm).await?).await } else { Ok(()) }
+        if self.run_state(vm).await? == "paused" { self.finish(&self.resume(vm).await?).await } else { Ok(()) }
     }
 }

@@ -77,7 +77,7 @@ impl Reader {
             ($leases:literal) => {
                 concat!("(SELECT * FROM (", $leases, ") h
                 WHERE ($1::integer IS NULL OR vmid = $1) AND ($2::text IS NULL OR pool = $2)
-                    AND ($3::text IS NULL OR (namespace = $3 AND queued_at >= (SELECT sandpool.namespace_since($3))))
+                    AND ($3::text IS NULL OR (namespace = $3 AND coalesce(queued_at, granted_at) >= (SELECT sandpool.namespace_since($3))))
                     AND ($4::uuid IS NULL OR analysis_id = $4)
                     AND ($5::text IS NULL OR sample_name = $5 OR starts_with(lower(sample_sha256), lower($5)))
                     AND coalesce(destroyed_at, ended_at, 'infinity') >= $6::timestamptz AND granted_at <= $7::timestamptz

@@ -57,4 +57,10 @@ impl Leader {
         );
         self.one(sql!(add, row.job_uid, row.id, Json(frame), row.verdict.is_some())).await
     }
+
+    /// Records a look at the screen. Of all the gaps in its frames, the first is kept.
+    pub async fn note_look(&self, row: &StageRow, gap: Option<&str>) -> Result<()> {
+        let note = "UPDATE sandpool.stages SET looked_at = now(), frames_gap = coalesce(frames_gap, $2) WHERE id = $1";
+        self.change(sql!(note, row.id, gap.map(storable))).await.map(drop)
+    }
 }

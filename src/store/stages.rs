@@ -104,6 +104,9 @@ pub struct StageRow {
     pub asked_seconds: Option<f64>,
     /// Its VM has had to wait meanwhile.
     pub may_be_paused: Option<bool>,
+    pub looked_at: Option<Timestamp>,
+    /// Why its screen first went unseen for a while.
+    pub frames_gap: Option<String>,
     /// Why they cannot be stored just now.
     pub files_fault: Option<Wait>,
     pub files: Option<Vec<Gathered>>,

@@ -84,3 +84,16 @@ async fn a_cancelled_stage_keeps_its_frames_for_as_long_as_its_job_exists() {
         w.prints(&["get", "j", "--output-dir", &folder], 0, &["screenshots.001.png"]).await;
     }
 }
+
+#[tokio::test]
+async fn a_stop_does_not_wait_for_the_inputs_and_nothing_is_handed_over() {
+    let (w, _store) = World::with_store(false).await;
+    w.add_shell_pool("Posix", discs()).await;
+    w.proxmox.hang(Call::Exec, "pve1");
+    w.add(job("j", [sh("run", "true").with(json!({"inputs": [{"name": "a", "text": "b"}]}))])).await;
+    until("the copy to begin", async || (w.proxmox.calls(Call::Exec) > 0).then_some(())).await;
+    w.prints(&["stop", "j"], 0, &[]).await;
+    assert_eq!(w.failed("j", "Stopped", "before this stage began").await["stages"][0]["startTime"], Value::Null);
+    w.proxmox.end_hangs();
+    w.ends_clean().await;
+}

@@ -135,3 +135,31 @@ async fn a_missed_ping_does_not_start_a_file_again() {
     comes_back(&w, "j", &content).await;
     assert_eq!(w.proxmox.calls(Call::FileRead), 5);
 }
+
+#[tokio::test]
+async fn a_guest_that_its_host_has_halted_is_not_blamed_for_its_silence() {
+    let (w, _store) = World::with_bare_pool(false).await;
+    w.proxmox.configure(|settings| settings.agent_timeout = Duration::from_millis(500));
+    w.upload("default", b"x").await.unwrap();
+    w.add(reporter("j", "x", json!({"outputsTimeoutSeconds": 1}))).await;
+    let vmid = vmid(&w.running("j", "work").await);
+    w.proxmox.halt_for_io_error(vmid).await;
+    w.finish("j", "work", "succeeded").await;
+    let status = w.job_status("j", |status| status["reason"].is_string()).await;
+    assert_contains(status["message"].text(), &["cannot be read yet", "io-error"]);
+    w.proxmox.set_paused(vmid, false).await;
+    comes_back(&w, "j", "x").await;
+}
+
+#[tokio::test]
+async fn frames_that_an_outage_has_cost_are_owned_up_to() {
+    let (w, store) = World::with_bare_pool(false).await;
+    w.add(job("j", [worker("work", "p").with(json!({"screenshots": {"everySeconds": 1}}))])).await;
+    w.until_true("SELECT count(frames) = 1 FROM sandpool.stages").await;
+    store.take_away();
+    w.proxmox.configure(|settings| settings.screen.shade = 9);
+    w.until_true("SELECT count(frames_gap) = 1 FROM sandpool.stages").await;
+    store.bring_back();
+    let stage = w.release("j").await["stages"][0].take();
+    assert_contains(file(&stage, "screenshots")["incomplete"].text(), &["frames were missed", "file store was down"]);
+}

@@ -79,10 +79,14 @@ async fn streams_are_judged(shell: &str) {
     w.prints(&["get", "encrypts"], 0, &["run/stdout is incomplete: it is not what was printed"]).await;
     w.prints(&["why", "encrypts"], 0, &["Output: run/stdout is incomplete"]).await;
 
+    let forge = tamper("rm $f; echo fake >$f; sha256sum <$f >$f.sha256");
+    let stage = run(&w, "forges", &forge, json!({})).await;
+    assert_contains(file(&stage, "stdout")["incomplete"].text(), &["not what was printed"]);
+
     let stage = run(&w, "forks", "echo parent; sleep 60 &", json!({})).await;
     assert_eq!((&stage["phase"], w.content(&stage, "stdout").await), (&json!("Succeeded"), b"parent\n".into()));
     assert_contains(file(&stage, "stdout")["incomplete"].text(), &["a child may have printed more"]);
-    assert_contains(&w.controller.metrics().await, &[r#"sandpool_outputs_total{state="incomplete"} 3"#]);
+    assert_contains(&w.controller.metrics().await, &[r#"sandpool_outputs_total{state="incomplete"} 4"#]);
 }
 
 #[tokio::test]
@@ -101,7 +105,7 @@ async fn patterns_and_folders_are_packed(shell: &str) -> (World, stack::FileStor
     let long = format!("{}/счёт {}", "d".repeat(90), "f".repeat(90));
     let script = format!(
         "mkdir -p tree/{} a/x-drop b; cd tree; echo deep >'{long}'; ln -s /etc link; head -c 3000000 /dev/zero >big; cd ..
-        touch a/x-drop/in a/.y-drop 'b/new -drop' b/other 'c[1]' c2", "d".repeat(90)
+        mkdir tree/.sandpool; touch tree/.sandpool/hidden a/x-drop/in a/.y-drop 'b/new -drop' b/other 'c[1]' c2", "d".repeat(90)
     );
     let optional = json!({"optional": true});
     let outputs = [
@@ -109,15 +113,17 @@ async fn patterns_and_folders_are_packed(shell: &str) -> (World, stack::FileStor
         output("drops", "?/*-drop"),
         output("class", "c[0-9]"),
         output("literal", "c[1]"),
+        archive("all", "."),
         output("none", "a/*.exe").with(optional),
     ];
     let stage = run(&w, "j", &script, json!({"outputs": outputs})).await;
-    assert_eq!(members(&w, &stage, "tree").await, ["big", &long, "link -> /etc"]);
+    assert_eq!(members(&w, &stage, "tree").await, [".sandpool/hidden", "big", &long, "link -> /etc"]);
     assert_eq!(
         w.run("tar", &["-xOf", &w.dir.join("tree.tar").display().to_string(), &format!("./{long}")], "").await.stdout,
         "deep\n"
     );
     assert_eq!(members(&w, &stage, "drops").await, ["a/.y-drop", "a/x-drop/in", "b/new -drop"]);
+    assert!(members(&w, &stage, "all").await.iter().all(|name| !name.starts_with(".sandpool")));
     assert_eq!(members(&w, &stage, "class").await, ["c2"]);
     assert_eq!((&file(&stage, "literal")["bytes"], why_missing(&stage, "none")), (&json!(0), "nothing matches it"));
     assert!(stage["files"].as_array().unwrap().iter().all(|file| file["truncated"] == false), "{stage}");

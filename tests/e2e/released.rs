@@ -124,7 +124,8 @@ async fn format_2_migrates_and_loses_no_lease_history_replay_or_file() {
     name_the_bridge(&w, "windows").await;
     w.succeeded("queued").await;
     assert!(w.proxmox.guest(vmid(&saved(&world, "held")["status"]["stages"][0])).unwrap().paused);
-    assert_eq!(file(&w.release("filmed").await["stages"][0], "screenshots")["truncated"], false);
+    let filmed = w.release("filmed").await["stages"][0].take();
+    assert_contains(file(&filmed, "screenshots")["incomplete"].text(), &["no frame was taken from"]);
 
     replay(&w, saved(&world, "finished")).await;
     assert_eq!(w.content(&replay(&w, saved(&world, "with-files")).await[0], "back").await, b"a harmless sample");

@@ -73,10 +73,14 @@ async fn only_those_who_may_read_files_can_name_one_in_a_job() {
     let (worker, analyst) = (w.user("default", "worker").await, w.user("default", "analyst").await);
     let create = async |user: &str, input: Value| {
         let stages = [timed("first", "p", 0), exec("second", "p", "cat s").with(json!({"inputs": [input]}))];
-        let job = job("j", stages).with(json!({"sample": {"sha256": sha256("x")}})).to_string();
+        let job = job("j", stages)
+            .with(json!({"sample": {"sha256": sha256("x")}, "analysisId": uuid::Uuid::new_v4()}))
+            .to_string();
         w.run("kubectl", &["--kubeconfig", user, "create", "--dry-run=server", "-f", "-"], &job).await
     };
-    for input in [json!({"name": "s", "sha256": sha256("x")}), json!({"sample": true})] {
+    for input in
+        [json!({"name": "s", "sha256": sha256("x")}), json!({"sample": true}), json!({"name": "s", "from": "first/a"})]
+    {
         let refused =
             async || Some(create(&worker, input.clone()).await.stderr).filter(|said| said.contains("may not read"));
         assert_contains(&until("the policy to refuse", refused).await, &["ask for the role sandpool-analyst"]);

@@ -65,6 +65,9 @@ impl<'a> Turn<'a> {
                 instead => return Ok(instead),
             }
         }
+        if self.is_called_off() {
+            return Ok(Then::Next(Next::Again));
+        }
         lock(&jobs.stamped).remove(&self.lease_id());
         jobs.fleet.health.worked(pool.uid, Step::HandOver, node);
         let window =

@@ -7,6 +7,7 @@ use super::pause::GRACE;
 use super::plan::outputs::{self, Wanted};
 use super::{Then, Turn};
 use crate::api::files::{DEFAULT_MAX_BYTES, File, MissingFile, OutputFile};
+use crate::controller::camera;
 use crate::fleet::budget;
 use crate::guest::screen::{Camera, Unseen};
 use crate::guest::{Guest, Unfit};
@@ -164,7 +165,10 @@ impl Turn<'_> {
         };
         let index = serde_json::json!(Index { frames });
         let file = self.store_text(SCREENSHOTS.into(), format!("{index:#}\n")).await?;
-        Ok(File { truncated, ..file }.marked_incomplete(gap))
+        let wish = self.job.spec.stages.get(self.rows.len() - 1).and_then(|stage| stage.screenshots);
+        let lapse = wish.zip(self.row.verdict_at).and_then(|(wish, end)| camera::lapse(self.row, wish, end));
+        let gaps = [self.row.frames_gap.clone().or(lapse), gap].into_iter().flatten();
+        Ok(File { truncated, ..file }.marked_incomplete(gaps.reduce(|first, last| format!("{first}; {last}"))))
     }
 
     async fn rule_out_outage(self, unseen: &Unseen) -> Result<(), Setback> {
@@ -173,7 +177,7 @@ impl Turn<'_> {
             Unseen::Proxmox(error) if error.class() == Class::Transient && !error.may_be_the_guests() => {
                 Err(outage(error.clone()))
             }
-            _ => self.reachable().await?.is_paused().await.map(drop),
+            _ => self.reachable().await?.halt().await.map(drop),
         }
     }
 
@@ -195,9 +199,7 @@ impl Turn<'_> {
         *asked = guest.clock.spent();
         let Spool { content, file } = match read {
             // Silence is the guest's doing only if Proxmox answers, and lets the guest run.
-            Err(Setback::Guest(_)) if leased.is_paused().await? => {
-                return Err(Setback::Outage(format!("VM {} is paused; resume it in Proxmox", own.vm.vmid)));
-            }
+            Err(Setback::Guest(why)) => return Err(leased.halt().await?.map_or(Setback::Guest(why), Setback::Outage)),
             read => read?,
         };
         let chunks = Box::pin(ReaderStream::with_capacity(content, 256 << 10));
@@ -208,9 +210,13 @@ impl Turn<'_> {
 }
 
 impl Leased<'_> {
-    async fn is_paused(&self) -> Result<bool, Setback> {
-        let Ok(own) = self.find().await.map_err(outage)? else { return Ok(false) };
-        self.connection.client.is_paused(&own.vm).await.map_err(outage)
+    /// Why the host does not let the guest run, if it does not.
+    async fn halt(&self) -> Result<Option<String>, Setback> {
+        let Ok(own) = self.find().await.map_err(outage)? else { return Ok(None) };
+        let state = self.connection.client.halt(&own.vm).await.map_err(outage)?;
+        Ok(state.map(|state| {
+            format!("Proxmox has halted VM {} ({state}); make room if its storage is full, and resume it", own.vm.vmid)
+        }))
     }
 
     async fn read(&self, guest: &Guest<'_>, output: &OutputFile) -> Result<Spool, Setback> {

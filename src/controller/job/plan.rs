@@ -71,6 +71,8 @@ pub struct CommandResult {
     /// The SHA-256 of all of stdout and of stderr, if a script saw them to their end.
     #[serde(default)]
     pub hashes: [Option<String>; 2],
+    #[serde(default)]
+    pub still_open: [bool; 2],
 }
 
 pub fn success(stage: &Stage, outcome: Outcome) -> Ending {

@@ -3,6 +3,7 @@ $ErrorActionPreference = 'Stop'
 $ProgressPreference = 'SilentlyContinue'
 function Get-Path($name) { [IO.Path]::Combine($state, $name) }
 function Exit-Lost($why) { [Console]::Out.WriteLine("sandpool lost $why"); exit }
+$hashes = @{ stdout = 'open'; stderr = 'open' }
 
 # It keeps a little more than $limit bytes of a stream. The hash is taken as the stream passes, so it shows any later
 # change to the file.
@@ -17,8 +18,7 @@ function Step-Capture($capture) {
     $count = $capture.Read.Result
     if ($count -eq 0) {
         $null = $capture.Hash.TransformFinalBlock($capture.Buffer, 0, 0)
-        $sha256 = [BitConverter]::ToString($capture.Hash.Hash).Replace('-', '').ToLower()
-        try { [IO.File]::WriteAllText((Get-Path "$($capture.Name).sha256"), $sha256) } catch { }
+        $hashes[$capture.Name] = [BitConverter]::ToString($capture.Hash.Hash).Replace('-', '').ToLower()
         return $false
     }
     $null = $capture.Hash.TransformBlock($capture.Buffer, 0, $count, $null, 0)
@@ -31,7 +31,7 @@ function Save-Streams($stdout, $stderr, $hasEnded) {
     $open = [Collections.ArrayList]@((New-Capture 'stdout' $stdout), (New-Capture 'stderr' $stderr))
     # A child that lives on keeps the streams open, so they get only a few seconds after the command's end.
     $sinceEnd = [Diagnostics.Stopwatch]::StartNew()
-    while ($open.Count -and $sinceEnd.ElapsedMilliseconds -lt 5000) {
+    while ($open.Count -and $sinceEnd.ElapsedMilliseconds -lt 3000) {
         $null = [Threading.Tasks.Task]::WaitAny([Threading.Tasks.Task[]]@($open.Read), 50)
         foreach ($capture in @($open)) {
             if ($capture.Read.IsCompleted -and -not (Step-Capture $capture)) { $open.Remove($capture) }
@@ -89,13 +89,13 @@ if ($lock.Length -eq 0) {
     $lock.WriteByte(1)
     $lock.Flush($true)
     $code = Invoke-Prepared
-    try { [IO.File]::WriteAllText((Get-Path 'code'), "$code") } catch { }
+    try { [IO.File]::WriteAllText((Get-Path 'code'), "$code $($hashes.stdout) $($hashes.stderr)") } catch { }
 } elseif ([IO.File]::Exists((Get-Path 'code'))) {
-    $code = [IO.File]::ReadAllText((Get-Path 'code'))
+    $code, $hashes.stdout, $hashes.stderr = [IO.File]::ReadAllText((Get-Path 'code')).Split(' ')
 } else {
     Exit-Lost 'the guest has restarted, or the script that ran it was killed'
 }
 
 [Console]::Out.WriteLine("sandpool exit $code")
 foreach ($stream in 'stdout', 'stderr') { [Console]::Out.WriteLine(".$([Convert]::ToBase64String((Read-Tail $stream)))") }
-foreach ($stream in 'stdout', 'stderr') { [Console]::Out.WriteLine(".$([Text.Encoding]::ASCII.GetString((Read-Tail "$stream.sha256")))") }
+foreach ($stream in 'stdout', 'stderr') { [Console]::Out.WriteLine(".$($hashes[$stream])") }

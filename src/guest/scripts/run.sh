@@ -11,10 +11,10 @@ check_boot() {
 # Keeps a little more than $limit bytes of a stream. The hash is taken as the stream passes, so it shows any later
 # change to the file. The extra line spoils the hash if tee is killed.
 capture() {
-  exec >/dev/null 2>&1
+  exec 2>/dev/null
   trap '' XFSZ
   ulimit -f $((limit / 512 + 1))
-  { tee "$1" <"$1.pipe" || [ $? -lt 128 ] || echo killed; } | sha256sum >>"$1.sha256"
+  { tee "$1" <"$1.pipe" || [ $? -lt 128 ] || echo killed; } | sha256sum
 }
 # A child that lives on keeps the streams open, so this does not wait long.
 await_captures() {
@@ -26,17 +26,21 @@ await_captures() {
 restore() {
   [ -e "$1" ] || cat >"$1"
 }
+hash_from() {
+  if kill -0 "$1" 2>/dev/null; then echo open; else head -c 64; fi
+}
 
 run() {
   mkfifo stdout.pipe stderr.pipe && touch stdout stderr stdout.sha256 stderr.sha256 || exit
-  # The command may rename or delete these files, which does not affect a descriptor.
+  # The command may rename or delete files, which does not affect a descriptor. The hashes have no name by then.
   exec 3<stdout 4<stderr 5<stdout.sha256 6<stderr.sha256
-  capture stdout &
+  capture stdout >stdout.sha256 &
   first=$!
-  capture stderr &
+  capture stderr >stderr.sha256 &
+  second=$!
   (
     set -e
-    rm stdout.pipe stderr.pipe
+    rm stdout.pipe stderr.pipe stdout.sha256 stderr.sha256
     cat part.* >payload
     words=$(head -n 1 payload | base64 -d)
     tail -n 1 payload | base64 -d >stdin
@@ -45,13 +49,12 @@ run() {
     exec "$@" <"$state/stdin" 3<&- 4<&- 5<&- 6<&-
   ) >stdout.pipe 2>stderr.pipe
   code=$?
-  await_captures "$first" $! 2>/dev/null
+  await_captures "$first" "$second" 2>/dev/null
+  out_hash=$(hash_from "$first" <&5) err_hash=$(hash_from "$second" <&6)
   mkdir -p "$state" && cd "$state" || return
   restore stdout <&3
   restore stderr <&4
-  restore stdout.sha256 <&5
-  restore stderr.sha256 <&6
-  echo "$code" >ended && mv ended code
+  printf '%s\n' "$code" "$out_hash" "$err_hash" >ended && mv ended code
 }
 
 join() {
@@ -62,7 +65,7 @@ join() {
     sleep 1
   done
   [ -s code ] || lost "it was killed with the script that ran it, or its files in the guest are gone"
-  code=$(cat code)
+  { read -r code; read -r out_hash; read -r err_hash; } <code
 }
 
 cd "$state" || lost "its files in the guest are gone"
@@ -78,7 +81,4 @@ for stream in stdout stderr; do
   echo .
   tail -c 4100 "$stream" | base64
 done
-for stream in stdout stderr; do
-  echo .
-  head -c 64 "$stream.sha256"
-done
+printf '.%s\n' "$out_hash" "$err_hash"

@@ -66,7 +66,7 @@ function Add-Header($name, $kind, [long]$length, [long]$time, $link) {
 
 # Windows' own tar gives up the whole tree at the first entry that it cannot open.
 function Add-Entry($name, $entry) {
-    if ($size -ge $limit -or $entry.Name -eq '.sandpool') { return }
+    if ($size -ge $limit -or $entry.FullName -eq $own) { return }
     $source, $length, $children, $link = $null, 0, @(), $null
     try {
         $time = ([DateTimeOffset]$entry.LastWriteTimeUtc).ToUnixTimeSeconds()
@@ -103,6 +103,8 @@ $below = $given.Substring($root.Length)
 $path = $given
 if (-not $root) { $root, $path = $work, "$work$([IO.Path]::DirectorySeparatorChar)$below" }
 $null = [IO.Directory]::CreateDirectory($parts)
+# Any other folder of that name is the sample's.
+$own = [IO.Path]::GetFullPath([IO.Path]::Combine($work, '.sandpool'))
 # Copies are named in the order of their making, and those that have been read would fill the disk.
 [IO.Directory]::GetDirectories([IO.Path]::GetDirectoryName($parts)) | Where-Object { $_ -lt $parts } |
     Remove-Item -Recurse -Force -ErrorAction SilentlyContinue

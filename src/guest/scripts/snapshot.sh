@@ -18,20 +18,32 @@ keep() (
   ulimit -f $((limit / 512 + 1))
   { "$@" >"$parts/$name"; } 2>&1
 )
+# A pattern for sandpool's own folder, as seen from here. Any other folder of that name is the sample's.
+own_folder() {
+  here=$(pwd -P)
+  printf '%s\n' "./${own#"${here%/}"/}" | sed 's/[][*?\\]/\\&/g'
+}
 pack() {
   # Some builds of BusyBox cannot exclude.
-  if tar -c -f - --exclude .sandpool /dev/null >/dev/null 2>&1; then set -- --exclude .sandpool "$@"; fi
+  if tar -c -f - --exclude none /dev/null >/dev/null 2>&1; then set -- --exclude "$(own_folder)" "$@"; fi
   tar -c -f - "$@"
 }
 copy_entries() {
   # shellcheck disable=SC2016
-  find "$@" -name .sandpool -prune -o ! -type s -exec sh -c '
+  find "$@" -path "$(own_folder)" -prune -o ! -type s -exec sh -c '
     for entry; do
       if [ -d "$entry" ] && [ ! -L "$entry" ]; then
         mkdir -p "$0/$entry"
       else
         mkdir -p "$0/${entry%/*}" && cp -a "$entry" "$0/$entry"
       fi
+    done' "$parts/tree" {} + 2>&1
+  # This comes last, since each copy changes its folder's time.
+  # shellcheck disable=SC2016
+  find "$@" -path "$(own_folder)" -prune -o -type d -exec sh -c '
+    for folder; do
+      chown "$(stat -c %u:%g "$folder")" "$0/$folder" 2>/dev/null
+      chmod "$(stat -c %a "$folder")" "$0/$folder" && touch -r "$folder" "$0/$folder"
     done' "$parts/tree" {} + 2>&1
 }
 # BusyBox's tar gives up at a file that shrinks. So if tar complains, it tries again on copies, which hold still.
@@ -49,28 +61,33 @@ archive() {
   fi
   rm -rf "$parts/tree" "$parts/second"
 }
-# The shell's own expansion would pass over the names that begin with a dot.
+exists() {
+  [ -e "$1" ] || [ -L "$1" ]
+}
+# shellcheck disable=SC2086,SC2254
 archive_matches() {
   case $path in /*) cd / ;; esac
-  rest=$path/
+  rest=$path/ IFS=
   set -- .
   while [ -n "$rest" ]; do
     part=${rest%%/*} rest=${rest#*/}
     [ -n "$part" ] || continue
     for folder; do
       shift
-      for entry in "$folder"/* "$folder"/.*; do
-        # shellcheck disable=SC2254
-        case ${entry##*/} in
-          "$part") ;;
-          . | .. | .sandpool) continue ;;
-          $part) ;;
-          *) continue ;;
-        esac
-        if [ -e "$entry" ] || [ -L "$entry" ]; then set -- "$@" "$entry"; fi
+      # A name such as a[1] does not match itself as a pattern.
+      case $part in $part) ;; *) ! exists "$folder/$part" || set -- "$@" "$folder/$part" ;; esac
+      case $part in
+        . | ..) set -- "$@" "$folder/$part" ;;
+        .*) ;;
+        *) ! exists "$folder"/$part || set -- "$@" "$folder"/$part ;;
+      esac
+      # The shell's own expansion passes over the names that begin with a dot.
+      for entry in "$folder"/.*; do
+        case ${entry##*/} in . | ..) ;; $part) ! exists "$entry" || set -- "$@" "$entry" ;; esac
       done
     done
   done
+  unset IFS
   [ $# -gt 0 ] || missing "nothing matches it"
   archive "$@"
 }
@@ -85,10 +102,10 @@ is_pattern() {
 path=$(base64 -d && echo .) || exit
 path=${path%.}
 mkdir -p "$parts" && cd "$work" || exit
+own=$(pwd -P)/.sandpool
 # Copies are named in the order of their making, and those that have been read would fill the disk.
 for earlier in "${parts%/*}"/*; do
-  [ "$earlier" != "$parts" ] || break
-  rm -rf "$earlier"
+  [ "${earlier##*/}" -lt "${parts##*/}" ] 2>/dev/null && rm -rf "$earlier"
 done
 
 if is_pattern; then

@@ -46,20 +46,22 @@ pub fn are_due(stage: &Stage, row: &StageRow, has_store: bool) -> bool {
 fn streams(row: &StageRow, verdict: &Ending) -> Vec<Wanted> {
     let Some(ticket) = &row.command_ticket else { return Vec::new() };
     let result = verdict.result.as_deref().and_then(|json| serde_json::from_str::<CommandResult>(json).ok());
-    let doubt = match result {
-        Some(_) => "it was still open when the command ended, so a child may have printed more",
-        None => "the command's end was not seen, so this may not be all",
-    };
-    let CommandResult { output, hashes, .. } = result.unwrap_or_default();
+    let has_ended = result.is_some();
+    let CommandResult { output, hashes, still_open, .. } = result.unwrap_or_default();
     let tails = output.map(|output| [output.stdout, output.stderr]).unwrap_or_default();
-    let wanted = |((name, text), hash): ((&str, String), Option<String>)| {
+    let wanted = |(((name, text), hash), is_open): (((&str, String), Option<String>), bool)| {
+        let doubt = match (has_ended, is_open) {
+            (false, _) => "the command's end was not seen, so this may not be all",
+            (true, true) => "it was still open when the command ended, so a child may have printed more",
+            (true, false) => "the guest kept no hash of it, so it may not be what was printed",
+        };
         if hash == Some(sha256(&text)) {
             return Wanted::Known { name: name.into(), text };
         }
         let path = format!("{}/{name}", ticket.state);
         Wanted::Stream(OutputFile { name: name.into(), path, ..OutputFile::default() }, hash.ok_or(doubt))
     };
-    STREAMS.into_iter().zip(tails).zip(hashes).map(wanted).collect()
+    STREAMS.into_iter().zip(tails).zip(hashes).zip(still_open).map(wanted).collect()
 }
 
 /// Marks a stream's file unless it is proven to be what the command printed.

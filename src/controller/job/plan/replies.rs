@@ -111,7 +111,7 @@ pub fn polled(stage: &Stage, scripted: bool, answer: proxmox::Result<Option<Exit
         Ok(Some(exit)) => {
             // The agent has held these streams itself, where the command could not change them.
             let hashes = [&exit.stdout, &exit.stderr].map(|stream| Some(sha256(stream)));
-            end(verdict(stage, Report { exit, hashes }))
+            end(verdict(stage, Report { exit, hashes, still_open: [false; 2] }))
         }
         Ok(None) => Reaction::StillRunning,
         Err(error) if error.is(Cause::PidUnknown) && scripted => Reaction::Learn(News::Resend),
@@ -121,7 +121,8 @@ pub fn polled(stage: &Stage, scripted: bool, answer: proxmox::Result<Option<Exit
     }
 }
 
-fn verdict(stage: &Stage, Report { exit: Exit { code, signal, stdout, stderr }, hashes }: Report) -> Ending {
+fn verdict(stage: &Stage, Report { exit, hashes, still_open }: Report) -> Ending {
+    let Exit { code, signal, stdout, stderr } = exit;
     let skips = |code| stage.exec.as_ref().is_some_and(|exec| exec.skip_rest_on_exit_codes.contains(&code));
     let ending = match (code, signal) {
         (_, Some(signal)) => Ending::failure(CommandFailed, format!("the command was ended by signal {signal}")),
@@ -133,7 +134,7 @@ fn verdict(stage: &Stage, Report { exit: Exit { code, signal, stdout, stderr }, 
     let is_all = hashes == [&stdout, &stderr].map(|stream| Some(sha256(stream)));
     let ((stdout, out_cut), (stderr, err_cut)) = (text_tail(&stdout), text_tail(&stderr));
     let output = Some(Output { stdout, stderr, truncated: out_cut || err_cut || !is_all });
-    let result = CommandResult { exit_code: code, signal, output, hashes };
+    let result = CommandResult { exit_code: code, signal, output, hashes, still_open };
     Ending { result: Some(serde_json::json!(result).to_string()), ..ending }
 }
 

@@ -83,6 +83,8 @@ pub struct Guest {
     pub running: bool,
     /// It counts as running all the same.
     pub paused: bool,
+    /// It is paused because its storage has failed a write.
+    pub(super) io_error: bool,
     pub runs: Runs,
     pub template: bool,
     pub pool: Option<String>,
@@ -163,6 +165,7 @@ impl Guest {
             source: None,
             running: false,
             paused: false,
+            io_error: false,
             runs: Runs::Nothing,
             template: false,
             pool: None,

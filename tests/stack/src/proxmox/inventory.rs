@@ -143,7 +143,11 @@ impl State {
         self.vm(node, vmid)?;
         let vm = &self.guests[&vmid];
         let mut status = Sample::of(vm, &self.settings, Instant::now()).to_json();
-        status["qmpstatus"] = if vm.paused { "paused".into() } else { status["status"].clone() };
+        status["qmpstatus"] = match (vm.paused, vm.io_error) {
+            (true, true) => "io-error".into(),
+            (true, false) => "paused".into(),
+            (false, _) => status["status"].clone(),
+        };
         status["ha"] = json!({"managed": 0});
         if vm.enabled("agent") {
             status["agent"] = 1.into();

@@ -80,6 +80,12 @@ impl Proxmox {
         self.cluster.set_paused(vmid, paused).await.expect("QEMU can be paused");
     }
 
+    /// Halts a running guest, as QEMU does when its storage is full.
+    pub async fn halt_for_io_error(&self, vmid: u32) {
+        self.state().guests.entry(vmid).and_modify(|guest| guest.io_error = true);
+        self.set_paused(vmid, true).await;
+    }
+
     /// Sets or removes any option, `lock` included.
     pub fn set_config(&self, vmid: u32, key: &str, value: Option<&str>) {
         let mut state = self.state();
