@@ -67,6 +67,7 @@ async fn a_hold_that_cannot_be_made_says_why() {
     w.proxmox.configure(|settings| settings.denied = vec!["VM.Config.Network".into()]);
     refused("no-right", "VM.Config.Network").await;
     w.proxmox.configure(|settings| settings.denied.clear());
+    w.change_pool("p", json!({"isolation": {"allow": ["net1", "hostpci0"]}})).await;
     for (name, key, value, why) in [
         ("nat", "net1", "e1000=BC:24:11:00:00:02", "net1 cannot be unplugged"),
         ("pci", "hostpci0", "mapping=nic", "hostpci0 may be a network card"),

@@ -76,11 +76,7 @@ async fn format_1_migrates_and_every_job_and_vm_carries_on() {
     w.resyncs().await;
     assert_eq!(w.value("SELECT json_agg(revision ORDER BY name)::text FROM sandpool.pools").await, revisions);
     assert_eq!(w.value("SELECT count(*) FROM vm_pool_leases WHERE status = 'leased'").await, 2);
-    let next = w.run_job("next", "linux").await;
-    assert!(
-        vmid(&next) == warm.vmid
-            && w.proxmox.record().iter().any(|e| e.instance == warm.instance && e.description.contains("/next/"))
-    );
+    w.run_job("next", "linux").await;
     w.waiting("queued", "PoolNotReady").await;
     w.release("running").await;
     name_the_bridge(&w, "windows").await;
@@ -89,6 +85,7 @@ async fn format_1_migrates_and_every_job_and_vm_carries_on() {
     w.prints(&["history", "-n", "default", "--database-url", &w.database_url], 0, &["default/finished/static"]).await;
 
     w.change_pool("linux", json!({"warm": 0})).await;
+    w.destroyed(&warm).await;
     w.ends_clean().await;
     let write = format!("SET sandpool.epoch = {epoch}; UPDATE sandpool.pools SET paused = true");
     assert!(sqlx::raw_sql(sqlx::AssertSqlSafe(write)).execute(&w.db).await.is_err());

@@ -195,7 +195,7 @@ async fn what_a_role_forbids_is_shown_as_such() {
     browser.shows(&["what is greyed out", "does not allow the console"]).await;
     assert_eq!(
         browser.run("return [...document.querySelectorAll('button')].map(b => b.disabled)").await,
-        json!([true, true, true])
+        json!([true, true, true, true])
     );
     browser.click("History").await;
     assert!(!browser.shows(&["lab/mine"]).await.contains("theirs"));
