@@ -64,12 +64,13 @@ async fn slow_uploads_hold_up_neither_evidence_nor_another_namespace() {
     w.add_namespace("other").await;
     let mut senders = Vec::new();
     for number in 0..8 {
-        let path = format!("{}/namespaces/other/files/{}/proxy", stack::ACCESS, sha256([number]));
+        let content = vec![number; 150_000];
+        let path = format!("{}/namespaces/other/files/{}/proxy", stack::ACCESS, sha256(&content));
         let mut kubectl = w.command("kubectl");
         let mut sender =
             kubectl.args(["replace", "--raw", &path, "-f", "-"]).stdin(std::process::Stdio::piped()).spawn().unwrap();
         // It is more than a pipe holds, so kubectl has begun to send when this returns.
-        sender.stdin.as_mut().unwrap().write_all(&[0; 150_000]).await.unwrap();
+        sender.stdin.as_mut().unwrap().write_all(&content).await.unwrap();
         senders.push(sender);
     }
     w.until_true("SELECT count(*) >= 3 FROM sandpool.files WHERE bytes IS NULL").await;
@@ -79,7 +80,10 @@ async fn slow_uploads_hold_up_neither_evidence_nor_another_namespace() {
     w.upload("default", content.as_bytes()).await.unwrap();
     w.add(echo_job("j", content.as_bytes())).await;
     comes_back(&w, "j", &content).await;
-    assert!(senders.iter_mut().all(|sender| sender.try_wait().unwrap().is_none()), "the slow uploads were waited out");
+    senders.iter_mut().for_each(|sender| sender.stdin = None);
+    for mut sender in senders {
+        assert!(sender.wait().await.unwrap().success(), "the slow uploads were waited out");
+    }
 }
 
 #[tokio::test]
