@@ -5,7 +5,7 @@ use super::terminal::{Output, counted, plain};
 use crate::kubernetes::code;
 use crate::namespaces::Namespaces;
 use crate::store::namespaces::Inheritance;
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use hyper::Method;
 
 /// Give a namespace the files, history and replay records of earlier namespaces of its name
@@ -45,6 +45,7 @@ pub async fn run(Arguments { heir, dry_run, output, database }: Arguments, clust
             Err(error) if code(&error) == Some(404) => {
                 return Err(error.context("give --database-url, or install the access API"));
             }
+            Err(error) if code(&error) == Some(409) => bail!("there is no namespace \"{name}\"; create it first"),
             adopted => adopted?,
         },
     };

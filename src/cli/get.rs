@@ -3,7 +3,7 @@
 use super::options::Cluster;
 use super::results::{Evidence, evidence, save, tell_of_gaps};
 use super::terminal::{Output, note, table};
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use indicatif::HumanBytes;
 use kube::ResourceExt;
 use std::path::PathBuf;
@@ -47,6 +47,11 @@ pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
     if let Some(wanted) = &arguments.wanted {
         let titles: Vec<String> = files.iter().map(Evidence::title).collect();
         files.retain(|evidence| evidence.title() == *wanted || evidence.file.name == *wanted);
+        let stages = job.status.iter().flat_map(|status| &status.stages);
+        let missing = stages.flat_map(|stage| stage.missing_files.iter().map(|file| (&stage.name, &file.name)));
+        for (stage, name) in missing.filter(|_| files.is_empty()) {
+            ensure!(*name != *wanted && format!("{stage}/{name}") != *wanted, "{stage}/{name} is missing");
+        }
         match (files.len(), titles.is_empty()) {
             (0, true) => bail!("the job has no outputs"),
             (0, false) => bail!("the job has no output \"{wanted}\"; it has {}", titles.join(", ")),
@@ -59,7 +64,13 @@ pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
         saved.iter().for_each(|path| note(&format!("Saved {}", path.display())));
     }
     let row = |evidence: &Evidence| {
-        [evidence.title(), HumanBytes(evidence.file.bytes.unsigned_abs()).to_string(), evidence.file.sha256.clone()]
+        let file = evidence.file;
+        let state = match (file.truncated, &file.incomplete) {
+            (false, _) => "whole",
+            (true, None) => "cut",
+            (true, Some(_)) => "incomplete",
+        };
+        [evidence.title(), HumanBytes(file.bytes.unsigned_abs()).to_string(), state.into(), file.sha256.clone()]
     };
-    arguments.output.print(&files, || table(["OUTPUT", "SIZE", "SHA256"], files.iter().map(row)))
+    arguments.output.print(&files, || table(["OUTPUT", "SIZE", "STATE", "SHA256"], files.iter().map(row)))
 }

@@ -8,6 +8,7 @@ use crate::api::job::AnalysisJob;
 use crate::kubernetes::access::Access;
 use crate::model::files::{SCREENSHOTS, safe_name};
 use crate::model::frames::{Index, MOST_FRAMES};
+use crate::model::text::{abridged, brief};
 use crate::views::gaps;
 use anyhow::{Context, Result, ensure};
 use kube::ResourceExt;
@@ -94,7 +95,7 @@ pub async fn save(
     if zip {
         let path = folder.join(format!("{}.zip", job.name_any()));
         ensure!(path.symlink_metadata().is_err(), "{} is there already; {CURE}", path.display());
-        return save_zip(access, &namespace, files, folder, &path).await.map(|()| vec![path]);
+        return save_zip(access, job, files, folder, &path).await.map(|()| vec![path]);
     }
     let label = label(job);
     if let Some((other, _)) = labelled(folder).find(|(_, found)| *found != label) {
@@ -163,9 +164,19 @@ async fn save_one(access: &Access, namespace: &str, file: &File, folder: &Path) 
     Ok(path)
 }
 
-/// No file is ever on disk in the clear under a name.
-async fn save_zip(access: &Access, namespace: &str, files: &[Evidence<'_>], folder: &Path, path: &Path) -> Result<()> {
+/// No file is ever on disk in the clear under a name. Whoever is sent the zip finds its gaps in its comment.
+async fn save_zip(
+    access: &Access,
+    job: &AnalysisJob,
+    files: &[Evidence<'_>],
+    folder: &Path,
+    path: &Path,
+) -> Result<()> {
     let mut archive = zip::ZipWriter::new(tempfile::NamedTempFile::new_in(folder)?);
+    let (namespace, gaps) = (&job.namespace().unwrap_or_default(), gaps::of(job));
+    // A viewer may print the comment as it is, and it holds only 64 KiB.
+    let comment = Vec::from_iter(gaps.iter().map(|gap| brief(gap))).join("\n");
+    archive.set_comment(abridged(&comment, 16_000))?;
     for evidence in files {
         let mut content = tempfile::tempfile_in(folder)?;
         download(access, namespace, evidence.file, &mut content)

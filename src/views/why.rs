@@ -147,7 +147,11 @@ fn advice(job: &AnalysisJob, stage: Option<&Stage>) -> String {
     match (status.phase, wait(job), status.reason.as_deref().and_then(Failure::named)) {
         (None, ..) => "The controller has not seen the job. If that lasts, run: sandpool doctor".into(),
         (_, Some(wait), _) => while_waiting(wait, pool),
+        (_, _, Some(failure @ Failure::InvalidSpec)) => after_failure(failure, pool),
         (_, _, Some(failure)) => format!("{} {rerun}", after_failure(failure, pool)),
+        (Some(Phase::Running), ..) if job.annotation(&finish_annotation(stage_name)) == Some("stopped") => {
+            "Wait: the stage has been stopped, and its outputs are being read.".into()
+        }
         (Some(Phase::Running), ..) if stage.is_some_and(|stage| stage.worker.is_some()) => format!(
             "Its worker ends the stage. To do that by hand: kubectl -n {namespace} annotate aj {name} {}=succeeded",
             finish_annotation(stage_name)
@@ -219,7 +223,7 @@ fn after_failure(failure: Failure, pool: &str) -> String {
         Failure::IsolationBroken => {
             "The sample may have reached what it should not. See in Proxmox who changed the VM."
         }
-        Failure::InvalidSpec => "Correct the spec as the message says.",
+        Failure::InvalidSpec => "Do as the message says, then create a new job.",
     };
     advice.replace("POOL", pool)
 }

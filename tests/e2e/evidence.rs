@@ -42,6 +42,9 @@ async fn a_real_guests_archive_has_every_file_though_children_rewrite_their_logs
     assert_eq!((names.len(), &file(&stage, "all")["truncated"]), (25, &json!(false)), "{stage}");
     assert_eq!(members(&w, &stage, "some").await, ["tmp/.late-drop", "tmp/late-drop"]);
 
+    let stage = run(&w, "own", "touch é", json!({"outputs": [archive("all", "."), output("one", "?")]})).await;
+    assert_eq!([members(&w, &stage, "all").await, members(&w, &stage, "one").await], [["é"], ["é"]]);
+
     let renames = "echo before; find /var/tmp -type f -exec mv {} {}.locked ';'; echo after";
     assert_eq!(w.content(&run(&w, "renames", renames, json!({})).await, "stdout").await, b"before\nafter\n");
 }
@@ -77,6 +80,10 @@ async fn streams_are_judged(shell: &str) {
     assert_contains(file(&stage, "stdout")["incomplete"].text(), &["not what was printed"]);
     assert_eq!([&stage["output"]["truncated"], &file(&stage, "stderr")["truncated"]], [true, false]);
     w.prints(&["get", "encrypts"], 0, &["run/stdout is incomplete: it is not what was printed"]).await;
+    let folder = w.dir.display().to_string();
+    w.prints(&["get", "encrypts", "--zip", "--output-dir", &folder], 0, &["STATE", "  incomplete  "]).await;
+    let zip = std::fs::read(w.dir.join("encrypts.zip")).unwrap();
+    assert_contains(&String::from_utf8_lossy(&zip), &["run/stdout is incomplete"]);
     w.prints(&["why", "encrypts"], 0, &["Output: run/stdout is incomplete"]).await;
 
     let forge = tamper("rm $f; echo fake >$f; sha256sum <$f >$f.sha256");
@@ -105,7 +112,7 @@ async fn patterns_and_folders_are_packed(shell: &str) -> (World, stack::FileStor
     let long = format!("{}/счёт {}", "d".repeat(90), "f".repeat(90));
     let script = format!(
         "mkdir -p tree/{} a/x-drop b; cd tree; echo deep >'{long}'; ln -s /etc link; head -c 3000000 /dev/zero >big; cd ..
-        mkdir tree/.sandpool; touch tree/.sandpool/hidden a/x-drop/in a/.y-drop 'b/new -drop' b/other 'c[1]' c2", "d".repeat(90)
+        mkdir tree/.sandpool; touch tree/.sandpool/hidden a/x-drop/in a/.y-drop 'b/new -drop' b/other 'c[1]' c1 c2 b/яé b/яéé b/юé 'b/x\\y'", "d".repeat(90)
     );
     let optional = json!({"optional": true});
     let outputs = [
@@ -113,6 +120,8 @@ async fn patterns_and_folders_are_packed(shell: &str) -> (World, stack::FileStor
         output("drops", "?/*-drop"),
         output("class", "c[0-9]"),
         output("literal", "c[1]"),
+        output("wide", "b/я?"),
+        output("star", "*"),
         archive("all", "."),
         output("none", "a/*.exe").with(optional),
     ];
@@ -123,9 +132,14 @@ async fn patterns_and_folders_are_packed(shell: &str) -> (World, stack::FileStor
         "deep\n"
     );
     assert_eq!(members(&w, &stage, "drops").await, ["a/.y-drop", "a/x-drop/in", "b/new -drop"]);
-    assert!(members(&w, &stage, "all").await.iter().all(|name| !name.starts_with(".sandpool")));
-    assert_eq!(members(&w, &stage, "class").await, ["c2"]);
-    assert_eq!((&file(&stage, "literal")["bytes"], why_missing(&stage, "none")), (&json!(0), "nothing matches it"));
+    for name in ["all", "star"] {
+        assert!(members(&w, &stage, name).await.iter().all(|name| !name.starts_with(".sandpool")));
+    }
+    assert_eq!(members(&w, &stage, "class").await, ["c1", "c2"]);
+    assert_eq!(members(&w, &stage, "literal").await, ["c1", "c[1]"]);
+    assert_eq!(members(&w, &stage, "wide").await, ["b/яé"]);
+    assert_eq!(why_missing(&stage, "none"), "nothing matches it");
+    w.prints(&["get", "j", "none"], 1, &["error: run/none is missing"]).await;
     assert!(stage["files"].as_array().unwrap().iter().all(|file| file["truncated"] == false), "{stage}");
     assert_eq!(
         w.work_dir().join(".sandpool/copies").read_dir().unwrap().count(),
@@ -138,6 +152,8 @@ async fn patterns_and_folders_are_packed(shell: &str) -> (World, stack::FileStor
 #[tokio::test]
 async fn a_posix_shell_packs_patterns_and_folders() {
     let (w, _store) = patterns_and_folders_are_packed("Posix").await;
+    let stage = run(&w, "backslash", "true", json!({"outputs": [output("o", r"b/x\*")]})).await;
+    assert_eq!(members(&w, &stage, "o").await.len(), 1);
     // The kernel lets nobody read some of these.
     let stage = run(&w, "unreadable", "true", json!({"outputs": [archive("vm", "/proc/sys/vm")]})).await;
     assert_contains(file(&stage, "vm")["incomplete"].text(), &["not all of it could be read", "drop_caches"]);

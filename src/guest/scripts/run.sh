@@ -30,6 +30,8 @@ hash_from() {
   if kill -0 "$1" 2>/dev/null; then echo open; else head -c 64; fi
 }
 
+# The payload sets the arguments, and the pipes are removed once they are open.
+# shellcheck disable=SC2094,SC2120
 run() {
   mkfifo stdout.pipe stderr.pipe && touch stdout stderr stdout.sha256 stderr.sha256 || exit
   # The command may rename or delete files, which does not affect a descriptor. The hashes have no name by then.
@@ -65,7 +67,7 @@ join() {
     sleep 1
   done
   [ -s code ] || lost "it was killed with the script that ran it, or its files in the guest are gone"
-  { read -r code; read -r out_hash; read -r err_hash; } <code
+  { read -r code; read -r out_hash; read -r err_hash; } <./code
 }
 
 cd "$state" || lost "its files in the guest are gone"

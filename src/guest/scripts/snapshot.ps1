@@ -94,7 +94,9 @@ function Find-Matches($name, $entry, [string[]]$patterns) {
         return
     }
     try { $children = $entry.GetFileSystemInfos() } catch { return Add-Complaint $name $_ }
-    foreach ($child in $children) { if ($child.Name -like $pattern) { Find-Matches "$name/$($child.Name)" $child $rest } }
+    # A name such as a[1] does not match itself as a pattern.
+    $found = $children | Where-Object { $_.Name -eq $pattern -or $_.Name -like $pattern.Replace('`', '``') }
+    foreach ($child in $found) { Find-Matches "$name/$($child.Name)" $child $rest }
 }
 
 $given = [Text.Encoding]::UTF8.GetString([Convert]::FromBase64String([Console]::In.ReadToEnd()))
@@ -110,13 +112,12 @@ $own = [IO.Path]::GetFullPath([IO.Path]::Combine($work, '.sandpool'))
     Remove-Item -Recurse -Force -ErrorAction SilentlyContinue
 
 $isFolder = [IO.Directory]::Exists($path)
-$exists = $isFolder -or [IO.File]::Exists($path)
-if ($below -match '[*?]' -or ($below -match '\[.*\]' -and -not $exists)) {
+if ($below -match '[*?]|\[.*\]') {
     $found = @(Find-Matches '.' ([IO.DirectoryInfo]$root) ($below -split '[\\/]' -ne ''))
     if (-not $found) { Exit-Missing (@('nothing matches it') + $complaints -join '; ') }
     foreach ($match in $found) { Add-Entry $match.Name $match.Entry }
     Add-Bytes (New-Object byte[] 1024) 1024
-} elseif (-not $exists) {
+} elseif (-not $isFolder -and -not [IO.File]::Exists($path)) {
     Exit-Missing 'it does not exist'
 } elseif ($archive) {
     if (-not $isFolder) { Exit-Missing 'it is not a folder' }

@@ -12,20 +12,30 @@ size_of() {
 }
 # Saves a command's output under the name $1, and prints its complaints. It fails a little past the limit.
 keep() (
-  name=$1
+  copy=$1
   shift
   trap '' XFSZ
   ulimit -f $((limit / 512 + 1))
-  { "$@" >"$parts/$name"; } 2>&1
+  { "$@" >"$parts/$copy"; } 2>&1
 )
 # A pattern for sandpool's own folder, as seen from here. Any other folder of that name is the sample's.
 own_folder() {
   here=$(pwd -P)
   printf '%s\n' "./${own#"${here%/}"/}" | sed 's/[][*?\\]/\\&/g'
 }
+# Some builds of BusyBox cannot.
+can_exclude() {
+  tar -c -f - --exclude none /dev/null >/dev/null 2>&1
+}
+would_pack_own_folder() {
+  here=$(pwd -P)
+  for entry; do
+    case ./${own#"${here%/}"/}/ in .//*) ;; "$entry"/*) can_exclude || return 0 ;; esac
+  done
+  return 1
+}
 pack() {
-  # Some builds of BusyBox cannot exclude.
-  if tar -c -f - --exclude none /dev/null >/dev/null 2>&1; then set -- --exclude "$(own_folder)" "$@"; fi
+  if can_exclude; then set -- --exclude "$(own_folder)" "$@"; fi
   tar -c -f - "$@"
 }
 copy_entries() {
@@ -50,9 +60,10 @@ copy_entries() {
 archive() {
   if complaints=$(keep whole pack "$@"); then
     complaints=
-    return
+    would_pack_own_folder "$@" || return 0
+  else
+    complaints=${complaints:-tar failed}
   fi
-  complaints=${complaints:-tar failed}
   kibibytes=$(du -ksc "$@" 2>/dev/null | tail -n 1 | cut -f 1)
   [ "$(size_of whole)" -lt "$limit" ] && [ "$kibibytes" -le $((limit / 1024)) ] || return 0
   if uncopied=$(copy_entries "$@"; cd "$parts/tree" && keep second pack .); then
@@ -64,18 +75,34 @@ archive() {
 exists() {
   [ -e "$1" ] || [ -L "$1" ]
 }
+first_bytes() {
+  printf '%s.' "$1" | tr -d '\200-\277'
+}
+# The shell matches byte by byte. So a name also matches if it has the pattern's fixed text, and fits the pattern once
+# every character of both is cut to its first byte.
+# shellcheck disable=SC2254
+matches_only_by_characters() {
+  case $1 in
+    "$name" | $part) false ;;
+    $fixed_text) case $(first_bytes "$1") in $(first_bytes "$part")) true ;; *) false ;; esac ;;
+    *) false ;;
+  esac
+}
 # shellcheck disable=SC2086,SC2254
 archive_matches() {
   case $path in /*) cd / ;; esac
   rest=$path/ IFS=
   set -- .
   while [ -n "$rest" ]; do
-    part=${rest%%/*} rest=${rest#*/}
-    [ -n "$part" ] || continue
+    name=${rest%%/*} rest=${rest#*/}
+    [ -n "$name" ] || continue
+    # A backslash stands for itself.
+    part=$(printf '%s.' "$name" | sed 's/\\/[\\\\]/g') && part=${part%.}
+    fixed_text=$(printf '%s.' "$part" | sed 's/\[!\{0,1\}]\{0,1\}[^]]*]/*/g; s/?/*/g') && fixed_text=${fixed_text%.}
     for folder; do
       shift
       # A name such as a[1] does not match itself as a pattern.
-      case $part in $part) ;; *) ! exists "$folder/$part" || set -- "$@" "$folder/$part" ;; esac
+      case $name in $part) ;; *) ! exists "$folder/$name" || set -- "$@" "$folder/$name" ;; esac
       case $part in
         . | ..) set -- "$@" "$folder/$part" ;;
         .*) ;;
@@ -85,6 +112,9 @@ archive_matches() {
       for entry in "$folder"/.*; do
         case ${entry##*/} in . | ..) ;; $part) ! exists "$entry" || set -- "$@" "$entry" ;; esac
       done
+      for entry in "$folder"/*[!\ -~]* "$folder"/.*[!\ -~]*; do
+        if exists "$entry" && matches_only_by_characters "${entry##*/}"; then set -- "$@" "$entry"; fi
+      done
     done
   done
   unset IFS
@@ -92,13 +122,10 @@ archive_matches() {
   archive "$@"
 }
 is_pattern() {
-  case $path in
-    *[*?]*) true ;;
-    *\[*\]*) [ ! -e "$path" ] ;;
-    *) false ;;
-  esac
+  case $path in *[*?]* | *\[*\]*) true ;; *) false ;; esac
 }
 
+export LC_ALL=C
 path=$(base64 -d && echo .) || exit
 path=${path%.}
 mkdir -p "$parts" && cd "$work" || exit
