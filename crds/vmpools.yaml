@@ -274,7 +274,7 @@ spec:
                     pattern: ^[A-Za-z0-9][-A-Za-z0-9]*$
                     type: string
                   resourcePool:
-                    description: The Proxmox resource pool that clones join, for a token that is limited to it.
+                    description: The Proxmox resource pool that clones join. Without one, the token must be allowed to destroy every VM.
                     maxLength: 128
                     nullable: true
                     pattern: ^[A-Za-z0-9._-]+(/[A-Za-z0-9._-]+){0,2}$

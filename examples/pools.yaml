@@ -1,6 +1,7 @@
 # A Windows pool for detonation and a Linux pool for static analysis, with 8 slots each.
 # Both reach Proxmox through the Secret `proxmox` in the controller's namespace.
 # docs/proxmox.md builds the bridge vmbr9, which leads nowhere.
+# `sandpool grants examples/pools.yaml examples/jobs.yaml` prints the commands that make the token.
 apiVersion: sandpool.dev/v1alpha1
 kind: VmPool
 metadata:
@@ -13,6 +14,7 @@ spec:
   isolation:
     networks: [{bridge: vmbr9}]
   proxmox:
+    resourcePool: sandpool
     namePrefix: sandgnat
 ---
 apiVersion: sandpool.dev/v1alpha1
@@ -27,4 +29,5 @@ spec:
   isolation:
     networks: [{bridge: vmbr9}]
   proxmox:
+    resourcePool: sandpool
     namePrefix: sandgnat-static

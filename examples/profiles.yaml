@@ -7,7 +7,8 @@ spec:
   guestType: linux
   vmidRange: {min: 9300, max: 9307}
   template: {vmid: 9003}
-  # Files need both. docs/proxmox.md makes the storage.
+  proxmox: {resourcePool: sandpool}
+  # Files need both. `sandpool grants` prints the command that makes the storage.
   guest: {shell: Posix, discStorage: sandpool-iso}
   isolation:
     networks: [{bridge: vmbr9}]

@@ -9,6 +9,7 @@ mod database_password;
 mod doctor;
 mod family;
 mod get;
+mod grants;
 mod history;
 mod hold;
 mod import;
@@ -73,6 +74,7 @@ enum Command {
     Size(size::Arguments),
     Check(check::Arguments),
     Plan(plan::Arguments),
+    Grants(grants::Arguments),
     Import(import::Arguments),
     Adopt(adopt::Arguments),
     Doctor(doctor::Arguments),
@@ -94,6 +96,7 @@ enum Command {
 // The work is waiting on servers, and passing tasks between threads would cost more than it gains.
 #[tokio::main(flavor = "current_thread")]
 pub async fn main() -> ExitCode {
+    let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
     let is_plugin =
         std::env::args_os().next().is_some_and(|path| std::path::Path::new(&path).ends_with("kubectl-sandpool"));
     let matches = Arguments::command().bin_name(if is_plugin { "kubectl sandpool" } else { "sandpool" }).get_matches();
@@ -118,6 +121,7 @@ pub async fn main() -> ExitCode {
         Command::Size(arguments) => size::run(arguments, cluster).await,
         Command::Check(arguments) => check::run(arguments),
         Command::Plan(arguments) => plan::run(arguments, cluster).await,
+        Command::Grants(arguments) => grants::run(arguments),
         Command::Import(arguments) => import::run(arguments, cluster),
         Command::Adopt(arguments) => adopt::run(arguments, cluster).await,
         Command::Doctor(arguments) => doctor::run(arguments, cluster).await,

@@ -1,11 +1,15 @@
 //! Calls to the API server, each with a deadline.
 
 pub mod access;
+mod connector;
+pub mod kubeconfig;
+mod login;
+pub mod transport;
 
 use anyhow::{Result, anyhow, bail};
 use kube::api::{ListParams, Patch};
 use kube::core::DeserializeGuard;
-use kube::{Api, Client, Config, Resource, ResourceExt};
+use kube::{Api, Resource, ResourceExt};
 use serde::de::DeserializeOwned;
 use std::fmt::Debug;
 use std::time::Duration;
@@ -15,26 +19,21 @@ const DEADLINE: Duration = Duration::from_secs(10);
 /// The server ends a watch after this long, so that a longer silence means a dead connection.
 pub const WATCH_SECONDS: u32 = 120;
 
-pub fn client(mut config: Config) -> Result<Client> {
-    config.connect_timeout = Some(DEADLINE);
-    config.read_timeout = Some(Duration::from_secs(WATCH_SECONDS.into()) + DEADLINE);
-    // Its own retries would go on for minutes, and every caller here retries.
-    config.default_retry = false;
-    Ok(Client::try_from(config)?)
-}
-
 pub async fn call<T>(request: impl Future<Output = kube::Result<T>>) -> Result<T> {
     match tokio::time::timeout(DEADLINE, request).await {
         Ok(Ok(reply)) => Ok(reply),
         Ok(Err(kube::Error::Api(status))) => Err(Refusal(status).into()),
+        Ok(Err(kube::Error::Service(error))) => Err(anyhow!("cannot reach Kubernetes: {error}")),
         Ok(Err(error)) => Err(anyhow!("cannot reach Kubernetes: {error}")),
         Err(_) => Err(anyhow!("Kubernetes did not answer in {} seconds", DEADLINE.as_secs())),
     }
 }
 
 #[derive(Debug, thiserror::Error)]
-#[error("Kubernetes answered {}: {}", .0.code, .0.message)]
+#[error("Kubernetes answered {}: {}{}", .0.code, .0.message, if .0.code == 401 { LOG_IN } else { "" })]
 pub struct Refusal(Box<kube::core::Status>);
+
+const LOG_IN: &str = "; log in again, or run any kubectl command if that renews the kubeconfig's token";
 
 /// The HTTP status with which the API server refused a call.
 pub fn code(error: &anyhow::Error) -> Option<u16> {

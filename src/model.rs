@@ -11,6 +11,7 @@ pub mod lints;
 pub mod marker;
 pub mod needs;
 pub mod pace;
+pub mod privileges;
 pub mod properties;
 pub mod ranges;
 pub mod reasons;

@@ -26,6 +26,10 @@ const DEADLINE: Duration = Duration::from_secs(60);
 const PART_BYTES: usize = 5 << 20;
 const READ_BYTES: usize = 256 << 10;
 
+/// Without the last, Amazon S3 answers 403 for a key that is not there.
+const POLICY: &str = "it answered 403; its key needs s3:GetObject, s3:PutObject, s3:DeleteObject, \
+    s3:AbortMultipartUpload and s3:ListBucket";
+
 pub type Chunks = BoxStream<'static, io::Result<Bytes>>;
 
 #[derive(Debug, thiserror::Error)]
@@ -49,6 +53,7 @@ fn unavailable(why: impl std::fmt::Display) -> Error {
 async fn call<T>(request: impl Future<Output = object_store::Result<T>>) -> Result<T, Error> {
     match timeout(DEADLINE, request).await {
         Ok(Err(object_store::Error::NotFound { .. })) => Err(Error::Missing),
+        Ok(Err(object_store::Error::PermissionDenied { .. })) => Err(unavailable(POLICY)),
         Ok(answer) => answer.map_err(unavailable),
         Err(_) => Err(unavailable("it did not answer in time")),
     }
@@ -85,6 +90,8 @@ impl Bucket {
                 let bucket = AmazonS3Builder::from_env()
                     .with_bucket_name(url.host_str().ok_or_else(|| invalid("names no bucket"))?)
                     .with_retry(RetryConfig { max_retries: 3, retry_timeout: DEADLINE / 3, ..RetryConfig::default() })
+                    // Some stores lack that call.
+                    .with_config(AmazonS3ConfigKey::DisableBulkDelete, "true")
                     // It counts a whole download.
                     .with_config(AmazonS3ConfigKey::Client(ClientConfigKey::Timeout), "1day");
                 let bucket =
@@ -122,7 +129,14 @@ impl Bucket {
     }
 
     pub async fn size(&self, namespace: &str, sha256: &str) -> Result<u64, Error> {
-        Ok(call(self.store.head(&path(namespace, sha256))).await?.size)
+        let (path, folders) =
+            (path(namespace, sha256), self.folder.clone().map(|root| [root.clone(), root.join(namespace)]));
+        if let Some(folders) = folders {
+            // NFS remembers that a file was absent until its folder is opened, and another replica may have written it.
+            let open = tokio::task::spawn_blocking(|| folders.map(std::fs::File::open).map(drop));
+            timeout(DEADLINE, open).await.map_err(unavailable)?.map_err(unavailable)?;
+        }
+        Ok(call(self.store.head(&path)).await?.size)
     }
 
     pub async fn read(&self, namespace: &str, sha256: &str, range: Range<u64>) -> Result<Chunks, Error> {
@@ -149,8 +163,12 @@ impl Bucket {
         }
     }
 
-    /// Whether it can be written to.
+    /// Whether it can be written to, and tells of a file that is not there.
     pub async fn probe(&self) -> Result<(), Error> {
+        match call(self.store.head(&Path::from("_absent"))).await {
+            Ok(_) | Err(Error::Missing) => {}
+            Err(error) => return Err(error),
+        }
         call(self.store.put(&Path::from("_probe"), vec![0; 4096].into())).await.map(drop).map_err(about_the_store)
     }
 

@@ -14,13 +14,15 @@ pub mod replies;
 pub mod storage;
 pub mod tail;
 mod tasks;
-mod tls;
 
 pub use cause::Cause;
 pub use credentials::Credentials;
 pub use error::{Error, Fate, Result};
 pub use tail::text_tail;
 
+use crate::model::privileges::is_plain;
+use crate::sync::recent::Recent;
+use bytes::Bytes;
 use reqwest::{Method, RequestBuilder, Response, StatusCode, Url};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer};
@@ -42,13 +44,20 @@ pub trait Supervisor: Send + Sync {
     fn called(&self, _call: &'static str, _outcome: &'static str, _took: Duration) {}
 }
 
+/// Its clones share their connections and all that they have learnt.
+#[derive(Clone)]
 pub struct Client {
     http: reqwest::Client,
     urls: Vec<Url>,
+    token_id: String,
     /// Counts the switches between URLs; the remainder picks the one in use.
-    switches: AtomicUsize,
-    quorum: quorum::Evidence,
+    switches: Arc<AtomicUsize>,
+    quorum: Arc<quorum::Evidence>,
     supervisor: Arc<dyn Supervisor>,
+    /// A read may be answered with the reply to the same one, if that was asked at this time or later.
+    since: Option<Instant>,
+    replies: Arc<Recent<String, Result<Bytes>>>,
+    inventories: Arc<Recent<(), Result<Arc<cluster::Inventory>>>>,
 }
 
 struct Call<'a> {
@@ -56,6 +65,12 @@ struct Call<'a> {
     method: Method,
     path: &'a [&'a str],
     parameters: &'a [(&'a str, &'a str)],
+}
+
+impl Call<'_> {
+    fn only_reads(&self) -> bool {
+        self.method == Method::GET || self.name == quorum::CALL
+    }
 }
 
 impl Client {
@@ -71,10 +86,24 @@ impl Client {
         Ok(Self {
             http: credentials.apply(builder)?.build().map_err(|e| error::chain(&e))?,
             urls: credentials.urls.clone(),
-            switches: AtomicUsize::new(0),
-            quorum: quorum::Evidence::default(),
+            token_id: credentials.token_id.clone(),
+            switches: Arc::default(),
+            quorum: Arc::default(),
             supervisor,
+            since: None,
+            replies: Arc::default(),
+            inventories: Arc::default(),
         })
+    }
+
+    /// The token's id if it is fit for a command line, and else a stand-in for it.
+    pub fn token_id(&self) -> &str {
+        if is_plain(&self.token_id, "@!") { &self.token_id } else { "USER@REALM!TOKEN" }
+    }
+
+    /// A client for surveys, which share what they have read since this time. Nothing that it reads is proof.
+    pub fn sharing_since(&self, since: Instant) -> Self {
+        Self { since: Some(since), ..self.clone() }
     }
 
     async fn get<T: DeserializeOwned>(
@@ -87,8 +116,13 @@ impl Client {
     }
 
     async fn call<T: DeserializeOwned>(&self, call: Call<'_>) -> Result<T> {
-        let body = self.send(&call).await?.bytes().await.map_err(Error::in_transit)?;
-        data(&body)
+        let since = self.since.filter(|_| call.only_reads());
+        let key = since.map(|_| format!("{:?}", (call.path, call.parameters))).unwrap_or_default();
+        data(&self.replies.get(key, since, Box::pin(self.fetch(&call))).await?)
+    }
+
+    async fn fetch(&self, call: &Call<'_>) -> Result<Bytes> {
+        self.send(call).await?.bytes().await.map_err(Error::in_transit)
     }
 
     async fn send(&self, call: &Call<'_>) -> Result<Response> {
@@ -135,7 +169,7 @@ impl Client {
         let mut url = base.clone();
         url.path_segments_mut().map_err(|()| Error::not_sent("the URL cannot have a path"))?.extend(call.path);
         let request = fill(self.http.request(call.method.clone(), url));
-        if call.method != Method::GET && call.name != quorum::CALL && !self.supervisor.may_write() {
+        if !call.only_reads() && !self.supervisor.may_write() {
             return Err(Error::not_sent("this controller is no longer the leader"));
         }
         let response = request.send().await.map_err(Error::in_transit)?;

@@ -52,6 +52,9 @@ pub struct Settings {
     /// How long a vmid is held back after a clone whose reply was lost
     #[arg(long, env = "SANDPOOL_CLONE_SETTLE_SECONDS", default_value_t = 60, value_parser = value_parser!(u64).range(1..=3600))]
     clone_settle_seconds: u64,
+    /// How long after a VM has stopped the next one on its vmid may start
+    #[arg(long, env = "SANDPOOL_VMID_REST_SECONDS", default_value_t = 5, value_parser = value_parser!(u64).range(0..=60))]
+    vmid_rest_seconds: u64,
     /// How long history is kept, and an analysisId is replayed
     #[arg(long, env = "SANDPOOL_HISTORY_DAYS", default_value_t = 90, value_parser = value_parser!(i32).range(1..=36_500))]
     history_days: i32,
@@ -76,6 +79,7 @@ pub async fn run(settings: Settings, kube: kube::Client, namespace: String, data
         namespace: namespace.clone(),
         resync,
         clone_settle: Duration::from_secs(settings.clone_settle_seconds),
+        vmid_rest: Duration::from_secs(settings.vmid_rest_seconds),
         retention_days: settings.history_days,
     };
     let progress = Arc::new(Progress::default());

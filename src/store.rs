@@ -67,6 +67,12 @@ pub enum Error {
     Unusable(String),
 }
 
+impl Error {
+    pub fn is_read_only(&self) -> bool {
+        matches!(self, Self::Sql(sqlx::Error::Database(error)) if error.code().as_deref() == Some("25006"))
+    }
+}
+
 impl From<sqlx::Error> for Error {
     fn from(error: sqlx::Error) -> Self {
         Self::Sql(error)

@@ -1,5 +1,6 @@
-//! The protocols in which a screen travels, over whatever stream they are given.
+//! Protocols, over whatever stream they are given: TLS, and those in which a screen travels.
 
 pub mod rfb;
 pub mod screen;
+pub mod tls;
 pub mod websocket;

@@ -27,6 +27,10 @@ replicas: 2
 controller:
   # "[::]" on an IPv6 cluster.
   listenAddress: 0.0.0.0
+  # The API server must reach the pods on these. In a private GKE cluster it reaches only 443 and 10250.
+  ports:
+    webhook: 9443
+    access: 8443
   logFormat: text
   logLevel: info
   # How long history is kept, and an analysisId is replayed.

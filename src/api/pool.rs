@@ -220,7 +220,7 @@ pub enum ReadyWhen {
     Address,
 }
 
-#[derive(KubeSchema, Serialize, Deserialize, Clone, Debug, PartialEq)]
+#[derive(KubeSchema, Serialize, Deserialize, Clone, Debug, Default, PartialEq)]
 #[x_kube(
     validation = Rule::new("!has(self.workDir) || has(self.shell)")
         .message("workDir is where the shell works; set shell too")
@@ -257,7 +257,7 @@ pub struct ProxmoxSettings {
     #[x_kube(validation = Rule::new("self.name == oldSelf.name").message("secretRef is immutable; edit the Secret itself, or create another pool"))]
     #[serde(default = "default_secret")]
     pub secret_ref: SecretRef,
-    /// The Proxmox resource pool that clones join, for a token that is limited to it.
+    /// The Proxmox resource pool that clones join. Without one, the token must be allowed to destroy every VM.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 128), regex(pattern = "^[A-Za-z0-9._-]+(/[A-Za-z0-9._-]+){0,2}$"))]
     pub resource_pool: Option<String>,

@@ -1,24 +1,23 @@
 //! `sandpool doctor`
 
 mod features;
+mod token;
 mod trial;
 
 use super::options::{self, Cluster};
 use super::terminal::{Output, Tone, counted, plain};
 use crate::api::conditions::holding;
 use crate::api::job::AnalysisJob;
-use crate::api::pool::{MAX_VMID, ReadyWhen, VmPool};
+use crate::api::pool::{MAX_VMID, VmPool};
 use crate::fleet::connections::{Unusable, credentials};
 use crate::fleet::survey::{Inputs, survey};
 use crate::kubernetes::{call, code};
 use crate::model::lints;
 use crate::model::marker::Marker;
-use crate::model::needs::Feature;
 use crate::model::reasons::PoolFault;
 use crate::proxmox::cluster::Inventory;
 use crate::proxmox::qemu::Vm;
 use crate::proxmox::{Client, Supervisor};
-use crate::store::pools::Source;
 use crate::views::fleet::missing_pools;
 use anyhow::{Result, ensure};
 use k8s_openapi::api::admissionregistration::v1::ValidatingWebhookConfiguration;
@@ -28,6 +27,7 @@ use kube::{Api, ResourceExt};
 use serde::Serialize;
 use serde_json::json;
 use std::sync::Arc;
+use std::time::Instant;
 
 /// Check an installation, and say how to mend each fault
 #[derive(clap::Args)]
@@ -216,7 +216,7 @@ async fn connect(
 }
 
 async fn check_proxmox(client: &Client, pool: &VmPool, subject: &str, findings: &mut Findings) {
-    let (survey, inventory) = survey(client, &Inputs::of(&pool.spec)).await;
+    let (survey, inventory) = survey(client, &Inputs::of(&pool.spec), Instant::now()).await;
     match survey.fault {
         Some(fault) if fault.reason == PoolFault::ProxmoxUnreachable => {
             let hint = "If only the cluster can reach Proxmox, run doctor in the controller's pod";
@@ -229,77 +229,12 @@ async fn check_proxmox(client: &Client, pool: &VmPool, subject: &str, findings: 
         findings.add("warning", subject, format!("node {node} is down; start it, or take it out of spec.nodes"));
     }
     let Some(inventory) = inventory else { return };
-    if let Err(error) = check_privileges(client, pool, &survey.sources, subject, findings).await {
+    if let Err(error) = token::check(client, &pool.spec, &survey.sources, subject, findings).await {
         findings.add("fault", subject, format!("cannot read the token's privileges: {error}"));
     }
     features::check_disc_storage(client, pool, &survey.sources, subject, findings).await;
     features::check_isolation(client, pool, &survey.sources, subject, findings).await;
     check_guests(client, pool, &inventory, subject, findings).await;
-}
-
-async fn check_privileges(
-    client: &Client,
-    pool: &VmPool,
-    sources: &[Source],
-    subject: &str,
-    findings: &mut Findings,
-) -> crate::proxmox::Result<()> {
-    let mut held = client.privileges(None).await?;
-    let clones = pool.spec.proxmox.resource_pool.as_ref().map_or("/vms".into(), |name| format!("/pool/{name}"));
-    let templates: Vec<String> = pool.spec.template_vmids().iter().map(|vmid| format!("/vms/{vmid}")).collect();
-    let for_features = features::privileges(&pool.spec, &clones, sources);
-    for path in templates.iter().chain([&clones]).chain(for_features.iter().map(|need| &need.path)) {
-        held.extend(client.privileges(Some(path)).await?);
-    }
-    let has = |path: &str, privilege: &str| held.get(path).is_some_and(|privileges| privileges.contains_key(privilege));
-    // Which storage, bridge and nodes count is for Proxmox to say, so any will do here.
-    let has_below = |root: &str, privilege| held.keys().any(|path| path.starts_with(root) && has(path, privilege));
-    let on_clones = |privilege| has(&clones, privilege) || has("/vms", privilege);
-
-    let mut lacking = Vec::new();
-    let for_clones = ["VM.Allocate", "VM.Audit", "VM.PowerMgmt", "VM.Config.Options"];
-    lacking.extend(
-        for_clones
-            .into_iter()
-            .filter(|privilege| !on_clones(privilege))
-            .map(|privilege| format!("{privilege} on {clones}")),
-    );
-    lacking.extend(templates.iter().filter(|path| !has(path, "VM.Clone")).map(|path| format!("VM.Clone on {path}")));
-    for (root, privilege) in [("/storage", "Datastore.AllocateSpace"), ("/sdn", "SDN.Use")] {
-        lacking.extend((!has_below(root, privilege)).then(|| format!("{privilege} under {root}")));
-    }
-    match lacking.is_empty() {
-        true => findings.add("ok", subject, "the token may clone, start, stop and destroy"),
-        false => findings.add(
-            "fault",
-            subject,
-            format!("the token lacks {}; grant that to both the token and its user", lacking.join(", ")),
-        ),
-    }
-    for features::Privilege { feature, name, path } in for_features.iter().filter(|need| !has(&need.path, need.name)) {
-        findings.add(
-            "fault",
-            subject,
-            format!("{feature} needs {name} on {path}; grant that to both the token and its user"),
-        );
-    }
-    if !on_clones("VM.Monitor") && !on_clones("VM.GuestAgent.Unrestricted") {
-        let has_shell = Feature::Workplace.is_in(&pool.spec);
-        let waits_for_agent = pool.spec.readiness.until != ReadyWhen::Started;
-        let needed = has_shell || (waits_for_agent && !on_clones("VM.GuestAgent.Audit"));
-        let message = format!(
-            "the token may not use the guest agent in full; grant VM.GuestAgent.Unrestricted (VM.Monitor on Proxmox VE 8) on {clones}"
-        );
-        findings.add(if needed { "fault" } else { "warning" }, subject, message);
-    }
-    if !has_below("/nodes", "Sys.Audit") {
-        findings.add(
-            "warning",
-            subject,
-            "the token cannot read the nodes' memory, so VMs may overcommit it; grant Sys.Audit on /nodes",
-        );
-    }
-    Ok(())
 }
 
 /// Guests in the range that have no marker and that the controller has not reported.

@@ -111,7 +111,7 @@ fn pools(env: &Env, snapshots: bool, network: Option<&Network>) -> Result<Vec<Va
             // SandGNAT's guests take any job as soon as they boot.
             "warm": 0,
             "readiness": {"timeoutSeconds": env.number("PROXMOX_CLONE_BOOT_TIMEOUT_SECONDS", 120)?},
-            "proxmox": {"namePrefix": name_prefix},
+            "proxmox": {"namePrefix": name_prefix, "resourcePool": "sandpool"},
         });
         if snapshots {
             spec["template"]["snapshot"] =
@@ -142,15 +142,10 @@ fn pools(env: &Env, snapshots: bool, network: Option<&Network>) -> Result<Vec<Va
 }
 
 fn next_steps(env: &Env, namespace: &str, snapshots: bool) -> Result<String> {
-    let quoted = |text: String| format!("'{}'", text.replace('\'', r"'\''"));
-    // What comes before an @ would be a password, and what comes after an = a token.
+    let quoted = |text: String| crate::model::text::posix_quoted(&text);
+    // What comes before an @ would be a password.
     let host = env.text("PROXMOX_HOST")?.and_then(|host| Some(host.rsplit('@').next()?.to_owned()));
-    let token = env.text("PROXMOX_TOKEN_NAME")?.and_then(|name| Some(name.split('=').next()?.to_owned()));
-    let user = env.text("PROXMOX_USER")?.unwrap_or("root@pam".into());
-    let (url, token_id) = (
-        quoted(host.unwrap_or("YOUR-NODE".into())),
-        quoted(format!("{user}!{}", token.unwrap_or("YOUR-TOKEN".into()))),
-    );
+    let url = quoted(host.unwrap_or("YOUR-NODE".into()));
     let verifies = env
         .text("PROXMOX_VERIFY_SSL")?
         .is_none_or(|value| ["1", "true", "yes", "on"].contains(&&*value.to_lowercase()));
@@ -163,12 +158,16 @@ fn next_steps(env: &Env, namespace: &str, snapshots: bool) -> Result<String> {
     };
     Ok(format!(
         r#"
-Next, in a shell that has the file's variables:
+Next, give sandpool a token that reaches only its own VMs. This prints the commands to run on a node:
+
+  sandpool grants pools.yaml
+
+Put the token's secret in token.txt. Then, in a shell that has the file's variables:
 
   kubectl create namespace {namespace}
-  printf %s "$PROXMOX_TOKEN_VALUE" | kubectl -n {namespace} create secret generic proxmox \
-    --from-literal=url={url} --from-literal=tokenId={token_id} \
-    --from-file=tokenSecret=/dev/stdin {trust}
+  kubectl -n {namespace} create secret generic proxmox \
+    --from-literal=url={url} --from-literal=tokenId='sandpool@pve!controller' \
+    --from-file=tokenSecret=token.txt {trust}
   printf %s "$DATABASE_URL" | kubectl -n {namespace} create secret generic sandgnat-database --from-file=url=/dev/stdin
 
 The chart must use SandGNAT's database: with two, each would destroy or block the other's VMs.

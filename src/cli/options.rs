@@ -4,13 +4,13 @@ use crate::api::job::AnalysisJob;
 use crate::api::pool::VmPool;
 use crate::kubernetes::access::Access;
 pub use crate::kubernetes::list;
-use crate::kubernetes::{self, code};
+use crate::kubernetes::transport::Transport;
+use crate::kubernetes::{code, kubeconfig};
 use crate::store::Database;
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Result, bail};
 use jiff::{Span, SpanRelativeTo, Timestamp, civil, tz::TimeZone};
 use kube::api::ListParams;
-use kube::config::{KubeConfigOptions, Kubeconfig};
-use kube::{Api, Client, Config, ResourceExt};
+use kube::{Api, Client, ResourceExt};
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -34,34 +34,22 @@ pub struct Cluster {
 impl Cluster {
     /// The client's default namespace is the one that is selected.
     pub async fn connect(&self) -> Result<Client> {
-        kubernetes::client(self.config().await?)
+        Ok(self.transport().await?.client())
     }
 
     pub async fn connect_with_access(&self) -> Result<(Client, Access)> {
-        let config = self.config().await?;
+        let transport = self.transport().await?;
         anyhow::ensure!(
-            crate::api::is_name(&config.default_namespace),
+            crate::api::is_name(transport.namespace()),
             "that namespace is not a name that Kubernetes allows"
         );
-        Ok((kubernetes::client(config.clone())?, Access::new(&config)?))
+        Ok((transport.client(), Access::new(transport)))
     }
 
-    async fn config(&self) -> Result<Config> {
-        let options = KubeConfigOptions { context: self.context.clone(), ..Default::default() };
-        let config = async {
-            anyhow::Ok(match (&self.kubeconfig, &self.context) {
-                (Some(path), _) => Config::from_custom_kubeconfig(Kubeconfig::read_from(path)?, &options).await?,
-                (None, Some(_)) => Config::from_kubeconfig(&options).await?,
-                (None, None) => Config::infer().await?,
-            })
-        };
-        // Only the outermost cause: a parser's would quote the file, and with it a token.
-        let headline = |error: anyhow::Error| error.to_string().lines().next().unwrap_or_default().to_owned();
-        let mut config = config.await.map_err(|e| {
-            anyhow!("cannot find a cluster ({}); set --kubeconfig, --context or KUBECONFIG", headline(e))
-        })?;
-        config.default_namespace = self.namespace.clone().unwrap_or(config.default_namespace);
-        Ok(config)
+    async fn transport(&self) -> Result<Transport> {
+        let mut route = kubeconfig::find(self.kubeconfig.as_deref(), self.context.as_deref()).await?;
+        route.config.default_namespace = self.namespace.clone().unwrap_or(route.config.default_namespace);
+        Transport::open(route).await
     }
 
     /// The namespace to which a question about the whole fleet is narrowed.

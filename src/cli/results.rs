@@ -1,13 +1,13 @@
 //! Saving a job's outputs on this machine. Nothing is overwritten, and no folder gets the results of two runs.
 
-use super::terminal::note;
+use super::terminal::{counted, note};
 use super::transfer::{Local, download};
 use crate::api::files::File;
 use crate::api::is_name;
 use crate::api::job::AnalysisJob;
 use crate::kubernetes::access::Access;
 use crate::model::files::{SCREENSHOTS, safe_name};
-use crate::model::frames::{Index, MOST_FRAMES};
+use crate::model::frames::{Frame, Index, MOST_FRAMES};
 use crate::model::text::{abridged, brief};
 use crate::views::gaps;
 use anyhow::{Context, Result, ensure};
@@ -89,13 +89,21 @@ pub async fn save(
 ) -> Result<Vec<PathBuf>> {
     std::fs::create_dir_all(folder).with_context(|| format!("cannot create {}", folder.display()))?;
     let namespace = job.namespace().unwrap_or_default();
-    let frames = frames(access, &namespace, files).await?;
+    let (mut frames, mut failures) = (Vec::new(), Vec::new());
+    for index in files.iter().filter(|evidence| evidence.file.name == SCREENSHOTS) {
+        match frames_in(access, &namespace, index.file).await {
+            Ok(found) => frames.extend(found.into_iter().map(|frame| (index.stage, frame))),
+            Err(error) => failures.push(format!("cannot list the frames of {}: {error:#}", index.title())),
+        }
+    }
     let files =
         &Vec::from_iter(files.iter().copied().chain(frames.iter().map(|(stage, file)| Evidence { stage, file })));
     if zip {
         let path = folder.join(format!("{}.zip", job.name_any()));
         ensure!(path.symlink_metadata().is_err(), "{} is there already; {CURE}", path.display());
-        return save_zip(access, job, files, folder, &path).await.map(|()| vec![path]);
+        failures.extend(save_zip(access, job, files, folder, &path).await?);
+        ensure!(failures.is_empty(), "{}; the other files are in {}", failures.join("; "), path.display());
+        return Ok(vec![path]);
     }
     let label = label(job);
     if let Some((other, _)) = labelled(folder).find(|(_, found)| *found != label) {
@@ -106,26 +114,33 @@ pub async fn save(
     }
     let mut saved = Vec::new();
     for evidence in files {
-        let path = save_one(access, &namespace, evidence.file, &folder.join(evidence.stage)).await;
-        saved.push(path.with_context(|| format!("cannot download {}", evidence.title()))?);
+        match save_one(access, &namespace, evidence.file, &folder.join(evidence.stage)).await {
+            Ok(path) => saved.push(path),
+            Err(error) => failures.push(format!("cannot download {}: {error:#}", evidence.title())),
+        }
     }
+    ensure!(
+        failures.is_empty(),
+        "{}; {} saved in {}",
+        failures.join("; "),
+        counted(saved.len(), "other file"),
+        folder.display()
+    );
     Ok(saved)
 }
 
-/// The frames that the indexes among these files name, each with its stage.
-async fn frames<'a>(access: &Access, namespace: &str, files: &[Evidence<'a>]) -> Result<Vec<(&'a str, File)>> {
-    let mut frames = Vec::new();
-    for Evidence { stage, file } in files.iter().filter(|evidence| evidence.file.name == SCREENSHOTS) {
-        let mut content = tempfile::tempfile()?;
-        download(access, namespace, file, &mut content).await?;
-        content.rewind()?;
-        let index: Index = serde_json::from_reader(std::io::BufReader::new(content))?;
-        for (frame, number) in index.frames.into_iter().zip(1..=MOST_FRAMES) {
-            let name = format!("{SCREENSHOTS}.{number:03}.png");
-            frames.push((*stage, File { name, sha256: frame.sha256, bytes: frame.bytes, ..File::default() }));
-        }
-    }
-    Ok(frames)
+async fn frames_in(access: &Access, namespace: &str, index: &File) -> Result<Vec<File>> {
+    let mut content = tempfile::tempfile()?;
+    download(access, namespace, index, &mut content).await?;
+    content.rewind()?;
+    let Index { frames } = serde_json::from_reader(std::io::BufReader::new(content))?;
+    let file = |(frame, number): (Frame, usize)| File {
+        name: format!("{SCREENSHOTS}.{number:03}.png"),
+        sha256: frame.sha256,
+        bytes: frame.bytes,
+        ..File::default()
+    };
+    Ok(frames.into_iter().zip(1..=MOST_FRAMES).map(file).collect())
 }
 
 /// Makes a stage's folder this run's, unless it holds anything else. A link could lead out of the user's folder.
@@ -164,14 +179,16 @@ async fn save_one(access: &Access, namespace: &str, file: &File, folder: &Path) 
     Ok(path)
 }
 
-/// No file is ever on disk in the clear under a name. Whoever is sent the zip finds its gaps in its comment.
+/// Returns why some files were left out. None is ever on disk in the clear under a name. Whoever is sent the zip finds
+/// the job's gaps in its comment.
 async fn save_zip(
     access: &Access,
     job: &AnalysisJob,
     files: &[Evidence<'_>],
     folder: &Path,
     path: &Path,
-) -> Result<()> {
+) -> Result<Vec<String>> {
+    let mut failures = Vec::new();
     let mut archive = zip::ZipWriter::new(tempfile::NamedTempFile::new_in(folder)?);
     let (namespace, gaps) = (&job.namespace().unwrap_or_default(), gaps::of(job));
     // A viewer may print the comment as it is, and it holds only 64 KiB.
@@ -179,14 +196,15 @@ async fn save_zip(
     archive.set_comment(abridged(&comment, 16_000))?;
     for evidence in files {
         let mut content = tempfile::tempfile_in(folder)?;
-        download(access, namespace, evidence.file, &mut content)
-            .await
-            .with_context(|| format!("cannot download {}", evidence.title()))?;
+        if let Err(error) = download(access, namespace, evidence.file, &mut content).await {
+            failures.push(format!("cannot download {}: {error:#}", evidence.title()));
+            continue;
+        }
         content.rewind()?;
         let options = SimpleFileOptions::default().unix_permissions(0o644).large_file(evidence.file.bytes >= 1 << 31);
         archive.start_file(evidence.title(), options.with_deprecated_encryption(PASSWORD)?)?;
         std::io::copy(&mut content, &mut archive)?;
     }
     archive.finish()?.persist_noclobber(path)?;
-    Ok(())
+    Ok(failures)
 }

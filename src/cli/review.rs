@@ -2,11 +2,11 @@
 
 use super::manifest::{Rules, objects, read_text};
 use super::terminal::{Line, Tone};
-use crate::api::job::{AnalysisJob, AnalysisJobSpec, Sample};
+use crate::api::job::{AnalysisJob, AnalysisJobSpec, Sample, Stage};
 use crate::api::pool::{VmPool, VmPoolSpec};
 use crate::model::ranges::Claim;
 use crate::model::{lints, needs};
-use anyhow::{Context, Result};
+use anyhow::Result;
 use kube::ResourceExt;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -82,9 +82,7 @@ impl Review {
 
     pub fn read(mut self, paths: &[PathBuf]) -> Result<Self> {
         let (mut files, mut rules) = (Vec::new(), Rules::new());
-        for path in paths {
-            collect(path, &mut files).with_context(|| format!("cannot read {}", path.display()))?;
-        }
+        paths.iter().for_each(|path| collect(path, &mut files));
         for path in &files {
             let file = if path == "-" { "stdin".into() } else { path.display().to_string() };
             let mut objects = read_text(path).and_then(|text| objects(&text)).unwrap_or_else(|error| {
@@ -134,6 +132,12 @@ impl Review {
 
     pub fn jobs(&self) -> Vec<AnalysisJob> {
         self.jobs.iter().map(|(job, _)| job.clone()).collect()
+    }
+
+    /// Of the jobs and the profiles.
+    pub fn stages(&self) -> Vec<&Stage> {
+        let specs = self.jobs.iter().map(|(job, _)| &job.spec).chain(self.profiles.iter().map(|(spec, _)| spec));
+        specs.flat_map(|spec| &spec.stages).collect()
     }
 
     /// The rules that hold between these pools.
@@ -199,21 +203,19 @@ fn judge_job(spec: &AnalysisJobSpec, pools: &HashMap<String, &VmPoolSpec>) -> Ve
 }
 
 /// Passes over hidden entries, such as `.git`, and links to folders, which could form a loop.
-fn collect(path: &Path, files: &mut Vec<PathBuf>) -> std::io::Result<()> {
-    if !path.is_dir() {
-        files.extend((!files.iter().any(|file| file == path)).then(|| path.into()));
-        return Ok(());
-    }
-    let mut entries = path.read_dir()?.collect::<Result<Vec<_>, _>>()?;
+/// A folder that cannot be listed counts as a file, so that it is reported with the others.
+fn collect(path: &Path, files: &mut Vec<PathBuf>) {
+    let Ok(mut entries) = path.read_dir().and_then(Iterator::collect::<Result<Vec<_>, _>>) else {
+        return files.extend((!files.iter().any(|file| file == path)).then(|| path.into()));
+    };
     entries.sort_by_key(|entry| entry.file_name());
     for entry in entries.iter().filter(|entry| !entry.file_name().as_encoded_bytes().starts_with(b".")) {
         let path = entry.path();
         let is_manifest = ["yaml", "yml", "json"]
             .iter()
             .any(|wanted| path.extension().is_some_and(|end| end.eq_ignore_ascii_case(wanted)));
-        if entry.file_type()?.is_dir() || (is_manifest && !path.is_dir()) {
-            collect(&path, files)?;
+        if entry.file_type().is_ok_and(|kind| kind.is_dir()) || (is_manifest && !path.is_dir()) {
+            collect(&path, files);
         }
     }
-    Ok(())
 }

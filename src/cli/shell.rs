@@ -30,7 +30,7 @@ pub struct Arguments {
 
 pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
     let ((kube, access), mut inputs) = (cluster.connect_with_access().await?, Vec::new());
-    for path in transfer::find(&arguments.paths)? {
+    for path in transfer::find(&arguments.paths) {
         let file = Local::read(&path)?;
         transfer::upload(&access, &file).await?;
         let name = safe_name(&file.name.replace(|c: char| !c.is_ascii(), "_"));

@@ -27,6 +27,9 @@ pub struct Arguments {
 
 #[derive(Serialize, PartialEq)]
 struct Report {
+    /// Why the rest may be out of date.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    stale: Option<String>,
     pools: Vec<Summary>,
     #[serde(skip_serializing_if = "Option::is_none")]
     leases: Option<Vec<Holding>>,
@@ -63,20 +66,20 @@ pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
     // This takes a list of every job, so a watch does not ask each time.
     let mut strays: Option<(Instant, Vec<String>)> = None;
     let mut observe = async || {
-        let pools = options::pools(&kube).await?;
+        let (pools, stale) = (options::pools(&kube).await?, access.staleness().await);
         let Some(name) = &arguments.pool else {
             if strays.as_ref().is_none_or(|(at, _)| at.elapsed() > Duration::from_secs(30)) {
                 strays = Some((Instant::now(), missing_pools(&cluster.visible_jobs(&kube).await, &pools)));
             }
             let missing_pools = strays.iter().flat_map(|(_, found)| found.clone()).collect();
-            return Ok(Report { pools: pools.iter().map(Summary::of).collect(), leases: None, missing_pools });
+            return Ok(Report { stale, pools: pools.iter().map(Summary::of).collect(), leases: None, missing_pools });
         };
         let pool = Summary::of(options::find_pool(&pools, name)?);
         let jobs = cluster.jobs_of_pools(&kube).await?;
         let mut leases: Vec<_> = jobs.iter().flat_map(holdings).filter(|lease| lease.pool == pool.name).collect();
         leases.extend(leases_through_sql(&cluster, &access, Some(&pool.name)).await);
         leases.sort_by_key(|lease| lease.vmid.unwrap_or(i32::MAX));
-        anyhow::Ok(Report { pools: vec![pool], leases: Some(leases), missing_pools: Vec::new() })
+        anyhow::Ok(Report { stale, pools: vec![pool], leases: Some(leases), missing_pools: Vec::new() })
     };
     let redraws = arguments.watch && arguments.output.is_text() && std::io::stdout().is_terminal();
     let mut shown = None;
@@ -122,7 +125,11 @@ fn text(report: &Report) -> Vec<Line> {
     let mut lines =
         table(["POOL", "VMIDS", "USAGE", "LEASED", "WARM", "QUEUED", "STATE"], report.pools.iter().map(row));
     let missing = report.missing_pools.iter().map(|problem| (Tone::Bad, problem.clone()));
-    let problems: Vec<Line> = report.pools.iter().flat_map(problems).chain(missing).collect();
+    // Advice that rests on old figures would send the reader the wrong way.
+    let problems: Vec<Line> = match &report.stale {
+        Some(why) => vec![(Tone::Bad, format!("These figures are stale: {why}."))],
+        None => report.pools.iter().flat_map(problems).chain(missing).collect(),
+    };
     if !problems.is_empty() {
         lines.extend([plain("")].into_iter().chain(problems));
     }

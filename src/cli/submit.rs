@@ -9,7 +9,7 @@ use crate::api::containment::{Hold, HoldWhen};
 use crate::api::job::{AnalysisJob, Phase};
 use crate::api::profile::AnalysisProfile;
 use crate::kubernetes::access::Access;
-use crate::kubernetes::{WATCH_SECONDS, call, code};
+use crate::kubernetes::{WATCH_SECONDS, call};
 use crate::views::gaps;
 use crate::views::submission::{BATCH, Method};
 use anyhow::{Context, Result, bail, ensure};
@@ -102,7 +102,7 @@ pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
     if let Ok(pools) = options::pools(&kube).await {
         method.check(&pools)?.iter().for_each(|lint| note(&format!("warning: {lint}")));
     }
-    let paths = transfer::find(&arguments.paths)?;
+    let paths = transfer::find(&arguments.paths);
     ensure!(!paths.is_empty(), "there are no files there");
 
     let (api, batch) = (Api::<AnalysisJob>::default_namespaced(kube), uuid::Uuid::new_v4().to_string());
@@ -116,8 +116,7 @@ pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
             call(api.create(&Default::default(), &job)).await
         };
         match submit.await {
-            // What is wrong with the installation or the rights is wrong for every file.
-            Err(error) if jobs.is_empty() && (paths.len() == 1 || code(&error).is_some_and(|code| code != 400)) => {
+            Err(error) if jobs.is_empty() && (paths.len() == 1 || transfer::dooms_all(&error)) => {
                 return Err(error);
             }
             result => jobs.push(result),

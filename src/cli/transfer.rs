@@ -3,7 +3,7 @@
 use super::terminal::printable;
 use crate::api::files::File;
 use crate::kubernetes::access::Access;
-use crate::kubernetes::code;
+use crate::kubernetes::{code, lacks_right};
 use crate::model::digest::{Digest, is_sha256};
 use crate::model::pace::backoff;
 use anyhow::{Context, Result, anyhow, ensure};
@@ -33,6 +33,9 @@ pub struct Local {
 impl Local {
     pub fn read(path: &Path) -> Result<Self> {
         let read = || {
+            if path.is_dir() {
+                path.read_dir()?;
+            }
             ensure!(path.metadata()?.is_file(), "it is not a regular file");
             Ok(Digest::read(BufReader::with_capacity(BUFFER, std::fs::File::open(path)?))?)
         };
@@ -44,21 +47,25 @@ impl Local {
 
 /// The files that are named, and the regular files in the folders that are named. Links within a folder are passed over,
 /// since a folder of samples may have come from an attacker.
-pub fn find(paths: &[PathBuf]) -> Result<Vec<PathBuf>> {
+/// One that cannot be listed is returned itself, so that it fails as a file would.
+pub fn find(paths: &[PathBuf]) -> Vec<PathBuf> {
     let mut files = Vec::new();
     for path in paths {
-        if !path.is_dir() {
+        let Ok(entries) = path.read_dir().and_then(Iterator::collect::<Result<Vec<_>, _>>) else {
             files.push(path.clone());
             continue;
-        }
-        let entries = path.read_dir().and_then(Iterator::collect::<Result<Vec<_>, _>>);
-        let entries = entries.with_context(|| format!("cannot read {}", path.display()))?;
+        };
         let plain = entries.iter().filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_file() || kind.is_dir()));
         let mut within: Vec<PathBuf> = plain.map(|entry| entry.path()).collect();
         within.sort();
-        files.extend(find(&within)?);
+        files.extend(find(&within));
     }
-    Ok(files)
+    files
+}
+
+/// What is wrong with the installation or the rights is wrong for every file.
+pub fn dooms_all(error: &anyhow::Error) -> bool {
+    lacks_right(error) || matches!(code(error), Some(401 | 404 | 501))
 }
 
 fn progress(name: &str, bytes: u64) -> ProgressBar {

@@ -1,16 +1,17 @@
 //! `sandpool upload`
 
 use super::options::Cluster;
-use super::terminal::{Output, plain};
+use super::terminal::{Output, counted, note, plain};
 use super::transfer::{self, Local};
+use crate::kubernetes::access::Access;
 use anyhow::{Result, ensure};
 use serde::Serialize;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 /// Put files in the namespace's store, for jobs that name them by SHA-256
 #[derive(clap::Args)]
 #[command(
-    after_help = "A file that no job names is removed after a day.\n\nExample:\n  sandpool upload rules.yar invoice.exe"
+    after_help = "A file that no job or profile names is removed after a day.\n\nExample:\n  sandpool upload rules.yar invoice.exe"
 )]
 pub struct Arguments {
     /// Files, or folders of them
@@ -30,14 +31,27 @@ struct Uploaded {
 }
 
 pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
-    let ((_, access), mut uploaded) = (cluster.connect_with_access().await?, Vec::new());
-    for path in transfer::find(&arguments.paths)? {
-        let file = Local::read(&path)?;
-        let sent = transfer::upload(&access, &file).await?;
-        uploaded.push(Uploaded { path: path.display().to_string(), sha256: file.sha256, bytes: file.bytes, sent });
+    let ((_, access), paths) = (cluster.connect_with_access().await?, transfer::find(&arguments.paths));
+    ensure!(!paths.is_empty(), "there are no files there");
+    let mut uploaded = Vec::new();
+    for path in &paths {
+        match upload(&access, path).await {
+            Ok(file) => uploaded.push(file),
+            Err(error) if uploaded.is_empty() && (paths.len() == 1 || transfer::dooms_all(&error)) => {
+                return Err(error);
+            }
+            Err(error) => note(&format!("{error:#}")),
+        }
     }
-    ensure!(!uploaded.is_empty(), "there are no files there");
-    arguments
-        .output
-        .print(&uploaded, || uploaded.iter().map(|file| plain(format!("{}  {}", file.sha256, file.path))).collect())
+    let line = |file: &Uploaded| plain(format!("{}  {}", file.sha256, file.path));
+    arguments.output.print(&uploaded, || uploaded.iter().map(line).collect())?;
+    let failures = paths.len() - uploaded.len();
+    ensure!(failures == 0, "{failures} of {} could not be uploaded", counted(paths.len(), "file"));
+    Ok(())
+}
+
+async fn upload(access: &Access, path: &Path) -> Result<Uploaded> {
+    let file = Local::read(path)?;
+    let sent = transfer::upload(access, &file).await?;
+    Ok(Uploaded { path: path.display().to_string(), sha256: file.sha256, bytes: file.bytes, sent })
 }

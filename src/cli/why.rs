@@ -18,7 +18,7 @@ pub struct Arguments {
 }
 
 pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
-    let kube = cluster.connect().await?;
+    let (kube, access) = cluster.connect_with_access().await?;
     let job = cluster.job(&kube, &arguments.job).await?;
     // Both need rights beyond the job's namespace, and the answer stands without them.
     let (mut pools, mut jobs) = (None, None);
@@ -32,7 +32,8 @@ pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
         jobs = options::list(api, Default::default()).await.ok();
     }
     let jobs = jobs.as_ref().map(Vec::from_iter);
-    let explanation = why::explain(&job, pools.as_deref(), jobs.as_deref());
+    let stale = if job.is_finished() { None } else { access.staleness().await };
+    let explanation = why::explain(&job, pools.as_deref(), jobs.as_deref()).marked_stale(stale);
     arguments.output.print(&explanation, || text(&job, &explanation))
 }
 
@@ -73,6 +74,7 @@ fn text(job: &AnalysisJob, why: &Explanation) -> Vec<Line> {
         let tail = stream.lines().skip(stream.lines().count().saturating_sub(10));
         lines.extend(tail.map(|line| plain(format!("{label}| {}", line.replace('\t', "    ")))));
     }
+    lines.extend(why.stale.iter().map(|stale| (Tone::Bad, format!("Stale:  all this may be out of date: {stale}"))));
     lines.push(plain(format!("To do:  {}", why.advice)));
     lines
 }

@@ -45,8 +45,9 @@ impl Janitor {
         tracing::Span::current().record("pool", &pool.name);
         let connection = self.fleet.connections.get(&pool.recipe.secret).await?;
         let deleted = connection.client.delete_image(&disc.node, &disc.storage, &name).await;
-        // A storage that cannot hold images never got this one.
-        if let Some(error) = deleted.err().filter(|error| spent.uploaded || !error.is(Cause::StorageUnsuitable)) {
+        // A storage that refuses this has most likely refused the upload too. If not, the sweep finds the disc.
+        let was_refused = |cause| !spent.uploaded && matches!(cause, Cause::StorageUnsuitable | Cause::Forbidden);
+        if let Some(error) = deleted.err().filter(|error| !was_refused(error.cause)) {
             if failures == PATIENCE {
                 let note = format!(
                     "cannot delete {name} from {} on {}, and will keep trying: {}",

@@ -9,6 +9,7 @@ mod outputs;
 mod pause;
 mod plan;
 mod report;
+mod setbacks;
 
 pub use memory::Commands;
 
@@ -63,6 +64,7 @@ pub struct Reconciler {
     pub photographer: Arc<Photographer>,
     /// The leases whose VMs this term has stamped and has not yet tried to hand over. Any other stamped VM may have been used.
     pub stamped: Mutex<HashSet<Uuid>>,
+    pub setbacks: setbacks::Setbacks,
 }
 
 /// What follows a step.
@@ -91,7 +93,10 @@ impl Reconciler {
             tracing::Span::current().record("job", job).record("pool", &row.pool).record("vmid", row.vmid);
         }
         loop {
-            let Some(kept) = self.objects.jobs.kept(uid) else { return self.end_vanished(&rows).await };
+            let Some(kept) = self.objects.jobs.kept(uid) else {
+                self.setbacks.forget(uid);
+                return self.end_vanished(&rows).await;
+            };
             let object = match kept.finished() {
                 Some(finished) if rows.iter().all(StageRow::is_settled) => {
                     return self.expire(uid, finished, kept.version()).await;
@@ -109,7 +114,9 @@ impl Reconciler {
             if plan::takes_frames(job, &rows) {
                 self.wakeups.cameras.wake_if_idle(Lane::Urgent, uid);
             }
-            let next = match self.take(uid, job, &rows, step).await {
+            let taken = self.take(uid, job, &rows, step).await.inspect(|_| self.setbacks.forget(uid));
+            let setback = taken.as_ref().err().and_then(|error| self.setbacks.failed(uid, error));
+            let next = match taken {
                 Ok(Then::Plan(newer)) => {
                     rows = newer;
                     continue;
@@ -125,7 +132,7 @@ impl Reconciler {
                 Ok(Then::Next(next)) => Ok(next),
                 Err(error) => Err(error),
             };
-            match self.report(uid, &object, job, &rows).await? {
+            match self.report(uid, &object, job, &rows, setback).await? {
                 Reported::Gone => return Ok(SOON),
                 Reported::Later => return next.map(|_| SOON),
                 // The next round sees to its time to live.
@@ -230,10 +237,11 @@ impl Reconciler {
         object: &Object<AnalysisJob>,
         job: &AnalysisJob,
         rows: &[StageRow],
+        setback: Option<String>,
     ) -> Result<Reported> {
         let limit =
             rows.last().and_then(|row| self.limits.bulletin(row.target.as_ref()?.uid).for_namespace(&row.namespace));
-        let Some(status) = report::status(job, rows, limit) else { return Ok(Reported::Later) };
+        let Some(status) = report::status(job, rows, limit, setback) else { return Ok(Reported::Later) };
         if job.status.as_ref() == Some(&status) {
             return Ok(Reported::Now);
         }

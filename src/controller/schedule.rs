@@ -190,7 +190,7 @@ impl Scheduler {
         self.errands.spawn(async move {
             let fetch = async {
                 let connection = fleet.connections.get(&secret).await?;
-                connection.saw(Arc::new(connection.client.inventory().await?));
+                connection.saw(connection.client.inventory().await?);
                 anyhow::Ok(())
             };
             if fetch.await.is_err() {

@@ -19,7 +19,7 @@ use crate::runtime::objects::Objects;
 use crate::runtime::queue::{Lane, Next};
 use crate::runtime::reporter::Reporter;
 use crate::runtime::wakeups::Wakeups;
-use crate::store::{Database, Leader, leader};
+use crate::store::{self, Database, Leader, leader};
 use anyhow::Result;
 use kube::Api;
 use std::collections::HashMap;
@@ -45,6 +45,7 @@ pub struct Controller {
     pub resync: Duration,
     /// How long a clone whose reply was lost may take to appear.
     pub clone_settle: Duration,
+    pub vmid_rest: Duration,
     pub retention_days: i32,
 }
 
@@ -110,9 +111,10 @@ impl Controller {
         };
         tokio::select! {
             lost = other_writers => lost,
+            lost = this.keep_time() => lost,
             () = job_loop => Ok(()),
             () = wind_down => Ok(()),
-            _ = async { tokio::join!(this.watch(), this.keep_time(), pool_loops, vm_loop, disc_loop, camera_loop, this.resync(), this.prune(&janitor), this.watch_store(&janitor)) } => Ok(()),
+            _ = async { tokio::join!(this.watch(), pool_loops, vm_loop, disc_loop, camera_loop, this.resync(), this.prune(&janitor), this.watch_store(&janitor)) } => Ok(()),
         }
     }
 }
@@ -144,6 +146,7 @@ impl Term<'_> {
             objects: objects.clone(),
             wakeups: wakeups.clone(),
             reporter: reporter.clone(),
+            resync: *resync,
             results: Default::default(),
         });
         let photographer = Arc::new(Photographer {
@@ -187,6 +190,7 @@ impl Term<'_> {
                 namespaces: controller.namespaces.clone(),
                 photographer: photographer.clone(),
                 stamped: Default::default(),
+                setbacks: Default::default(),
             }),
             janitor: Arc::new(Janitor {
                 store: store.clone(),
@@ -204,7 +208,11 @@ impl Term<'_> {
                 metrics: metrics.clone(),
                 discards,
                 orders,
-                timers: vm::Timers { resync: *resync, clone_settle: controller.clone_settle },
+                timers: vm::Timers {
+                    resync: *resync,
+                    clone_settle: controller.clone_settle,
+                    vmid_rest: controller.vmid_rest,
+                },
             }),
             surveyor,
             photographer,
@@ -253,7 +261,8 @@ impl Term<'_> {
     }
 
     /// Runs the clock by which leases go stale, for as long as heartbeats can be seen in both places.
-    async fn keep_time(&self) {
+    /// It ends the term if the database has become read-only, since every loop would fail without end.
+    async fn keep_time(&self) -> Result<()> {
         let mut after_outage = true;
         loop {
             let tick = async {
@@ -263,7 +272,10 @@ impl Term<'_> {
                 let was_deaf = after_outage || !self.objects.jobs.is_watching();
                 anyhow::Ok(self.store.tick(was_deaf, Duration::from_secs(2)).await?)
             };
-            let due = tick.await;
+            let due = match tick.await {
+                Err(error) if error.downcast_ref().is_some_and(store::Error::is_read_only) => return Err(error),
+                due => due,
+            };
             after_outage = due.is_err();
             due.into_iter().flatten().for_each(|uid| self.wakeups.pools.wake(uid));
             sleep(Duration::from_secs(1)).await;

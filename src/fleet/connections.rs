@@ -1,4 +1,4 @@
-//! A Proxmox client for each Secret.
+//! A Proxmox client for each set of credentials, however many Secrets and pools have it.
 
 use crate::kubernetes::call;
 use crate::proxmox::cluster::Inventory;
@@ -26,7 +26,7 @@ pub enum Unusable {
 pub struct Connection {
     pub client: Client,
     credentials: Credentials,
-    inventory: Mutex<Option<(Instant, Arc<Inventory>)>>,
+    inventory: Mutex<Option<Arc<Inventory>>>,
     /// Guests outside every pool that the sweep has found not to be ours.
     pub strangers: Mutex<HashSet<i32>>,
     /// The pools that have been swept at least once.
@@ -35,7 +35,10 @@ pub struct Connection {
 
 impl Connection {
     pub fn saw(&self, inventory: Arc<Inventory>) {
-        *lock(&self.inventory) = Some((Instant::now(), inventory));
+        let mut latest = lock(&self.inventory);
+        if latest.as_ref().is_none_or(|known| known.read_at < inventory.read_at) {
+            *latest = Some(inventory);
+        }
     }
 }
 
@@ -50,6 +53,8 @@ pub struct Connections {
     lifetime: Duration,
     supervisor: Arc<dyn Supervisor>,
     known: Mutex<HashMap<String, (Instant, Arc<Connection>)>>,
+    /// Of the surveys that want a Secret read again, the first does that for all.
+    rereading: tokio::sync::Mutex<()>,
 }
 
 impl Connections {
@@ -62,13 +67,22 @@ impl Connections {
         last_read: LastRead,
     ) -> Self {
         let secrets = Api::namespaced(kube, namespace);
-        Self { secrets, last_read, namespace: namespace.into(), lifetime, supervisor, known: Mutex::default() }
+        Self {
+            secrets,
+            last_read,
+            namespace: namespace.into(),
+            lifetime,
+            supervisor,
+            known: Mutex::default(),
+            rereading: Default::default(),
+        }
     }
 
     /// The latest inventory that has been seen with this Secret, and its age. It asks nobody.
     pub fn inventory(&self, secret: &str) -> Option<(Arc<Inventory>, Duration)> {
         let (_, connection) = lock(&self.known).get(secret)?.clone();
-        lock(&connection.inventory).clone().map(|(at, inventory)| (inventory, at.elapsed()))
+        let inventory = lock(&connection.inventory).clone()?;
+        inventory.read_at.map(|at| (inventory, at.elapsed()))
     }
 
     pub async fn get(&self, secret: &str) -> Result<Arc<Connection>, Unusable> {
@@ -79,8 +93,18 @@ impl Connections {
         }
     }
 
+    /// By the Secret as it was at `since` or later.
+    pub async fn get_since(&self, secret: &str, since: Instant) -> Result<Arc<Connection>, Unusable> {
+        let _turn = self.rereading.lock().await;
+        let known = lock(&self.known).get(secret).filter(|(at, _)| *at >= since).cloned();
+        match known {
+            Some((_, connection)) => Ok(connection),
+            None => self.reload(secret).await,
+        }
+    }
+
     /// Reads the Secret again. While Kubernetes cannot be asked, what it last held stays in use.
-    pub async fn reload(&self, name: &str) -> Result<Arc<Connection>, Unusable> {
+    async fn reload(&self, name: &str) -> Result<Arc<Connection>, Unusable> {
         let secret = call(self.secrets.get_opt(name)).await;
         let mut known = lock(&self.known);
         let current = known.remove(name).map(|(_, connection)| connection);
@@ -92,15 +116,20 @@ impl Connections {
             Err(error) => earlier.ok_or(Unusable::Unread(error))?,
         };
         last_read.insert(name.into(), secret.clone());
-        let connection = self.open(secret, current).map_err(|fault| Unusable::Invalid { name: name.into(), fault })?;
+        let in_use = current.iter().chain(known.values().map(|(_, connection)| connection));
+        let connection = self.open(secret, in_use).map_err(|fault| Unusable::Invalid { name: name.into(), fault })?;
         known.insert(name.into(), (Instant::now(), connection.clone()));
         Ok(connection)
     }
 
-    fn open(&self, secret: Secret, current: Option<Arc<Connection>>) -> Result<Arc<Connection>, String> {
+    fn open<'a>(
+        &self,
+        secret: Secret,
+        mut in_use: impl Iterator<Item = &'a Arc<Connection>>,
+    ) -> Result<Arc<Connection>, String> {
         let credentials = credentials(&secret)?;
-        if let Some(current) = current.filter(|current| current.credentials == credentials) {
-            return Ok(current);
+        if let Some(same) = in_use.find(|connection| connection.credentials == credentials) {
+            return Ok(same.clone());
         }
         let client = Client::new(&credentials, self.supervisor.clone())?;
         Ok(Arc::new(Connection {

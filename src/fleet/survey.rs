@@ -13,7 +13,8 @@ use crate::proxmox::qemu::Vm;
 use crate::proxmox::{Cause, Client, Error};
 use crate::store::pools::Source;
 use std::collections::HashMap;
-use std::time::Duration;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 /// The part of a spec that a survey is about.
 #[derive(Clone, PartialEq)]
@@ -86,9 +87,11 @@ impl From<Error> for Fault {
 }
 
 /// Also returns the inventory, if it could be had. One failed call is not yet an outage, so a second try follows.
-pub async fn survey(client: &Client, inputs: &Inputs) -> (Survey, Option<Inventory>) {
+/// What another survey has read at `since` or later is not read again.
+pub async fn survey(client: &Client, inputs: &Inputs, since: Instant) -> (Survey, Option<Arc<Inventory>>) {
     let mut inventory = None;
-    let mut attempt = async || {
+    let mut attempt = async |since| {
+        let client = &client.sharing_since(since);
         let look = async {
             let seen = client.inventory().await?;
             let own_copies = inputs.nodes.iter().filter_map(|node| node.template.as_ref());
@@ -101,8 +104,8 @@ pub async fn survey(client: &Client, inputs: &Inputs) -> (Survey, Option<Invento
         let timely = tokio::time::timeout(Duration::from_secs(40), look).await;
         timely.unwrap_or_else(|_| Err(Error::unknown("it took too long").into()))
     };
-    let survey = match attempt().await {
-        Err(fault) if !fault.is_stalled() => attempt().await,
+    let survey = match attempt(since).await {
+        Err(fault) if !fault.is_stalled() => attempt(Instant::now()).await,
         survey => survey,
     };
     (survey.unwrap_or_else(Survey::from), inventory)

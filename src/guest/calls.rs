@@ -60,9 +60,11 @@ impl Clock {
     }
 }
 
-fn may_pass(error: &Error) -> bool {
+fn may_pass(error: &Error, was_garbled: bool) -> bool {
     match error.cause {
         Cause::Unreachable | Cause::Busy | Cause::AgentSilent | Cause::AgentTimeout => true,
+        // A worker of Proxmox's that dies looks the same, but not twice in a row.
+        Cause::Garbled => !was_garbled,
         Cause::Other => error.fate == Fate::Refused(500),
         _ => false,
     }
@@ -71,7 +73,10 @@ fn may_pass(error: &Error) -> bool {
 /// Whether it is certain that the call waited for the guest.
 fn reached_the_guest<T>(answer: &proxmox::Result<T>) -> bool {
     use Cause::*;
-    answer.as_ref().err().is_none_or(|error| matches!(error.cause, AgentSilent | AgentTimeout | PidUnknown | Guest))
+    answer
+        .as_ref()
+        .err()
+        .is_none_or(|error| matches!(error.cause, AgentSilent | AgentTimeout | PidUnknown | Guest | Garbled))
 }
 
 impl Guest<'_> {
@@ -81,6 +86,7 @@ impl Guest<'_> {
         F: Future<Output = proxmox::Result<T>>,
     {
         let (mut failures, mut failing_for, spent_before) = (0, Duration::ZERO, self.clock.spent());
+        let mut was_garbled = false;
         if self.clock.is_up() {
             return Err(Unfit::Late);
         }
@@ -96,9 +102,10 @@ impl Guest<'_> {
             };
             drop(turn);
             let error = match answer {
-                Err(error) if may_pass(&error) && !self.clock.is_up() => error,
+                Err(error) if may_pass(&error, was_garbled) && !self.clock.is_up() => error,
                 answer => return Ok(answer?),
             };
+            was_garbled = error.is(Cause::Garbled);
             let persistence = if error.is_outage() { PERSISTENCE_IN_OUTAGE } else { PERSISTENCE };
             if failures + 1 >= TRIES && failing_for + began.elapsed() >= persistence {
                 // A guest that makes every reply go astray must not get time without end.

@@ -4,13 +4,13 @@
 //! otherwise waits for the copy of itself that did. No ticket is written once one is in use, so the command runs
 //! at most once, whatever becomes of replies, the guest's files or its memory.
 
-use super::script::{Script, complaint, posix_quoted};
+use super::script::{Script, complaint};
 use super::{Guest, Unfit};
 use crate::api::files::DEFAULT_MAX_BYTES;
 use crate::api::job::Exec;
 use crate::api::pool::Shell;
 use crate::model::digest::is_sha256;
-use crate::model::text::brief;
+use crate::model::text::{brief, posix_quoted};
 use crate::model::workplace::{Ticket, Workplace};
 use crate::proxmox::replies::Exit;
 use base64::prelude::{BASE64_STANDARD, Engine};

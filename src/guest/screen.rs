@@ -3,7 +3,7 @@
 use crate::fleet::ownership::{Own, inspect};
 use crate::model::pace::backoff;
 use crate::model::reasons::Class;
-use crate::proxmox::{self, Client, Fate};
+use crate::proxmox::{self, Cause, Client, Fate};
 use crate::store::stages::Lease;
 use crate::wire::{screen::Screen, websocket::Stream};
 use std::io::{self, ErrorKind};
@@ -11,7 +11,7 @@ use std::time::Duration;
 use tokio::sync::Semaphore;
 use uuid::Uuid;
 
-const TRIES: u32 = 4;
+const RETRIES: u32 = 4;
 /// Bounds the memory that pictures take, however many guests there are.
 static PICTURES: Semaphore = Semaphore::const_new(2);
 
@@ -28,6 +28,15 @@ pub enum Unseen {
 }
 
 impl Unseen {
+    /// A contest for the screen ends once the others have had their turns.
+    fn retries(&self) -> u32 {
+        match self {
+            Self::Proxmox(error) if error.is(Cause::Busy) => 3 * RETRIES,
+            _ if self.may_pass() => RETRIES,
+            _ => 0,
+        }
+    }
+
     fn may_pass(&self) -> bool {
         match self {
             Self::Absent(_) => false,
@@ -52,10 +61,11 @@ async fn persist<T, F: Future<Output = Result<T, Unseen>>>(attempt: impl Fn() ->
     let mut failures = 0;
     loop {
         match attempt().await {
-            Err(unseen) if unseen.may_pass() && failures < TRIES => failures += 1,
+            Err(unseen) if failures < unseen.retries() => failures += 1,
             done => return done,
         }
-        tokio::time::sleep(backoff(failures, Duration::from_secs(1))).await;
+        // Two replicas that spoil each other's ticket must not try again in step.
+        tokio::time::sleep(backoff(failures, Duration::from_secs(1)).mul_f64(0.5 + fastrand::f64())).await;
     }
 }
 

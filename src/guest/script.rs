@@ -4,7 +4,7 @@ use super::calls::Purpose;
 use super::{Guest, Unfit};
 use crate::api::pool::Shell;
 use crate::model::pace::Poll;
-use crate::model::text::brief;
+use crate::model::text::{brief, posix_quoted};
 use crate::proxmox::replies::Exit;
 use crate::proxmox::{Cause, text_tail};
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -40,10 +40,6 @@ impl Script {
     }
 }
 
-pub fn posix_quoted(text: &str) -> String {
-    format!("'{}'", text.replace('\'', r"'\''"))
-}
-
 /// How a script ended that should have ended otherwise.
 pub fn complaint(exit: &Exit) -> String {
     let how = match (exit.signal, exit.code) {
@@ -54,6 +50,11 @@ pub fn complaint(exit: &Exit) -> String {
         format!("sandpool's script in the guest {how}: {}", text_tail(&exit.stderr).0)
             .trim_end_matches([':', ' ', '\n']),
     )
+}
+
+fn no_shell(command: &[String]) -> Unfit {
+    let program = command.first().map_or("", |program| program);
+    Unfit::Failed(format!("the guest cannot start {program}, which spec.guest.shell names; most likely it has none"))
 }
 
 impl Guest<'_> {
@@ -69,7 +70,11 @@ impl Guest<'_> {
                 let command = command();
                 async move { self.client.exec(self.vm, &command, stdin).await }
             };
-            match self.await_exit(self.ask(Purpose::Script, send).await?).await {
+            let pid = match self.ask(Purpose::Script, send).await {
+                Err(Unfit::Proxmox(error)) if error.is(Cause::Garbled) => return Err(no_shell(&command())),
+                pid => pid?,
+            };
+            match self.await_exit(pid).await {
                 Ok(exit) if exit.code == Some(0) => return Ok(exit.stdout),
                 Ok(exit) => return Err(Unfit::Failed(complaint(&exit))),
                 // The agent tells a result only once, and that reply was lost.

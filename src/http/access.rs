@@ -7,6 +7,7 @@
 mod adoptions;
 pub mod callers;
 mod files;
+mod health;
 mod leases;
 mod screens;
 
@@ -20,7 +21,7 @@ use crate::namespaces::Namespaces;
 use crate::runtime::metrics::Metrics;
 use crate::store::history::Outsider;
 use crate::store::{self, Reader};
-use axum::extract::RawQuery;
+use axum::extract::{RawQuery, State};
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
@@ -44,7 +45,7 @@ impl Access {
     pub fn routes(self) -> Router {
         let at = |path: &str| format!("{ACCESS}{path}");
         Router::new()
-            .route(ACCESS, get(Json(discovery())))
+            .route(ACCESS, get(discover))
             .route(
                 &at("/namespaces/{namespace}/files/{sha256}/proxy"),
                 get(files::read).head(files::look).put(files::write),
@@ -66,6 +67,15 @@ impl Access {
         self.namespaces.bind(name(text)?).await.map_err(unavailable)?;
         Ok(text)
     }
+}
+
+/// Every user may read this path, so `?health=true` needs no role.
+async fn discover(State(access): State<Access>, RawQuery(query): RawQuery) -> Json<Value> {
+    let mut answer = discovery();
+    if query.as_deref() == Some("health=true") {
+        answer["stale"] = health::staleness(&access).await.into();
+    }
+    Json(answer)
 }
 
 fn discovery() -> Value {

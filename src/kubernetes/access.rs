@@ -1,6 +1,7 @@
-//! A client of the access API. It is made from kube's parts, since kube's own client cannot stream a request.
+//! A client of the access API. It does not use kube's client, which cannot stream a request.
 
-use super::Refusal;
+use super::transport::Transport;
+use super::{Refusal, code};
 use crate::api::{ACCESS, MAX_FILE_BYTES_HEADER};
 use crate::wire::{rfb, websocket};
 use anyhow::{Result, anyhow};
@@ -9,44 +10,29 @@ use http_body_util::{BodyExt, Limited};
 use hyper::body::Incoming;
 use hyper::http::request::Builder;
 use hyper::{Method, Request, Response};
-use hyper_timeout::TimeoutConnector;
-use hyper_util::rt::{TokioExecutor, TokioIo};
-use kube::Config;
-use kube::client::ConfigExt;
+use hyper_util::rt::TokioIo;
 use kube::core::Status;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use std::time::Duration;
-use tower::util::BoxCloneSyncService;
-use tower::{BoxError, ServiceBuilder, ServiceExt};
 
-/// A transfer may take any time, as long as it is never silent for this long.
-const SILENCE: Duration = Duration::from_secs(90);
+const STALENESS_DEADLINE: Duration = Duration::from_secs(5);
 const LONGEST_ANSWER: usize = 64 << 20;
+
+#[derive(serde::Deserialize)]
+struct Health {
+    stale: Option<String>,
+}
 
 #[derive(Clone)]
 pub struct Access {
-    service: BoxCloneSyncService<Request<Body>, Response<Incoming>, BoxError>,
+    transport: Transport,
     pub namespace: String,
 }
 
 impl Access {
-    pub fn new(config: &Config) -> Result<Self> {
-        let mut tcp = hyper_util::client::legacy::connect::HttpConnector::new();
-        tcp.enforce_http(false);
-        tcp.set_nodelay(true);
-        let mut connector = TimeoutConnector::new(config.rustls_https_connector_with_connector(tcp)?);
-        connector.set_connect_timeout(Some(super::DEADLINE));
-        connector.set_read_timeout(Some(SILENCE));
-        connector.set_write_timeout(Some(SILENCE));
-        connector.set_reset_reader_on_write(true);
-        let service = ServiceBuilder::new()
-            .layer(config.base_uri_layer())
-            .option_layer(config.auth_layer()?)
-            .layer(config.extra_headers_layer()?)
-            .map_err(BoxError::from)
-            .service(hyper_util::client::legacy::Client::builder(TokioExecutor::new()).build(connector));
-        Ok(Self { service: BoxCloneSyncService::new(service), namespace: config.default_namespace.clone() })
+    pub fn new(transport: Transport) -> Self {
+        Self { namespace: transport.namespace().into(), transport }
     }
 
     /// `path` must be made of names that have been checked.
@@ -65,11 +51,7 @@ impl Access {
 
     /// Whatever the status of the answer.
     pub async fn exchange(&self, request: Request<Body>) -> Result<Response<Incoming>> {
-        self.service
-            .clone()
-            .oneshot(request)
-            .await
-            .map_err(|error| anyhow!("cannot reach Kubernetes: {:#}", anyhow!(error)))
+        self.transport.send(request).await.map_err(|error| anyhow!("cannot reach Kubernetes: {error:#}"))
     }
 
     pub async fn send(&self, request: Request<Body>) -> Result<Response<Incoming>> {
@@ -112,6 +94,16 @@ impl Access {
         let mut stream = websocket::client(TokioIo::new(connection)).await;
         rfb::log_in(&mut stream, None).await?;
         Ok(stream)
+    }
+
+    /// Why the status of pools and jobs is no longer kept up, if it is not. Without the access API, nobody can say.
+    pub async fn staleness(&self) -> Option<String> {
+        let answer = tokio::time::timeout(STALENESS_DEADLINE, self.ask(Method::GET, "", &[("health", true)])).await;
+        match answer {
+            Ok(Ok(Health { stale })) => stale,
+            Ok(Err(error)) if code(&error).is_none_or(|code| code < 500) => None,
+            _ => Some("the controller does not answer; see whether its pods are ready, and read their logs".into()),
+        }
     }
 
     pub async fn ask<T: DeserializeOwned>(&self, method: Method, path: &str, query: &impl Serialize) -> Result<T> {

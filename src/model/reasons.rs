@@ -58,7 +58,7 @@ reasons! {
     /// Why a job waits.
     Wait {
         Waiting: PoolExhausted, PoolBusy, NodesFull, StorageFull, QuotaReached, AnalysisBusy, FilesUnavailable,
-            OutputsDelayed;
+            OutputsDelayed, Retrying;
         Stalled: PoolNotFound, PoolNotReady, PoolPaused, NamespaceNotAllowed, InputMissing, FilesNotConfigured;
         Definite: InvalidSpec;
     }

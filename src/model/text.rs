@@ -15,6 +15,11 @@ pub fn brief(text: &str) -> String {
     abridged(text, 500).replace(char::is_control, " ")
 }
 
+/// As one word of a shell's.
+pub fn posix_quoted(text: &str) -> String {
+    format!("'{}'", text.replace('\'', r"'\''"))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -42,7 +42,7 @@ impl Client {
         // Proxmox makes one byte of each code point.
         let stdin: String = stdin.iter().copied().map(char::from).collect();
         parameters.extend((!stdin.is_empty()).then_some(("input-data", &*stdin)));
-        replies::pid(&self.ask_agent("exec", Method::POST, vm, &parameters).await?)
+        replies::pid(&self.ask_agent("exec", Method::POST, vm, &parameters).await.map_err(Error::or_garbled)?)
     }
 
     /// At most `limit` bytes of a file, and whether it may have more: from `offset`, or else from its start. Proxmox VE 8
@@ -53,8 +53,8 @@ impl Client {
         let offset = offset.map(|offset| offset.to_string());
         let mut parameters = vec![("file", file)];
         parameters.extend(offset.iter().flat_map(|offset| [("offset", &**offset), ("count", &count)]));
-        let mut response =
-            self.send(&Call { name: "file-read", method: Method::GET, path: &path, parameters: &parameters }).await?;
+        let call = Call { name: "file-read", method: Method::GET, path: &path, parameters: &parameters };
+        let mut response = self.send(&call).await.map_err(Error::or_garbled)?;
         let mut body = Vec::new();
         while let Some(chunk) = response.chunk().await.map_err(Error::in_transit)? {
             body.extend_from_slice(&chunk);

@@ -42,6 +42,10 @@ pub enum Cause {
     PidUnknown,
     /// The agent's own error. The guest chooses its text.
     Guest,
+    /// The same, with a character that Proxmox cannot pass on. The agent puts a missing program's name in such quotes.
+    Garbled,
+    /// A network card cannot be plugged in.
+    BridgeUnfit,
     Other,
 }
 
@@ -54,7 +58,12 @@ const TEXTS: &[(&[&str], Cause)] = &[
     (&["No QEMU guest agent configured"], Cause::AgentNotConfigured),
     (&["QEMU guest agent is not running"], Cause::AgentSilent),
     (&["command 'guest-", "got timeout"], Cause::AgentTimeout),
+    (&["command 'guest-", "client closed connection"], Cause::AgentTimeout),
     (&["no quorum"], Cause::NoQuorum),
+    // Without quorum the cluster's files are read-only.
+    (&["unable to open file '/etc/pve/", "Permission denied"], Cause::NoQuorum),
+    (&["no physical interface on bridge"], Cause::BridgeUnfit),
+    (&["bridge '", "does not exist"], Cause::BridgeUnfit),
     (&["storage '", "is not online"], Cause::StorageOffline),
     (&["unable to activate storage"], Cause::StorageOffline),
     (&["storage '", "is disabled"], Cause::StorageDisabled),
@@ -118,9 +127,8 @@ impl Cause {
             Untrusted | BadToken | Forbidden | NotLinkable | StorageDisabled | StorageUnsuitable | VolumeExists => {
                 Class::Stalled
             }
-            NotRunning | SnapshotMissing | VolumeMissing | AgentNotConfigured | PidUnknown | Guest | Other => {
-                Class::Definite
-            }
+            NotRunning | SnapshotMissing | VolumeMissing | AgentNotConfigured | PidUnknown | Guest | Garbled
+            | BridgeUnfit | Other => Class::Definite,
         }
     }
 
@@ -137,7 +145,12 @@ impl Cause {
                  with a CA, use a name in url that the certificate has"
             }
             Self::BadToken => "correct tokenId and tokenSecret in the Secret",
-            Self::Forbidden => "grant that privilege to both the token and its user",
+            Self::Forbidden => {
+                "sandpool doctor names all that the token lacks, and whether the pool needs spec.proxmox.resourcePool"
+            }
+            Self::BridgeUnfit => {
+                "the node must have the template's bridge, and for a card with a tag it must be VLAN-aware"
+            }
             Self::NoQuorum => "see pvecm status on a node, and bring back enough nodes or the QDevice",
             Self::Locked => "if no task is at work on that VM, run qm unlock for it as root on its node",
             Self::NotLinkable => "clone a template, on storage that makes linked clones and that the node has",
@@ -176,6 +189,9 @@ mod tests {
             ("Agent error: PID ld does not exist", PidUnknown),
             ("Agent error: QEMU guest agent is not running", Guest),
             ("Agent error: storage 'ceph' is disabled, no quorum", Guest),
+            ("VM 9100 qga command 'guest-exec-status' failed - client closed connection", AgentTimeout),
+            ("unable to open file '/etc/pve/nodes/a/qemu-server/9100.conf.tmp.1' - Permission denied", NoQuorum),
+            ("start failed: QEMU exited with code 1: no physical interface on bridge 'vmbr9'", BridgeUnfit),
             ("something new", Other),
         ] {
             assert_eq!(Cause::of_text(text), cause, "{text}");

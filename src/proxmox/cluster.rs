@@ -1,10 +1,13 @@
 //! The cluster as a whole: inventory, free vmids and rights.
 
-use super::{Cause, Client, Error, Result, flag, number};
+use super::{Call, Cause, Client, Error, Result, data, flag, number};
+use reqwest::Method;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Instant;
 
 /// A node, a storage or a guest. `vmid`, `kind`, `node` and `lock` are fresh. The rest is sampled: it can be
 /// ten seconds old, absent, or about the vmid's previous guest.
@@ -33,6 +36,8 @@ pub struct Resource {
     pub uptime: Option<i64>,
     pub hastate: String,
     pub storage: String,
+    /// What a storage takes, separated by commas.
+    pub content: String,
     #[serde(deserialize_with = "number")]
     pub disk: Option<i64>,
     #[serde(deserialize_with = "number")]
@@ -46,6 +51,7 @@ pub struct Inventory {
     pub guests: BTreeMap<i32, Resource>,
     /// Each as one node sees it.
     pub storages: Vec<Resource>,
+    pub read_at: Option<Instant>,
 }
 
 impl Inventory {
@@ -61,9 +67,14 @@ impl Inventory {
 }
 
 impl Client {
-    pub async fn inventory(&self) -> Result<Inventory> {
-        let mut inventory = Inventory::default();
-        for resource in self.get::<Vec<Resource>>("inventory", &["cluster", "resources"], &[]).await? {
+    pub async fn inventory(&self) -> Result<Arc<Inventory>> {
+        self.inventories.get((), self.since, Box::pin(async { self.resources(&[]).await.map(Arc::new) })).await
+    }
+
+    pub(super) async fn resources(&self, parameters: &[(&str, &str)]) -> Result<Inventory> {
+        let call = Call { name: "inventory", method: Method::GET, path: &["cluster", "resources"], parameters };
+        let mut inventory = Inventory { read_at: Some(Instant::now()), ..Inventory::default() };
+        for resource in data::<Vec<Resource>>(&self.fetch(&call).await?)? {
             if let Some(vmid) = resource.vmid.and_then(|vmid| vmid.try_into().ok()) {
                 inventory.guests.insert(vmid, resource);
             } else if resource.kind == "storage" {
@@ -97,8 +108,20 @@ impl Client {
         Ok(true)
     }
 
-    /// The token's privileges by path: on one path, or on all that have any set.
-    pub async fn privileges(&self, path: Option<&str>) -> Result<BTreeMap<String, BTreeMap<String, IgnoredAny>>> {
-        self.get("privileges", &["access", "permissions"], path.map(|path| ("path", path)).as_slice()).await
+    /// The token's privileges on a path, those that it inherits included.
+    pub async fn privileges(&self, path: &str) -> Result<BTreeSet<String>> {
+        let by_path: BTreeMap<String, BTreeMap<String, IgnoredAny>> =
+            self.get("privileges", &["access", "permissions"], &[("path", path)]).await?;
+        Ok(by_path.into_values().flat_map(BTreeMap::into_keys).collect())
+    }
+
+    /// The major version of the node that answers.
+    pub async fn version(&self) -> Result<u8> {
+        #[derive(Deserialize)]
+        struct Version {
+            release: String,
+        }
+        let Version { release } = self.get("version", &["version"], &[]).await?;
+        release.split('.').next().and_then(|major| major.parse().ok()).ok_or(Error::unknown("it names no version"))
     }
 }

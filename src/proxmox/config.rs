@@ -1,6 +1,7 @@
 //! A VM's config.
 
 use super::flag;
+use crate::api::containment::Network;
 use crate::model::properties::{Properties, family, is_on};
 use serde::Deserialize;
 use serde_json::Value;
@@ -66,10 +67,34 @@ impl Config {
 
     /// Those of its disks.
     pub fn storages(&self) -> Vec<String> {
-        let drives = self.options.iter().filter(|(key, _)| ["ide", "sata", "scsi", "virtio"].contains(&family(key)));
+        let buses = ["ide", "sata", "scsi", "virtio", "efidisk", "tpmstate"];
+        let drives = self.options.iter().filter(|(key, _)| buses.contains(&family(key)));
         let disks = drives.map(|(_, value)| Properties::of(value)).filter(|drive| drive.get("media") != Some("cdrom"));
         let storages = disks.filter_map(|disk| Some(disk.main("file")?.split_once(':')?.0.to_owned()));
         std::collections::BTreeSet::from_iter(storages).into_iter().collect()
+    }
+
+    /// The cluster's mappings that it uses, each as `KIND/NAME`.
+    pub fn mappings(&self) -> Vec<String> {
+        let mapping = |(key, value): (&String, &Value)| {
+            let option = Properties::of(value);
+            Some(match family(key) {
+                "cpu" => format!("cpu/{}", option.main("cputype")?.strip_prefix("custom-")?),
+                "hostpci" => format!("pci/{}", option.get("mapping")?),
+                "usb" => format!("usb/{}", option.get("mapping")?),
+                "virtiofs" => format!("dir/{}", option.main("dirid")?),
+                _ => return None,
+            })
+        };
+        self.options.iter().filter_map(mapping).collect()
+    }
+
+    /// Where its cards are plugged in.
+    pub fn networks(&self) -> Vec<Network> {
+        let network = |(_, card): (&str, Properties)| {
+            Some(Network { bridge: card.get("bridge")?.into(), vlan: card.get("tag").and_then(|tag| tag.parse().ok()) })
+        };
+        self.card_options().filter_map(network).collect()
     }
 
     pub fn has_display(&self) -> bool {

@@ -1,12 +1,15 @@
 //! Where Proxmox is and how to log in, as a Secret's keys give it.
 
+use crate::wire::tls;
 use reqwest::header::{AUTHORIZATION, HeaderMap, HeaderValue};
 use reqwest::{ClientBuilder, Url};
+use rustls::pki_types::{CertificateDer, pem::PemObject};
 
 /// Deliberately not `Debug`.
 #[derive(PartialEq)]
 pub struct Credentials {
     pub(super) urls: Vec<Url>,
+    pub(super) token_id: String,
     authorization: HeaderValue,
     ca: Option<String>,
     insecure: bool,
@@ -38,6 +41,7 @@ impl Credentials {
         let urls = urls.split(|c: char| c == ',' || c.is_whitespace()).filter(|url| !url.is_empty());
         Ok(Self {
             urls: urls.map(api_root).collect::<Result<_, _>>()?,
+            token_id: id,
             authorization,
             ca: optional("ca.crt"),
             insecure,
@@ -49,7 +53,11 @@ impl Credentials {
         match &self.ca {
             _ if self.insecure => Ok(builder.tls_danger_accept_invalid_certs(true)),
             None => Ok(builder),
-            Some(pem) => match super::tls::trusting(pem) {
+            Some(pem) => match CertificateDer::pem_slice_iter(pem.as_bytes())
+                .collect::<Result<_, _>>()
+                .ok()
+                .and_then(tls::trusting)
+            {
                 Some(tls) => Ok(builder.tls_backend_preconfigured(tls)),
                 None => Err("`ca.crt` holds no PEM certificate; copy /etc/pve/pve-root-ca.pem into it".into()),
             },

@@ -1,10 +1,16 @@
 //! A VM's VNC display. Its ticket and its password go no further than this file.
 
 use super::qemu::Vm;
-use super::{Call, Client, Error, Result, number};
+use super::{Call, Cause, Client, Error, Result, number};
 use crate::wire::{rfb, websocket};
 use reqwest::Method;
 use serde::Deserialize;
+use std::io::ErrorKind;
+use tokio::sync::Mutex;
+
+/// A VM has one password at a time, so logins to it take turns, whichever client makes them.
+static LOGINS: [Mutex<()>; 256] = [const { Mutex::const_new(()) }; 256];
+const SPOILT: &str = "others keep opening this VM's screen, and each spoils the ticket before; try again";
 
 #[derive(Deserialize)]
 struct Proxy {
@@ -15,16 +21,24 @@ struct Proxy {
 }
 
 impl Client {
-    /// A session that has been logged in to. A VM has one password at a time, so of two calls at once, one may fail.
+    /// A session that has been logged in to. It fails as `Busy` if another process has asked for one meanwhile.
     pub async fn display(&self, vm: &Vm) -> Result<websocket::Stream> {
+        let _turn = LOGINS[vm.vmid.unsigned_abs() as usize % LOGINS.len()].lock().await;
         let wanted = [("websocket", "1"), ("generate-password", "1")];
         let proxy: Proxy = self.on_vm("vncproxy", Method::POST, vm, &["vncproxy"], &wanted).await?;
         let path = ["nodes", &vm.node, "qemu", &vm.vmid.to_string(), "vncwebsocket"];
         let query = [("port", &*proxy.port.unwrap_or_default().to_string()), ("vncticket", &proxy.ticket)];
         let call = Call { name: "vncwebsocket", method: Method::GET, path: &path, parameters: &[] };
-        let response = self.send_as(&call, |request| request.query(&query).headers(websocket::offer())).await?;
+        let response = match self.send_as(&call, |request| request.query(&query).headers(websocket::offer())).await {
+            // The token has only just been accepted, so it is the ticket that is refused.
+            Err(error) if error.is(Cause::BadToken) => return Err(Error::contended(SPOILT)),
+            response => response?,
+        };
         let mut stream = websocket::client(response.upgrade().await.map_err(Error::in_transit)?).await;
-        rfb::log_in(&mut stream, Some(&proxy.password)).await.map_err(Error::unknown)?;
-        Ok(stream)
+        match rfb::log_in(&mut stream, Some(&proxy.password)).await {
+            Ok(()) => Ok(stream),
+            Err(error) if error.kind() == ErrorKind::PermissionDenied => Err(Error::contended(SPOILT)),
+            Err(error) => Err(Error::unknown(error)),
+        }
     }
 }

@@ -41,6 +41,10 @@ impl Error {
         Self { fate, cause, message: format!("{cause:?}") }
     }
 
+    pub(super) fn contended(why: &str) -> Self {
+        Self { fate: Fate::Refused(500), cause: Cause::Busy, message: why.into() }
+    }
+
     pub(super) fn no_quorum() -> Self {
         Self { fate: Fate::Refused(500), cause: Cause::NoQuorum, message: "the Proxmox cluster has no quorum".into() }
     }
@@ -48,6 +52,21 @@ impl Error {
     pub(super) fn refused(status: u16, text: &str) -> Self {
         let message = format!("Proxmox answered {status}: {}", brief(text));
         Self { fate: Fate::Refused(status), cause: Cause::of_reply(status, text), message }
+    }
+
+    /// What a look beforehand has shown that a call would meet.
+    pub(super) fn foreseen(cause: Cause, message: String) -> Self {
+        Self { fate: Fate::NotSent, cause, message }
+    }
+
+    /// For a call that asks the agent to start a program or to open a file.
+    pub(super) fn or_garbled(self) -> Self {
+        if self.fate != Fate::Unknown || !self.message.ends_with("596 Broken pipe") {
+            return self;
+        }
+        let message = "the guest agent refused with an error that Proxmox cannot pass on (596 Broken pipe), \
+            most likely since the guest has no such program or file";
+        Self { fate: Fate::Refused(596), cause: Cause::Garbled, message: message.into() }
     }
 
     pub(super) fn of_task(verdict: &str) -> Self {

@@ -10,6 +10,11 @@ use serde::Deserialize;
 #[serde(default)]
 pub struct Bridge {
     pub iface: String,
+    /// `bridge`, `OVSBridge` or `vnet`.
+    #[serde(rename = "type")]
+    pub kind: String,
+    #[serde(deserialize_with = "flag")]
+    pub bridge_vlan_aware: bool,
     #[serde(alias = "ovs_ports")]
     pub bridge_ports: String,
     pub cidr: Option<String>,

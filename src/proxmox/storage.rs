@@ -1,6 +1,7 @@
 //! ISO images on a storage.
 
-use super::{Call, Client, DEADLINE, Error, Result, data};
+use super::{Call, Cause, Client, DEADLINE, Error, Result, data};
+use crate::model::privileges;
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
 use reqwest::header::{CONTENT_LENGTH, CONTENT_TYPE};
@@ -19,12 +20,42 @@ pub struct Image {
     pub sha256: String,
 }
 
+impl Image {
+    pub fn fits(&self, room: Option<u64>, storage: &str) -> Result<()> {
+        let full =
+            || Error::foreseen(Cause::StorageFull, format!("storage {storage} has no room for {} bytes", self.bytes));
+        room.is_none_or(|room| room >= self.bytes).then_some(()).ok_or_else(full)
+    }
+}
+
 pub fn volume(storage: &str, name: &str) -> String {
     format!("{storage}:iso/{name}")
 }
 
 impl Client {
-    /// Overwrites an image of the same name.
+    /// Whether a storage would take an image, and how many bytes it has free if it says. Proxmox keeps the body of an
+    /// upload that it refuses, and does not say when it is the token that it refuses.
+    pub async fn room_for_images(&self, node: &str, storage: &str) -> Result<Option<u64>> {
+        let path = format!("/storage/{storage}");
+        let held = self.privileges(&path).await?;
+        let lacking = Vec::from_iter(privileges::DISCS.privileges.iter().copied().filter(|name| !held.contains(*name)));
+        if !lacking.is_empty() {
+            let message = format!("the token lacks {} on {path}, or there is no such storage", lacking.join(", "));
+            return Err(Error::foreseen(Cause::Forbidden, message));
+        }
+        // A listing fails if the storage is missing, disabled or offline, but not if it takes no images.
+        self.images(node, storage).await?;
+        let storages = self.resources(&[("type", "storage")]).await?.storages;
+        let Some(row) = storages.iter().find(|row| row.node == node && row.storage == storage) else { return Ok(None) };
+        if !row.content.split(',').any(|content| content == "iso") {
+            let message = format!("storage {storage} does not have the content \"iso\"");
+            return Err(Error::foreseen(Cause::StorageUnsuitable, message));
+        }
+        let size = row.maxdisk.filter(|size| *size > 0);
+        Ok(size.zip(row.disk).map(|(size, used)| size.saturating_sub(used).try_into().unwrap_or_default()))
+    }
+
+    /// Overwrites an image of the same name. Ask for [room](Self::room_for_images) first.
     pub async fn upload_image(&self, node: &str, storage: &str, name: &str, image: &Image) -> Result<()> {
         // Proxmox parses the parts by position and by their exact spelling.
         let boundary = uuid::Uuid::new_v4().simple();

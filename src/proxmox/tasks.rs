@@ -22,19 +22,31 @@ impl Client {
 
     /// Waits for a destroy to succeed. Returns what it says of disks that it may have left.
     pub async fn finish_destroy(&self, upid: &str) -> Result<Option<String>> {
+        let verdict = self.verdict(upid).await?;
+        let log = self.log(upid).await;
+        // Some failures to free a disk are only logged, and the task ends in OK.
+        let is_warning = |line: &String| line.starts_with("WARN") || line.contains("Could not remove");
+        let lines = [verdict].into_iter().chain(log);
+        let warnings: Vec<String> = lines.filter(is_warning).collect();
+        Ok((!warnings.is_empty()).then(|| brief(&warnings.join("; "))))
+    }
+
+    /// It is empty if it cannot be read, since the task's verdict stands without it.
+    async fn log(&self, upid: &str) -> Vec<String> {
         #[derive(Deserialize)]
         struct Line {
             t: String,
         }
-        let verdict = self.verdict(upid).await?;
-        // The verdict stands even if the log cannot be read.
         let path = ["nodes", node_of(upid), "tasks", upid, "log"];
         let log = self.get::<Vec<Line>>("task", &path, &[("limit", "500")]).await.unwrap_or_default();
-        // Some failures to free a disk are only logged, and the task ends in OK.
-        let is_warning = |line: &String| line.starts_with("WARN") || line.contains("Could not remove");
-        let lines = [verdict].into_iter().chain(log.into_iter().map(|line| line.t));
-        let warnings: Vec<String> = lines.filter(is_warning).collect();
-        Ok((!warnings.is_empty()).then(|| brief(&warnings.join("; "))))
+        log.into_iter().map(|line| line.t).collect()
+    }
+
+    /// Where QEMU fails, the verdict has only its exit code, and the log has what it printed.
+    async fn failure(&self, upid: &str, verdict: &str) -> Error {
+        let mut lines = if verdict.contains("QEMU exited") { self.log(upid).await } else { Vec::new() };
+        lines.retain(|line| !line.starts_with("TASK ERROR"));
+        Error::of_task(&[&[verdict.into()], &lines[..]].concat().join(": "))
     }
 
     async fn verdict(&self, upid: &str) -> Result<String> {
@@ -47,7 +59,7 @@ impl Client {
             let status: Status = self.get("task", &["nodes", node_of(upid), "tasks", upid, "status"], &[]).await?;
             if let Some(verdict) = status.exitstatus {
                 let succeeded = verdict == "OK" || verdict.starts_with("WARNINGS");
-                return if succeeded { Ok(verdict) } else { Err(Error::of_task(&verdict)) };
+                return if succeeded { Ok(verdict) } else { Err(self.failure(upid, &verdict).await) };
             }
             tokio::time::sleep(POLL.pause(started.elapsed())).await;
         }

@@ -51,6 +51,12 @@ impl Catalogue {
         self.0.one(sql!(inherited, namespace, sha256)).await
     }
 
+    /// Whether all of a file has been stored.
+    pub async fn has(&self, namespace: &str, sha256: &str) -> Result<bool> {
+        let has = "SELECT to_json(EXISTS (SELECT FROM sandpool.files WHERE namespace = $1 AND sha256 = $2 AND bytes IS NOT NULL))";
+        self.0.one(sql!(has, namespace, sha256)).await
+    }
+
     pub async fn forget(&self, namespace: &str, sha256: &str) -> Result<()> {
         let forget = "DELETE FROM sandpool.files WHERE namespace = $1 AND sha256 = $2";
         self.0.all::<()>(sql!(forget, namespace, sha256)).await.map(drop)

@@ -31,6 +31,22 @@ pub struct Holder {
     pub heartbeat: Option<String>,
 }
 
+#[derive(Deserialize)]
+pub struct Pulse {
+    pub is_read_only: bool,
+    /// Since a leader last advanced the clock.
+    pub silent_seconds: f64,
+}
+
+impl super::Reader {
+    pub async fn pulse(&self) -> Result<Pulse> {
+        let pulse = "
+            SELECT json_build_object('is_read_only', current_setting('transaction_read_only')::boolean,
+                'silent_seconds', coalesce(extract(epoch FROM now() - seen_at), 0)) FROM sandpool.installation";
+        self.one(sql!(pulse)).await
+    }
+}
+
 impl Leader {
     /// Advances the clock by which leases go stale, and returns the pools that have a lease to reap or to heartbeat.
     /// The time since the last tick counts as an outage if the caller says so, or if it is longer than `longest_gap`.

@@ -50,6 +50,8 @@ pub struct Slot {
     pub vm_task: Option<String>,
     pub vm_started_at: Option<Timestamp>,
     pub vm_ready: Option<Ready>,
+    /// When the last VM on this vmid had stopped.
+    pub resting_since: Option<Timestamp>,
     pub problem: Option<Obstacle>,
     pub problem_message: Option<String>,
     /// The holder, if the lease is the controller's.
@@ -279,8 +281,8 @@ impl Leader {
         Ok(true)
     }
 
-    /// Proxmox has confirmed that nothing is on the vmid.
-    pub async fn vacate(&self, slot: &Slot, warning: Option<&str>) -> Result<()> {
+    /// Proxmox has confirmed that nothing is on the vmid. Its VM has been stopped for at least `rested`.
+    pub async fn vacate(&self, slot: &Slot, warning: Option<&str>, rested: Duration) -> Result<()> {
         let vacate = "
             WITH was AS (
                 SELECT vmid, lease_id FROM public.vm_pool_leases
@@ -290,10 +292,12 @@ impl Leader {
                 FROM was WHERE h.lease_id = was.lease_id)
             UPDATE public.vm_pool_leases l SET vm_state = 'absent', lease_id = NULL, vm_token = NULL, vm_template = NULL,
                 vm_revision = NULL, vm_memory = NULL, vm_created_at = NULL, vm_cloned_at = NULL, vm_clone_open = false, vm_task = NULL,
-                vm_started_at = NULL, vm_ready = NULL, problem = NULL, problem_message = NULL
+                vm_started_at = NULL, vm_ready = NULL, problem = NULL, problem_message = NULL,
+                resting_since = now() - $4 * interval '1 second'
             FROM was WHERE l.vmid = was.vmid RETURNING to_json(array(SELECT id FROM sandpool.discs d WHERE d.lease_id = was.lease_id))";
-        if let Some(discs) =
-            self.first::<Vec<Uuid>>(sql!(vacate, slot.vmid, slot.vm_token, warning.map(storable))).await?
+        if let Some(discs) = self
+            .first::<Vec<Uuid>>(sql!(vacate, slot.vmid, slot.vm_token, warning.map(storable), rested.as_secs_f64()))
+            .await?
         {
             self.tell(discs.into_iter().map(Change::DiscSpent).chain([Change::SlotEmptied(slot.pool.uid)]));
         }

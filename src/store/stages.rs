@@ -275,6 +275,7 @@ impl Leader {
         node: &str,
         window: Option<i32>,
         heartbeat: Option<&str>,
+        addresses: Option<&[(String, String)]>,
     ) -> Result<Rows> {
         let hand_over = then_observe!(
             "stage AS (SELECT id FROM sandpool.stages WHERE id = $2 AND lease_id = $3 AND state = 'granted' FOR UPDATE),
@@ -287,11 +288,12 @@ impl Leader {
                 WHERE id = $8 AND status <> 'running' AND EXISTS (SELECT FROM lease)
                 AND (SELECT own_row FROM sandpool.analyses WHERE id = $8)),",
             "UPDATE sandpool.stages SET state = 'running', handed_over_at = now(), node = $5, stale_seconds = $6, heartbeat = $7,
-                addresses = vm_ready -> 'addresses', provisioning = vm_ready -> 'provisioning', message = NULL
+                addresses = coalesce($9, vm_ready -> 'addresses'), provisioning = vm_ready -> 'provisioning', message = NULL
             FROM lease WHERE id = $2"
         );
         let StageRow { job_uid, id, lease_id, vmid, analysis_id, .. } = row;
-        self.one(sql!(hand_over, job_uid, id, lease_id, vmid, node, window, heartbeat.map(storable), analysis_id)).await
+        let (heartbeat, addresses) = (heartbeat.map(storable), addresses.map(Json));
+        self.one(sql!(hand_over, job_uid, id, lease_id, vmid, node, window, heartbeat, analysis_id, addresses)).await
     }
 
     /// Until this, the controller heartbeats the lease and nobody reaps it.

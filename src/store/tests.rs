@@ -76,7 +76,7 @@ impl Rig {
     async fn hand_over(&self, row: &StageRow) -> (Slot, StageRow) {
         let slot = self.grant(Some(row), true).await;
         assert!(self.store.mark_ready(&slot, "pve1", &Ready::default()).await.unwrap().settled);
-        (slot, self.store.hand_over(&self.row(row).await, "pve1", None, None).await.unwrap().remove(0))
+        (slot, self.store.hand_over(&self.row(row).await, "pve1", None, None, None).await.unwrap().remove(0))
     }
 
     async fn state(&self, slot: &Slot) -> VmState {
@@ -99,7 +99,7 @@ async fn a_stage_goes_from_the_queue_to_history_and_each_step_is_announced() {
     let ended = rig.store.end_stage(&running, &ending, true).await.unwrap().remove(0);
     assert!(ended.closed_at.is_some() && ended.lease.is_none() && ended.reason == Some(Failure::StageTimeout));
     assert_eq!(rig.state(&slot).await, VmState::Dirty);
-    rig.store.vacate(&slot, None).await.unwrap();
+    rig.store.vacate(&slot, None, Duration::ZERO).await.unwrap();
     assert_eq!(rig.told(), "Queued Granted VmChanged LeaseEnded SlotEmptied");
 }
 
@@ -114,7 +114,7 @@ async fn an_outdated_observation_changes_nothing() {
     assert!(!rig.discard(&earlier_vm, Discard::default()).await);
     assert!(!rig.discard(&slot, Discard { unused_only: true, ..Discard::default() }).await);
     assert!(!rig.store.retire_spare(&slot).await.unwrap());
-    rig.store.vacate(&slot, None).await.unwrap();
+    rig.store.vacate(&slot, None, Duration::ZERO).await.unwrap();
     assert!(rig.store.intend_command(&running, None).await.unwrap());
     assert!(!rig.store.intend_command(&running, None).await.unwrap());
     assert!(rig.store.settle_command(&running, 0, None).await.unwrap()[0].command_sent, "news of an earlier try");

@@ -28,6 +28,16 @@ pub struct Explanation {
     /// What there is to say of holds, consoles and its time to live.
     pub remarks: Vec<String>,
     pub advice: String,
+    /// Why all this may be out of date.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub stale: Option<String>,
+}
+
+impl Explanation {
+    pub fn marked_stale(self, why: Option<String>) -> Self {
+        let mend = "Nothing moves until that is mended. For a full check: sandpool doctor";
+        Self { advice: if why.is_some() { mend.into() } else { self.advice }, stale: why, ..self }
+    }
 }
 
 /// Kubernetes keeps creation times in whole seconds, so the jobs of one second share a span of places.
@@ -59,6 +69,7 @@ pub fn explain(job: &AnalysisJob, pools: Option<&[VmPool]>, jobs: Option<&[&Anal
         pool_message: pool.filter(|_| wait(job) == Some(Wait::PoolNotReady)).and_then(readiness),
         queue: jobs.filter(|_| is_in_line(job)).map(|jobs| place(job, jobs, share.is_some())),
         share,
+        stale: None,
     }
 }
 
@@ -194,6 +205,7 @@ fn while_waiting(wait: Wait, pool: &str) -> String {
         Wait::OutputsDelayed => {
             "Wait, or mend what the message names, and the job goes on. Releasing it would lose them."
         }
+        Wait::Retrying => "Mend what the message names, and the job goes on. For a full check: sandpool doctor",
         Wait::InvalidSpec => "Correct the spec as the message says.",
     };
     advice.replace("POOL", pool)

@@ -30,17 +30,24 @@ fn unusable(why: impl Into<String>) -> Error {
     Error::new(ErrorKind::InvalidData, why.into())
 }
 
+fn area(width: u16, height: u16) -> Result<usize> {
+    let pixels = Some(usize::from(width) * usize::from(height)).filter(|pixels| (1..=MOST_PIXELS).contains(pixels));
+    pixels.ok_or_else(|| unusable(format!("the screen is {width} by {height} pixels, and the limit is 4096 by 2304")))
+}
+
+/// What one rectangle of an update was.
+enum Rectangle {
+    Painted(usize),
+    NewSize(u16, u16),
+}
+
 impl<S: Stream> Screen<S> {
     /// On a server that has been logged in to. An error of the kind `InvalidData` would come again.
     pub async fn open(mut server: S) -> Result<Self> {
         let dialogue = async {
             server.write_u8(1).await?;
             let (width, height) = (server.read_u16().await?, server.read_u16().await?);
-            if !(1..=MOST_PIXELS).contains(&(usize::from(width) * usize::from(height))) {
-                return Err(unusable(format!(
-                    "the screen is {width} by {height} pixels, and the limit is 4096 by 2304"
-                )));
-            }
+            area(width, height)?;
             read::<16>(&mut server).await?;
             skip_text(&mut server).await?;
             let set_encodings = [[2, 0, 0, 2], RAW.to_be_bytes(), NEW_SIZE.to_be_bytes()].concat();
@@ -50,7 +57,7 @@ impl<S: Stream> Screen<S> {
         timeout(DEADLINE, dialogue).await?
     }
 
-    /// After an error, such as a change of size, the screen has to be opened anew.
+    /// After an error, such as a change of size in mid-picture, the screen has to be opened anew.
     pub async fn capture(&mut self) -> Result<Picture> {
         timeout(DEADLINE, self.receive()).await?
     }
@@ -58,15 +65,23 @@ impl<S: Stream> Screen<S> {
     async fn receive(&mut self) -> Result<Picture> {
         let Self { server, width, height } = self;
         server.write_all(&[[3, 0], [0, 0], [0, 0], width.to_be_bytes(), height.to_be_bytes()].concat()).await?;
-        let pixels = usize::from(*width) * usize::from(*height);
-        let (mut picture, mut painted) = (Picture { width: *width, height: *height, rgb: vec![0; pixels * 3] }, 0);
-        while painted < pixels {
+        let (mut picture, mut painted, mut was_resized) = (Picture::blank(*width, *height)?, 0, false);
+        while painted < picture.area() {
             match server.read_u8().await? {
                 0 => {
                     server.read_u8().await?;
                     for _ in 0..server.read_u16().await? {
-                        painted += picture.paint(server).await?;
-                        if painted > pixels * 2 {
+                        match picture.paint(server).await? {
+                            Rectangle::Painted(area) => painted += area,
+                            Rectangle::NewSize(across, down) if (across, down) == (*width, *height) => {}
+                            // QEMU greets with a width that is rounded up to 16, and corrects it before it answers.
+                            Rectangle::NewSize(across, down) if painted == 0 && !was_resized => {
+                                (picture, was_resized) = (Picture::blank(across, down)?, true);
+                                (*width, *height) = (across, down);
+                            }
+                            Rectangle::NewSize(..) => return Err(Error::other("the screen keeps changing its size")),
+                        }
+                        if painted > picture.area() * 2 {
                             return Err(unusable("the display sends more than was asked for"));
                         }
                     }
@@ -91,15 +106,21 @@ async fn skip_text(server: &mut impl Stream) -> Result<()> {
 }
 
 impl Picture {
-    /// Reads one rectangle, and returns its area.
-    async fn paint(&mut self, server: &mut impl Stream) -> Result<usize> {
-        let place = read::<8>(server).await?;
-        let [left, top, width, height] =
-            [0, 2, 4, 6].map(|at| usize::from(u16::from_be_bytes([place[at], place[at + 1]])));
+    fn blank(width: u16, height: u16) -> Result<Self> {
+        Ok(Self { width, height, rgb: vec![0; area(width, height)? * 3] })
+    }
+
+    fn area(&self) -> usize {
+        self.rgb.len() / 3
+    }
+
+    async fn paint(&mut self, server: &mut impl Stream) -> Result<Rectangle> {
+        let bytes = read::<8>(server).await?;
+        let place = [0, 2, 4, 6].map(|at| u16::from_be_bytes([bytes[at], bytes[at + 1]]));
+        let [left, top, width, height] = place.map(usize::from);
         match server.read_i32().await? {
             RAW if left + width <= self.width.into() && top + height <= self.height.into() => {}
-            NEW_SIZE if (width, height) == (self.width.into(), self.height.into()) => return Ok(0),
-            NEW_SIZE => return Err(Error::other("the screen keeps changing its size")),
+            NEW_SIZE => return Ok(Rectangle::NewSize(place[2], place[3])),
             _ => return Err(unusable("the display sent what was not asked for")),
         }
         let mut row = vec![0; width * 4];
@@ -110,7 +131,7 @@ impl Picture {
                 *target = [*red, *green, *blue];
             }
         }
-        Ok(width * height)
+        Ok(Rectangle::Painted(width * height))
     }
 
     /// Blocks. The same pixels give the same bytes.

@@ -217,7 +217,7 @@ fn import_reads_files_as_people_type_them_and_prints_no_secret() {
         assert!(code == 0 && stdout == clean && !stderr.contains("hunter2"), "{stdout}{stderr}");
         assert_contains(
             &stderr,
-            &["url='pve.lab'", "tokenId='root@pam!gnat'", "insecureSkipVerify=true", "must use SandGNAT's database"],
+            &["url='pve.lab'", "sandpool grants", "insecureSkipVerify=true", "must use SandGNAT's database"],
         );
     }
     assert_contains(

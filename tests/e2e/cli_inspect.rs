@@ -161,7 +161,9 @@ async fn doctor_finds_each_fault_and_names_its_cure() {
     prints(&stack, "doctor", 1, &["FAULT    CRDs", "install sandpool's chart"]).await;
     let w = World::on(stack, [pool("p", 9100, 9103)]).await;
     w.lease("ours", "p").await;
-    assert!(data(&w, "doctor -n sandpool").await.as_array().unwrap().iter().all(|finding| finding["verdict"] == "ok"));
+    let is_fine =
+        |finding: &Value| finding["verdict"] == "ok" || finding["message"].text().contains("destroy every VM");
+    assert!(data(&w, "doctor -n sandpool").await.as_array().unwrap().iter().all(is_fine));
     prints(&w, "doctor", 0, &["skipped  pool p: namespace \"default\" has no Secret", "namespace with -n"]).await;
 
     w.controller.kill();
@@ -171,8 +173,9 @@ async fn doctor_finds_each_fault_and_names_its_cure() {
     });
     let faults = [
         "FAULT    webhook",
-        "lacks VM.PowerMgmt on /vms, SDN.Use under /sdn",
-        "grant Sys.Audit on /nodes",
+        "needs VM.PowerMgmt on /vms",
+        "needs SDN.Use on /sdn/zones/localnetwork/vmbr9",
+        "needs Sys.Audit on /nodes",
         "guests [9103]",
     ];
     prints(&w, "doctor -n sandpool", 1, &faults).await;

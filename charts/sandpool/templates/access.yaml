@@ -4,8 +4,6 @@ kind: Service
 metadata: {{- include "sandpool.namespaced" (list . "-access") | nindent 2 }}
 spec:
   selector: {{- include "sandpool.selector" (list . "controller") | nindent 4 }}
-  # A pod is not ready until it has seen the database, and an APIService that is down blocks the deletion of every namespace.
-  publishNotReadyAddresses: true
   ports:
     - {name: access, port: 8443, targetPort: access}
 ---

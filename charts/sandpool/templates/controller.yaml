@@ -1,4 +1,15 @@
 {{- $external := .Values.database.external }}
+{{- $ports := .Values.controller.ports }}
+{{- if ne (len (uniq (list 8080 (int $ports.webhook) (int $ports.access)))) 3 }}
+{{- fail "controller.ports.webhook and controller.ports.access must differ from each other, and from 8080" }}
+{{- end }}
+{{- $podSecurity := deepCopy .Values.podSecurityContext }}
+{{- $lowest := min $ports.webhook $ports.access }}
+{{- if lt $lowest 1024 }}
+{{- /* This lets a user that is not root listen there, and Pod Security allows it. */}}
+{{- $sysctl := dict "name" "net.ipv4.ip_unprivileged_port_start" "value" (toString $lowest) }}
+{{- $_ := set $podSecurity "sysctls" (append ($podSecurity.sysctls | default list) $sysctl) }}
+{{- end }}
 {{- $s3 := .Values.files.s3 }}
 {{- $volume := .Values.files.volume }}
 {{- $claim := $volume.existingClaim | default (and $volume.size (print (include "sandpool.name" .) "-files")) }}
@@ -27,7 +38,7 @@ spec:
       serviceAccountName: {{ include "sandpool.serviceAccount" . }}
       # Links to a Service named sandpool would be SANDPOOL_* variables.
       enableServiceLinks: false
-      securityContext: {{ toJson .Values.podSecurityContext }}
+      securityContext: {{ toJson $podSecurity }}
       {{- if not $external.secretName }}
       initContainers:
         - name: database-password
@@ -41,7 +52,7 @@ spec:
           env:
             - {name: SANDPOOL_NAMESPACE, value: {{ .Release.Namespace | quote }}}
             - {name: SANDPOOL_HTTP_ADDR, value: "{{ .Values.controller.listenAddress }}:8080"}
-            - {name: SANDPOOL_WEBHOOK_ADDR, value: "{{ .Values.controller.listenAddress }}:9443"}
+            - {name: SANDPOOL_WEBHOOK_ADDR, value: "{{ .Values.controller.listenAddress }}:{{ $ports.webhook }}"}
             - {name: SANDPOOL_WEBHOOK_CONFIGURATION, value: {{ include "sandpool.name" . | quote }}}
             - {name: SANDPOOL_LOG_FORMAT, value: {{ .Values.controller.logFormat }}}
             - {name: SANDPOOL_LOG_LEVEL, value: {{ .Values.controller.logLevel }}}
@@ -63,7 +74,7 @@ spec:
             - {name: PGSSLROOTCERT, value: /etc/sandpool/database/ca.crt}
             {{- end }}
             {{- if .Values.api.enabled }}
-            - {name: SANDPOOL_API_ADDR, value: "{{ .Values.controller.listenAddress }}:8443"}
+            - {name: SANDPOOL_API_ADDR, value: "{{ .Values.controller.listenAddress }}:{{ $ports.access }}"}
             - {name: SANDPOOL_API_SERVICE, value: v1alpha1.access.sandpool.dev}
             {{- end }}
             {{- if .Values.certManager.enabled }}
@@ -90,8 +101,8 @@ spec:
             {{- end }}
           ports:
             - {name: http, containerPort: 8080}
-            - {name: webhook, containerPort: 9443}
-            - {name: access, containerPort: 8443}
+            - {name: webhook, containerPort: {{ $ports.webhook }}}
+            - {name: access, containerPort: {{ $ports.access }}}
           livenessProbe:
             httpGet: {path: /healthz, port: http}
             timeoutSeconds: 5

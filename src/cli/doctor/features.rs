@@ -14,43 +14,8 @@ use kube::api::ListParams;
 use serde::de::IgnoredAny;
 use std::collections::BTreeSet;
 
-pub struct Privilege {
-    pub feature: &'static str,
-    pub name: &'static str,
-    pub path: String,
-}
-
 fn disc_storage(spec: &VmPoolSpec) -> Option<&String> {
     spec.guest.as_ref()?.disc_storage.as_ref()
-}
-
-/// Those that the pool's features add. `clones` is the path under which its VMs are.
-pub fn privileges(spec: &VmPoolSpec, clones: &str, sources: &[Source]) -> Vec<Privilege> {
-    let mut needed = Vec::new();
-    let mut need = |feature, name, path: &str| needed.push(Privilege { feature, name, path: path.into() });
-    if let Some(storage) = disc_storage(spec) {
-        need("spec.guest.discStorage", "VM.Config.CDROM", clones);
-        for name in ["Datastore.AllocateTemplate", "Datastore.Allocate", "Datastore.Audit"] {
-            need("spec.guest.discStorage", name, &format!("/storage/{storage}"));
-        }
-    }
-    let reserve = spec.reserve.unwrap_or_default();
-    if reserve.memory_mib > 0 {
-        need("spec.reserve.memoryMiB", "Sys.Audit", "/nodes");
-    }
-    for storage in
-        BTreeSet::from_iter(sources.iter().flat_map(|source| &source.storages).filter(|_| reserve.storage_percent > 0))
-    {
-        need("spec.reserve.storagePercent", "Datastore.Audit", &format!("/storage/{storage}"));
-    }
-    if spec.holds.is_some() {
-        need("spec.holds", "VM.Config.Network", clones);
-        need("spec.holds", "VM.Console", clones);
-    }
-    if spec.isolation.as_ref().is_some_and(|isolation| isolation.firewall) {
-        need("spec.isolation.firewall", "Sys.Audit", "/");
-    }
-    needed
 }
 
 /// Returns whether files can be used.
@@ -58,7 +23,10 @@ pub async fn check_access(access: &Access, pools: &[VmPool], findings: &mut Find
     let is_needed = pools.iter().any(|pool| disc_storage(&pool.spec).is_some());
     let nothing = [(); 0];
     match access.ask::<IgnoredAny>(Method::GET, "", &nothing).await {
-        Ok(_) => findings.add("ok", "access API", "answers"),
+        Ok(_) => {
+            findings.add("ok", "access API", "answers");
+            access.staleness().await.into_iter().for_each(|why| findings.add("fault", "controller", why));
+        }
         Err(error) if code(&error) == Some(404) && !is_needed => return false,
         Err(error) => {
             let cure = "see kubectl describe apiservice v1alpha1.access.sandpool.dev";
@@ -103,7 +71,7 @@ pub async fn check_disc_storage(
 ) {
     let Some(storage) = disc_storage(&pool.spec) else { return };
     for Source { node, .. } in sources {
-        match client.images(node, storage).await {
+        match async { client.room_for_images(node, storage).await.and(client.images(node, storage).await) }.await {
             Err(error) => findings.add(
                 "fault",
                 subject,
@@ -136,15 +104,20 @@ pub async fn check_isolation(
             }
         };
         for name in BTreeSet::from_iter(isolation.networks.iter().map(|network| &network.bridge)) {
-            let (verdict, finding) = judge_bridge(bridges.iter().find(|bridge| bridge.iface == *name));
+            let is_tagged = isolation.networks.iter().any(|network| network.bridge == *name && network.vlan.is_some());
+            let (verdict, finding) = judge_bridge(bridges.iter().find(|bridge| bridge.iface == *name), is_tagged);
             findings.add(verdict, subject, format!("bridge {name} on {node} {finding}"));
         }
     }
 }
 
-fn judge_bridge(bridge: Option<&Bridge>) -> (&'static str, String) {
+fn judge_bridge(bridge: Option<&Bridge>, is_tagged: bool) -> (&'static str, String) {
     let Some(bridge) = bridge else { return ("warning", "does not exist, or the token lacks SDN.Use on it".into()) };
     let ports = Some(bridge.bridge_ports.trim()).filter(|ports| !["", "none"].contains(ports));
+    if is_tagged && bridge.kind == "bridge" && !bridge.bridge_vlan_aware && ports.is_none() {
+        let cure = "add bridge-vlan-aware yes to it, or take the tag from the template and from spec.isolation";
+        return ("fault", format!("has no port and is not VLAN-aware, so no VM with a tag can start on it; {cure}"));
+    }
     let uplink = ports.map(|ports| format!("has the uplink {ports}, so guests reach whatever that does"));
     let address = bridge
         .cidr

@@ -167,8 +167,16 @@ impl Leased<'_> {
                 let limit = self.pool.recipe.ready_timeout_seconds;
                 self.turn.end(&ending(format!("the guest agent has not answered for {limit} seconds"))).await
             }
+            Reaction::Retry(error, ending) if error.is(Cause::Garbled) && self.keeps_refusing() => {
+                self.turn.end(&ending(error.to_string())).await
+            }
             Reaction::Retry(error, _) => Err(error.into()),
         }
+    }
+
+    /// The script may be running, so one refusal is not enough to give it up.
+    fn keeps_refusing(&self) -> bool {
+        self.turn.jobs.commands.silence(self.turn.lease_id()) >= seconds(10)
     }
 
     /// Whether the agent has been silent for longer than a guest may take to boot. A paused guest is excused.

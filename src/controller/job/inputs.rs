@@ -13,7 +13,7 @@ use crate::model::reasons::{Class, Wait};
 use crate::objects;
 use crate::proxmox::config::EMPTY_DRIVE;
 use crate::proxmox::storage::{Image, volume};
-use crate::proxmox::{self, Cause};
+use crate::proxmox::{self, Cause, Fate};
 use crate::runtime::queue::Next;
 use crate::store::files::Disc;
 use crate::store::slots::Discard;
@@ -45,15 +45,29 @@ impl Turn<'_> {
     pub(super) async fn make_disc(self, stage: &Stage) -> Result<Then> {
         let (leased, jobs) = (self.leased().await?, self.jobs);
         let (pool, node) = (leased.pool, &leased.lease.node);
+        let (client, storage) = (&leased.connection.client, pool.recipe.disc_storage.clone().unwrap_or_default());
         let _turn = jobs.fleet.budget.upload(node).await;
+        let room = match client.room_for_images(node, &storage).await {
+            Ok(room) => room,
+            Err(error) => return leased.held_up(Step::Upload, error).await,
+        };
         let image = match burn(&jobs.library, &self.row.namespace, self.inputs(stage)).await {
             Ok(image) => image,
             Err(unmade) => return leased.discard(&self.without_disc(unmade).await?).await,
         };
-        let storage = pool.recipe.disc_storage.clone().unwrap_or_default();
+        if let Err(error) = image.fits(room, &storage) {
+            return leased.held_up(Step::Upload, error).await;
+        }
         let disc = Disc { id: Uuid::new_v4(), node: node.clone(), storage };
         jobs.store.intend_disc(&disc, pool, leased.lease.vmid, self.lease_id()).await?;
-        match leased.connection.client.upload_image(node, &disc.storage, &jobs.fleet.disc_name(disc.id), &image).await {
+        let uploaded = match client.upload_image(node, &disc.storage, &jobs.fleet.disc_name(disc.id), &image).await {
+            // The privilege may have gone since the look above.
+            Err(error) if error.fate == Fate::Refused(400) => {
+                client.room_for_images(node, &disc.storage).await.and(Err(error))
+            }
+            uploaded => uploaded,
+        };
+        match uploaded {
             Ok(()) => jobs.fleet.health.worked(pool.uid, Step::Upload, node),
             Err(error) if error.class() == Class::Definite => {
                 return leased.discard(&Discard::spending(format!("cannot upload its disc: {error}"))).await;

@@ -65,6 +65,11 @@ impl<'a> Turn<'a> {
                 instead => return Ok(instead),
             }
         }
+        let addresses = match leased.addresses_now().await {
+            Ok(Ok(addresses)) => addresses,
+            Ok(Err(why)) => return leased.discard(&why).await,
+            Err(error) => return leased.held_up(Step::HandOver, error).await,
+        };
         if self.is_called_off() {
             return Ok(Then::Next(Next::Again));
         }
@@ -72,7 +77,7 @@ impl<'a> Turn<'a> {
         jobs.fleet.health.worked(pool.uid, Step::HandOver, node);
         let window =
             stage.worker.as_ref().map(|_| stage.stale_lease_seconds.unwrap_or(i32::MAX).min(pool.stale_seconds));
-        let rows = jobs.store.hand_over(row, &vm.node, window, job.annotation(HEARTBEAT)).await?;
+        let rows = jobs.store.hand_over(row, &vm.node, window, job.annotation(HEARTBEAT), addresses.as_deref()).await?;
         if rows.last().is_some_and(|row| row.state == State::Running) {
             tracing::debug!(stage = row.name, vmid = vm.vmid, "handed over");
             jobs.metrics.waited(&row.pool, between(row.queued_at, row.now) + began.elapsed());
@@ -140,15 +145,42 @@ impl Leased<'_> {
         })
     }
 
-    async fn ping(&self, vm: &Vm) -> proxmox::Result<()> {
+    /// A guest's addresses can change after it became ready. `None` if those that it had then are as good as new.
+    async fn addresses_now(&self) -> proxmox::Result<Result<Option<Vec<(String, String)>>, Discard>> {
+        let candidate = fitness::Candidate { row: self.turn.row, lease: self.lease, pool: self.pool };
+        if !self.pool.recipe.wait_for_address || !(candidate.needs_ping() || self.turn.row.disc.is_some()) {
+            return Ok(Ok(None));
+        }
+        let own = match self.find().await? {
+            Ok(own) => own,
+            Err(why) => return Ok(Err(why)),
+        };
+        let cards = own.config.cards();
+        let answer = self.ask_agent(&candidate, &own.vm, || self.connection.client.addresses(&own.vm, &cards)).await?;
+        Ok(answer.and_then(|addresses| match addresses.is_empty() {
+            true => Err(candidate.unfit("no longer has an address")),
+            false => Ok(Some(addresses)),
+        }))
+    }
+
+    async fn ask_agent<T, F: Future<Output = proxmox::Result<T>>>(
+        &self,
+        candidate: &fitness::Candidate<'_>,
+        vm: &Vm,
+        call: impl Fn() -> F,
+    ) -> proxmox::Result<Result<T, Discard>> {
         let mut tries = 1;
         loop {
             let _turn = self.turn.jobs.fleet.budget.call(&vm.node).await;
-            match self.connection.client.ping(vm).await {
+            match call().await {
                 Err(error) if matches!(error.cause, Cause::AgentSilent | Cause::AgentTimeout) && tries < PINGS => {
                     tries += 1
                 }
-                answer => return answer,
+                Err(error) if error.is(Cause::NotRunning) => return Ok(Err(candidate.stopped())),
+                Err(error) if error.fate == Fate::Refused(500) => {
+                    return Ok(Err(candidate.unfit("has an agent that no longer answers")));
+                }
+                answer => return answer.map(Ok),
             }
         }
     }
@@ -175,14 +207,10 @@ impl Leased<'_> {
             Ok(own) => own,
             Err(why) => return Ok(Err(why)),
         };
-        if candidate.needs_ping() {
-            match self.ping(&own.vm).await {
-                Err(error) if error.is(Cause::NotRunning) => return Ok(Err(candidate.stopped())),
-                Err(error) if error.fate == Fate::Refused(500) => {
-                    return Ok(Err(candidate.unfit("has an agent that no longer answers")));
-                }
-                answer => answer?,
-            }
+        if candidate.needs_ping()
+            && let Err(why) = self.ask_agent(candidate, &own.vm, || client.ping(&own.vm)).await?
+        {
+            return Ok(Err(why));
         }
         self.stamp(&own, Marker { job: Some(self.stamp_text()), ..own.marker.clone() }).await?;
         lock(stamped).insert(self.turn.lease_id());

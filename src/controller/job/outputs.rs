@@ -64,7 +64,7 @@ impl From<Unfit> for Setback {
             Unfit::Failed(_) => Self::Missing(why),
             Unfit::Late => Self::Guest(why),
             Unfit::Proxmox(error) => match error.cause {
-                Cause::Guest | Cause::NotRunning | Cause::AgentNotConfigured => Self::Missing(why),
+                Cause::Guest | Cause::Garbled | Cause::NotRunning | Cause::AgentNotConfigured => Self::Missing(why),
                 _ if error.may_be_the_guests() => Self::Guest(why),
                 _ => Self::Outage(why),
             },

@@ -17,8 +17,14 @@ use std::time::Duration;
 /// How long a stage that has just been queued may go without a status, since it is likely to be granted at once.
 const GRACE: Duration = Duration::from_secs(1);
 
-/// `limit` is what the scheduler has found to hold up the last row's pool. `None` if there is nothing to say yet.
-pub fn status(job: &AnalysisJob, rows: &[StageRow], limit: Option<Limit>) -> Option<AnalysisJobStatus> {
+/// `limit` is what the scheduler has found to hold up the last row's pool, and `setback` what the job's own next step
+/// keeps failing of. `None` if there is nothing to say yet.
+pub fn status(
+    job: &AnalysisJob,
+    rows: &[StageRow],
+    limit: Option<Limit>,
+    setback: Option<String>,
+) -> Option<AnalysisJobStatus> {
     let previous = job.status.clone().unwrap_or_default();
     let observed_generation = job.metadata.generation.unwrap_or_default();
     let ttl_message = gitops::ttl_objection(job);
@@ -36,7 +42,12 @@ pub fn status(job: &AnalysisJob, rows: &[StageRow], limit: Option<Limit>) -> Opt
     let shown = previous.reason.as_deref().and_then(Wait::named);
     let shown = shown.filter(|wait| matches!(wait, Wait::PoolExhausted | Wait::NodesFull | Wait::StorageFull));
     let shortage = limit.map(Limit::wait).or(shown).unwrap_or(Wait::PoolBusy);
-    let (phase, reason, message) = progress(row, shortage);
+    let (phase, reason, message) = match (progress(row, shortage), setback) {
+        ((phase @ (Phase::Provisioning | Phase::Running), None, _), Some(why)) => {
+            (phase, Some(Wait::Retrying.name().into()), Some(format!("{}: {why}", in_words(row, Wait::Retrying))))
+        }
+        (progress, _) => progress,
+    };
     let finished = row.closed_at.is_some();
     let stages = job.spec.stages.iter().enumerate().map(|(position, stage)| {
         let known = previous.stages.get(position).filter(|shown| shown.start_time.is_some());
@@ -216,6 +227,7 @@ fn in_words(row: &StageRow, wait: Wait) -> String {
                 row.message.as_deref().unwrap_or_default()
             )
         }
+        Wait::Retrying => "its next step keeps failing, and is tried again".into(),
         Wait::InvalidSpec => row.refusal.clone().unwrap_or_default(),
     }
 }

@@ -6,7 +6,9 @@ use crate::fleet::Fleet;
 use crate::fleet::connections::{Connection, Unusable};
 use crate::fleet::ownership::{Found, inspect};
 use crate::fleet::survey::{self, Fault, Inputs, Survey};
+use crate::kubernetes::lacks_right;
 use crate::model::reasons::{Notice, Obstacle, PoolFault};
+use crate::proxmox::Client;
 use crate::proxmox::cluster::Inventory;
 use crate::runtime::objects::Objects;
 use crate::runtime::queue::{Lane, Next};
@@ -20,6 +22,7 @@ use anyhow::Result;
 use kube::ResourceExt;
 use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
 use uuid::Uuid;
 
 pub struct Surveyor {
@@ -28,6 +31,7 @@ pub struct Surveyor {
     pub objects: Arc<Objects>,
     pub wakeups: Arc<Wakeups>,
     pub reporter: Reporter,
+    pub resync: Duration,
     pub results: Mutex<HashMap<Uuid, (Inputs, Survey)>>,
 }
 
@@ -50,7 +54,15 @@ impl Surveyor {
         let Ok(pool) = &object.0 else { return Ok(Next::Idle) };
         tracing::Span::current().record("pool", pool.name_any());
         let inputs = Inputs::of(&pool.spec);
-        let (survey, seen) = match self.fleet.connections.reload(&inputs.secret).await {
+        // A spec that has just changed may rest on a change in Proxmox that is just as new.
+        let is_routine = lock(&self.results).get(&uid).is_some_and(|(known, _)| *known == inputs);
+        let now = Instant::now();
+        let since = now.checked_sub(self.resync / 2).filter(|_| is_routine).unwrap_or(now);
+        let (survey, seen) = match self.fleet.connections.get_since(&inputs.secret, since).await {
+            Err(Unusable::Unread(error)) if lacks_right(&error) => {
+                let message = format!("the controller may not read the Secret ({error}); grant its account that");
+                (Fault::new(PoolFault::SecretInvalid, message).into(), None)
+            }
             Err(error @ Unusable::Unread(_)) => return Err(error.into()),
             Err(error @ Unusable::Missing { .. }) => {
                 (Fault::new(PoolFault::SecretMissing, error.to_string()).into(), None)
@@ -59,8 +71,8 @@ impl Surveyor {
                 (Fault::new(PoolFault::SecretInvalid, error.to_string()).into(), None)
             }
             Ok(connection) => {
-                let (survey, inventory) = survey::survey(&connection.client, &inputs).await;
-                (survey, inventory.map(|inventory| (connection, Arc::new(inventory))))
+                let (survey, inventory) = survey::survey(&connection.client, &inputs, since).await;
+                (survey, inventory.map(|inventory| (connection, inventory)))
             }
         };
         let surveyed = (inputs, survey);
@@ -71,6 +83,7 @@ impl Surveyor {
             connection.saw(inventory.clone());
             if let Some(stored) = self.store.pool(uid).await? {
                 self.sweep(&stored, &connection, &inventory).await?;
+                self.adopt_discs(&stored, &connection.client.sharing_since(since)).await?;
             }
         }
         let inputs_now = self.objects.pools.get(uid).and_then(|object| Some(Inputs::of(&object.0.as_ref().ok()?.spec)));
@@ -84,16 +97,15 @@ impl Surveyor {
         // The inventory does not show what a VM is connected to.
         let running = in_use.iter().filter(|slot| matches!(slot.vm_state, VmState::Starting | VmState::Ready));
         running.for_each(|slot| self.wakeups.suspect(slot.vmid));
-        self.adopt_strays(pool, connection, inventory).await?;
-        self.adopt_discs(pool, connection).await
+        self.adopt_strays(pool, connection, inventory).await
     }
 
     /// Finds the discs of ours that the database has forgotten, or whose upload came late.
-    async fn adopt_discs(&self, pool: &Pool, connection: &Connection) -> Result<()> {
+    async fn adopt_discs(&self, pool: &Pool, client: &Client) -> Result<()> {
         let Some(storage) = &pool.recipe.disc_storage else { return Ok(()) };
         for node in pool.recipe.sources.iter().map(|source| &source.node) {
             // An upload finds out what is wrong with the storage, and has the pool say so.
-            let names = connection.client.images(node, storage).await.unwrap_or_default();
+            let names = client.images(node, storage).await.unwrap_or_default();
             for id in names.iter().filter_map(|name| self.fleet.disc_id(name)) {
                 self.store.adopt_disc(&Disc { id, node: node.clone(), storage: storage.clone() }, pool).await?;
             }
@@ -176,8 +188,11 @@ mod tests {
             (Vec::new(), Some(guest("running", "a")), false, true),
         ] {
             let nodes = [("a".into(), Resource::default())].into();
-            let inventory =
-                Inventory { nodes, guests: guest.map(|guest| (1, guest)).into_iter().collect(), storages: Vec::new() };
+            let inventory = Inventory {
+                nodes,
+                guests: guest.map(|guest| (1, guest)).into_iter().collect(),
+                ..Inventory::default()
+            };
             assert_eq!(
                 !suspects(VmidRange { min: 1, max: 1 }, &in_use, &inventory, first).is_empty(),
                 doubted,

@@ -14,8 +14,10 @@ use std::time::Duration;
 
 impl Driver {
     pub(super) async fn boot(&self, slot: &Slot, suspect: bool) -> Result<Next> {
-        if slot.vm_started_at.is_none() && !plan::firewall_delay(slot).is_zero() {
-            return Ok(Next::After(plan::firewall_delay(slot)));
+        let delay = plan::start_delay(slot, self.timers);
+        if slot.vm_started_at.is_none() && !delay.is_zero() {
+            // A slot that was read before its clone does not know how much time has passed.
+            return Ok(if slot.cloned.is_some() { Next::Again } else { Next::After(delay) });
         }
         let connection = self.connection(slot).await?;
         let client = &connection.client;

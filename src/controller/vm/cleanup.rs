@@ -9,7 +9,7 @@ use crate::runtime::queue::Next;
 use crate::store::pools::Source;
 use crate::store::slots::Slot;
 use anyhow::Result;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use uuid::Uuid;
 
 /// Failures in a row after which a slot is named in its pool's status.
@@ -54,7 +54,7 @@ impl Driver {
         }
         match self.assess(client, slot).await? {
             Cleanup::Destroy(own) => return self.destroy(client, slot, &own).await,
-            Cleanup::Vacate => return self.vacate(slot, None).await,
+            Cleanup::Vacate => return self.vacate(slot, None, Duration::ZERO).await,
             Cleanup::Wait(pause) => return Ok(Next::After(pause)),
             Cleanup::Locked(lock) => return Err(StuckLock(stuck_lock(slot.vmid, &lock)).into()),
             Cleanup::Pause(own) => {
@@ -88,6 +88,7 @@ impl Driver {
 
     async fn destroy(&self, client: &Client, slot: &Slot, own: &Own) -> Result<Next> {
         client.finish(&client.stop(&own.vm).await?).await?;
+        let stopped_at = Instant::now();
 
         let permit = self.fleet.operations.of(&slot.pool).in_turn().await;
         let Cleanup::Destroy(own) = self.assess(client, slot).await? else { return Ok(Next::Again) };
@@ -105,7 +106,7 @@ impl Driver {
             self.metrics.destroy_warned(&slot.pool.name);
         }
         if client.is_free(slot.vmid).await? {
-            return self.vacate(slot, warnings.as_deref()).await;
+            return self.vacate(slot, warnings.as_deref(), stopped_at.elapsed()).await;
         }
         // The node that answers may not have heard yet.
         Ok(Next::After(Duration::from_millis(200)))
@@ -126,8 +127,8 @@ impl Driver {
         Ok(Next::Again)
     }
 
-    async fn vacate(&self, slot: &Slot, warnings: Option<&str>) -> Result<Next> {
-        self.store.vacate(slot, warnings).await?;
+    async fn vacate(&self, slot: &Slot, warnings: Option<&str>, rested: Duration) -> Result<Next> {
+        self.store.vacate(slot, warnings, rested).await?;
         Ok(Next::Idle)
     }
 }

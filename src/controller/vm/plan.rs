@@ -7,6 +7,7 @@ use crate::proxmox::config::{Config, EMPTY_DRIVE};
 use crate::proxmox::{self, Cause, Error, Fate};
 use crate::store::pools::Source;
 use crate::store::slots::{Discard, Slot, VmState};
+use jiff::Timestamp;
 use std::time::Duration;
 
 const BOOT_POLL: Poll = Poll { fraction: 8, millis: 100..=2000 };
@@ -18,6 +19,8 @@ pub struct Timers {
     pub resync: Duration,
     /// How long a clone whose reply was lost may take to appear.
     pub clone_settle: Duration,
+    /// From the stop of a vmid's last VM to the start of its next.
+    pub vmid_rest: Duration,
 }
 
 #[derive(Debug, PartialEq)]
@@ -141,11 +144,14 @@ pub fn before_start(slot: &Slot, config: &Config) -> Vec<(&'static str, &'static
     inherited_flags(config).into_iter().chain(drive).collect()
 }
 
-/// How long a new VM must still wait before it starts, or it would run without its firewall rules.
-pub fn firewall_delay(slot: &Slot) -> Duration {
+/// How long a new VM must still wait before it starts: for its firewall rules, and for Proxmox to be done with the
+/// vmid's last VM.
+pub fn start_delay(slot: &Slot, timers: Timers) -> Duration {
+    let since = |at: Option<Timestamp>| at.map(|at| between(at, slot.now));
     let has_rules = slot.pool.recipe.isolation.as_ref().is_some_and(|rule| rule.firewall);
-    let age = slot.vm_cloned_at.map(|at| between(at, slot.now)).unwrap_or_default();
-    if has_rules { FIREWALL_CYCLE.saturating_sub(age) } else { Duration::ZERO }
+    let for_rules = has_rules.then(|| FIREWALL_CYCLE.saturating_sub(since(slot.vm_cloned_at).unwrap_or_default()));
+    let for_rest = since(slot.resting_since).map(|rested| timers.vmid_rest.saturating_sub(rested));
+    for_rules.max(for_rest).unwrap_or_default()
 }
 
 /// `None` if the same VM is worth another try.

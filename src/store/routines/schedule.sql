@@ -65,7 +65,7 @@ BEGIN
                  AND vm_state IN ('cloning', 'starting', 'ready') AND NOT draining AND vm_revision = p.revision
                  AND NOT sandpool.is_paused(p.recipe, node)) AS spares,
                 (SELECT count(*) FROM (SELECT FROM public.vm_pool_leases WHERE pool_uid = p.uid AND status <> 'leased'
-                 AND NOT draining AND vm_state = 'absent' ORDER BY released_at NULLS FIRST, vmid LIMIT depth) first) AS empty
+                 AND NOT draining AND vm_state = 'absent' ORDER BY greatest(released_at, resting_since) NULLS FIRST, vmid LIMIT depth) first) AS empty
             FROM sandpool.pools p WHERE NOT deleting AND NOT paused AND not_ready IS NULL)
         SELECT json_build_object('lines', array(SELECT to_json(line) FROM line), 'placed', array(
             SELECT json_build_object('vmid', vmid, 'node', node, 'memory', vm_memory, 'used', status = 'leased' OR vm_state = 'dirty',
@@ -74,7 +74,7 @@ BEGIN
             AND EXISTS (SELECT FROM line WHERE empty > 0 AND (cardinality(heads) + warm > spares OR json_array_length(tenants -> 'next') > 0)))));
 END $$;
 
--- Locks the slot that has been empty longest, and returns it with the intent to clone. Its vmid is null if there is none.
+-- Locks the slot that has rested longest, and returns it with the intent to clone. Its vmid is null if there is none.
 CREATE OR REPLACE FUNCTION sandpool.slot_with_clone(target sandpool.pools, clone jsonb) RETURNS public.vm_pool_leases
 LANGUAGE plpgsql SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
@@ -82,8 +82,9 @@ DECLARE
 BEGIN
     SELECT * INTO slot FROM public.vm_pool_leases WHERE pool_uid = target.uid AND status <> 'leased' AND NOT draining
     AND vm_state = 'absent' AND vmid BETWEEN target.vmid_min AND target.vmid_max
-    ORDER BY released_at NULLS FIRST, vmid LIMIT 1 FOR UPDATE SKIP LOCKED;
+    ORDER BY greatest(released_at, resting_since) NULLS FIRST, vmid LIMIT 1 FOR UPDATE SKIP LOCKED;
     slot.node := clone #>> '{source,node}';
+    slot.resting_since := greatest(slot.released_at, slot.resting_since);
     slot.vm_state := 'cloning';
     slot.vm_token := (clone ->> 'token')::uuid;
     slot.vm_template := (clone #> '{source,template}')::integer;
@@ -104,7 +105,7 @@ BEGIN
         vm_clone_open = slot.vm_clone_open, vm_namespace = slot.vm_namespace, vm_started_at = slot.vm_started_at,
         status = slot.status, analysis_id = slot.analysis_id, guest_type = slot.guest_type, acquired_at = slot.acquired_at,
         heartbeat_at = slot.heartbeat_at, released_at = slot.released_at, lease_id = slot.lease_id, stage_id = slot.stage_id,
-        needs_agent = slot.needs_agent
+        needs_agent = slot.needs_agent, resting_since = slot.resting_since
     WHERE vmid = slot.vmid;
     RETURN json_build_object('slot', sandpool.slot(slot.vmid));
 END $$;

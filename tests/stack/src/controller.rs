@@ -58,7 +58,8 @@ impl Stack {
             .env("SANDPOOL_HTTP_ADDR", http.to_string())
             .env("SANDPOOL_WEBHOOK_ADDR", webhook.to_string())
             .env("SANDPOOL_RESYNC_SECONDS", "1")
-            .env("SANDPOOL_CLONE_SETTLE_SECONDS", "2");
+            .env("SANDPOOL_CLONE_SETTLE_SECONDS", "2")
+            .env("SANDPOOL_VMID_REST_SECONDS", "0");
         command
     }
 }

@@ -35,6 +35,7 @@ const API_SERVER: &[&str] = &[
     "--etcd-servers=unix://etcd:0",
     "--tls-cert-file=apiserver.crt",
     "--tls-private-key-file=apiserver.key",
+    "--client-ca-file=users-ca.crt",
     "--token-auth-file=tokens.csv",
     "--authorization-mode=RBAC",
     "--service-account-issuer=https://kubernetes.default.svc",
@@ -161,6 +162,9 @@ fn write_credentials(scratch: &Scratch, network: &Network, token: &str) -> anyho
         scratch.write(format!("{name}.crt"), &identity.certificate);
         scratch.write(format!("{name}.key"), &identity.key);
     }
+    let users = Identity::authority()?;
+    scratch.write("users-ca.crt", &users.certificate);
+    scratch.write("users-ca.key", &users.key);
     let signer = rcgen::KeyPair::generate()?;
     scratch.write("service-account.key", &signer.serialize_pem());
     scratch.write("service-account.pub", &signer.public_key_pem());
@@ -203,6 +207,11 @@ impl Stack {
     /// The settings of `kube`, for a client that is to differ from it.
     pub async fn client_config(&self) -> anyhow::Result<Config> {
         client_config(&self.kubeconfig).await
+    }
+
+    /// One of the API server's own files, such as `users-ca.key`, which signs users' certificates.
+    pub fn api_server_file(&self, name: &str) -> String {
+        self.kubernetes.home.dir.join(name).display().to_string()
     }
 
     /// Kills the API server. etcd keeps running.

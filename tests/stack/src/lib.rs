@@ -21,6 +21,7 @@ mod postgres;
 mod process;
 mod programs;
 pub mod proxmox;
+pub mod proxy;
 mod reuse;
 pub mod sandgnat;
 mod scratch;

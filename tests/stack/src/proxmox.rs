@@ -41,6 +41,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use anyhow::{Result, ensure};
 use axum_server::tls_rustls::RustlsConfig;
 
+pub use access::Grant;
 pub use discs::Disc;
 pub use display::Screen;
 pub use faults::{Call, Fault, Moment, Observer, Verdict};
@@ -163,6 +164,11 @@ impl Proxmox {
     /// The ISO images that are on any storage, by volume.
     pub fn images(&self) -> Vec<String> {
         self.state().images.keys().cloned().collect()
+    }
+
+    /// How many bodies of refused uploads lie in the nodes' temporary folders. Nothing removes them.
+    pub fn abandoned_uploads(&self) -> usize {
+        self.state().abandoned_uploads
     }
 
     /// All that has happened to guests, oldest first.

@@ -34,6 +34,12 @@ impl Identity {
         Ok([first?, second?])
     }
 
+    /// A CA, with its own key.
+    pub fn authority() -> Result<Self, rcgen::Error> {
+        let authority = authority()?;
+        Ok(Self { ca: authority.pem(), certificate: authority.pem(), key: authority.key().serialize_pem() })
+    }
+
     fn signed(mut leaf: CertificateParams, authority: &CertifiedIssuer<KeyPair>) -> Result<Self, rcgen::Error> {
         let key = KeyPair::generate()?;
         // Python's strict verification asks for this, and for the CA's key usage.

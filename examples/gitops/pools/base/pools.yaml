@@ -5,6 +5,7 @@ metadata: {name: windows}
 spec:
   guestType: windows
   vmidRange: {min: 9100, max: 9107}
+  proxmox: {resourcePool: sandpool}
   isolation:
     networks: [{bridge: vmbr9}]
   # To roll out a new template, commit its vmid here. Delete the old one once status.outdated is 0.
@@ -17,6 +18,7 @@ metadata: {name: linux}
 spec:
   guestType: linux
   vmidRange: {min: 9200, max: 9207}
+  proxmox: {resourcePool: sandpool}
   isolation:
     networks: [{bridge: vmbr9}]
   template: {vmid: 9001}

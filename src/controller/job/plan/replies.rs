@@ -64,7 +64,7 @@ fn gone(why: impl Display) -> Ending {
 fn refusal(error: &Error) -> Option<Ending> {
     match (error.cause, error.fate) {
         (Cause::NotRunning, _) => Some(Ending::failure(VmLost, "the VM stopped before the command could be started")),
-        (Cause::Guest | Cause::Forbidden, _) | (_, Fate::Refused(400 | 501)) => {
+        (Cause::Guest | Cause::Garbled | Cause::Forbidden, _) | (_, Fate::Refused(400 | 501)) => {
             Some(not_started(error.in_plain_words()))
         }
         _ => None,
@@ -176,6 +176,7 @@ mod tests {
             (Fate::Refused(500), Cause::AgentTimeout, "ResultLost", "retry"),
             (Fate::Unknown, Cause::Unreachable, "ResultLost", "retry"),
             (Fate::Refused(500), Cause::Guest, "CommandFailed", "ResultLost"),
+            (Fate::Refused(596), Cause::Garbled, "CommandFailed", "retry"),
             (Fate::Refused(500), Cause::NotRunning, "VmLost", "ResultLost"),
         ] {
             let sent = || Err(Error::of(fate, cause));

@@ -4,7 +4,8 @@ use crate::model::reasons::Reason;
 use jiff::Timestamp;
 use uuid::Uuid;
 
-const TIMERS: Timers = Timers { resync: Duration::from_secs(10), clone_settle: Duration::from_secs(60) };
+const TIMERS: Timers =
+    Timers { resync: Duration::from_secs(10), clone_settle: Duration::from_secs(60), vmid_rest: Duration::ZERO };
 
 #[test]
 fn only_a_vm_with_the_recorded_token_is_destroyed() {

@@ -27,6 +27,8 @@ impl Rig {
     pub async fn start(args: &Args) -> Self {
         let stack = Stack::start_own(&args.binary).await;
         stack.proxmox.configure(|s| [s.clone_time, s.start_time, s.stop_time, s.destroy_time] = [Duration::ZERO; 4]);
+        // The controller lets no vmid rest, which would only measure that timer.
+        stack.proxmox.configure(|s| s.cleanup_time = Duration::ZERO);
         let store = stack.folder_store();
         let controller = stack.install_with_access(Some(&store), |command| {
             if !args.tiny {

@@ -3,11 +3,14 @@
 use serde_json::Value;
 
 use super::faults::Call;
+use super::guest::Config;
+use super::network::property;
 use super::reply::Failure;
 use super::routes::Request;
 use super::state::State;
 
-const PRIVILEGES: [&str; 18] = [
+const PRIVILEGES: [&str; 19] = [
+    "Mapping.Use",
     "VM.Config.Network",
     "VM.Console",
     "Datastore.Allocate",
@@ -28,12 +31,33 @@ const PRIVILEGES: [&str; 18] = [
     "VM.PowerMgmt",
 ];
 
+/// An entry of the access control list, for both the token and its user.
+#[derive(Clone, Debug)]
+pub struct Grant {
+    pub path: String,
+    pub privileges: Vec<String>,
+    pub propagates: bool,
+}
+
 impl State {
+    /// The deepest entries that reach a path replace those above them. A resource pool's add to its members'.
+    fn is_granted(&self, path: &str, privilege: &str) -> bool {
+        let is_below = |above: &str| path.starts_with(&format!("{}/", above.trim_end_matches('/')));
+        let reaching = self.settings.grants.iter().filter(|it| it.path == path || it.propagates && is_below(&it.path));
+        let depth = reaching.clone().map(|grant| grant.path.len()).max();
+        let pool = path.strip_prefix("/vms/").and_then(|vmid| self.guests.get(&vmid.parse().ok()?)?.pool.as_ref());
+        reaching.filter(|grant| Some(grant.path.len()) == depth).any(|it| it.privileges.iter().any(|p| p == privilege))
+            || pool.is_some_and(|pool| self.is_granted(&format!("/pool/{pool}"), privilege))
+    }
+
     pub fn may(&self, path: &str, privilege: &str) -> bool {
         let settings = &self.settings;
         let of_other_version = if settings.version < 9 { "VM.GuestAgent" } else { "VM.Monitor" };
         if privilege.starts_with(of_other_version) || settings.denied.iter().any(|p| p == privilege) {
             return false;
+        }
+        if !settings.grants.is_empty() {
+            return self.is_granted(path, privilege);
         }
         let mut parts = path.split('/').filter(|part| !part.is_empty());
         let (root, id) = (parts.next(), parts.next());
@@ -80,7 +104,10 @@ impl State {
             Call::WriteConfig => {
                 return request.params.names().try_for_each(|name| self.authorize_option(&vm, name, request));
             }
-            Call::Upload => return self.require(&storage(), &["Datastore.AllocateTemplate"]),
+            // The 403 is held back, and meanwhile the server takes the body for the next request.
+            Call::Upload if self.may(&storage(), "Datastore.AllocateTemplate") => return Ok(()),
+            Call::Upload if request.upload.len() > 1 << 20 => return Err(Failure::Cut),
+            Call::Upload => return Err(Failure::Http(400, "bad request".into())),
             Call::ListImages => return self.require(&storage(), &["Datastore.Audit", "Datastore.AllocateSpace"]),
             Call::DeleteImage => return self.require(&storage(), &["Datastore.Allocate"]),
             Call::Start | Call::Stop | Call::Suspend | Call::Resume => &["VM.PowerMgmt"],
@@ -97,7 +124,8 @@ impl State {
         match name.trim_end_matches(char::is_numeric) {
             "digest" => Ok(()),
             "net" => {
-                self.require(vm, &["VM.Config.Network"]).and(self.require("/sdn/zones/localnetwork", &["SDN.Use"]))
+                self.require(vm, &["VM.Config.Network"])?;
+                self.authorize_card(request.params.get(name).unwrap_or_default())
             }
             "ide" | "sata" => {
                 if let Some((storage, _)) = request.params.get(name).and_then(|drive| drive.split_once(":iso/")) {
@@ -110,6 +138,30 @@ impl State {
             }
             _ => self.require(vm, &["VM.Config.Options"]),
         }
+    }
+
+    fn authorize_card(&self, card: &str) -> Result<(), Failure> {
+        let Some(bridge) = property(card, "bridge") else { return Ok(()) };
+        let tag = property(card, "tag").map(|tag| format!("/{tag}")).unwrap_or_default();
+        self.require(&format!("/sdn/zones/localnetwork/{bridge}{tag}"), &["SDN.Use"])
+    }
+
+    /// Checks each disk, card and mapping that a clone would inherit.
+    pub fn authorize_hardware(&self, config: &Config) -> Result<(), Failure> {
+        config.iter().try_for_each(|(key, value)| match key.trim_end_matches(char::is_numeric) {
+            "net" => self.authorize_card(value),
+            "cpu" if self.settings.version >= 9 => {
+                match value.split(',').next().and_then(|it| it.strip_prefix("custom-")) {
+                    Some(model) => self.require(&format!("/mapping/cpu/{model}"), &["Mapping.Use"]),
+                    None => Ok(()),
+                }
+            }
+            "ide" | "sata" | "scsi" | "virtio" | "efidisk" | "tpmstate" if !value.contains("media=cdrom") => {
+                let storage = value.split(':').next().unwrap_or_default();
+                self.require(&format!("/storage/{storage}"), &["Datastore.AllocateSpace"])
+            }
+            _ => Ok(()),
+        })
     }
 
     /// An either/or rule, whose refusal names neither path nor privilege.
@@ -140,6 +192,7 @@ impl State {
             paths.push(format!("/pool/{pool}"));
             paths.extend(self.guests.keys().map(|vmid| format!("/vms/{vmid}")));
         }
+        paths.extend(self.settings.grants.iter().map(|grant| grant.path.clone()));
         paths.retain(|path| PRIVILEGES.iter().any(|privilege| self.may(path, privilege)));
         Value::from_iter(paths.iter().map(|path| (path.as_str(), held(path))))
     }

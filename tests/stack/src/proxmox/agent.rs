@@ -21,7 +21,8 @@ pub type Answer = Result<Value, String>;
 
 /// `None` if the agent stays silent for `patience`.
 async fn ask(cluster: &Cluster, request: &Request, command: &Value, patience: Duration) -> Option<Answer> {
-    let machine = cluster.state().machines.get(request.vmid);
+    let is_silent = cluster.state().guests.get(&request.vmid).is_some_and(|vm| vm.agent.silent);
+    let machine = cluster.state().machines.get(request.vmid).filter(|_| !is_silent);
     match machine {
         Some(machine) => tokio::time::timeout(patience, machine.ask_agent(command)).await.ok()?,
         None => imitation::ask(cluster, request, command, patience).await,
@@ -54,11 +55,15 @@ async fn command(cluster: &Cluster, request: &Request, name: &str, arguments: Va
     let answer = if arrives_whole(&command) {
         ask(cluster, request, &command, COMMAND_TIMEOUT).await
     } else {
+        // The agent waits for the rest of it for ever.
+        cluster.state().guests.entry(request.vmid).and_modify(|vm| vm.agent.silent = true);
         pause(COMMAND_TIMEOUT).await;
         None
     };
     let channel = if settings.version < 9 { "qmp" } else { "qga" };
-    answer.ok_or_else(|| format!("VM {} {channel} command 'guest-{name}' failed - got timeout", request.vmid))
+    let is_running = cluster.state().guests.get(&request.vmid).is_some_and(|vm| vm.running);
+    let why = if is_running { "got timeout" } else { "client closed connection" };
+    answer.ok_or_else(|| format!("VM {} {channel} command 'guest-{name}' failed - {why}", request.vmid))
 }
 
 /// Proxmox sends UTF-8 but counts characters, so a message loses its end. Only its line break can be spared.

@@ -45,15 +45,13 @@ pub fn begin(cluster: &Cluster, request: &Request) -> Reply {
     if !state.nodes.contains_key(&order.target) {
         return Err(format!("no such cluster node '{}'", order.target).into());
     }
-    let (_, linked) = order.check(&mut state, node, *vmid)?;
+    let (config, linked) = order.check(&mut state, node, *vmid)?;
     for name in ["storage", "format"] {
         if linked && params.get(name).is_some() {
             return Err(format!("parameter '{name}' not allowed for linked clones").into());
         }
     }
-    let storage = format!("/storage/{}", state.settings.storage());
-    state.require(&storage, &["Datastore.AllocateSpace"])?;
-    state.require("/sdn/zones/localnetwork/vmbr9", &["SDN.Use"])?;
+    state.authorize_hardware(&config)?;
     drop(state);
     Ok(tasks::spawn(cluster, request, "qmclone", |worker| order.run(worker)))
 }
@@ -101,7 +99,8 @@ impl Order {
         }
         if linked && !linkable {
             let volume = format!("{}:vm-{vmid}-disk-0", state.settings.storage());
-            return Err(format!("Linked clone feature is not supported for '{volume}' (scsi0)"));
+            let what = if self.snapshot.is_some() { "a snapshot of " } else { "" };
+            return Err(format!("Linked clone feature is not supported for {what}'{volume}' (scsi0)"));
         }
         Ok((config, linked))
     }

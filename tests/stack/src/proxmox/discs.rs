@@ -85,16 +85,25 @@ pub fn parse_upload(content_type: &str, body: &Bytes) -> Option<(Params, Bytes)>
 }
 
 impl State {
-    fn check_image_storage(&self, storage: &str) -> Result<(), String> {
-        match self.settings.image_storages.contains(storage) {
-            true => Ok(()),
-            false if storage == self.settings.storage() => Err("can't upload to storage type 'rbd'".into()),
-            false => Err(format!("storage '{storage}' does not exist")),
-        }
+    fn check_storage(&self, storage: &str) -> Result<(), String> {
+        let exists = self.settings.storages().any(|(name, _)| name == storage);
+        exists.then_some(()).ok_or_else(|| format!("storage '{storage}' does not exist"))
     }
 
+    /// The body has been written to a temporary file by now, and a refusal leaves that behind.
+    fn accept_upload(&mut self, storage: &str) -> Result<(), String> {
+        let accepted = self.check_storage(storage).and(match self.settings.image_storages.contains(storage) {
+            true => Ok(()),
+            false if storage == "ceph" => Err("can't upload to storage type 'rbd'".into()),
+            false => Err(format!("storage '{storage}' does not support 'iso' content")),
+        });
+        self.abandoned_uploads += usize::from(accepted.is_err());
+        accepted
+    }
+
+    /// A storage that cannot hold images just has none.
     pub fn list_images(&self, storage: &str) -> Reply {
-        self.check_image_storage(storage)?;
+        self.check_storage(storage)?;
         let here = self.images.iter().filter(|(volume, _)| volume.starts_with(&format!("{storage}:")));
         Ok(Value::from_iter(here.map(
             |(volume, disc)| json!({"volid": volume, "content": "iso", "format": "iso", "size": disc.content.len()}),
@@ -103,7 +112,7 @@ impl State {
 }
 
 pub fn upload(cluster: &Cluster, request: &Request, storage: &str) -> Reply {
-    cluster.state().check_image_storage(storage)?;
+    cluster.state().accept_upload(storage)?;
     let (params, content) = (&request.params, request.upload.clone());
     params.get("content").ok_or_else(|| missing("content"))?;
     let name = params
@@ -129,7 +138,7 @@ pub fn upload(cluster: &Cluster, request: &Request, storage: &str) -> Reply {
 
 /// With no check whether it is in use, or there at all.
 pub fn delete(cluster: &Cluster, request: &Request, storage: &str, volume: String) -> Reply {
-    cluster.state().check_image_storage(storage)?;
+    cluster.state().check_storage(storage)?;
     Ok(tasks::spawn(cluster, request, "imgdel", |worker| async move {
         worker.injected_error()?;
         let deleted = worker.cluster.state().images.remove(&volume);

@@ -136,8 +136,10 @@ async fn imitate(cluster: Cluster, vmid: u32, mut client: DuplexStream) -> std::
     take(&mut client, 1).await?;
     let Screen { width, height, .. } = cluster.state().settings.screen;
     let size = [width.to_be_bytes(), height.to_be_bytes()].concat();
+    // QEMU greets with its buffer's width, and corrects that once it knows that the client can follow.
+    let greeting = [width.checked_next_multiple_of(16).unwrap_or(width).to_be_bytes(), height.to_be_bytes()].concat();
     client
-        .write_all(&[&size[..], &[32, 24, 0, 1, 0, 255, 0, 255, 0, 255, 16, 8, 0, 0, 0, 0], &[0; 4]].concat())
+        .write_all(&[&greeting[..], &[32, 24, 0, 1, 0, 255, 0, 255, 0, 255, 16, 8, 0, 0, 0, 0], &[0; 4]].concat())
         .await?;
     loop {
         let kind = client.read_u8().await?;
@@ -149,6 +151,9 @@ async fn imitate(cluster: Cluster, vmid: u32, mut client: DuplexStream) -> std::
             _ => 5,
         };
         take(&mut client, length).await?;
+        if kind == 2 && greeting != size {
+            client.write_all(&[&[0, 0, 0, 1, 0, 0, 0, 0], &size[..], &(-223i32).to_be_bytes()].concat()).await?;
+        }
         let mut owed = kind == 3;
         while owed {
             let Screen { shade, floods, .. } = cluster.state().settings.screen;

@@ -18,6 +18,7 @@ use super::{TOKEN_ID, TOKEN_SECRET};
 
 const REQUESTS_PER_CONNECTION: u32 = 100;
 const FORWARD_TIMEOUT: Duration = Duration::from_secs(30);
+const BROKEN_PIPE_DELAY: Duration = Duration::from_secs(5);
 
 /// Counts a connection's requests.
 #[derive(Clone, Default)]
@@ -178,5 +179,12 @@ async fn forward(cluster: Cluster, request: Request) -> Reply {
         reply
     });
     let done = tokio::time::timeout(FORWARD_TIMEOUT, work).await;
-    done.map_err(|_| Failure::timed_out())?.unwrap_or(Err(Failure::Cut))
+    match done.map_err(|_| Failure::timed_out())?.unwrap_or(Err(Failure::Cut)) {
+        // The worker puts an error in its reason phrase, and cannot write a character above U+00FF there.
+        Err(Failure::Api(_, message)) if message.chars().any(|c| c > '\u{ff}') => {
+            pause(BROKEN_PIPE_DELAY).await;
+            Err(Failure::Http(596, "Broken pipe".into()))
+        }
+        reply => reply,
+    }
 }

@@ -109,7 +109,9 @@ fn interfaces(vm: &Guest, settings: &Settings) -> Value {
     if settings.guests_run_docker {
         interfaces.push(interface("docker0", "02:42:5e:01:02:03", &[("172.17.0.1", 16)]));
     }
-    interfaces.push(interface("eth0", &mac(vm.instance), &[(&link_local, 64), ipv4]));
+    let global = format!("2001:db8::{b:02x}{c:02x}");
+    let addresses = [(&*link_local, 64), ipv4].into_iter().chain(settings.guests_have_ipv6.then_some((&*global, 64)));
+    interfaces.push(interface("eth0", &mac(vm.instance), &Vec::from_iter(addresses)));
     interfaces.into()
 }
 
@@ -149,9 +151,7 @@ impl Exit {
         for (stream, data) in [("out", &self.stdout), ("err", &self.stderr)] {
             if !data.is_empty() {
                 status[format!("{stream}-data")] = BASE64_STANDARD.encode(&data[..data.len().min(OUTPUT_CAP)]).into();
-            }
-            if data.len() > OUTPUT_CAP {
-                status[format!("{stream}-truncated")] = true.into();
+                status[format!("{stream}-truncated")] = (data.len() > OUTPUT_CAP).into();
             }
         }
         status

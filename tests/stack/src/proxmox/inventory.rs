@@ -96,13 +96,25 @@ impl State {
         if matches!(kind, None | Some("node")) {
             rows.extend(self.nodes.keys().map(|name| self.node_row(name)));
         }
-        let storage = self.settings.storage();
-        if matches!(kind, None | Some("storage")) && self.may(&format!("/storage/{storage}"), "Datastore.Audit") {
-            let (disk, maxdisk) = (self.settings.storage_used << 30, 100u64 << 30);
-            let row = |node| json!({"type": "storage", "node": node, "storage": storage, "status": "available", "disk": disk, "maxdisk": maxdisk});
-            rows.extend(self.nodes.keys().map(row));
+        if matches!(kind, None | Some("storage")) {
+            let is_visible = |(storage, _): &(&str, &str)| self.may(&format!("/storage/{storage}"), "Datastore.Audit");
+            for (storage, content) in self.settings.storages().filter(is_visible) {
+                rows.extend(self.nodes.keys().map(|node| self.storage_row(node, storage, content)));
+            }
+        }
+        if kind.is_none() {
+            let pools = self.settings.resource_pools.iter().filter(|it| self.may(&format!("/pool/{it}"), "Pool.Audit"));
+            rows.extend(pools.map(|pool| json!({"id": format!("/pool/{pool}"), "type": "pool", "pool": pool})));
         }
         rows.into()
+    }
+
+    fn storage_row(&self, node: &str, storage: &str, content: &str) -> Value {
+        let used = if storage == self.settings.storage() { self.settings.storage_used } else { 0 };
+        json!({
+            "id": format!("storage/{node}/{storage}"), "type": "storage", "node": node, "storage": storage,
+            "status": "available", "content": content, "disk": used << 30, "maxdisk": 100u64 << 30,
+        })
     }
 
     fn guest_row(&self, guest: &Guest) -> Value {
@@ -187,7 +199,9 @@ impl State {
                 "local": u8::from(name == local),
             })
         });
-        std::iter::once(cluster).chain(nodes).collect()
+        // A lone node is in no cluster.
+        let is_clustered = self.nodes.len() > 1 || !self.settings.quorum;
+        is_clustered.then_some(cluster).into_iter().chain(nodes).collect()
     }
 
     /// Answers even without quorum, and reserves nothing.

@@ -1,11 +1,12 @@
 //! Bridges, the firewall's switches, and changes to a VM's cards.
 //!
-//! Each node has `vmbr0`, with an uplink and an address, and `vmbr9`, with neither.
+//! Each node has `vmbr0`, with an uplink and an address, `vmbr9`, with neither, and `vmbr8`, which is like
+//! `vmbr9` but VLAN-aware.
 
 use serde_json::{Value, json};
 
 use super::guest::{Action, Actor, mac};
-use super::reply::Reply;
+use super::reply::{Failure, Reply};
 use super::routes::Request;
 use super::state::{Cluster, State};
 
@@ -19,13 +20,30 @@ pub fn with_mac(card: &str, seed: u64) -> String {
     format!("{}={}{rest}", model.split('=').next().unwrap_or_default(), mac(seed))
 }
 
+/// Whether a card can be plugged into its bridge.
+pub fn check_plug(card: &str) -> Result<(), String> {
+    match (property(card, "bridge"), property(card, "tag")) {
+        (Some("vmbr9"), Some(_)) => Err("no physical interface on bridge 'vmbr9'".into()),
+        (None | Some("vmbr0" | "vmbr8" | "vmbr9"), _) => Ok(()),
+        (Some(bridge), _) => Err(format!("bridge '{bridge}' does not exist")),
+    }
+}
+
 impl State {
     pub fn bridges(&self) -> Value {
         let bridges = [
             json!({"iface": "vmbr0", "type": "bridge", "bridge_ports": "eno1", "cidr": "198.51.100.2/24"}),
+            json!({"iface": "vmbr8", "type": "bridge", "bridge_ports": "", "bridge_vlan_aware": 1}),
             json!({"iface": "vmbr9", "type": "bridge", "bridge_ports": ""}),
         ];
-        bridges.into_iter().filter(|_| self.may("/sdn/zones/localnetwork", "SDN.Use")).collect()
+        // A grant for one tag is enough.
+        let is_usable = |bridge: &Value| {
+            let path = format!("/sdn/zones/localnetwork/{}", bridge["iface"].as_str().unwrap_or_default());
+            let of_tags =
+                self.settings.grants.iter().map(|it| &it.path).filter(|it| it.starts_with(&format!("{path}/")));
+            of_tags.chain([&path]).any(|path| self.may(path, "SDN.Use"))
+        };
+        bridges.into_iter().filter(is_usable).collect()
     }
 
     /// A switch that has never been set is left out.
@@ -44,7 +62,7 @@ pub async fn set_card(
     cluster: &Cluster,
     Request { node, vmid, params, .. }: &Request,
     key: &str,
-) -> Result<(), String> {
+) -> Result<(), Failure> {
     let given = params.get(key).unwrap_or_default();
     let has_mac = given.split(',').next().is_some_and(|model| model.contains('='));
     let card = if has_mac { given.into() } else { with_mac(given, fastrand::u64(..)) };
@@ -55,6 +73,12 @@ pub async fn set_card(
             vm.pending.insert(key.into(), card);
             return Ok(());
         }
+        if let Err(why) = check_plug(&card)
+            && vm.running
+        {
+            vm.pending.insert(key.into(), card);
+            return Err(Failure::parameter(key, format!("hotplug problem - {why}\n")));
+        }
         vm.config.insert(key.into(), card.clone());
         let running = vm.running;
         state.note(*vmid, Actor::Api, Action::Configured);
@@ -62,5 +86,6 @@ pub async fn set_card(
     };
     let Some(machine) = machine else { return Ok(()) };
     let up = property(&card, "link_down") != Some("1");
-    machine.ask_monitor(&json!({"execute": "set_link", "arguments": {"name": "nic0", "up": up}})).await.map(drop)
+    machine.ask_monitor(&json!({"execute": "set_link", "arguments": {"name": "nic0", "up": up}})).await?;
+    Ok(())
 }

@@ -80,6 +80,18 @@ impl Proxmox {
         self.cluster.set_paused(vmid, paused).await.expect("QEMU can be paused");
     }
 
+    /// Puts a real guest's display in a graphics mode of this size, by the ports that a driver would use.
+    pub async fn set_screen_size(&self, vmid: u32, width: u16, height: u16) {
+        let machine = self.state().machines.get(vmid).expect("only real guests have a graphics card");
+        let registers = [(4, 0), (1, width), (2, height), (3, 32), (4, 0x41)];
+        let mode =
+            registers.iter().flat_map(|(index, value)| [format!("o/h 0x1ce {index}"), format!("o/h 0x1cf {value}")]);
+        for line in mode.chain(["i/b 0x3ba", "i/b 0x3da", "o/b 0x3c0 0x20"].map(String::from)) {
+            let command = serde_json::json!({"execute": "human-monitor-command", "arguments": {"command-line": line}});
+            machine.ask_monitor(&command).await.expect("QEMU takes commands");
+        }
+    }
+
     /// Halts a running guest, as QEMU does when its storage is full.
     pub async fn halt_for_io_error(&self, vmid: u32) {
         self.state().guests.entry(vmid).and_modify(|guest| guest.io_error = true);

@@ -4,6 +4,7 @@ use super::display::Screen;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+use super::access::Grant;
 use super::faults::Call;
 use super::storage::Outage;
 
@@ -14,6 +15,8 @@ pub struct Settings {
     pub start_time: Duration,
     pub stop_time: Duration,
     pub destroy_time: Duration,
+    /// For how long after a stop Proxmox VE 9 cleans up. A start of that vmid meanwhile gets its lock taken for 30 s.
+    pub cleanup_time: Duration,
     /// From a guest's start until its agent answers.
     pub boot_time: Duration,
     /// From then until it has an address that is neither loopback nor link-local.
@@ -47,10 +50,14 @@ pub struct Settings {
     pub volumes: BTreeSet<String>,
     /// The shared storages that take ISO images.
     pub image_storages: BTreeSet<String>,
+    /// The storages that exist, but not for ISO images.
+    pub other_storages: BTreeSet<String>,
     /// What an agent does to each piece of a file that it reads.
     pub tamper_with_reads: Option<fn(&mut Vec<u8>)>,
     /// Guests list the address of a bridge inside them, from the moment that their agent answers.
     pub guests_run_docker: bool,
+    /// Guests have an IPv6 address as soon as their agent answers.
+    pub guests_have_ipv6: bool,
     /// How much of its memory a guest has touched, in MiB, though it says that it uses all. Default: all.
     pub memory_touched: Option<u64>,
     /// The chance that the reply to a call for a guest agent is lost.
@@ -70,6 +77,8 @@ pub struct Settings {
     /// Limits the token to this resource pool, and to cloning and reading templates and VMs
     /// with snapshots. The pool exists even if `resource_pools` omits it.
     pub token_pool: Option<String>,
+    /// If there are any, the token has these and no more.
+    pub grants: Vec<Grant>,
     /// Privileges that the token has nowhere.
     pub denied: Vec<String>,
     pub resource_pools: Vec<String>,
@@ -85,10 +94,11 @@ impl Default for Settings {
             start_time: brief,
             stop_time: brief,
             destroy_time: brief,
+            cleanup_time: brief,
             boot_time: brief,
             address_time: brief,
             agent_timeout: Duration::from_secs(3),
-            auth_delay: Duration::from_millis(100),
+            auth_delay: Duration::from_secs(3),
             inventory_lag: Duration::from_secs(1),
             storage_lock_hold: Duration::ZERO,
             storage_lock_wait: Duration::from_secs(10),
@@ -103,8 +113,10 @@ impl Default for Settings {
             maintenance: BTreeSet::new(),
             volumes: BTreeSet::new(),
             image_storages: ["discs".into(), "sandpool-iso".into()].into(),
+            other_storages: ["noiso".into()].into(),
             tamper_with_reads: None,
             guests_run_docker: false,
+            guests_have_ipv6: false,
             memory_touched: None,
             agent_loss: 0.0,
             agent_misses: 0.0,
@@ -114,8 +126,9 @@ impl Default for Settings {
             unreachable: false,
             refused_calls: Vec::new(),
             token_pool: None,
+            grants: Vec::new(),
             denied: Vec::new(),
-            resource_pools: Vec::new(),
+            resource_pools: vec!["sandpool".into()],
             version: 9,
         }
     }
@@ -124,6 +137,13 @@ impl Default for Settings {
 impl Settings {
     pub(super) fn storage(&self) -> &'static str {
         if self.shared_storage { "ceph" } else { "local-lvm" }
+    }
+
+    /// Each storage's name, and the content that it takes.
+    pub(super) fn storages(&self) -> impl Iterator<Item = (&str, &'static str)> {
+        let for_images = self.image_storages.iter().map(|name| (&**name, "iso"));
+        let others = self.other_storages.iter().map(|name| (&**name, "snippets"));
+        [(self.storage(), "images")].into_iter().chain(for_images).chain(others)
     }
 
     pub(super) fn has_pool(&self, pool: &str) -> bool {

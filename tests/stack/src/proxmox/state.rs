@@ -56,6 +56,9 @@ pub struct State {
     pub machines: Machines,
     /// By volume.
     pub images: BTreeMap<String, Arc<Disc>>,
+    pub abandoned_uploads: usize,
+    /// When each vmid was last stopped.
+    pub stops: HashMap<u32, Instant>,
     /// By ticket.
     pub proxies: HashMap<String, Proxy>,
     pub samples: Samples,
@@ -162,6 +165,7 @@ impl State {
         self.stop(vmid, actor);
         self.note(vmid, actor, Action::Destroyed);
         self.guests.remove(&vmid);
+        self.settings.grants.retain(|grant| grant.path != format!("/vms/{vmid}"));
         self.machines.destroy(vmid);
     }
 
@@ -173,6 +177,7 @@ impl State {
 
     pub fn stop(&mut self, vmid: u32, actor: Actor) {
         if self.set_power(vmid, false) {
+            self.stops.insert(vmid, Instant::now());
             self.note(vmid, actor, Action::Stopped);
         }
     }

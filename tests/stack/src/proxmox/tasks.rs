@@ -47,6 +47,8 @@ enum Lock {
 /// How a task ends badly.
 pub enum Ending {
     Error(String),
+    /// The first is its verdict, and only its log has the second, which is the cause.
+    Logged(String, String),
     /// It did its work, but logged this.
     Warning(String),
     /// The same, as older versions log it, with no effect on the verdict.
@@ -84,6 +86,7 @@ where
     if let Some(newid) = subject.filter(|_| call == Call::Clone && settings.version >= 9) {
         log.push(format!("creating a clone of VM {vmid} with ID {newid}"));
     }
+    log.extend((call == Call::Destroy).then(|| format!("purging VM {vmid} from related configurations..")));
     state.operations.raise(operations);
     state.tasks.last_pid += 1;
     let pid = state.tasks.last_pid;
@@ -159,6 +162,7 @@ impl Tasks {
                 ("WARNINGS: 1".into(), vec![format!("WARN: {warning}"), "TASK WARNINGS: 1".into()])
             }
             Err(Ending::Error(error)) => (error.clone(), vec![format!("TASK ERROR: {error}")]),
+            Err(Ending::Logged(error, cause)) => (error.clone(), vec![cause, format!("TASK ERROR: {error}")]),
             Err(Ending::Killed) => ("unexpected status".into(), Vec::new()),
         };
         task.log.extend(lines);

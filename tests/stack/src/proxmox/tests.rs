@@ -187,3 +187,95 @@ async fn a_dropped_request_has_run_only_if_dropped_afterwards() {
         assert_eq!(api.pve.guest(9000).unwrap().config.contains_key("onboot"), ran);
     }
 }
+
+#[tokio::test]
+async fn an_agents_error_that_is_not_latin_1_breaks_the_pipe() {
+    let api = Api::new().await;
+    api.pve.add(Guest::vm(100, "a"));
+    let (missing, unreadable) = tokio::join!(
+        api.call(Method::POST, "/nodes/a/qemu/100/agent/exec", "command=/no/such"),
+        api.get("/nodes/a/qemu/100/agent/file-read?file=/%C4%80"),
+    );
+    assert_eq!([missing, unreadable], [(596, Value::Null), (596, Value::Null)]);
+    assert_eq!(api.get("/nodes/a/qemu/100/agent/file-read?file=/nope").await.0, 500);
+}
+
+#[tokio::test]
+async fn a_command_that_is_not_ascii_silences_the_agent_for_good() {
+    let api = Api::new().await;
+    api.pve.add(Guest::vm(100, "a"));
+    let (_, reply) = api.call(Method::POST, "/nodes/a/qemu/100/agent/exec", "command=echo&command=%C3%A9%C3%A9").await;
+    assert_eq!(reply["message"], "VM 100 qga command 'guest-exec' failed - got timeout\n");
+    let (_, reply) = api.call(Method::POST, "/nodes/a/qemu/100/agent/ping", "").await;
+    assert_eq!(reply["message"], "QEMU guest agent is not running\n");
+}
+
+#[tokio::test]
+async fn a_refused_upload_leaves_its_body_and_a_forbidden_one_is_no_403() {
+    let api = Api::new().await;
+    let upload = async |storage: &str| {
+        let form = "--b\r\nContent-Disposition: form-data; name=\"filename\"; filename=\"a.iso\"\r\n\r\nx\r\n--b--\r\n";
+        let request = api.client.post(api.url(&format!("/nodes/a/storage/{storage}/upload"))).body(form);
+        let request = request.header("authorization", format!("PVEAPIToken={TOKEN_ID}={TOKEN_SECRET}"));
+        let response = request.header("content-type", "multipart/form-data; boundary=b").send().await.unwrap();
+        (response.status().as_u16(), response.text().await.unwrap())
+    };
+    assert_eq!(api.get("/nodes/a/storage/noiso/content?content=iso").await, (200, json!({"data": []})));
+    assert!(upload("noiso").await.1.contains("does not support 'iso' content"));
+    api.pve.configure(|s| s.denied = vec!["Datastore.AllocateTemplate".into()]);
+    assert_eq!((upload("discs").await, api.pve.abandoned_uploads()), ((400, "bad request".into()), 1));
+}
+
+#[tokio::test]
+async fn only_the_log_says_why_a_start_failed() {
+    let api = Api::new().await;
+    api.pve.add(Guest { running: false, ..Guest::vm(100, "a").with("net0", "virtio,bridge=vmbr9,tag=66") });
+    let (_, started) = api.call(Method::POST, "/nodes/a/qemu/100/status/start", "").await;
+    assert_eq!(
+        api.task(Method::POST, "/nodes/a/qemu/100/status/start", "").await,
+        "start failed: QEMU exited with code 1"
+    );
+    let (_, log) = api.get(&format!("/nodes/a/tasks/{}/log", started["data"].as_str().unwrap())).await;
+    assert_eq!(log["data"][0]["t"], "no physical interface on bridge 'vmbr9'");
+}
+
+#[tokio::test]
+async fn on_9_a_start_just_after_a_stop_has_its_lock_taken() {
+    for (version, is_stalled) in [(8, false), (9, true)] {
+        let api = Api::new().await;
+        api.pve.configure(|s| (s.version, s.cleanup_time) = (version, Duration::from_secs(60)));
+        api.pve.add(Guest::vm(100, "a"));
+        api.pve.power_off(100);
+        assert_eq!(api.task(Method::POST, "/nodes/a/qemu/100/status/start", "").await, "OK");
+        assert_eq!(api.pve.cluster.lock_vm("a", 100, Duration::from_millis(50)).await.is_err(), is_stalled);
+    }
+}
+
+#[tokio::test]
+async fn a_clone_needs_a_privilege_for_each_disk_card_and_mapping() {
+    let api = Api::new().await;
+    for (key, value) in
+        [("virtio1", "other:base-9000-disk-1"), ("cpu", "custom-stealth"), ("net1", "virtio,bridge=vmbr8,tag=7")]
+    {
+        api.pve.set_config(9000, key, Some(value));
+    }
+    let grant = |path: &str, privilege: &str| {
+        let grant = Grant { path: path.into(), privileges: vec![privilege.into()], propagates: true };
+        api.pve.configure(|s| s.grants.push(grant));
+    };
+    grant("/vms/9000", "VM.Clone");
+    grant("/pool/sandpool", "VM.Allocate");
+    assert_eq!(api.call(Method::POST, CLONE, "newid=100").await.1["message"], "Permission check failed\n");
+    for (path, privilege) in [
+        ("/mapping/cpu/stealth", "Mapping.Use"),
+        ("/sdn/zones/localnetwork/vmbr9", "SDN.Use"),
+        ("/sdn/zones/localnetwork/vmbr8/7", "SDN.Use"),
+        ("/storage/ceph", "Datastore.AllocateSpace"),
+        ("/storage/other", "Datastore.AllocateSpace"),
+    ] {
+        let (_, refusal) = api.call(Method::POST, CLONE, "newid=100&pool=sandpool").await;
+        assert_eq!(refusal["message"], format!("Permission check failed ({path}, {privilege})\n"));
+        grant(path, privilege);
+    }
+    assert_eq!(api.task(Method::POST, CLONE, "newid=100&pool=sandpool").await, "OK");
+}

@@ -7,12 +7,14 @@ use serde_json::{Value, json};
 
 use super::faults::Fault;
 use super::guest::{Action, Actor, Guest};
+use super::network::check_plug;
 use super::reply::{Failure, Reply};
 use super::routes::Request;
-use super::settings::pause;
+use super::settings::{Settings, pause};
 use super::state::{Cluster, State, not_found};
 use super::tasks::{self, Ending, VM_LOCK_WAIT, Worker};
 
+const CLEANUP_PATIENCE: std::time::Duration = std::time::Duration::from_secs(30);
 const WRITABLE: [&str; 4] = ["description", "protection", "onboot", "tags"];
 
 pub fn read_config(cluster: &Cluster, request: &Request) -> Reply {
@@ -43,7 +45,9 @@ pub fn read_pending(cluster: &Cluster, request: &Request) -> Reply {
         let fields = [("key", Some(key)), ("value", vm.config.get(key)), ("pending", vm.pending.get(key))];
         Value::from_iter(fields.into_iter().filter_map(|(field, value)| Some((field, value?.as_str()))))
     };
-    Ok(BTreeSet::from_iter(vm.config.keys().chain(vm.pending.keys())).into_iter().map(row).collect())
+    let rows = BTreeSet::from_iter(vm.config.keys().chain(vm.pending.keys())).into_iter().map(row);
+    let template = vm.template.then(|| json!({"key": "template", "value": 1}));
+    Ok(rows.chain(template).chain([json!({"key": "digest", "value": digest(vm)})]).collect())
 }
 
 pub async fn write_config(cluster: &Cluster, request: &Request) -> Reply {
@@ -163,14 +167,25 @@ pub fn start(cluster: &Cluster, request: &Request) -> Reply {
     cluster.state().check_quorum()?;
     Ok(tasks::spawn(cluster, request, "qmstart", |worker| async move {
         let Worker { ref cluster, ref node, vmid, .. } = worker;
-        let _lock = cluster.lock_vm(node, vmid, VM_LOCK_WAIT).await?;
+        let lock = cluster.lock_vm(node, vmid, VM_LOCK_WAIT).await?;
         let instance = check(cluster.state().vm(node, vmid)?)?;
         pause(worker.settings.start_time).await;
         worker.injected_error()?;
         let mut state = cluster.state();
         check(state.same_vm(node, vmid, instance)?)?;
         state.activate_volumes(&state.guests[&vmid])?;
+        for (_, card) in state.guests[&vmid].config.iter().filter(|(key, _)| key.starts_with("net")) {
+            check_plug(card).map_err(|why| Ending::Logged("start failed: QEMU exited with code 1".into(), why))?;
+        }
         state.start(vmid, Actor::Api);
+        let Settings { version, cleanup_time, .. } = worker.settings;
+        if version >= 9 && state.stops.get(&vmid).is_some_and(|at| at.elapsed() < cleanup_time) {
+            // The cleanup after the vmid's last VM takes this one for it, and waits for it to end.
+            tokio::spawn(async move {
+                let _lock = lock;
+                pause(CLEANUP_PATIENCE).await;
+            });
+        }
         Ok(())
     }))
 }

@@ -1,11 +1,11 @@
-//! Which servers `ca.crt` vouches for: those that its certificates have signed, and those that present one of them.
+//! Which servers some certificates vouch for: those that they have signed, and those that present one of them.
 //!
 //! The second is needed because `openssl req -x509` marks a certificate as an authority, and gives it no name
 //! that a verifier would accept. A server that proves it holds the very certificate needs no name.
 
 use rustls::client::WebPkiServerVerifier;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
-use rustls::pki_types::{CertificateDer, ServerName, UnixTime, pem::PemObject};
+use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::{CertificateError, ClientConfig, DigitallySignedStruct, Error, RootCertStore, SignatureScheme};
 use std::sync::Arc;
 
@@ -15,9 +15,8 @@ struct Trust {
     signed_by_them: Arc<WebPkiServerVerifier>,
 }
 
-/// `None` if there is no certificate in `pem`.
-pub fn trusting(pem: &str) -> Option<ClientConfig> {
-    let certificates: Vec<_> = CertificateDer::pem_slice_iter(pem.as_bytes()).collect::<Result<_, _>>().ok()?;
+/// `None` if there is no usable certificate among them.
+pub fn trusting(certificates: Vec<CertificateDer<'static>>) -> Option<ClientConfig> {
     let mut roots = RootCertStore::empty();
     roots.add_parsable_certificates(certificates.iter().cloned());
     let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());

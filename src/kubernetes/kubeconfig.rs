@@ -1,0 +1,132 @@
+//! Finding the cluster as kubectl does: its files, its address, and the proxy on the way to it.
+
+use anyhow::{Context, Result, anyhow};
+use hyper::Uri;
+use hyper_util::client::proxy::matcher::{Intercept, Matcher};
+use kube::Config;
+use kube::config::{KubeConfigOptions, Kubeconfig};
+use std::net::IpAddr;
+use std::path::{Path, PathBuf};
+
+pub struct Route {
+    pub config: Config,
+    pub proxy: Option<Intercept>,
+}
+
+/// With no kubeconfig at all, it is the cluster of this pod.
+pub async fn find(file: Option<&Path>, context: Option<&str>) -> Result<Route> {
+    let files = file.map_or_else(usual_files, |file| vec![file.into()]);
+    if files.is_empty() {
+        let config = Config::incluster().ok().filter(|_| context.is_none());
+        let config =
+            config.context("cannot find a cluster, since there is no kubeconfig; set --kubeconfig or KUBECONFIG")?;
+        return Ok(Route { config, proxy: None });
+    }
+    let mut kubeconfig = Kubeconfig::default();
+    for file in &files {
+        let merged = Kubeconfig::read_from(file).and_then(|next| kubeconfig.merge(next));
+        kubeconfig = merged.map_err(|error| anyhow!("cannot read {} ({})", file.display(), headline(error)))?;
+    }
+    let context = context.map(String::from).or(kubeconfig.current_context.clone());
+    let named_proxy = cluster_of(&mut kubeconfig, context.as_deref()).and_then(|cluster| {
+        cluster
+            .server
+            .iter_mut()
+            .filter(|server| !server.contains("://"))
+            .for_each(|server| server.insert_str(0, "https://"));
+        cluster.proxy_url.clone().filter(|url| !url.is_empty())
+    });
+    let config = Config::from_custom_kubeconfig(kubeconfig, &KubeConfigOptions { context, ..Default::default() }).await;
+    let config = config.map_err(|error| {
+        anyhow!("cannot find a cluster ({}); set --kubeconfig, --context or KUBECONFIG", headline(error))
+    })?;
+    let variable = |name: &str| {
+        [name, &name.to_lowercase()].iter().find_map(|name| std::env::var(name).ok().filter(|it| !it.is_empty()))
+    };
+    Ok(Route { proxy: proxy(&config.cluster_url, named_proxy, variable)?, config })
+}
+
+/// A parser's further lines would quote the file, and with it a token.
+fn headline(error: impl ToString) -> String {
+    error.to_string().lines().next().unwrap_or_default().into()
+}
+
+/// Those that are not there are passed over.
+fn usual_files() -> Vec<PathBuf> {
+    let listed = std::env::var_os("KUBECONFIG").filter(|list| !list.is_empty());
+    let in_home = || Vec::from_iter(std::env::home_dir().map(|home| home.join(".kube/config")));
+    let mut files = listed.map_or_else(in_home, |list| std::env::split_paths(&list).collect());
+    files.retain(|file| file.exists());
+    files
+}
+
+fn cluster_of<'a>(kubeconfig: &'a mut Kubeconfig, context: Option<&str>) -> Option<&'a mut kube::config::Cluster> {
+    let context = kubeconfig.contexts.iter().find(|named| Some(&*named.name) == context)?.context.as_ref()?;
+    kubeconfig.clusters.iter_mut().find(|named| named.name == context.cluster)?.cluster.as_mut()
+}
+
+/// The kubeconfig's proxy is always used. The environment's is not, for this machine or a host that it exempts.
+fn proxy(server: &Uri, named: Option<String>, variable: impl Fn(&str) -> Option<String>) -> Result<Option<Intercept>> {
+    let is_plain = server.scheme_str() == Some("http");
+    let source = if named.is_some() {
+        "proxy-url"
+    } else if is_plain {
+        "HTTP_PROXY"
+    } else {
+        "HTTPS_PROXY"
+    };
+    let exemptions = variable("NO_PROXY").unwrap_or_default();
+    let Some(url) = named.or_else(|| variable(source).filter(|_| !is_exempt(server, &exemptions))) else {
+        return Ok(None);
+    };
+    let proxy = Matcher::builder().all(url).build().intercept(server);
+    let is_known =
+        |proxy: &Intercept| matches!(proxy.uri().scheme_str(), Some("http" | "https" | "socks5" | "socks5h"));
+    // The URL may hold a password.
+    proxy
+        .filter(is_known)
+        .map(Some)
+        .with_context(|| format!("{source} is not the URL of an http, https or socks5 proxy"))
+}
+
+fn is_exempt(server: &Uri, exemptions: &str) -> bool {
+    let host = server.host().unwrap_or_default();
+    let is_local =
+        host == "localhost" || host.trim_matches(['[', ']']).parse().is_ok_and(|ip: IpAddr| ip.is_loopback());
+    let port = format!(":{}", server.port_u16().unwrap_or(if server.scheme_str() == Some("http") { 80 } else { 443 }));
+    // The matcher knows neither ports nor stars.
+    let entries =
+        Vec::from_iter(exemptions.split(',').map(str::trim).map(|entry| entry.strip_suffix(&port).unwrap_or(entry)));
+    let hosts = Vec::from_iter(entries.iter().map(|entry| entry.trim_start_matches('*').trim_matches(['[', ']'])));
+    is_local
+        || entries.contains(&"*")
+        || Matcher::builder().all("http://proxy").no(hosts.join(",")).build().intercept(server).is_none()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_environments_proxy_is_used_unless_the_cluster_is_exempt() {
+        for (server, exemptions, is_proxied) in [
+            ("k8s.lab.example:6443", "", true),
+            ("k8s.lab.example:6443", "other, .lab.example", false),
+            ("k8s.lab.example:6443", "*.lab.example", false),
+            ("k8s.lab.example:6443", "k8s.lab.example:6443", false),
+            ("k8s.lab.example:6443", "k8s.lab.example:443", true),
+            ("k8s.lab.example", "b.example", true),
+            ("192.0.2.7:6443", "192.0.2.0/24", false),
+            ("192.0.2.7:6443", "192.0.2.7:6443", false),
+            ("192.0.2.7:6443", "*", false),
+            ("[2001:db8::1]:6443", "[2001:db8::1]:6443", false),
+            ("127.0.0.1:6443", "", false),
+            ("localhost:6443", "", false),
+        ] {
+            let uri = format!("https://{server}").parse().unwrap();
+            let variable = |name: &str| Some(if name == "NO_PROXY" { exemptions } else { "proxy.example:3128" }.into());
+            assert_eq!(proxy(&uri, None, variable).unwrap().is_some(), is_proxied, "{server} with {exemptions}");
+            assert!(proxy(&uri, Some("socks5://proxy.example:1080".into()), variable).unwrap().is_some());
+        }
+    }
+}

@@ -1,0 +1,144 @@
+//! What a pool needs of Proxmox's token, and no more. `grants` prints this, and `doctor` checks it.
+
+use crate::api::containment::Network;
+use crate::api::pool::{ReadyWhen, VmPoolSpec};
+use std::collections::{BTreeMap, BTreeSet};
+
+/// A role's name always stands for the same privileges, so granting one never takes anything from another pool.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Role {
+    pub name: &'static str,
+    pub privileges: &'static [&'static str],
+}
+
+const fn role(name: &'static str, privileges: &'static [&'static str]) -> Role {
+    Role { name, privileges }
+}
+
+pub const CLONES: Role = role("SandpoolClones", &["VM.Allocate", "VM.Audit", "VM.Config.Options", "VM.PowerMgmt"]);
+pub const DISCS: Role = role("SandpoolDiscs", &["Datastore.Allocate", "Datastore.AllocateTemplate", "Datastore.Audit"]);
+const TEMPLATE: Role = role("SandpoolTemplate", &["VM.Audit", "VM.Clone"]);
+const DISKS: Role = role("SandpoolDisks", &["Datastore.AllocateSpace"]);
+const STORAGE_USE: Role = role("SandpoolStorageUse", &["Datastore.Audit"]);
+const NETWORK: Role = role("SandpoolNetwork", &["SDN.Use"]);
+const MAPPING: Role = role("SandpoolMapping", &["Mapping.Use"]);
+const AUDIT: Role = role("SandpoolAudit", &["Sys.Audit"]);
+const AGENT: Role = role("SandpoolAgent", &["VM.GuestAgent.Unrestricted"]);
+const AGENT_PING: Role = role("SandpoolAgentPing", &["VM.GuestAgent.Audit"]);
+const AGENT_OF_VE_8: Role = role("SandpoolMonitor", &["VM.Monitor"]);
+const DRIVE: Role = role("SandpoolDrive", &["VM.Config.CDROM"]);
+const SCREEN: Role = role("SandpoolScreen", &["VM.Console"]);
+const CARDS: Role = role("SandpoolCards", &["VM.Config.Network"]);
+
+/// What a pool's spec does not say.
+#[derive(Clone, Default)]
+pub struct Surroundings {
+    /// Proxmox's major version.
+    pub version: u8,
+    /// Those of its templates' disks.
+    pub storages: BTreeSet<String>,
+    /// Where its templates' cards are, each with its SDN zone.
+    pub networks: Vec<(String, Network)>,
+    /// Those that its templates use, each as `KIND/NAME`.
+    pub mappings: BTreeSet<String>,
+    /// Its jobs run commands or read outputs, though it may have no shell.
+    pub commands: bool,
+    /// Its jobs take screenshots, or people open consoles.
+    pub screens: bool,
+}
+
+/// The zone of every bridge that is no SDN vnet.
+pub const LOCAL_ZONE: &str = "localnetwork";
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Need {
+    pub path: String,
+    pub role: Role,
+    /// What needs it.
+    pub purpose: &'static str,
+    /// The pool works without it, though not as well.
+    pub is_advice: bool,
+}
+
+impl Need {
+    /// Those of its privileges that are not among these.
+    pub fn lacking(&self, held: &BTreeSet<String>) -> Vec<&'static str> {
+        let is_covered = self.role == AGENT_PING && AGENT.privileges.iter().all(|name| held.contains(*name));
+        self.role.privileges.iter().copied().filter(|name| !is_covered && !held.contains(*name)).collect()
+    }
+}
+
+/// Where the pool's VMs are. With no resource pool, that is wherever any VM is.
+pub fn clones_path(spec: &VmPoolSpec) -> String {
+    spec.proxmox.resource_pool.as_ref().map_or("/vms".into(), |name| format!("/pool/{name}"))
+}
+
+pub fn needs(spec: &VmPoolSpec, around: &Surroundings) -> Vec<Need> {
+    let (mut needs, clones) = (Vec::new(), clones_path(spec));
+    let mut need = |applies: bool, purpose, role, path: &str| {
+        needs.extend(applies.then(|| Need { path: path.into(), role, purpose, is_advice: false }));
+    };
+    let (guest, reserve) = (spec.guest.clone().unwrap_or_default(), spec.reserve.unwrap_or_default());
+    let [agent, ping] = if around.version < 9 { [AGENT_OF_VE_8; 2] } else { [AGENT, AGENT_PING] };
+    let uses_agent = guest.shell.is_some() || around.commands;
+
+    need(true, "every pool", CLONES, &clones);
+    for vmid in spec.template_vmids() {
+        need(true, "spec.template", TEMPLATE, &format!("/vms/{vmid}"));
+    }
+    for path in around.storages.iter().map(|storage| format!("/storage/{storage}")) {
+        need(true, "a disk of the template", DISKS, &path);
+        need(reserve.storage_percent > 0, "spec.reserve.storagePercent", STORAGE_USE, &path);
+    }
+    for (zone, Network { bridge, vlan }) in &around.networks {
+        let tag = vlan.map(|tag| format!("/{tag}")).unwrap_or_default();
+        need(true, "a card of the template", NETWORK, &format!("/sdn/zones/{zone}/{bridge}{tag}"));
+    }
+    for mapping in &around.mappings {
+        // Proxmox VE 8 lets anyone use a custom CPU model.
+        let is_guarded = around.version >= 9 || !mapping.starts_with("cpu/");
+        need(is_guarded, "the template's hardware", MAPPING, &format!("/mapping/{mapping}"));
+    }
+    need(uses_agent, if guest.shell.is_some() { "spec.guest.shell" } else { "an exec stage" }, agent, &clones);
+    need(!uses_agent && spec.readiness.until != ReadyWhen::Started, "spec.readiness", ping, &clones);
+    if let Some(storage) = &guest.disc_storage {
+        need(true, "spec.guest.discStorage", DRIVE, &clones);
+        need(true, "spec.guest.discStorage", DISCS, &format!("/storage/{storage}"));
+    }
+    need(spec.holds.is_some(), "spec.holds", CARDS, &clones);
+    need(spec.holds.is_some(), "spec.holds", SCREEN, &clones);
+    need(spec.holds.is_none() && around.screens, "a screenshot", SCREEN, &clones);
+    need(spec.isolation.as_ref().is_some_and(|rule| rule.firewall), "spec.isolation.firewall", AUDIT, "/");
+    let is_advice = reserve.memory_mib == 0;
+    let purpose = if is_advice { "placing VMs by free memory" } else { "spec.reserve.memoryMiB" };
+    needs.push(Need { path: "/nodes".into(), role: AUDIT, purpose, is_advice });
+    needs
+}
+
+/// The commands that meet these needs for a token, whose id must be plain. It holds only what its user has too.
+pub fn commands<'a>(needs: impl IntoIterator<Item = &'a Need>, token: &str) -> Vec<String> {
+    let mut by_path = BTreeMap::<&str, BTreeSet<Role>>::new();
+    for need in needs {
+        by_path.entry(&need.path).or_default().insert(need.role);
+    }
+    let roles = BTreeSet::from_iter(by_path.values().flatten());
+    let add = |role: &&Role| format!("pveum role add {} --privs '{}'", role.name, role.privileges.join(" "));
+    let user = token.split('!').next().unwrap_or_default();
+    let grant = |(path, roles): (&&str, &BTreeSet<Role>)| {
+        let names = Vec::from_iter(roles.iter().map(|role| role.name)).join(",");
+        // Or it would reach every object of the cluster.
+        let reach = if *path == "/" { " --propagate 0" } else { "" };
+        format!("pveum acl modify {} --roles {names} --users {user} --tokens '{token}'{reach}", word(path))
+    };
+    roles.iter().map(add).chain(by_path.iter().map(grant)).collect()
+}
+
+/// A path may have a part that comes from a template's config.
+fn word(text: &str) -> String {
+    if is_plain(text, "/") { text.into() } else { super::text::posix_quoted(text) }
+}
+
+/// Whether a text has only letters, digits, `._-` and these.
+pub fn is_plain(text: &str, others: &str) -> bool {
+    !text.is_empty() && text.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c) || others.contains(c))
+}
