@@ -28,14 +28,8 @@ pub async fn find(file: Option<&Path>, context: Option<&str>) -> Result<Route> {
         kubeconfig = merged.map_err(|error| anyhow!("cannot read {} ({})", file.display(), headline(error)))?;
     }
     let context = context.map(String::from).or(kubeconfig.current_context.clone());
-    let named_proxy = cluster_of(&mut kubeconfig, context.as_deref()).and_then(|cluster| {
-        cluster
-            .server
-            .iter_mut()
-            .filter(|server| !server.contains("://"))
-            .for_each(|server| server.insert_str(0, "https://"));
-        cluster.proxy_url.clone().filter(|url| !url.is_empty())
-    });
+    let cluster = cluster_of(&kubeconfig, context.as_deref());
+    let named_proxy = cluster.and_then(|cluster| cluster.proxy_url.clone()).filter(|url| !url.is_empty());
     let config = Config::from_custom_kubeconfig(kubeconfig, &KubeConfigOptions { context, ..Default::default() }).await;
     let config = config.map_err(|error| {
         anyhow!("cannot find a cluster ({}); set --kubeconfig, --context or KUBECONFIG", headline(error))
@@ -60,9 +54,9 @@ fn usual_files() -> Vec<PathBuf> {
     files
 }
 
-fn cluster_of<'a>(kubeconfig: &'a mut Kubeconfig, context: Option<&str>) -> Option<&'a mut kube::config::Cluster> {
+fn cluster_of<'a>(kubeconfig: &'a Kubeconfig, context: Option<&str>) -> Option<&'a kube::config::Cluster> {
     let context = kubeconfig.contexts.iter().find(|named| Some(&*named.name) == context)?.context.as_ref()?;
-    kubeconfig.clusters.iter_mut().find(|named| named.name == context.cluster)?.cluster.as_mut()
+    kubeconfig.clusters.iter().find(|named| named.name == context.cluster)?.cluster.as_ref()
 }
 
 /// The kubeconfig's proxy is always used. The environment's is not, for this machine or a host that it exempts.

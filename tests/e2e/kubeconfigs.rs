@@ -75,7 +75,7 @@ async fn kubeconfigs_as_people_have_them() {
     let (w, _store) = World::with_bare_pool(false).await;
     let token = admins(&w)["users"][0]["user"]["token"].text().to_owned();
     let user = json!({"tokenFile": w.file("token", format!("{token}\n"))});
-    let config = kubeconfig(&w, json!({"server": server(&w).to_string()}), Some(user));
+    let config = kubeconfig(&w, json!({}), Some(user));
     both_work(&w, &[("KUBECONFIG", &format!("{}/absent:{}:{config}", w.dir.display(), w.file("empty", "")))]).await;
 
     let (certificate, key) = (w.file("v1.crt", ""), w.file("v1.key", ""));

@@ -142,7 +142,7 @@ async fn a_command_result_is_latin_1_and_can_be_read_once() {
     let exec = "/nodes/a/qemu/100/agent/exec";
     let (_, reply) = api.call(Method::POST, exec, "command=hex&command=c3a9").await;
     let path = format!("{exec}-status?pid={}", reply["data"]["pid"]);
-    let expected = json!({"exited": 1, "exitcode": 0, "out-data": "\u{c3}\u{a9}"});
+    let expected = json!({"exited": 1, "exitcode": 0, "out-data": "\u{c3}\u{a9}", "out-truncated": 0});
     assert_eq!(api.get(&path).await.1["data"], expected);
     assert_eq!(api.get(&path).await.0, 500);
 }
