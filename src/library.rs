@@ -87,8 +87,8 @@ impl Library {
 
     /// The size of a file that someone is about to use, and which is therefore kept for another day.
     pub async fn reserve(&self, namespace: &str, sha256: &str) -> Result<u64, Error> {
-        // A store may remember that it was asked for a file that was absent, and this one is about to be sent.
         self.bucket()?;
+        // A store may remember that it was asked for a file that was absent, and this one is about to be sent.
         if !self.catalogue.has(namespace, sha256).await? {
             return Err(objects::Error::Missing.into());
         }

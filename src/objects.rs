@@ -26,8 +26,8 @@ const DEADLINE: Duration = Duration::from_secs(60);
 const PART_BYTES: usize = 5 << 20;
 const READ_BYTES: usize = 256 << 10;
 
-/// Without the last, Amazon S3 answers 403 for a key that is not there.
-const POLICY: &str = "it answered 403; its key needs s3:GetObject, s3:PutObject, s3:DeleteObject, \
+/// Without `s3:ListBucket`, Amazon S3 answers 403 for a key that is not there.
+const IF_FORBIDDEN: &str = "check its key and secret, which need s3:GetObject, s3:PutObject, s3:DeleteObject, \
     s3:AbortMultipartUpload and s3:ListBucket";
 
 pub type Chunks = BoxStream<'static, io::Result<Bytes>>;
@@ -53,7 +53,9 @@ fn unavailable(why: impl std::fmt::Display) -> Error {
 async fn call<T>(request: impl Future<Output = object_store::Result<T>>) -> Result<T, Error> {
     match timeout(DEADLINE, request).await {
         Ok(Err(object_store::Error::NotFound { .. })) => Err(Error::Missing),
-        Ok(Err(object_store::Error::PermissionDenied { .. })) => Err(unavailable(POLICY)),
+        Ok(Err(error @ object_store::Error::PermissionDenied { .. })) => {
+            Err(unavailable(format!("{error}; {IF_FORBIDDEN}")))
+        }
         Ok(answer) => answer.map_err(unavailable),
         Err(_) => Err(unavailable("it did not answer in time")),
     }
@@ -90,7 +92,7 @@ impl Bucket {
                 let bucket = AmazonS3Builder::from_env()
                     .with_bucket_name(url.host_str().ok_or_else(|| invalid("names no bucket"))?)
                     .with_retry(RetryConfig { max_retries: 3, retry_timeout: DEADLINE / 3, ..RetryConfig::default() })
-                    // Some stores lack that call.
+                    // Some stores lack the bulk delete.
                     .with_config(AmazonS3ConfigKey::DisableBulkDelete, "true")
                     // It counts a whole download.
                     .with_config(AmazonS3ConfigKey::Client(ClientConfigKey::Timeout), "1day");

@@ -69,7 +69,7 @@ fn token(text: &str) -> Result<String, &'static str> {
 pub fn run(arguments: Arguments) -> Result<()> {
     let review = Review::default().read(&arguments.paths)?;
     if let Some(fault) = review.findings.iter().find(|finding| finding.is_error()) {
-        bail!("{}; sandpool check lists every fault", fault.line().1);
+        bail!("{}; sandpool check lists every fault", fault.line().1.replacen(": error", "", 1));
     }
     let (pools, stages) = (review.pools(), review.stages());
     ensure!(!pools.is_empty(), "there is no VmPool among those files");

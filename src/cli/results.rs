@@ -101,7 +101,7 @@ pub async fn save(
     if zip {
         let path = folder.join(format!("{}.zip", job.name_any()));
         ensure!(path.symlink_metadata().is_err(), "{} is there already; {CURE}", path.display());
-        failures.extend(save_zip(access, job, files, folder, &path).await?);
+        save_zip(access, job, files, folder, &path, &mut failures).await?;
         ensure!(failures.is_empty(), "{}; the other files are in {}", failures.join("; "), path.display());
         return Ok(vec![path]);
     }
@@ -179,21 +179,17 @@ async fn save_one(access: &Access, namespace: &str, file: &File, folder: &Path) 
     Ok(path)
 }
 
-/// Returns why some files were left out. None is ever on disk in the clear under a name. Whoever is sent the zip finds
-/// the job's gaps in its comment.
+/// No file is ever on disk in the clear under a name. Whoever is sent the zip finds what it lacks in its comment.
 async fn save_zip(
     access: &Access,
     job: &AnalysisJob,
     files: &[Evidence<'_>],
     folder: &Path,
     path: &Path,
-) -> Result<Vec<String>> {
-    let mut failures = Vec::new();
+    failures: &mut Vec<String>,
+) -> Result<()> {
     let mut archive = zip::ZipWriter::new(tempfile::NamedTempFile::new_in(folder)?);
-    let (namespace, gaps) = (&job.namespace().unwrap_or_default(), gaps::of(job));
-    // A viewer may print the comment as it is, and it holds only 64 KiB.
-    let comment = Vec::from_iter(gaps.iter().map(|gap| brief(gap))).join("\n");
-    archive.set_comment(abridged(&comment, 16_000))?;
+    let (namespace, mut saved) = (&job.namespace().unwrap_or_default(), 0);
     for evidence in files {
         let mut content = tempfile::tempfile_in(folder)?;
         if let Err(error) = download(access, namespace, evidence.file, &mut content).await {
@@ -204,7 +200,12 @@ async fn save_zip(
         let options = SimpleFileOptions::default().unix_permissions(0o644).large_file(evidence.file.bytes >= 1 << 31);
         archive.start_file(evidence.title(), options.with_deprecated_encryption(PASSWORD)?)?;
         std::io::copy(&mut content, &mut archive)?;
+        saved += 1;
     }
+    ensure!(saved > 0 || failures.is_empty(), "{}", failures.join("; "));
+    // A viewer may print the comment as it is, and it holds only 64 KiB.
+    let comment = Vec::from_iter(failures.iter().chain(&gaps::of(job)).map(|gap| brief(gap))).join("\n");
+    archive.set_comment(abridged(&comment, 16_000))?;
     archive.finish()?.persist_noclobber(path)?;
-    Ok(failures)
+    Ok(())
 }

@@ -103,25 +103,15 @@ pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
         method.check(&pools)?.iter().for_each(|lint| note(&format!("warning: {lint}")));
     }
     let paths = transfer::find(&arguments.paths);
-    ensure!(!paths.is_empty(), "there are no files there");
-
     let (api, batch) = (Api::<AnalysisJob>::default_namespaced(kube), uuid::Uuid::new_v4().to_string());
-    let mut jobs = Vec::new();
-    for path in &paths {
-        let submit = async {
-            let file = Local::read(path)?;
-            transfer::upload(&access, &file).await?;
-            let mut job = method.job(&access.namespace, &file.name, &file.sha256, arguments.once);
-            job.labels_mut().insert(BATCH.into(), batch.clone());
-            call(api.create(&Default::default(), &job)).await
-        };
-        match submit.await {
-            Err(error) if jobs.is_empty() && (paths.len() == 1 || transfer::dooms_all(&error)) => {
-                return Err(error);
-            }
-            result => jobs.push(result),
-        }
-    }
+    let submit = async |path: &Path| {
+        let file = Local::read(path)?;
+        transfer::upload(&access, &file).await?;
+        let mut job = method.job(&access.namespace, &file.name, &file.sha256, arguments.once);
+        job.labels_mut().insert(BATCH.into(), batch.clone());
+        call(api.create(&Default::default(), &job)).await
+    };
+    let mut jobs = transfer::for_each(&paths, submit).await?;
     if arguments.wait || arguments.output_dir.is_some() {
         wait(api, &batch, jobs.iter_mut().flatten().collect()).await;
         jobs.iter().flatten().for_each(results::tell_of_gaps);
@@ -132,7 +122,9 @@ pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
     }
     arguments.output.print(&summary, || table(["FILE", "JOB", "RESULT", "OUTPUTS", ""], summary.iter().map(row)))?;
     let failures = summary.iter().filter(|submitted| submitted.phase == Some(Phase::Failed)).count();
-    ensure!(failures == 0, "{failures} of {} failed; sandpool why JOB says more", counted(summary.len(), "file"));
+    let has_job = |submitted: &Submitted| submitted.phase == Some(Phase::Failed) && submitted.job.is_some();
+    let hint = if summary.iter().any(has_job) { "; sandpool why JOB says more" } else { "" };
+    ensure!(failures == 0, "{failures} of {} failed{hint}", counted(summary.len(), "file"));
     Ok(())
 }
 

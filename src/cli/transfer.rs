@@ -1,6 +1,6 @@
 //! Files to and from the access API, with progress, resumption and checked hashes.
 
-use super::terminal::printable;
+use super::terminal::{note, printable};
 use crate::api::files::File;
 use crate::kubernetes::access::Access;
 use crate::kubernetes::{code, lacks_right};
@@ -63,9 +63,34 @@ pub fn find(paths: &[PathBuf]) -> Vec<PathBuf> {
     files
 }
 
-/// What is wrong with the installation or the rights is wrong for every file.
-pub fn dooms_all(error: &anyhow::Error) -> bool {
-    lacks_right(error) || matches!(code(error), Some(401 | 404 | 501))
+/// Does `work` for each file, and tells of each failure at once. What is wrong with the installation or the rights is
+/// wrong for every file, so the rest are not tried after that. It fails as a whole only if it has nothing else to show.
+pub async fn for_each<T>(paths: &[PathBuf], mut work: impl AsyncFnMut(&Path) -> Result<T>) -> Result<Vec<Result<T>>> {
+    ensure!(!paths.is_empty(), "there are no files there");
+    let mut results = Vec::new();
+    for path in paths {
+        let error = match work(path).await {
+            Ok(done) => {
+                results.push(Ok(done));
+                continue;
+            }
+            Err(error) => error,
+        };
+        let dooms_all = lacks_right(&error) || error.is::<Lasting>() || matches!(code(&error), Some(401 | 404 | 501));
+        if paths.len() == 1 || dooms_all && results.iter().all(Result::is_err) {
+            return Err(error);
+        }
+        note(&format!("{error:#}"));
+        results.push(Err(error));
+        if dooms_all {
+            break;
+        }
+    }
+    for path in &paths[results.len()..] {
+        note(&format!("{} was not tried", path.display()));
+        results.push(Err(anyhow!("it was not tried, after that failure")));
+    }
+    Ok(results)
 }
 
 fn progress(name: &str, bytes: u64) -> ProgressBar {
@@ -79,15 +104,22 @@ fn progress(name: &str, bytes: u64) -> ProgressBar {
 #[error("{0}")]
 struct Final(String);
 
-async fn persist<T>(mut attempt: impl AsyncFnMut() -> Result<T>) -> Result<T> {
+/// A failure on the way to the store that is not going to pass soon.
+#[derive(Debug, thiserror::Error)]
+#[error("giving up")]
+struct Lasting;
+
+async fn persist<T>(access: &Access, mut attempt: impl AsyncFnMut() -> Result<T>) -> Result<T> {
     let mut failures = 0;
     loop {
         match attempt().await {
-            Err(error)
-                if failures < TRIES
-                    && !error.is::<Final>()
-                    && matches!(code(&error), None | Some(429 | 500 | 502..)) =>
-            {
+            Err(error) if !error.is::<Final>() && matches!(code(&error), None | Some(429 | 500 | 502..)) => {
+                if failures == TRIES || !access.has_answered() {
+                    return Err(error.context(Lasting));
+                }
+                if failures == 0 {
+                    note(&format!("Trying again: {error:#}"));
+                }
                 tokio::time::sleep(backoff(failures, Duration::from_secs(3))).await;
                 failures += 1;
             }
@@ -121,7 +153,7 @@ pub async fn upload(access: &Access, file: &Local) -> Result<bool> {
         access.send(request(Method::PUT).header(header::CONTENT_LENGTH, file.bytes).body(body)?).await?;
         Ok(true)
     };
-    persist(attempt).await.with_context(|| format!("cannot upload {}", file.path.display()))
+    persist(access, attempt).await.with_context(|| format!("cannot upload {}", file.path.display()))
 }
 
 /// Completes `target`, which may hold the start of the file already. If that proves wrong, it is fetched whole.
@@ -150,5 +182,5 @@ pub async fn download(access: &Access, namespace: &str, file: &File, target: &mu
         let why = "what the store sent has another hash than the job's status";
         Err(if is_resumed { anyhow!(why) } else { Final(why.into()).into() })
     };
-    persist(attempt).await
+    persist(access, attempt).await
 }

@@ -1,7 +1,7 @@
 //! `sandpool upload`
 
 use super::options::Cluster;
-use super::terminal::{Output, counted, note, plain};
+use super::terminal::{Output, counted, plain};
 use super::transfer::{self, Local};
 use crate::kubernetes::access::Access;
 use anyhow::{Result, ensure};
@@ -32,17 +32,8 @@ struct Uploaded {
 
 pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
     let ((_, access), paths) = (cluster.connect_with_access().await?, transfer::find(&arguments.paths));
-    ensure!(!paths.is_empty(), "there are no files there");
-    let mut uploaded = Vec::new();
-    for path in &paths {
-        match upload(&access, path).await {
-            Ok(file) => uploaded.push(file),
-            Err(error) if uploaded.is_empty() && (paths.len() == 1 || transfer::dooms_all(&error)) => {
-                return Err(error);
-            }
-            Err(error) => note(&format!("{error:#}")),
-        }
-    }
+    let results = transfer::for_each(&paths, async |path| upload(&access, path).await).await?;
+    let uploaded = Vec::from_iter(results.into_iter().flatten());
     let line = |file: &Uploaded| plain(format!("{}  {}", file.sha256, file.path));
     arguments.output.print(&uploaded, || uploaded.iter().map(line).collect())?;
     let failures = paths.len() - uploaded.len();

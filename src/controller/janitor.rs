@@ -45,8 +45,9 @@ impl Janitor {
         tracing::Span::current().record("pool", &pool.name);
         let connection = self.fleet.connections.get(&pool.recipe.secret).await?;
         let deleted = connection.client.delete_image(&disc.node, &disc.storage, &name).await;
-        // A storage that refuses this has most likely refused the upload too. If not, the sweep finds the disc.
+        // A storage that refuses this has most likely refused the upload too. So it must not hold up the pool's deletion.
         let was_refused = |cause| !spent.uploaded && matches!(cause, Cause::StorageUnsuitable | Cause::Forbidden);
+        let refusal = deleted.as_ref().err().filter(|error| error.is(Cause::Forbidden)).map(|error| error.to_string());
         if let Some(error) = deleted.err().filter(|error| !was_refused(error.cause)) {
             if failures == PATIENCE {
                 let note = format!(
@@ -61,6 +62,11 @@ impl Janitor {
         }
         if !spent.uploaded && spent.age_seconds < self.settle.as_secs_f64() {
             return Ok(Next::After(self.settle));
+        }
+        if let Some(refusal) = refusal {
+            let note =
+                format!("{name} may be left on {} on {}, and cannot be deleted: {refusal}", disc.storage, disc.node);
+            self.reporter.warn_of_pool(pool, Notice::LeakedDisk, &note);
         }
         self.store.forget_disc(&spent).await?;
         Ok(Next::Idle)

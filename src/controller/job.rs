@@ -116,6 +116,7 @@ impl Reconciler {
             }
             let taken = self.take(uid, job, &rows, step).await.inspect(|_| self.setbacks.forget(uid));
             let setback = taken.as_ref().err().and_then(|error| self.setbacks.failed(uid, error));
+            let setback = setback.or_else(|| self.commands.setback(rows.last()?.lease_id?));
             let next = match taken {
                 Ok(Then::Plan(newer)) => {
                     rows = newer;

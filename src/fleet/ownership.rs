@@ -83,7 +83,7 @@ impl Found {
             },
             Self::Nothing => Discard::because(format!("VM {vmid} was deleted in Proxmox")),
             Self::Stub(lock) => {
-                Discard { blocks: Some(Obstacle::StuckLock), ..Discard::because(stuck_lock(vmid, &lock)) }
+                Discard { blocks: Some(Obstacle::StuckLock), ..Discard::because(stuck_stub(vmid, &lock)) }
             }
             Self::Hidden => Discard { unused_only: true, ..in_the_way("a guest that the token cannot see") },
             Self::Foreign(what) => in_the_way(&what),
@@ -91,9 +91,15 @@ impl Found {
     }
 }
 
+/// A stub has no marker, so sandpool cannot destroy it. It has never run.
+pub fn stuck_stub(vmid: i32, lock: &str) -> String {
+    format!("{} && qm destroy {vmid}", stuck_lock(vmid, lock))
+}
+
+/// Once the lock is gone, sandpool stops and destroys the VM itself.
 pub fn stuck_lock(vmid: i32, lock: &str) -> String {
     format!(
-        "VM {vmid} has the lock \"{lock}\", which no token can clear, and cannot be stopped if it runs; if no task is at work on it, run as root on its node: qm unlock {vmid} && qm stop {vmid} && qm destroy {vmid}"
+        "VM {vmid} has the lock \"{lock}\", which no token can clear, and cannot be stopped if it runs; if no task is at work on it, run as root on its node: qm unlock {vmid}"
     )
 }
 

@@ -35,6 +35,10 @@ impl Access {
         Self { namespace: transport.namespace().into(), transport }
     }
 
+    pub fn has_answered(&self) -> bool {
+        self.transport.has_answered()
+    }
+
     /// `path` must be made of names that have been checked.
     fn request(method: Method, path: &str) -> Builder {
         Request::builder().method(method).uri(format!("{ACCESS}{path}"))

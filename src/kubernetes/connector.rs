@@ -37,7 +37,7 @@ pub fn connector(route: &Route, login: &Login) -> Result<Connector> {
         tls.client_auth_cert_resolver = Arc::new(SingleCertAndKey::from(identity));
     }
     let mut https = HttpsConnectorBuilder::new().with_tls_config(tls).https_or_http();
-    if let Some(name) = route.config.tls_server_name.clone().filter(|name| !name.is_empty()) {
+    if let Some(name) = route.config.tls_server_name.clone() {
         let name = name.try_into().context("the kubeconfig's tls-server-name is not a host's name")?;
         https = https.with_server_name_resolver(FixedServerNameResolver::new(name));
     }

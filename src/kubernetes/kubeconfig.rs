@@ -1,10 +1,12 @@
 //! Finding the cluster as kubectl does: its files, its address, and the proxy on the way to it.
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use hyper::Uri;
+use hyper::header::{HeaderName, HeaderValue};
 use hyper_util::client::proxy::matcher::{Intercept, Matcher};
 use kube::Config;
 use kube::config::{KubeConfigOptions, Kubeconfig};
+use serde_json::Value;
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 
@@ -24,20 +26,72 @@ pub async fn find(file: Option<&Path>, context: Option<&str>) -> Result<Route> {
     }
     let mut kubeconfig = Kubeconfig::default();
     for file in &files {
-        let merged = Kubeconfig::read_from(file).and_then(|next| kubeconfig.merge(next));
+        let merged = read(file).and_then(|next| Ok(kubeconfig.merge(next)?));
         kubeconfig = merged.map_err(|error| anyhow!("cannot read {} ({})", file.display(), headline(error)))?;
     }
     let context = context.map(String::from).or(kubeconfig.current_context.clone());
     let cluster = cluster_of(&kubeconfig, context.as_deref());
-    let named_proxy = cluster.and_then(|cluster| cluster.proxy_url.clone()).filter(|url| !url.is_empty());
+    let named_proxy = cluster.and_then(|cluster| cluster.proxy_url.clone());
     let config = Config::from_custom_kubeconfig(kubeconfig, &KubeConfigOptions { context, ..Default::default() }).await;
-    let config = config.map_err(|error| {
-        anyhow!("cannot find a cluster ({}); set --kubeconfig, --context or KUBECONFIG", headline(error))
+    let mut config = config.map_err(|error| {
+        let error = headline(error);
+        anyhow!("cannot use the kubeconfig ({error}); correct it, or set --kubeconfig, --context or KUBECONFIG")
     })?;
+    let is_url = config.cluster_url.scheme().is_some() && config.cluster_url.host().is_some();
+    ensure!(is_url, "the kubeconfig's server is not a URL; write it as https://HOST:PORT");
+    ensure!(
+        !config.accept_invalid_certs || config.root_cert.is_none(),
+        "the kubeconfig has both a certificate authority and insecure-skip-tls-verify; remove one"
+    );
+    impersonate(&mut config).context("the kubeconfig's as or as-groups has a control character")?;
     let variable = |name: &str| {
         [name, &name.to_lowercase()].iter().find_map(|name| std::env::var(name).ok().filter(|it| !it.is_empty()))
     };
     Ok(Route { proxy: proxy(&config.cluster_url, named_proxy, variable)?, config })
+}
+
+/// kube's own reader is stricter than kubectl's, to which an empty field is unset and Base64 may have line breaks.
+fn read(file: &Path) -> Result<Kubeconfig> {
+    let (bytes, folder) = (std::fs::read(file)?, std::path::absolute(file)?.with_file_name(""));
+    let documents: Vec<Value> = serde_saphyr::from_multiple(&encoding_rs::UTF_8.decode(&bytes).0)?;
+    let Some(mut kubeconfig) = documents.into_iter().find(Value::is_object) else { return Ok(Kubeconfig::default()) };
+    for (list, kind) in [("clusters", "cluster"), ("contexts", "context"), ("users", "user")] {
+        let entries = kubeconfig.get_mut(list).and_then(Value::as_array_mut).into_iter().flatten();
+        for fields in entries.filter_map(|entry| entry.get_mut(kind)?.as_object_mut()) {
+            fields.retain(|_, value| !value.is_null() && *value != "");
+            fields.iter_mut().for_each(|(name, value)| tidy(name, value, &folder));
+            if kind == "context" {
+                fields.entry("cluster").or_insert("".into());
+            }
+        }
+    }
+    Ok(serde_json::from_value(kubeconfig)?)
+}
+
+/// A path is relative to the folder of the kubeconfig that names it.
+fn tidy(name: &str, value: &mut Value, folder: &Path) {
+    let resolve = |path: &mut String| *path = folder.join(&path).to_string_lossy().into();
+    match (name, value) {
+        ("certificate-authority" | "client-certificate" | "client-key" | "tokenFile", Value::String(path)) => {
+            resolve(path)
+        }
+        (name, Value::String(base64)) if name.ends_with("-data") => base64.retain(|c| !matches!(c, '\r' | '\n')),
+        ("exec", plugin) => match plugin.get_mut("command") {
+            Some(Value::String(program)) if program.contains('/') => resolve(program),
+            _ => {}
+        },
+        _ => {}
+    }
+}
+
+/// kube would refuse a name that is not ASCII.
+fn impersonate(config: &mut Config) -> Result<()> {
+    let user = config.auth_info.impersonate.take().map(|user| ("impersonate-user", user));
+    let groups = config.auth_info.impersonate_groups.take().into_iter().flatten();
+    for (header, name) in user.into_iter().chain(groups.map(|group| ("impersonate-group", group))) {
+        config.headers.push((HeaderName::from_static(header), HeaderValue::from_bytes(name.as_bytes())?));
+    }
+    Ok(())
 }
 
 /// A parser's further lines would quote the file, and with it a token.

@@ -37,7 +37,7 @@ pub async fn log_in(user: &AuthInfo) -> Result<Login> {
     if let Some(token) = data_or_file(None, &user.token_file)? {
         login.authorization = bearer(&String::from_utf8_lossy(&token));
         login.expires_at = Timestamp::now().checked_add(TOKEN_FILE_LASTS).ok();
-    } else if let Some(token) = user.token.as_ref().filter(|token| !token.expose_secret().is_empty()) {
+    } else if let Some(token) = &user.token {
         login.authorization = bearer(token.expose_secret());
     } else if let Some((name, password)) = user.username.as_ref().zip(user.password.as_ref()) {
         let pair = BASE64_STANDARD.encode(format!("{name}:{}", password.expose_secret()));
@@ -60,11 +60,11 @@ pub async fn log_in(user: &AuthInfo) -> Result<Login> {
 fn data_or_file(data: Option<&str>, file: &Option<String>) -> Result<Option<Vec<u8>>> {
     let read =
         |path: &String| std::fs::read(path).with_context(|| format!("cannot read {path}, which the kubeconfig names"));
-    match data.filter(|data| !data.is_empty()).map(|data| BASE64_STANDARD.decode(data.replace(['\r', '\n'], ""))) {
+    match data.map(|data| BASE64_STANDARD.decode(data)) {
         Some(decoded) => {
             decoded.map(Some).map_err(|_| anyhow!("the kubeconfig's client certificate or key is not Base64"))
         }
-        None => file.as_ref().filter(|path| !path.is_empty()).map(read).transpose(),
+        None => file.as_ref().map(read).transpose(),
     }
 }
 

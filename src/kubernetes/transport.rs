@@ -14,13 +14,18 @@ use hyper_util::rt::{TokioExecutor, TokioTimer};
 use jiff::Timestamp;
 use kube::client::ConfigExt;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use tokio::sync::Mutex;
 use tower::{Service, ServiceBuilder};
+
+/// Every object of Kubernetes fits. A longer body is a file, which must not be held in memory.
+const LONGEST_REPEATED: u64 = 4 << 20;
 
 #[derive(Clone)]
 pub struct Transport {
     route: Arc<Route>,
     session: Arc<Mutex<Arc<Session>>>,
+    has_answered: Arc<AtomicBool>,
 }
 
 /// A connection keeps the certificate with which it was made, so connections belong to a login.
@@ -45,11 +50,20 @@ impl Session {
 impl Transport {
     pub async fn open(route: Route) -> Result<Self> {
         let session = Session::open(&route, None).await?;
-        Ok(Self { route: Arc::new(route), session: Arc::new(Mutex::new(Arc::new(session))) })
+        Ok(Self {
+            route: Arc::new(route),
+            session: Arc::new(Mutex::new(Arc::new(session))),
+            has_answered: Arc::default(),
+        })
     }
 
     pub fn namespace(&self) -> &str {
         &self.route.config.default_namespace
+    }
+
+    /// Until it has, a failure is more likely the kubeconfig's than one that passes.
+    pub fn has_answered(&self) -> bool {
+        self.has_answered.load(Ordering::Relaxed)
     }
 
     pub fn client(&self) -> kube::Client {
@@ -72,7 +86,7 @@ impl Transport {
             session = self.renew(session).await?;
         }
         let (head, body) = request.into_parts();
-        let (copy, body) = match body.size_hint().exact() {
+        let (copy, body) = match body.size_hint().exact().filter(|bytes| *bytes <= LONGEST_REPEATED) {
             Some(_) => body.collect().await.map(|all| all.to_bytes()).map(|all| (Some(all.clone()), all.into()))?,
             None => (None, body),
         };
@@ -89,7 +103,7 @@ impl Transport {
 
     /// Of all that find a session stale, the first renews it. That goes on even if its request is given up meanwhile.
     async fn renew(&self, stale: Arc<Session>) -> Result<Arc<Session>> {
-        let Self { route, session } = self.clone();
+        let Self { route, session, .. } = self.clone();
         let renewal = tokio::spawn(async move {
             let mut current = session.lock().await;
             if Arc::ptr_eq(&current, &stale) {
@@ -102,7 +116,13 @@ impl Transport {
 
     async fn send_in(&self, session: &Session, request: Request<Body>) -> Result<Response<Incoming>> {
         let server = self.route.config.cluster_url.host().unwrap_or_default();
-        self.start(session, request)?.await.map_err(|error| anyhow!("{server}: {:#}", anyhow!(error)))
+        let response = self.start(session, request)?.await.map_err(|error| {
+            let why = format!("{server}: {:#}", anyhow!(error));
+            let cure = "; check the kubeconfig's certificate-authority and tls-server-name";
+            anyhow!("{why}{}", if why.contains("invalid peer certificate") { cure } else { "" })
+        })?;
+        self.has_answered.store(true, Ordering::Relaxed);
+        Ok(response)
     }
 
     fn start(&self, session: &Session, mut request: Request<Body>) -> Result<ResponseFuture> {

@@ -16,9 +16,10 @@ const fn role(name: &'static str, privileges: &'static [&'static str]) -> Role {
 }
 
 pub const CLONES: Role = role("SandpoolClones", &["VM.Allocate", "VM.Audit", "VM.Config.Options", "VM.PowerMgmt"]);
-pub const DISCS: Role = role("SandpoolDiscs", &["Datastore.Allocate", "Datastore.AllocateTemplate", "Datastore.Audit"]);
+pub const ISO_IMAGES: Role =
+    role("SandpoolIsoImages", &["Datastore.Allocate", "Datastore.AllocateTemplate", "Datastore.Audit"]);
 const TEMPLATE: Role = role("SandpoolTemplate", &["VM.Audit", "VM.Clone"]);
-const DISKS: Role = role("SandpoolDisks", &["Datastore.AllocateSpace"]);
+const CLONE_SPACE: Role = role("SandpoolCloneSpace", &["Datastore.AllocateSpace"]);
 const STORAGE_USE: Role = role("SandpoolStorageUse", &["Datastore.Audit"]);
 const NETWORK: Role = role("SandpoolNetwork", &["SDN.Use"]);
 const MAPPING: Role = role("SandpoolMapping", &["Mapping.Use"]);
@@ -87,7 +88,7 @@ pub fn needs(spec: &VmPoolSpec, around: &Surroundings) -> Vec<Need> {
         need(true, "spec.template", TEMPLATE, &format!("/vms/{vmid}"));
     }
     for path in around.storages.iter().map(|storage| format!("/storage/{storage}")) {
-        need(true, "a disk of the template", DISKS, &path);
+        need(true, "a disk of the template", CLONE_SPACE, &path);
         need(reserve.storage_percent > 0, "spec.reserve.storagePercent", STORAGE_USE, &path);
     }
     for (zone, Network { bridge, vlan }) in &around.networks {
@@ -103,7 +104,7 @@ pub fn needs(spec: &VmPoolSpec, around: &Surroundings) -> Vec<Need> {
     need(!uses_agent && spec.readiness.until != ReadyWhen::Started, "spec.readiness", ping, &clones);
     if let Some(storage) = &guest.disc_storage {
         need(true, "spec.guest.discStorage", DRIVE, &clones);
-        need(true, "spec.guest.discStorage", DISCS, &format!("/storage/{storage}"));
+        need(true, "spec.guest.discStorage", ISO_IMAGES, &format!("/storage/{storage}"));
     }
     need(spec.holds.is_some(), "spec.holds", CARDS, &clones);
     need(spec.holds.is_some(), "spec.holds", SCREEN, &clones);

@@ -1,5 +1,6 @@
 //! ISO images on a storage.
 
+use super::cluster::Resource;
 use super::{Call, Cause, Client, DEADLINE, Error, Result, data};
 use crate::model::privileges;
 use bytes::Bytes;
@@ -38,21 +39,26 @@ impl Client {
     pub async fn room_for_images(&self, node: &str, storage: &str) -> Result<Option<u64>> {
         let path = format!("/storage/{storage}");
         let held = self.privileges(&path).await?;
-        let lacking = Vec::from_iter(privileges::DISCS.privileges.iter().copied().filter(|name| !held.contains(*name)));
+        let lacking =
+            Vec::from_iter(privileges::ISO_IMAGES.privileges.iter().copied().filter(|name| !held.contains(*name)));
         if !lacking.is_empty() {
             let message = format!("the token lacks {} on {path}, or there is no such storage", lacking.join(", "));
             return Err(Error::foreseen(Cause::Forbidden, message));
         }
         // A listing fails if the storage is missing, disabled or offline, but not if it takes no images.
         self.images(node, storage).await?;
-        let storages = self.resources(&[("type", "storage")]).await?.storages;
-        let Some(row) = storages.iter().find(|row| row.node == node && row.storage == storage) else { return Ok(None) };
+        let Some(row) = self.storage(node, storage).await? else { return Ok(None) };
         if !row.content.split(',').any(|content| content == "iso") {
             let message = format!("storage {storage} does not have the content \"iso\"");
             return Err(Error::foreseen(Cause::StorageUnsuitable, message));
         }
         let size = row.maxdisk.filter(|size| *size > 0);
         Ok(size.zip(row.disk).map(|(size, used)| size.saturating_sub(used).try_into().unwrap_or_default()))
+    }
+
+    pub async fn storage(&self, node: &str, storage: &str) -> Result<Option<Resource>> {
+        let storages = self.resources(&[("type", "storage")]).await?.storages;
+        Ok(storages.into_iter().find(|row| row.node == node && row.storage == storage))
     }
 
     /// Overwrites an image of the same name. Ask for [room](Self::room_for_images) first.

@@ -155,10 +155,15 @@ fn advice(job: &AnalysisJob, stage: Option<&Stage>) -> String {
         Some(_) => format!("To run it again, create a new job with attempt: {}.", i64::from(job.spec.attempt) + 1),
         None => "To run it again, create a new job.".into(),
     };
+    let shown = status.stages.iter().find(|shown| shown.name == stage_name);
+    let never_ran = shown.is_some_and(|shown| shown.exit_code.is_none() && shown.signal.is_none());
     match (status.phase, wait(job), status.reason.as_deref().and_then(Failure::named)) {
         (None, ..) => "The controller has not seen the job. If that lasts, run: sandpool doctor".into(),
         (_, Some(wait), _) => while_waiting(wait, pool),
         (_, _, Some(failure @ Failure::InvalidSpec)) => after_failure(failure, pool),
+        (_, _, Some(Failure::CommandFailed)) if never_ran => {
+            format!("Mend what the message names: the program, the template, or the pool's spec.guest. {rerun}")
+        }
         (_, _, Some(failure)) => format!("{} {rerun}", after_failure(failure, pool)),
         (Some(Phase::Running), ..) if job.annotation(&finish_annotation(stage_name)) == Some("stopped") => {
             "Wait: the stage has been stopped, and its outputs are being read.".into()

@@ -247,10 +247,7 @@ fn text_that_is_not_utf_8_is_refused_by_name_unless_it_is_never_used() {
         (1, "stdin: error: line 2 is not UTF-8, but perhaps Latin-1 or Windows-1252; save the file as UTF-8\n")
     );
     assert_eq!(offline(&["import", "-"], b"# caf\xe9\nPROXMOX_NODE=pve1\n").0, 0);
-    assert_contains(
-        &offline(&["import", "-"], b"PROXMOX_USER=ren\xe9@pve\n").2,
-        &["line 1: PROXMOX_USER is not UTF-8"],
-    );
+    assert_contains(&offline(&["import", "-"], b"PROXMOX_HOST=ren\xe9\n").2, &["line 1: PROXMOX_HOST is not UTF-8"]);
 }
 
 #[test]

@@ -38,7 +38,7 @@ async fn status_and_why_explain_a_full_pool() {
     prints(&w, "status p -n default", 0, &["No job here holds a VM"]).await;
     assert_eq!(data(&w, "status vmp/p").await["leases"][0]["job"], "holder");
     prints(&w, "status q", 1, &["there is no pool \"q\"; the pools are p"]).await;
-    prints(&w, "--context nowhere status", 1, &["cannot find a cluster"]).await;
+    prints(&w, "--context nowhere status", 1, &["cannot use the kubeconfig"]).await;
 
     prints(
         &w,

@@ -87,6 +87,31 @@ async fn kubeconfigs_as_people_have_them() {
     let user = json!({"client-certificate": certificate, "client-key": key});
     both_work(&w, &[("KUBECONFIG", &kubeconfig(&w, json!({}), Some(user)))]).await;
 
+    let unset = json!({"tokenFile": "", "client-certificate": "", "client-key": "", "token": token});
+    let user = unset.with(json!({"as": "jörg", "as-groups": ["system:masters", "Prüfer"]}));
+    let path = kubeconfig(&w, json!({}), Some(user));
+    let mut config: Value = serde_json::from_slice(&std::fs::read(&path).unwrap()).unwrap();
+    config["contexts"][0]["context"]["namespace"] = json!("");
+    config["contexts"].as_array_mut().unwrap().push(json!({"name": "unused", "context": {"user": "nobody"}}));
+    let cluster = config["clusters"][0]["cluster"].as_object_mut().unwrap();
+    let authority = match cluster.remove("certificate-authority") {
+        Some(file) => w.run("base64", &[file.text()], "").await.stdout,
+        None => w.run("fold", &["-w", "76"], cluster["certificate-authority-data"].text()).await.stdout,
+    };
+    cluster.insert("certificate-authority-data".into(), authority.into());
+    both_work(&w, &[("KUBECONFIG", &w.file("untidy", config.to_string()))]).await;
+
+    let no_authority = json!({"certificate-authority": "", "certificate-authority-data": ""});
+    for (cluster, part) in [
+        (json!({"server": server(&w).to_string()}), "write it as https://"),
+        (json!({"insecure-skip-tls-verify": true}), "remove one"),
+        (no_authority, "check the kubeconfig's certificate-authority"),
+    ] {
+        let variables = [("KUBECONFIG", &*kubeconfig(&w, cluster, None))];
+        is_refused(&w, &variables, &[part]).await;
+        let (worked, printed) = run(&w, BINARY, &["upload", &certificate, &key], &variables).await;
+        assert!(!worked && printed.lines().count() == 1 && printed.contains(part), "{printed}");
+    }
     for (user, parts) in [
         (json!({"token": "expired"}), ["401", "log in again"]),
         (

@@ -83,7 +83,7 @@ async fn a_slot_that_cannot_be_cleaned_is_named_and_starves_no_other() {
     for n in 0..8 {
         w.run_job(&format!("j{n}"), "p").await;
     }
-    assert_contains(&w.blocked("p", 9100, "StuckLock").await, &["\"clone\"", "qm unlock 9100"]);
+    assert_contains(&w.blocked("p", 9100, "StuckLock").await, &["\"clone\"", "qm unlock 9100 && qm destroy 9100"]);
     assert_contains(&w.blocked("p", 9101, "StuckLock").await, &["\"destroyed\""]);
     assert_contains(&w.blocked("p", 9102, "CleanupFailing").await, &["storage 'ceph' is not online"]);
     assert_eq!(w.proxmox.peak_operations(), 1);

@@ -8,6 +8,7 @@ async fn a_wrong_shell_fails_the_stage_and_names_the_setting() {
     let w = World::new([pool("p", 9100, 9101).with(json!({"guest": {"shell": "PowerShell"}}))]).await;
     w.add(job("j", [exec("run", "p", "hostname")])).await;
     w.failed("j", "CommandFailed", "cannot start powershell.exe, which spec.guest.shell names").await;
+    w.prints(&["why", "j"], 0, &["To do:  Mend", "the pool's spec.guest"]).await;
     w.ends_clean().await;
 }
 
@@ -31,13 +32,38 @@ async fn a_step_that_keeps_failing_shows_in_the_status_until_it_works() {
 }
 
 #[tokio::test]
+async fn an_agent_that_forgets_every_command_is_named_and_one_refusal_loses_nothing() {
+    let (w, _store) = World::with_store(false).await;
+    w.add_shell_pool("Posix", json!({})).await;
+    let script = "touch began; until [ -e end ]; do sleep 0.1; done";
+    w.add(job("j", [sh("once", script), sh("always", &script.replace("began", "again").replace("end", "never"))]))
+        .await;
+    let forgotten = || Fault::Refuse(500, "Agent error: PID ld does not exist".into());
+    let has_made = async |name| until("the command", async || w.work_dir().join(name).exists().then_some(())).await;
+
+    has_made("began").await;
+    w.proxmox.inject(Call::Exec, Fault::Refuse(596, "Broken pipe".into()), 1);
+    w.proxmox.inject(Call::ExecStatus, forgotten(), 10_000);
+    let status = w.job_status("j", |status| status["reason"] == "Retrying").await;
+    assert_contains(status["message"].text(), &["forgets each command"]);
+    w.proxmox.clear_faults();
+    std::fs::write(w.work_dir().join("end"), "").unwrap();
+
+    has_made("again").await;
+    w.proxmox.inject(Call::Exec, Fault::Refuse(596, "Broken pipe".into()), 3);
+    w.proxmox.inject(Call::ExecStatus, forgotten(), 1);
+    w.failed("j", "ResultLost", "596").await;
+}
+
+#[tokio::test]
 async fn no_body_is_sent_that_would_be_refused_and_the_pool_can_still_go() {
     let (w, _store) = World::with_bare_pool(false).await;
     w.upload("default", b"x").await.unwrap();
     w.change_pool("p", json!({"guest": {"discStorage": "noiso"}})).await;
     w.add(echo_job("j", b"x")).await;
     assert_eq!(w.pool_holds("p", "Stalled").await["reason"], "DiscStorageUnusable");
-    w.prints(&["doctor", "-n", "sandpool"], 1, &["discStorage on pve1", "does not have the content \"iso\""]).await;
+    let findings = ["discStorage on pve1", "does not have the content \"iso\"", "a storage for iso alone"];
+    w.prints(&["doctor", "-n", "sandpool"], 1, &findings).await;
     assert_eq!((w.proxmox.calls(Call::Upload), w.proxmox.abandoned_uploads()), (0, 0));
 
     // The privileges go between the look at the storage and the upload.
@@ -107,6 +133,10 @@ async fn a_tag_that_its_bridge_cannot_carry_is_named_by_the_job_and_by_doctor() 
     w.change_pool("p", on("vmbr8")).await;
     w.run_job("aware", "p").await;
     w.prints(&["doctor", "-n", "sandpool"], 0, &["ok       pool p: bridge vmbr8"]).await;
+
+    w.proxmox.set_config(9000, "net0", Some("virtio,bridge=lab,tag=66"));
+    w.change_pool("p", on("lab")).await;
+    w.prints(&["doctor", "-n", "sandpool"], 1, &["bridge lab on pve1 is missing or closed", "--zone"]).await;
 }
 
 #[tokio::test]
@@ -115,10 +145,8 @@ async fn the_cure_for_a_lock_on_a_running_vm_works() {
     let vmid = w.lease("j", "p").await;
     w.proxmox.set_config(vmid, "lock", Some("snapshot"));
     w.release("j").await;
-    assert_contains(
-        &w.blocked("p", vmid, "StuckLock").await,
-        &["cannot be stopped if it runs", "qm unlock 9100 && qm stop 9100"],
-    );
+    let message = w.blocked("p", vmid, "StuckLock").await;
+    assert!(message.contains("cannot be stopped if it runs") && message.ends_with(": qm unlock 9100"), "{message}");
     w.proxmox.set_config(vmid, "lock", None);
     w.ends_clean().await;
 }
@@ -135,6 +163,10 @@ async fn screenshots_at_once_all_succeed_whatever_the_screens_width() {
     w.lease("j", "p").await;
     assert_eq!(futures::future::join_all((0..20).map(|_| screen_size(&w))).await, [(1366, 8); 20]);
     assert_eq!(w.proxmox.calls(Call::VncProxy), 20);
+
+    // Another replica spoils the ticket, and more often than any other failure would be borne.
+    w.proxmox.inject(Call::VncSocket, Fault::Refuse(401, "permission denied - invalid vnc ticket".into()), 6);
+    assert_eq!((screen_size(&w).await, w.proxmox.calls(Call::VncProxy)), ((1366, 8), 27));
 }
 
 #[tokio::test]
@@ -185,4 +217,6 @@ async fn idle_pools_share_what_they_ask_proxmox() {
     until("three rounds", async || (surveys().await >= before + 120).then_some(())).await;
     let requests = w.proxmox.requests() - requests;
     assert!(requests < 60, "120 surveys made {requests} requests");
+    let open_files = std::fs::read_dir(format!("/proc/{}/fd", w.controller.pid())).unwrap().count();
+    assert!(open_files < 120, "40 pools hold {open_files} files open");
 }

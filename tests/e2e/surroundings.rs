@@ -123,6 +123,14 @@ async fn commands_that_take_many_things_do_all_that_they_can() {
     assert_eq!(std::fs::read(folder.join("run/zeros")).unwrap(), [0; 3]);
     w.prints(&["get", "j", "--zip", "--output-dir", folder.to_str().unwrap()], 1, &["run/back", "other files are in"])
         .await;
+    assert_contains(
+        &String::from_utf8_lossy(&std::fs::read(folder.join("j.zip")).unwrap()),
+        &["cannot download run/back"],
+    );
+
+    store.take_away();
+    let refused = w.sandpool(&["upload", &absent, &w.file("first", "1"), &w.file("second", "2")]).await;
+    assert!(refused.stderr.contains("first: giving up") && !refused.stderr.contains("second"), "{refused:?}");
 }
 
 #[tokio::test]

@@ -71,6 +71,15 @@ pub async fn check_disc_storage(
 ) {
     let Some(storage) = disc_storage(&pool.spec) else { return };
     for Source { node, .. } in sources {
+        if let Ok(Some(row)) = client.storage(node, storage).await
+            && row.content.split(',').any(|content| content != "iso")
+        {
+            let message = format!(
+                "storage {storage} on {node} is for {}, all of which the token can use and delete; give sandpool a storage for iso alone",
+                row.content
+            );
+            findings.add("warning", subject, message);
+        }
         match async { client.room_for_images(node, storage).await.and(client.images(node, storage).await) }.await {
             Err(error) => findings.add(
                 "fault",

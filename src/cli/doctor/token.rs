@@ -6,6 +6,7 @@ use crate::model::privileges::{self, CLONES, LOCAL_ZONE, Need, Surroundings};
 use crate::proxmox::qemu::Vm;
 use crate::proxmox::{Client, Result};
 use crate::store::pools::Source;
+use std::collections::BTreeSet;
 
 const USE_A_RESOURCE_POOL: &str = "set spec.proxmox.resourcePool, and run what sandpool grants prints for the pool";
 
@@ -16,7 +17,7 @@ pub async fn check(
     subject: &str,
     findings: &mut Findings,
 ) -> Result<()> {
-    let around = surroundings(client, sources).await?;
+    let (around, unlisted) = surroundings(client, sources).await?;
     let mut needs = privileges::needs(spec, &around);
     // Whether its jobs run commands is not known.
     let for_commands = privileges::needs(spec, &Surroundings { commands: true, ..around });
@@ -38,7 +39,15 @@ pub async fn check(
         findings.add(if need.is_advice { "warning" } else { "fault" }, subject, message);
         is_enough &= need.is_advice;
     }
-    if is_enough {
+    for bridge in unlisted.iter().filter(|_| is_enough) {
+        let cure = "if it is an SDN vnet, run what sandpool grants --zone ZONE prints";
+        findings.add(
+            "fault",
+            subject,
+            format!("the template's bridge {bridge} is missing or closed to the token; {cure}"),
+        );
+    }
+    if is_enough && unlisted.is_empty() {
         findings.add("ok", subject, "the token may clone, start, stop and destroy");
     }
     if client.privileges("/vms").await?.contains(CLONES.privileges[0]) {
@@ -52,7 +61,9 @@ pub async fn check(
     Ok(())
 }
 
-async fn surroundings(client: &Client, sources: &[Source]) -> Result<Surroundings> {
+/// Also returns the templates' bridges that the token is not shown, each with its node.
+async fn surroundings(client: &Client, sources: &[Source]) -> Result<(Surroundings, BTreeSet<String>)> {
+    let mut unlisted = BTreeSet::new();
     let mut around = Surroundings { version: client.version().await?, ..Surroundings::default() };
     for Source { node, template, template_node, snapshot, .. } in sources {
         let config = client.config(&Vm { node: template_node.clone(), vmid: *template }, snapshot.as_deref()).await?;
@@ -61,12 +72,14 @@ async fn surroundings(client: &Client, sources: &[Source]) -> Result<Surrounding
         // The listing has only the vnets that the token may use, and does not name their zones.
         let bridges = client.bridges(node).await?;
         for network in config.networks() {
-            let is_vnet = bridges.iter().any(|bridge| bridge.iface == network.bridge && bridge.kind == "vnet");
+            let listed = bridges.iter().find(|bridge| bridge.iface == network.bridge);
+            unlisted.extend(listed.is_none().then(|| format!("{} on {node}", network.bridge)));
+            let is_vnet = listed.is_some_and(|bridge| bridge.kind == "vnet");
             let place = (LOCAL_ZONE.to_owned(), network);
             if !is_vnet && !around.networks.contains(&place) {
                 around.networks.push(place);
             }
         }
     }
-    Ok(around)
+    Ok((around, unlisted))
 }

@@ -4,6 +4,7 @@
 //! did not reach the guest. With one, it holds the ticket that lets the guest run the command once however often it is asked.
 
 use super::leased::Leased;
+use super::memory::Mishap;
 use super::plan::replies::{self, Dated, News, Reaction};
 use super::{Then, Turn};
 use crate::api::job::{Exec, Stage};
@@ -123,6 +124,7 @@ impl Leased<'_> {
         let worker = guest.turn().await?;
         let sent = self.connection.client.exec(&own.vm, &runner(ticket), &[]).await;
         drop(worker);
+        self.note(Mishap::Refused, sent.as_ref().is_err_and(|error| error.is(Cause::Garbled)));
         self.react(own, replies::runner_sent(sent)).await
     }
 
@@ -153,6 +155,8 @@ impl Leased<'_> {
         };
         let answer = self.connection.client.exec_status(&own.vm, row.command_pid.unwrap_or_default()).await;
         drop(worker);
+        self.note(Mishap::Refused, answer.as_ref().is_err_and(|error| error.is(Cause::Garbled)));
+        self.note(Mishap::Forgotten, answer.as_ref().is_err_and(|error| error.is(Cause::PidUnknown)));
         self.react(&own, replies::polled(stage, row.command_ticket.is_some(), answer)).await
     }
 
@@ -176,7 +180,11 @@ impl Leased<'_> {
 
     /// The script may be running, so one refusal is not enough to give it up.
     fn keeps_refusing(&self) -> bool {
-        self.turn.jobs.commands.silence(self.turn.lease_id()) >= seconds(10)
+        self.turn.jobs.commands.in_a_row(self.turn.lease_id(), Mishap::Refused) >= 3
+    }
+
+    fn note(&self, mishap: Mishap, happened: bool) {
+        self.turn.jobs.commands.note(self.turn.lease_id(), mishap, happened);
     }
 
     /// Whether the agent has been silent for longer than a guest may take to boot. A paused guest is excused.

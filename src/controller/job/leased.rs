@@ -145,7 +145,7 @@ impl Leased<'_> {
         })
     }
 
-    /// A guest's addresses can change after it became ready. `None` if those that it had then are as good as new.
+    /// A guest's addresses can change after it became ready. `None` if the pool wants none, or that was moments ago.
     async fn addresses_now(&self) -> proxmox::Result<Result<Option<Vec<(String, String)>>, Discard>> {
         let candidate = fitness::Candidate { row: self.turn.row, lease: self.lease, pool: self.pool };
         if !self.pool.recipe.wait_for_address || !(candidate.needs_ping() || self.turn.row.disc.is_some()) {

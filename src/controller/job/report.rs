@@ -17,8 +17,8 @@ use std::time::Duration;
 /// How long a stage that has just been queued may go without a status, since it is likely to be granted at once.
 const GRACE: Duration = Duration::from_secs(1);
 
-/// `limit` is what the scheduler has found to hold up the last row's pool, and `setback` what the job's own next step
-/// keeps failing of. `None` if there is nothing to say yet.
+/// `limit` is what the scheduler has found to hold up the last row's pool, and `setback` is why the job's own next step
+/// keeps failing. `None` if there is nothing to say yet.
 pub fn status(
     job: &AnalysisJob,
     rows: &[StageRow],

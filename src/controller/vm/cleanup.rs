@@ -2,7 +2,7 @@
 
 use super::Driver;
 use super::plan::{self, Cleanup};
-use crate::fleet::ownership::{Own, stuck_lock};
+use crate::fleet::ownership::{Own, stuck_lock, stuck_stub};
 use crate::model::reasons::{Notice, Obstacle};
 use crate::proxmox::{self, Cause, Client, Fate};
 use crate::runtime::queue::Next;
@@ -57,6 +57,7 @@ impl Driver {
             Cleanup::Vacate => return self.vacate(slot, None, Duration::ZERO).await,
             Cleanup::Wait(pause) => return Ok(Next::After(pause)),
             Cleanup::Locked(lock) => return Err(StuckLock(stuck_lock(slot.vmid, &lock)).into()),
+            Cleanup::Stub(lock) => return Err(StuckLock(stuck_stub(slot.vmid, &lock)).into()),
             Cleanup::Pause(own) => {
                 client.ensure_paused(&own.vm).await?;
                 return Err(StuckLock(under_backup(slot.vmid)).into());

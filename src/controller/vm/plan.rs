@@ -200,8 +200,10 @@ pub enum Cleanup<'a> {
     /// Our clone has had its effect.
     CloseClone,
     Destroy(Own),
-    /// Ours, or what is left of it, under this lock.
+    /// Ours, under this lock.
     Locked(String),
+    /// What a task that died has left of ours, under this lock.
+    Stub(String),
     /// A backup's lock forbids a stop, but it is the one lock that allows a pause.
     Pause(Own),
     Discard(Discard),
@@ -221,7 +223,7 @@ pub fn cleanup(slot: &Slot, found: Found, timers: Timers) -> Cleanup<'_> {
         Found::Nothing | Found::Stub(_) | Found::Hidden if settling => return settle,
         Found::Nothing if slot.problem == Some(Obstacle::LeftoverVolume) => return trial(slot, timers),
         Found::Nothing => return Cleanup::Vacate,
-        Found::Stub(lock) if slot.vm_token.is_some() => return Cleanup::Locked(lock),
+        Found::Stub(lock) if slot.vm_token.is_some() => return Cleanup::Stub(lock),
         found => found,
     };
     let is_known =

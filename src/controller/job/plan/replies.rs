@@ -64,7 +64,12 @@ fn gone(why: impl Display) -> Ending {
 fn refusal(error: &Error) -> Option<Ending> {
     match (error.cause, error.fate) {
         (Cause::NotRunning, _) => Some(Ending::failure(VmLost, "the VM stopped before the command could be started")),
-        (Cause::Guest | Cause::Garbled | Cause::Forbidden, _) | (_, Fate::Refused(400 | 501)) => {
+        // A worker of Proxmox's that dies gives the same answer.
+        (Cause::Garbled, _) => Some(Ending::failure(
+            CommandFailed,
+            format!("the command most likely could not be started: {}", error.in_plain_words()),
+        )),
+        (Cause::Guest | Cause::Forbidden, _) | (_, Fate::Refused(400 | 501)) => {
             Some(not_started(error.in_plain_words()))
         }
         _ => None,

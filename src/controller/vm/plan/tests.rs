@@ -48,7 +48,7 @@ fn only_a_vm_with_the_recorded_token_is_destroyed() {
             Cleanup::Vacate => "vacate",
             Cleanup::Destroy(_) => "destroy",
             Cleanup::Pause(_) => "pause",
-            Cleanup::Locked(_) => "locked",
+            Cleanup::Locked(_) | Cleanup::Stub(_) => "locked",
             Cleanup::Discard(why) => why.blocks.map(Reason::name).or(why.adopts.map(|_| "adopt")).unwrap_or("discard"),
         };
         assert_eq!(planned, expected, "{found:?}");

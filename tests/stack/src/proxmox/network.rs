@@ -24,6 +24,9 @@ pub fn with_mac(card: &str, seed: u64) -> String {
 pub fn check_plug(card: &str) -> Result<(), String> {
     match (property(card, "bridge"), property(card, "tag")) {
         (Some("vmbr9"), Some(_)) => Err("no physical interface on bridge 'vmbr9'".into()),
+        (Some("vmbr0" | "vmbr9"), _) if property(card, "trunks").is_some() => {
+            Err("vlan aware feature need to be enabled to use trunks".into())
+        }
         (None | Some("vmbr0" | "vmbr8" | "vmbr9"), _) => Ok(()),
         (Some(bridge), _) => Err(format!("bridge '{bridge}' does not exist")),
     }
