@@ -158,7 +158,7 @@ async fn only_a_namespaces_own_analysts_get_its_files_and_only_through_the_api_s
     let mut w = w;
     w.controller.restart();
     w.access_available().await;
-    assert_contains(&w.access("GET", "/leaserecords", Vec::new()).await.unwrap_err(), &["503", "database"]);
+    assert_contains(&w.access_once("GET", "/leaserecords", Vec::new()).await.unwrap_err(), &["503", "database"]);
     w.kubectl(&["delete", "namespace", "other"]).await;
 }
 

@@ -178,7 +178,11 @@ async fn waits_for_its_file_and_its_store(s3: bool) {
     w.waiting("beginning", "FilesUnavailable").await;
     w.finish("ending", "work", "succeeded").await;
     w.job_status("ending", |status| status["reason"] == "FilesUnavailable").await;
-    assert_contains(&w.upload("default", b"three").await.unwrap_err(), &["503", "cannot be used just now"]);
+    let path = format!("/namespaces/default/files/{}/proxy", sha256("three"));
+    assert_contains(
+        &w.access_once("PUT", &path, b"three".into()).await.unwrap_err(),
+        &["503", "cannot be used just now"],
+    );
     w.until_true("SELECT now() - verdict_at > '7 s' FROM sandpool.stages WHERE job = 'ending'").await;
     store.bring_back();
     assert_eq!(file(&w.succeeded("ending").await["stages"][0], "back")["sha256"], sha256("two"));

@@ -14,7 +14,7 @@ async fn the_largest_job_ends_with_every_output_accounted_for() {
         .map(|n| output(&format!("{n:o>63}"), &format!("/{}", "p".repeat(1023))).with(json!({"optional": true})));
     let more = json!({"outputs": Value::from_iter(outputs)});
     w.add(job("j", (0..16).map(|n| exec(&format!("{n:s>63}"), "p", "flood 5000 01").with(more.clone())))).await;
-    w.until_true("SELECT count(*) >= 8 FROM sandpool.stages").await;
+    w.counts_up_to("SELECT count(*) FROM sandpool.stages", 16).await;
     for stage in w.succeeded("j").await["stages"].as_array().unwrap() {
         assert_eq!(stage["missingFiles"].as_array().unwrap().len(), 32);
         assert!(

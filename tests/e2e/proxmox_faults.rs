@@ -121,7 +121,7 @@ async fn a_token_limited_to_a_resource_pool_is_enough() {
     stack.proxmox.add(Guest::vm(9101, "pve1"));
     let w = World::on(stack, [pool("p", 9100, 9101)]).await;
     w.add(job("first", [exec("run", "p", "echo hi")]).with(json!({"backoffLimit": 0}))).await;
-    assert_contains(w.pool_holds("p", "Degraded").await["message"].text(), &["403"]);
+    assert_contains(w.pool_holds("p", "Stalled").await["message"].text(), &["403", "resourcePool"]);
     w.change_pool("p", json!({"proxmox": {"resourcePool": "lab"}})).await;
     w.succeeded("first").await;
     w.proxmox.inject(Call::Clone, Fault::LoseReply, 1);

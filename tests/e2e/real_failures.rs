@@ -82,7 +82,7 @@ async fn a_missing_privilege_stalls_the_pool_and_the_job_says_so() {
     for (name, privilege) in [("start", "VM.PowerMgmt"), ("marker", "VM.Config.Options"), ("clone", "SDN.Use")] {
         w.proxmox.configure(|settings| settings.denied = vec![privilege.into()]);
         w.add(without_retries(name)).await;
-        let status = both_say(&w, name, "TokenRefused", &[privilege, "both the token and its user"]).await;
+        let status = both_say(&w, name, "TokenRefused", &[privilege, "sandpool doctor"]).await;
         assert!(status.holds("Stalled").is_some(), "{status}");
         assert_contains(&w.sandpool(&["why", name]).await.stdout, &[privilege]);
         w.proxmox.configure(|settings| settings.denied.clear());

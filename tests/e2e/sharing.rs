@@ -42,7 +42,7 @@ async fn weights_of_three_and_one_give_leases_in_that_proportion() {
     queue(&w, "b", 70, &timed("run", "p", 1)).await;
     queue(&w, "a", 150, &timed("run", "p", 1)).await;
     w.change_pool("p", json!({"paused": false})).await;
-    w.until_true("SELECT count(*) >= 168 FROM sandpool.lease_history").await;
+    w.counts_up_to("SELECT count(*) FROM sandpool.lease_history", 168).await;
     let of_b = "SELECT count(*) FILTER (WHERE namespace = 'b') FROM (SELECT * FROM sandpool.lease_history ORDER BY granted_at LIMIT 160) first";
     let of_b = w.value(of_b).await.as_f64().unwrap();
     println!("{} leases to {of_b}", 160.0 - of_b);

@@ -224,6 +224,14 @@ impl World {
         self.kubectl(&["-n", stack::NAMESPACE, "patch", "secret", "proxmox", "-p", &patch]).await;
     }
 
+    /// For long work, which is given up only once it stops making progress.
+    pub async fn counts_up_to(&self, query: &'static str, wanted: i64) {
+        let mut count = 0;
+        while count < wanted {
+            count = until(query, async || self.value(query).await.as_i64().filter(|now| *now > count)).await;
+        }
+    }
+
     pub async fn pool_status(&self, name: &str, wanted: impl Fn(&Value) -> bool) -> Value {
         until_status(name, async || self.pool(name).await, wanted).await
     }

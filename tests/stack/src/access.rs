@@ -159,15 +159,14 @@ impl Stack {
 
     /// A request to the access API, with every right. A refusal gives its code and message.
     pub async fn access(&self, method: &str, path: &str, body: Vec<u8>) -> Result<Vec<u8>, String> {
-        let request = hyper::Request::builder().method(method).uri(format!("{ACCESS}{path}")).body(body.into());
-        let response = self.kube.send(request.expect("a valid request")).await.map_err(|error| error.to_string())?;
-        let (status, body) =
-            (response.status(), response.into_body().collect_bytes().await.map_err(|error| error.to_string())?);
-        if status.is_success() {
-            Ok(body.into())
-        } else {
-            Err(format!("{} {}", status.as_u16(), String::from_utf8_lossy(&body)))
-        }
+        ask(&self.kube, method, path, body).await
+    }
+
+    /// The same, where a 503 is expected. The usual client would try again for minutes.
+    pub async fn access_once(&self, method: &str, path: &str, body: Vec<u8>) -> Result<Vec<u8>, String> {
+        let mut config = crate::kubernetes::client_config(&self.kubeconfig).await.expect("a valid kubeconfig");
+        config.default_retry = false;
+        ask(&config.try_into().expect("a valid kubeconfig"), method, path, body).await
     }
 
     /// Returns the file's SHA-256.
@@ -180,5 +179,17 @@ impl Stack {
 
     pub async fn download(&self, namespace: &str, sha256: &str) -> Result<Vec<u8>, String> {
         self.access("GET", &format!("/namespaces/{namespace}/files/{sha256}/proxy"), Vec::new()).await
+    }
+}
+
+async fn ask(kube: &kube::Client, method: &str, path: &str, body: Vec<u8>) -> Result<Vec<u8>, String> {
+    let request = hyper::Request::builder().method(method).uri(format!("{ACCESS}{path}")).body(body.into());
+    let response = kube.send(request.expect("a valid request")).await.map_err(|error| error.to_string())?;
+    let (status, body) =
+        (response.status(), response.into_body().collect_bytes().await.map_err(|error| error.to_string())?);
+    if status.is_success() {
+        Ok(body.into())
+    } else {
+        Err(format!("{} {}", status.as_u16(), String::from_utf8_lossy(&body)))
     }
 }

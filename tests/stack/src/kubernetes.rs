@@ -194,7 +194,7 @@ async fn client(kubeconfig: &Path) -> anyhow::Result<Client> {
     Ok(client_config(kubeconfig).await?.try_into()?)
 }
 
-async fn client_config(kubeconfig: &Path) -> anyhow::Result<Config> {
+pub(crate) async fn client_config(kubeconfig: &Path) -> anyhow::Result<Config> {
     let kubeconfig = Kubeconfig::read_from(kubeconfig)?;
     let mut config = Config::from_custom_kubeconfig(kubeconfig, &Default::default()).await?;
     config.proxy_url = None;
