@@ -44,7 +44,10 @@ async fn kill_at_every_call(moment: Moment) {
     stack
         .proxmox
         .configure(|s| [s.clone_time, s.start_time, s.stop_time, s.destroy_time, s.boot_time] = [Duration::ZERO; 5]);
-    let mut w = World::on(stack, [pool("p", 9100, 9100)]).await;
+    // A resync reads the config too, and could do so just while a command is being sent.
+    let controller = stack.install_with(|command| _ = command.env("SANDPOOL_RESYNC_SECONDS", "3600")).await;
+    let mut w = World { controller, stack };
+    w.add_pool(pool("p", 9100, 9100)).await;
     for call in
         [NextId, Clone, TaskStatus, ReadConfig, Start, AgentPing, Status, WriteConfig, Exec, ExecStatus, Stop, Destroy]
     {
