@@ -279,3 +279,13 @@ async fn a_clone_needs_a_privilege_for_each_disk_card_and_mapping() {
     }
     assert_eq!(api.task(Method::POST, CLONE, "newid=100&pool=sandpool").await, "OK");
 }
+
+#[tokio::test]
+async fn only_a_vlan_aware_bridge_takes_trunks() {
+    let api = Api::new().await;
+    api.pve.add(Guest::vm(100, "a"));
+    for (bridge, status) in [("vmbr9", 400), ("vmbr8", 200)] {
+        let card = format!("net0=virtio%3DBC:24:11:00:00:01,bridge%3D{bridge},trunks%3D2");
+        assert_eq!(api.call(Method::PUT, "/nodes/a/qemu/100/config", &card).await.0, status);
+    }
+}
