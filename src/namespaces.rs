@@ -49,3 +49,8 @@ impl Namespaces {
         Ok(Some(self.bindings.adopt(name, dry_run).await?))
     }
 }
+
+/// Why a namespace that is not there cannot adopt.
+pub fn absent(name: &str) -> String {
+    format!("there is no namespace \"{name}\"; create it first")
+}

@@ -73,6 +73,14 @@ pub struct File {
 }
 
 impl File {
+    pub(crate) fn state(&self) -> &'static str {
+        match (self.truncated, &self.incomplete) {
+            (false, _) => "whole",
+            (true, None) => "cut",
+            (true, Some(_)) => "incomplete",
+        }
+    }
+
     pub fn marked_incomplete(self, why: Option<String>) -> Self {
         Self { truncated: self.truncated || why.is_some(), incomplete: why.or(self.incomplete), ..self }
     }

@@ -102,6 +102,10 @@ pub struct VmPoolSpec {
 }
 
 impl VmPoolSpec {
+    pub(crate) fn disc_storage(&self) -> Option<&String> {
+        self.guest.as_ref()?.disc_storage.as_ref()
+    }
+
     pub fn vmids(&self) -> VmidRange {
         VmidRange { min: self.vmid_range.min, max: self.vmid_range.max }
     }

@@ -3,7 +3,7 @@
 use super::options::{Cluster, DatabaseUrl, object_name};
 use super::terminal::{Output, counted, plain};
 use crate::kubernetes::code;
-use crate::namespaces::Namespaces;
+use crate::namespaces::{Namespaces, absent};
 use crate::store::namespaces::Inheritance;
 use anyhow::{Context, Result, bail};
 use hyper::Method;
@@ -35,7 +35,7 @@ pub async fn run(Arguments { heir, dry_run, output, database }: Arguments, clust
             // This fails at once, and with the cause, if the database is the wrong one.
             database.reader().await?;
             let adopted = Namespaces::new(kube, database.bindings()).adopt(name, dry_run).await?;
-            adopted.with_context(|| format!("there is no namespace \"{name}\"; create it first"))?
+            adopted.with_context(|| absent(name))?
         }
         None => match access
             .ask(Method::POST, &format!("/adoptions/{name}"), &[("dryRun", dry_run.then_some("All"))])
@@ -45,7 +45,7 @@ pub async fn run(Arguments { heir, dry_run, output, database }: Arguments, clust
             Err(error) if code(&error) == Some(404) => {
                 return Err(error.context("give --database-url, or install the access API"));
             }
-            Err(error) if code(&error) == Some(409) => bail!("there is no namespace \"{name}\"; create it first"),
+            Err(error) if code(&error) == Some(409) => bail!(absent(name)),
             adopted => adopted?,
         },
     };

@@ -65,12 +65,7 @@ pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
     }
     let row = |evidence: &Evidence| {
         let file = evidence.file;
-        let state = match (file.truncated, &file.incomplete) {
-            (false, _) => "whole",
-            (true, None) => "cut",
-            (true, Some(_)) => "incomplete",
-        };
-        [evidence.title(), HumanBytes(file.bytes.unsigned_abs()).to_string(), state.into(), file.sha256.clone()]
+        [evidence.title(), HumanBytes(file.bytes.unsigned_abs()).to_string(), file.state().into(), file.sha256.clone()]
     };
     arguments.output.print(&files, || table(["OUTPUT", "SIZE", "STATE", "SHA256"], files.iter().map(row)))
 }

@@ -81,7 +81,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
     let resource_pools = pools.iter().filter_map(|pool| pool.spec.proxmox.resource_pool.as_deref());
     let lineage = resource_pools.flat_map(|name| name.match_indices('/').map(|(at, _)| &name[..at]).chain([name]));
     lines.extend(BTreeSet::from_iter(lineage).iter().map(|name| format!("pveum pool add {name}")));
-    let disc_storages = BTreeSet::from_iter(pools.iter().filter_map(disc_storage));
+    let disc_storages = BTreeSet::from_iter(pools.iter().filter_map(|pool| pool.spec.disc_storage()));
     lines.extend(disc_storages.iter().map(|name| format!("pvesm add dir {name} --path /var/lib/{name} --content iso")));
     lines.extend(privileges::commands(needs.iter().flatten(), &arguments.token));
     print_data(&lines.join("\n"))?;
@@ -94,17 +94,13 @@ pub fn run(arguments: Arguments) -> Result<()> {
     Ok(())
 }
 
-fn disc_storage(pool: &VmPool) -> Option<&String> {
-    pool.spec.guest.as_ref()?.disc_storage.as_ref()
-}
-
 fn needs_of(pool: &VmPool, stages: &[&Stage], arguments: &Arguments) -> Result<Vec<Need>> {
     let name = pool.name_any();
     ensure!(
         pool.spec.proxmox.resource_pool.is_some(),
         "pool \"{name}\" would need a token that can destroy every VM; set its spec.proxmox.resourcePool, such as to sandpool"
     );
-    if let Some(storage) = disc_storage(pool).filter(|storage| arguments.storage.contains(storage)) {
+    if let Some(storage) = pool.spec.disc_storage().filter(|storage| arguments.storage.contains(storage)) {
         bail!(
             "pool \"{name}\" would let the token delete every disk on {storage}; give spec.guest.discStorage a storage of its own"
         );

@@ -86,17 +86,21 @@ impl Connections {
     }
 
     pub async fn get(&self, secret: &str) -> Result<Arc<Connection>, Unusable> {
-        let known = lock(&self.known).get(secret).filter(|(at, _)| at.elapsed() < self.lifetime).cloned();
-        match known {
-            Some((_, connection)) => Ok(connection),
-            None => self.reload(secret).await,
-        }
+        self.known_or_reloaded(secret, |read_at| read_at.elapsed() < self.lifetime).await
     }
 
     /// By the Secret as it was at `since` or later.
     pub async fn get_since(&self, secret: &str, since: Instant) -> Result<Arc<Connection>, Unusable> {
         let _turn = self.rereading.lock().await;
-        let known = lock(&self.known).get(secret).filter(|(at, _)| *at >= since).cloned();
+        self.known_or_reloaded(secret, |read_at| read_at >= since).await
+    }
+
+    async fn known_or_reloaded(
+        &self,
+        secret: &str,
+        is_fresh: impl Fn(Instant) -> bool,
+    ) -> Result<Arc<Connection>, Unusable> {
+        let known = lock(&self.known).get(secret).filter(|(at, _)| is_fresh(*at)).cloned();
         match known {
             Some((_, connection)) => Ok(connection),
             None => self.reload(secret).await,

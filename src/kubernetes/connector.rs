@@ -51,7 +51,7 @@ pub fn connector(route: &Route, login: &Login) -> Result<Connector> {
 
 /// kube would refuse a server that presents the authority itself, which kubectl accepts. But it follows a pod's file.
 fn trust(config: &Config) -> Result<ClientConfig> {
-    match config.root_cert.clone().filter(|_| config.root_cert_file.is_none() && !config.accept_invalid_certs) {
+    match config.root_cert.clone().filter(|_| config.root_cert_file.is_none()) {
         Some(roots) => tls::trusting(roots.into_iter().map(Into::into).collect()).context("it holds no certificate"),
         None => {
             let mut anonymous = config.clone();

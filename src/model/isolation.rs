@@ -52,12 +52,16 @@ fn way_out(family: &str, value: &Properties) -> Option<&'static str> {
     })
 }
 
+/// Where a card is plugged in.
+pub fn network_of(card: &Properties) -> Option<Network> {
+    Some(Network { bridge: card.get("bridge")?.into(), vlan: card.get("tag").and_then(|tag| tag.parse().ok()) })
+}
+
 /// The strictest rule that these options keep.
 pub fn least_rule<'a>(options: impl Iterator<Item = &'a (String, Properties)>) -> Isolation {
     let mut rule = Isolation::default();
     for (key, value) in options {
-        if let Some(bridge) = value.get("bridge").filter(|bridge| family(key) == "net" && !bridge.is_empty()) {
-            let network = Network { bridge: bridge.into(), vlan: value.get("tag").and_then(|tag| tag.parse().ok()) };
+        if let Some(network) = network_of(value).filter(|network| family(key) == "net" && !network.bridge.is_empty()) {
             rule.networks.extend(Some(network).filter(|network| !rule.networks.contains(network)));
         }
         rule.allow.extend(breach(&rule, key, value).map(|_| key.clone()));

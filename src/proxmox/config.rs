@@ -2,6 +2,7 @@
 
 use super::flag;
 use crate::api::containment::Network;
+use crate::model::isolation::network_of;
 use crate::model::properties::{Properties, family, is_on};
 use serde::Deserialize;
 use serde_json::Value;
@@ -91,10 +92,7 @@ impl Config {
 
     /// Where its cards are plugged in.
     pub fn networks(&self) -> Vec<Network> {
-        let network = |(_, card): (&str, Properties)| {
-            Some(Network { bridge: card.get("bridge")?.into(), vlan: card.get("tag").and_then(|tag| tag.parse().ok()) })
-        };
-        self.card_options().filter_map(network).collect()
+        self.card_options().filter_map(|(_, card)| network_of(&card)).collect()
     }
 
     pub fn has_display(&self) -> bool {

@@ -237,9 +237,7 @@ impl Metrics {
     pub fn gathered(&self, output: &Gathered) {
         let state = match output {
             Gathered::Missing(_) => "missing",
-            Gathered::Stored(file) if file.incomplete.is_some() => "incomplete",
-            Gathered::Stored(file) if file.truncated => "cut",
-            Gathered::Stored(_) => "whole",
+            Gathered::Stored(file) => file.state(),
         };
         self.outputs.get_or_create(&[("state", state.into())]).inc();
     }

@@ -2,11 +2,6 @@
 
 use crate::support::*;
 
-fn resident_kib(pid: u32) -> i64 {
-    let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
-    status.split("RssAnon:").nth(1).unwrap().split_whitespace().next().unwrap().parse().unwrap()
-}
-
 #[tokio::test]
 async fn the_largest_job_ends_with_every_output_accounted_for() {
     let (w, _store) = World::with_bare_pool(false).await;
@@ -56,7 +51,7 @@ async fn the_leaders_memory_does_not_grow_with_what_finished_jobs_printed() {
             w.add(analysis(&name)).await;
             until("a replay", async || w.job(&name).await["status"].holds("Complete").map(drop)).await;
         }
-        resident_kib(w.controller.pid())
+        memory_kib(w.controller.pid(), "RssAnon:").cast_signed()
     };
     // Each of these has a status of 200 KiB.
     let (before, after) = (replay(0..10).await, replay(10..110).await);

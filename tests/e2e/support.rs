@@ -46,9 +46,14 @@ pub fn sh(name: &str, script: &str) -> Value {
     json!({"name": name, "pool": "p", "exec": {"command": ["sh", "-c", script]}})
 }
 
-pub fn peak_mib(pid: u32) -> u64 {
+/// One of the kernel's figures for a process's memory, such as `RssAnon:`.
+pub fn memory_kib(pid: u32, field: &str) -> u64 {
     let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
-    status.split("VmHWM:").nth(1).unwrap().split_whitespace().next().unwrap().parse::<u64>().unwrap() / 1024
+    status.split(field).nth(1).unwrap().split_whitespace().next().unwrap().parse().unwrap()
+}
+
+pub fn peak_mib(pid: u32) -> u64 {
+    memory_kib(pid, "VmHWM:") / 1024
 }
 
 pub fn output(name: &str, path: &str) -> Value {

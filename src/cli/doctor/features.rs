@@ -1,7 +1,7 @@
 //! What doctor checks only for those who use it.
 
 use super::Findings;
-use crate::api::pool::{VmPool, VmPoolSpec};
+use crate::api::pool::VmPool;
 use crate::kubernetes::access::Access;
 use crate::kubernetes::{call, code};
 use crate::proxmox::Client;
@@ -14,13 +14,9 @@ use kube::api::ListParams;
 use serde::de::IgnoredAny;
 use std::collections::BTreeSet;
 
-fn disc_storage(spec: &VmPoolSpec) -> Option<&String> {
-    spec.guest.as_ref()?.disc_storage.as_ref()
-}
-
 /// Returns whether files can be used.
 pub async fn check_access(access: &Access, pools: &[VmPool], findings: &mut Findings) -> bool {
-    let is_needed = pools.iter().any(|pool| disc_storage(&pool.spec).is_some());
+    let is_needed = pools.iter().any(|pool| pool.spec.disc_storage().is_some());
     let nothing = [(); 0];
     match access.ask::<IgnoredAny>(Method::GET, "", &nothing).await {
         Ok(_) => {
@@ -69,7 +65,7 @@ pub async fn check_disc_storage(
     subject: &str,
     findings: &mut Findings,
 ) {
-    let Some(storage) = disc_storage(&pool.spec) else { return };
+    let Some(storage) = pool.spec.disc_storage() else { return };
     for Source { node, .. } in sources {
         if let Ok(Some(row)) = client.storage(node, storage).await
             && row.content.split(',').any(|content| content != "iso")

@@ -72,7 +72,7 @@ fn record(uid: Uuid, pool: &VmPool, survey: &Survey, namespaces: Option<Vec<Stri
             ready_timeout_seconds: spec.readiness.timeout_seconds,
             sources: survey.sources.clone(),
             workplace: spec.guest.as_ref().and_then(Workplace::of),
-            disc_storage: spec.guest.as_ref().and_then(|guest| guest.disc_storage.clone()),
+            disc_storage: spec.disc_storage().cloned(),
             isolation: spec.isolation.clone(),
             holds: spec.holds,
             autoscale: spec.autoscale,

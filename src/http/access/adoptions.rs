@@ -20,7 +20,5 @@ pub async fn adopt(
 ) -> Answer<Json<Inheritance>> {
     let Options { dry_run } = parse(&query)?;
     let adopted = access.namespaces.adopt(name(&namespace)?, dry_run.is_some()).await.map_err(unavailable)?;
-    adopted
-        .map(Json)
-        .ok_or(Refusal(StatusCode::CONFLICT, format!("there is no namespace \"{namespace}\"; create it first")))
+    adopted.map(Json).ok_or(Refusal(StatusCode::CONFLICT, crate::namespaces::absent(&namespace)))
 }
