@@ -2,6 +2,7 @@
 
 use std::net::SocketAddr;
 use std::process::Command;
+use std::sync::atomic::Ordering;
 
 use kube::api::{Api, ApiResource, DynamicObject, GroupVersionKind, Patch, PatchParams, PostParams};
 use serde::Deserialize;
@@ -45,12 +46,16 @@ impl Stack {
 
     /// Applies what `sandpool crds` prints, and waits until the resources are served.
     pub async fn install_crds(&self) {
+        if self.kubernetes.has_crds.load(Ordering::Relaxed) {
+            return;
+        }
         let output = self.run(&self.binary, &["crds"], "").await;
         assert!(output.code == 0, "sandpool crds: {}", output.stderr);
         let crds = serde_yaml::Deserializer::from_str(&output.stdout)
             .map(|document| Value::deserialize(document).expect("a CRD is not valid YAML"))
             .filter(|crd| !crd.is_null());
         futures::future::join_all(crds.map(|crd| self.install_crd(crd))).await;
+        self.kubernetes.has_crds.store(self.loan.is_some(), Ordering::Relaxed);
     }
 
     pub async fn install_crd(&self, crd: Value) {

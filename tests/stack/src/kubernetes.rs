@@ -4,6 +4,7 @@ use crate::node;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -12,11 +13,11 @@ use kube::config::Kubeconfig;
 use kube::{Api, Client, Config};
 use serde_json::json;
 
-use crate::Stack;
 use crate::network::Network;
 use crate::process::Process;
 use crate::scratch::{Scratch, secret};
 use crate::tls::Identity;
+use crate::{Stack, Writes};
 
 /// etcd asks for no password, so it gets Unix sockets in the stack's private folder. It
 /// insists on a port, which becomes part of the file's name.
@@ -77,6 +78,8 @@ const CONTROLLER_MANAGER: &[&str] = &[
 pub(crate) struct Kubernetes {
     pub kubeconfig: PathBuf,
     pub addr: SocketAddr,
+    /// Whether an earlier test has installed the CRDs of the program under test.
+    pub has_crds: AtomicBool,
     controller_manager: OnceLock<Process>,
     api_server: Process,
     _etcd: Process,
@@ -85,16 +88,17 @@ pub(crate) struct Kubernetes {
 }
 
 impl Kubernetes {
-    pub async fn start(scratch: &Arc<Scratch>, network: &Arc<Network>) -> Self {
+    pub async fn start(scratch: &Arc<Scratch>, network: &Arc<Network>, writes: Writes) -> Self {
         let (address, services) = (
             format!("--advertise-address={}", network.ip),
             format!("--service-cluster-ip-range={}", network.service_range()),
         );
-        Self::start_with(scratch, network, &[WITHOUT_A_NODE, &[&address, &services]].concat()).await
+        Self::start_with(scratch, network, writes, &[WITHOUT_A_NODE, &[&address, &services]].concat()).await
     }
 
-    pub async fn start_with(scratch: &Arc<Scratch>, network: &Arc<Network>, flags: &[&str]) -> Self {
-        let etcd = spawn(scratch, "etcd", ETCD);
+    pub async fn start_with(scratch: &Arc<Scratch>, network: &Arc<Network>, writes: Writes, flags: &[&str]) -> Self {
+        let sync = format!("--unsafe-no-fsync={}", writes == Writes::Cached);
+        let etcd = spawn(scratch, "etcd", &[ETCD, &[&sync]].concat());
         let (addr, token) = (network.free_addr(), secret());
         write_credentials(scratch, network, &token).expect("cannot make keys");
         let kubeconfig = write_kubeconfig(scratch, "kubeconfig", addr, &token, "default");
@@ -107,6 +111,7 @@ impl Kubernetes {
             api_server: spawn(scratch, "kube-apiserver", &[API_SERVER, &place, flags].concat()),
             kubeconfig,
             addr,
+            has_crds: AtomicBool::new(false),
             controller_manager: OnceLock::new(),
             _etcd: etcd,
             home: scratch.clone(),

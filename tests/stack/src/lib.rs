@@ -76,7 +76,7 @@ pub struct Stack {
     kubernetes: Arc<Kubernetes>,
     postgres: Postgres,
     network: Arc<Network>,
-    _loan: Option<Loan>,
+    loan: Option<Loan>,
 }
 
 /// PostgreSQL alone.
@@ -89,7 +89,7 @@ pub struct Database {
 impl Database {
     pub async fn start() -> Self {
         let (network, scratch) = (Network::claim(), Scratch::new());
-        let postgres = Postgres::start(&scratch, network.free_addr()).await;
+        let postgres = Postgres::start(&scratch, network.free_addr(), Writes::Cached).await;
         Self { url: postgres.url.clone(), db: postgres.pool(), _servers: (scratch, postgres, network) }
     }
 }
@@ -102,6 +102,13 @@ enum ApiServer {
     Borrowed,
     Own,
     ForANode,
+}
+
+/// Whether a server waits for the disk. Tests kill processes but never the machine, so only a benchmark could tell.
+#[derive(Clone, Copy, PartialEq)]
+enum Writes {
+    Synced,
+    Cached,
 }
 
 const TIB: u64 = 1024 * 1024;
@@ -129,20 +136,21 @@ impl Stack {
 
     async fn assemble(binary: &Path, nodes: &[(&str, u64)], api_server: ApiServer) -> Self {
         let (network, scratch) = (Arc::new(Network::claim()), Arc::new(Scratch::new()));
+        let writes = if matches!(api_server, ApiServer::Borrowed) { Writes::Cached } else { Writes::Synced };
         let kubernetes = async {
             match api_server {
                 ApiServer::Borrowed => {
                     let loan = Loan::take().await;
                     (loan.0.clone(), Some(loan))
                 }
-                ApiServer::Own => (Arc::new(Kubernetes::start(&scratch, &network).await), None),
+                ApiServer::Own => (Arc::new(Kubernetes::start(&scratch, &network, writes).await), None),
                 ApiServer::ForANode => (Arc::new(node::start_api_server(&scratch, &network).await), None),
             }
         };
         // Boxed, to keep the future of every test that calls this small.
         let ((kubernetes, loan), postgres, proxmox) = tokio::join!(
             Box::pin(kubernetes),
-            Box::pin(Postgres::start(&scratch, network.free_addr())),
+            Box::pin(Postgres::start(&scratch, network.free_addr(), writes)),
             Box::pin(Proxmox::start(nodes)),
         );
         let proxmox = proxmox.expect("cannot start the Proxmox simulator");
@@ -163,7 +171,7 @@ impl Stack {
             kubernetes,
             postgres,
             network,
-            _loan: loan,
+            loan,
         };
         let namespace = json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": NAMESPACE}});
         let created = stack.create(namespace).await;

@@ -19,7 +19,7 @@ use crate::network::Network;
 use crate::process::{Process, lock};
 use crate::proxmox::{TOKEN_ID, TOKEN_SECRET, has_kvm, image};
 use crate::scratch::Scratch;
-use crate::{ApiServer, Identity, NAMESPACE, NODES, Stack, until_within};
+use crate::{ApiServer, Identity, NAMESPACE, NODES, Stack, Writes, until_within};
 
 /// Addresses as the guest sees them.
 pub(crate) const API_SERVER: &str = "10.0.2.100";
@@ -52,7 +52,7 @@ pub(crate) async fn start_api_server(scratch: &Arc<Scratch>, network: &Arc<Netwo
         "--kubelet-client-certificate=proxy.crt",
         "--kubelet-client-key=proxy.key",
     ];
-    Kubernetes::start_with(scratch, network, &flags).await
+    Kubernetes::start_with(scratch, network, Writes::Synced, &flags).await
 }
 
 impl Stack {

@@ -10,64 +10,87 @@ use std::time::Duration;
 use rustix::process::Signal;
 use sqlx::postgres::{PgConnectOptions, PgPoolOptions, PgSslMode};
 use sqlx::{Connection, PgConnection, PgPool};
+use tokio::sync::OnceCell;
 
-use crate::Stack;
 use crate::process::Process;
 use crate::scratch::{Scratch, secret, unprivileged_id};
 use crate::tls::Identity;
 use crate::wait::{PATIENCE, within};
+use crate::{Stack, Writes};
 
 pub(crate) struct Postgres {
     pub url: String,
     process: Process,
 }
 
-impl Postgres {
-    pub async fn start(scratch: &Scratch, addr: SocketAddr) -> Self {
-        let home = scratch.dir.join("postgres");
-        std::fs::create_dir(&home).expect("cannot create PostgreSQL's folder");
-        let password = secret();
+/// A data folder as `initdb` leaves it. Copying it takes a tenth of the time of making another.
+struct Template {
+    password: String,
+    scratch: Scratch,
+}
+
+static TEMPLATE: OnceCell<Template> = OnceCell::const_new();
+
+impl Template {
+    async fn make() -> Self {
+        let (scratch, password) = (Scratch::new(), secret());
+        make_home(&scratch);
         hand_over(&scratch.write("postgres/password", &password));
-        hand_over(&home);
-        let spawn = |program: &str, args: &[&str]| {
-            let mut command = Command::new(program);
-            command.current_dir(&home).env("LC_ALL", "C");
-            command.args(["-D", "data"]).args(args);
-            if let Some(id) = unprivileged_id() {
-                command.uid(id).gid(id);
-            }
-            let log = scratch.dir.join("postgres.log");
-            Process::spawn(command, scratch.database_group(), log)
-        };
+        let options = [
+            "--pgdata=data",
+            "--username=sandpool",
+            "--pwfile=password",
+            // With SCRAM, each connection from an unoptimised build would be slow.
+            "--auth=password",
+            "--encoding=UTF8",
+            "--no-sync",
+            // If initdb is interrupted, the watchdog needs its lock file.
+            "--no-clean",
+        ];
+        run(&scratch, "initdb", &options).await;
+        Self { password, scratch }
+    }
+}
 
-        let initdb = spawn(
-            "initdb",
-            &[
-                "--username=sandpool",
-                "--pwfile=password",
-                // With SCRAM, each connection from an unoptimised build would be slow.
-                "--auth=password",
-                "--encoding=UTF8",
-                "--no-sync",
-                // If it is interrupted, the watchdog needs its lock file.
-                "--no-clean",
-            ],
-        );
-        assert!(initdb.exited().await.success(), "{}", initdb.log());
+fn make_home(scratch: &Scratch) {
+    let home = scratch.dir.join("postgres");
+    std::fs::create_dir(&home).expect("cannot create PostgreSQL's folder");
+    hand_over(&home);
+}
 
-        let process = spawn(
-            "postgres",
-            &[
-                &format!("--listen_addresses={}", addr.ip()),
-                &format!("--port={}", addr.port()),
-                "--unix_socket_directories=",
-                "--shared_preload_libraries=pg_stat_statements",
-                // Files in the data folder rather than in /dev/shm, so they go with it.
-                "--dynamic_shared_memory_type=mmap",
-            ],
-        );
-        let url = format!("postgres://sandpool:{password}@{addr}/sandpool");
-        let postgres = Self { url, process };
+/// Starts a program as PostgreSQL's user, in its folder.
+fn spawn(scratch: &Scratch, program: &str, args: &[&str]) -> Process {
+    let mut command = Command::new(program);
+    command.current_dir(scratch.dir.join("postgres")).env("LC_ALL", "C").args(args);
+    if let Some(id) = unprivileged_id() {
+        command.uid(id).gid(id);
+    }
+    Process::spawn(command, scratch.database_group(), scratch.dir.join("postgres.log"))
+}
+
+async fn run(scratch: &Scratch, program: &str, args: &[&str]) {
+    let process = spawn(scratch, program, args);
+    assert!(process.exited().await.success(), "{}", process.log());
+}
+
+impl Postgres {
+    pub async fn start(scratch: &Scratch, addr: SocketAddr, writes: Writes) -> Self {
+        let template = TEMPLATE.get_or_init(Template::make).await;
+        make_home(scratch);
+        let data = template.scratch.dir.join("postgres/data");
+        run(scratch, "cp", &["-a", &data.to_string_lossy(), "data"]).await;
+        let options = [
+            "-Ddata",
+            &format!("--listen_addresses={}", addr.ip()),
+            &format!("--port={}", addr.port()),
+            &format!("--fsync={}", writes == Writes::Synced),
+            "--unix_socket_directories=",
+            "--shared_preload_libraries=pg_stat_statements",
+            // Shared memory is kept in the data folder rather than in /dev/shm, so that it goes with the folder.
+            "--dynamic_shared_memory_type=mmap",
+        ];
+        let url = format!("postgres://sandpool:{}@{addr}/sandpool", template.password);
+        let postgres = Self { url, process: spawn(scratch, "postgres", &options) };
         let maintenance = postgres.options().database("postgres");
         postgres.execute(&maintenance, "CREATE DATABASE sandpool").await;
         postgres

@@ -1,8 +1,12 @@
 //! API servers that pass from one test to the next, since starting one costs more than most tests do.
 //! Pools are cluster-scoped, so no two tests can have one at the same time.
 
+use std::process::Stdio;
 use std::sync::{Arc, Mutex};
 
+use tokio::io::AsyncWriteExt;
+
+use crate::Writes;
 use crate::kubernetes::Kubernetes;
 use crate::network::Network;
 use crate::process::lock;
@@ -35,7 +39,7 @@ impl Loan {
                 return Self(used);
             }
         }
-        Self(Arc::new(Kubernetes::start(&Arc::new(Scratch::new()), &Arc::new(Network::claim())).await))
+        Self(Arc::new(Kubernetes::start(&Arc::new(Scratch::new()), &Arc::new(Network::claim()), Writes::Cached).await))
     }
 }
 
@@ -48,29 +52,34 @@ impl Drop for Loan {
 }
 
 async fn has_unchanged_crds(kubernetes: &Kubernetes) -> bool {
-    let crds = etcdctl(kubernetes, &["get", "--prefix", "/registry/apiextensions.k8s.io/"]).await;
+    let crds = etcdctl(kubernetes, &["get", "--prefix", "/registry/apiextensions.k8s.io/"], "").await;
     crds.split(r#""generation":"#).skip(1).all(|rest| rest.starts_with("1,"))
 }
 
 async fn wipe(kubernetes: &Kubernetes) {
-    for prefix in WIPED {
-        etcdctl(kubernetes, &["del", "--prefix", &format!("/registry/{prefix}")]).await;
-    }
-    let namespaces = etcdctl(kubernetes, &["get", "--prefix", "--keys-only", "/registry/namespaces/"]).await;
+    let mut deletions = Vec::from(WIPED.map(|prefix| format!("del --prefix /registry/{prefix}")));
+    let namespaces = etcdctl(kubernetes, &["get", "--prefix", "--keys-only", "/registry/namespaces/"], "").await;
     for key in namespaces.split_whitespace().filter(|key| !key.ends_with("/default") && !key.contains("/kube-")) {
-        etcdctl(kubernetes, &["del", key]).await;
-        etcdctl(kubernetes, &["del", "--prefix", &format!("{}/", key.replace("namespaces", "rolebindings"))]).await;
+        deletions.push(format!("del {key}"));
+        deletions.push(format!("del --prefix {}/", key.replace("namespaces", "rolebindings")));
+    }
+    // Empty lines end a transaction's three lists: its conditions, what it does if they hold, and what it does if not.
+    for batch in deletions.chunks(100) {
+        etcdctl(kubernetes, &["txn"], &format!("\n{}\n\n\n", batch.join("\n"))).await;
     }
 }
 
-async fn etcdctl(kubernetes: &Kubernetes, arguments: &[&str]) -> String {
+async fn etcdctl(kubernetes: &Kubernetes, arguments: &[&str], input: &str) -> String {
     let mut command = tokio::process::Command::new("etcdctl");
     command.current_dir(&kubernetes.home.dir).args([
         "--endpoints=unix://etcd:0",
         "--dial-timeout=60s",
         "--command-timeout=60s",
     ]);
-    let output = command.args(arguments).output().await.expect("cannot run etcdctl");
+    command.args(arguments).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    let mut child = command.spawn().expect("cannot run etcdctl");
+    child.stdin.take().expect("stdin is piped").write_all(input.as_bytes()).await.expect("cannot write to etcdctl");
+    let output = child.wait_with_output().await.expect("cannot wait for etcdctl");
     assert!(output.status.success(), "etcdctl {arguments:?}: {}", String::from_utf8_lossy(&output.stderr));
     String::from_utf8_lossy(&output.stdout).into_owned()
 }
