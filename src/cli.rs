@@ -1,41 +1,23 @@
-//! The command line: a file per command.
+//! The command line. Each command has a file, in the folder for what the user is doing.
 
-mod adopt;
-mod check;
-mod console;
-mod controller;
-mod crds;
-mod database_password;
-mod doctor;
-mod family;
-mod get;
-mod grants;
-mod history;
-mod hold;
-mod import;
-mod lease;
-mod manifest;
-mod options;
-mod plan;
-mod release;
-mod results;
-mod review;
-mod run;
-mod screenshot;
-mod shell;
-mod size;
-mod status;
-mod stop;
-mod submit;
-mod terminal;
-mod transfer;
-mod ui;
-mod upload;
-mod why;
+mod analyse;
+mod configure;
+mod inspect;
+mod interact;
+mod operate;
+mod shared;
+mod steer;
 
+use analyse::{get, submit, upload};
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
+use configure::{check, grants, import, plan};
+use inspect::{history, size, status, ui, why};
+use interact::{console, process_tree, run, screenshot, shell};
+use operate::{adopt, controller, crds, database_password, doctor};
+use shared::{options, terminal};
 use std::io::{ErrorKind, Write};
 use std::process::ExitCode;
+use steer::{hold, release, stop};
 
 /// Leases disposable Proxmox VMs to malware-analysis jobs
 #[derive(Parser)]
@@ -126,7 +108,7 @@ pub async fn main() -> ExitCode {
         Command::Adopt(arguments) => adopt::run(arguments, cluster).await,
         Command::Doctor(arguments) => doctor::run(arguments, cluster).await,
         Command::Controller(arguments) => controller::run(arguments, cluster).await,
-        Command::Watchdog => family::watch().await,
+        Command::Watchdog => process_tree::watch().await,
         Command::Crds => crds::run(),
         Command::Completion { shell } => {
             let mut script = Vec::new();

@@ -1,14 +1,15 @@
 //! The loops. Each observes, plans in a pure `plan`, acts and reports. They meet in PostgreSQL.
 
-mod camera;
-mod discards;
-mod janitor;
+mod context;
+mod garbage;
 mod job;
 mod limits;
 mod orders;
 mod pool;
 mod schedule;
+mod screenshots;
 mod term;
 mod vm;
 
+pub use context::Timers;
 pub use term::Controller;

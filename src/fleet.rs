@@ -6,8 +6,8 @@ pub mod connections;
 pub mod containment;
 pub mod forecasts;
 pub mod health;
+pub mod occupants;
 pub mod operations;
-pub mod ownership;
 pub mod survey;
 
 use uuid::Uuid;

@@ -13,7 +13,7 @@ use crate::proxmox::config::{Card, Config, is_mac};
 use crate::proxmox::replies::{self, Exit};
 use crate::proxmox::tail::Tails;
 use crate::proxmox::{Cause, Error, text_tail};
-use crate::views::submission::Method;
+use crate::views::submission::JobTemplate;
 use reqwest::StatusCode;
 use serde_json::{Value, json};
 
@@ -108,7 +108,7 @@ fn name(hostile: &[u8]) {
         );
     }
     let method =
-        Method::of(&json!({"stages": [{"name": "a", "pool": "p", "worker": {}, "inputs": [{"sample": true}]}]}));
+        JobTemplate::of(&json!({"stages": [{"name": "a", "pool": "p", "worker": {}, "inputs": [{"sample": true}]}]}));
     let job = method.expect("a valid method").job("default", &hostile, &"0".repeat(64), false);
     assert!(is_name(&format!("{}k2m8x", job.metadata.generate_name.unwrap_or_default())));
 }

@@ -7,14 +7,13 @@ pub mod files;
 pub mod screen;
 mod script;
 
-pub use calls::Unfit;
+pub use calls::GuestError;
 
-use crate::fleet::budget::{Budget, Turn};
-use crate::fleet::ownership::Own;
+use crate::fleet::budget::Budget;
 use crate::model::marker::Marker;
-use crate::proxmox::qemu::Vm;
+use crate::proxmox::ownership::OwnedVm;
 use crate::proxmox::{self, Client, Error};
-use crate::sync::lock;
+use crate::sync::{Turn, lock};
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
@@ -24,22 +23,21 @@ const PROOF_LASTS: Duration = Duration::from_secs(1);
 pub struct Guest<'a> {
     client: &'a Client,
     budget: &'a Budget,
-    vm: &'a Vm,
-    marker: &'a Marker,
+    own: &'a OwnedVm,
     proven_at: Mutex<Instant>,
     pub clock: calls::Clock,
 }
 
 impl<'a> Guest<'a> {
     /// `own` has only just been read.
-    pub fn new(client: &'a Client, budget: &'a Budget, own: &'a Own) -> Self {
+    pub fn new(client: &'a Client, budget: &'a Budget, own: &'a OwnedVm) -> Self {
         let (proven_at, clock) = (Mutex::new(Instant::now()), calls::Clock::default());
-        Self { client, budget, vm: &own.vm, marker: &own.marker, proven_at, clock }
+        Self { client, budget, own, proven_at, clock }
     }
 
     /// The right to make one call that changes something in the guest. The wait for it can be long.
     pub async fn turn(&self) -> proxmox::Result<Turn> {
-        let turn = self.budget.call(&self.vm.node).await;
+        let turn = self.budget.call(&self.own.vm.node).await;
         self.confirm().await.map(|()| turn)
     }
 
@@ -47,9 +45,9 @@ impl<'a> Guest<'a> {
         if lock(&self.proven_at).elapsed() < PROOF_LASTS {
             return Ok(());
         }
-        let config = self.client.config(self.vm, None).await.map_err(Error::before_the_call)?;
-        if Marker::find(&config.description).is_none_or(|now| now.token != self.marker.token) {
-            return Err(Error::not_sent(format!("VM {} has been replaced", self.vm.vmid)));
+        let config = self.client.config(&self.own.vm, None).await.map_err(Error::before_the_call)?;
+        if Marker::find(&config.description).is_none_or(|now| now.token != self.own.marker.token) {
+            return Err(Error::not_sent(format!("VM {} has been replaced", self.own.vm.vmid)));
         }
         *lock(&self.proven_at) = Instant::now();
         Ok(())

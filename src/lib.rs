@@ -4,18 +4,18 @@
 //! `docs/architecture.md` is its map.
 
 pub mod api;
+mod bucket;
 mod cli;
 mod controller;
+mod file_store;
 mod fleet;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
 mod guest;
 mod http;
 mod kubernetes;
-mod library;
 mod model;
 mod namespaces;
-mod objects;
 mod proxmox;
 mod runtime;
 mod server;

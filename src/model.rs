@@ -2,7 +2,9 @@
 
 pub mod demand;
 pub mod digest;
+pub mod fair_share;
 pub mod files;
+pub mod finish;
 pub mod frames;
 pub mod gitops;
 pub mod identity;
@@ -10,12 +12,11 @@ pub mod isolation;
 pub mod lints;
 pub mod marker;
 pub mod needs;
-pub mod pace;
+pub mod object_size;
 pub mod privileges;
 pub mod properties;
 pub mod ranges;
 pub mod reasons;
-pub mod room;
 pub mod text;
-pub mod turns;
-pub mod workplace;
+pub mod timing;
+pub mod work_folder;

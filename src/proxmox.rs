@@ -8,6 +8,7 @@ mod credentials;
 mod display;
 mod error;
 pub mod network;
+pub mod ownership;
 pub mod qemu;
 mod quorum;
 pub mod replies;
@@ -17,7 +18,7 @@ mod tasks;
 
 pub use cause::Cause;
 pub use credentials::Credentials;
-pub use error::{Error, Fate, Result};
+pub use error::{Delivery, Error, Result};
 pub use tail::text_tail;
 
 use crate::model::privileges::is_plain;
@@ -52,12 +53,19 @@ pub struct Client {
     token_id: String,
     /// Counts the switches between URLs; the remainder picks the one in use.
     switches: Arc<AtomicUsize>,
-    quorum: Arc<quorum::Evidence>,
+    quorum: Arc<quorum::Proof>,
     supervisor: Arc<dyn Supervisor>,
     /// A read may be answered with the reply to the same one, if that was asked at this time or later.
     since: Option<Instant>,
     replies: Arc<Recent<String, Result<Bytes>>>,
     inventories: Arc<Recent<(), Result<Arc<cluster::Inventory>>>>,
+}
+
+/// A vmid on a node. Proxmox routes by the node named here, not by where the VM is.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Vm {
+    pub node: String,
+    pub vmid: i32,
 }
 
 struct Call<'a> {
@@ -145,7 +153,7 @@ impl Client {
             if result.as_ref().is_err_and(Error::blames_url) {
                 self.switch_url(switches);
             }
-            if !result.as_ref().is_err_and(|error| error.fate == Fate::NotSent) {
+            if !result.as_ref().is_err_and(|error| error.delivery == Delivery::NotSent) {
                 break;
             }
         }

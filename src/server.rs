@@ -1,15 +1,15 @@
 //! The wiring of `sandpool controller`: the servers of every replica, and the loops of the one that leads.
 
-use crate::controller::Controller;
+use crate::bucket::Bucket;
+use crate::controller::{Controller, Timers};
+use crate::file_store::FileStore;
 use crate::fleet::connections::Connections;
 use crate::http::access::{Access, callers::Callers};
 use crate::http::certificate::{Issuer, Keeper, Registration};
 use crate::http::probes::{self, Progress};
 use crate::http::webhook::Webhook;
-use crate::library::Library;
 use crate::namespaces::Namespaces;
-use crate::objects::Bucket;
-use crate::runtime::leadership::{Election, Reach};
+use crate::runtime::leadership::{ApiServerProbe, Election};
 use crate::runtime::metrics::Metrics;
 use crate::store::Database;
 use anyhow::{Context, Result};
@@ -62,24 +62,26 @@ pub struct Settings {
 
 /// Returns once a signal has stopped it. `namespace` is where the Secrets are.
 pub async fn run(settings: Settings, kube: kube::Client, namespace: String, database: Database) -> Result<()> {
-    let (metrics, reach) = (Arc::new(Metrics::new()), Arc::new(Reach::new(kube.clone())));
+    let (metrics, api_server) = (Arc::new(Metrics::new()), Arc::new(ApiServerProbe::new(kube.clone())));
     let resync = Duration::from_secs(settings.resync_seconds);
     let bucket = settings.files_url.as_deref().map(Bucket::open).transpose().map_err(anyhow::Error::msg)?;
-    let library = Library::new(bucket, database.catalogue(), settings.max_file_bytes);
-    let election = Election { database: database.clone(), metrics: metrics.clone(), reach: reach.clone() };
+    let file_store = FileStore::new(bucket, database.catalogue(), settings.max_file_bytes);
+    let election = Election { database: database.clone(), metrics: metrics.clone(), api_server: api_server.clone() };
     let controller = Controller {
         kube: kube.clone(),
         database: database.clone(),
         metrics: metrics.clone(),
-        reach,
-        library: library.clone(),
+        api_server,
+        file_store: file_store.clone(),
         namespaces: Namespaces::new(kube.clone(), database.bindings()),
         commands: Arc::default(),
         secrets: Arc::default(),
         namespace: namespace.clone(),
-        resync,
-        clone_settle: Duration::from_secs(settings.clone_settle_seconds),
-        vmid_rest: Duration::from_secs(settings.vmid_rest_seconds),
+        timers: Timers {
+            resync,
+            clone_settle: Duration::from_secs(settings.clone_settle_seconds),
+            vmid_rest: Duration::from_secs(settings.vmid_rest_seconds),
+        },
         retention_days: settings.history_days,
     };
     let progress = Arc::new(Progress::default());
@@ -105,9 +107,9 @@ pub async fn run(settings: Settings, kube: kube::Client, namespace: String, data
         let Some(service) = settings.api_service else { return Ok(()) };
         let (listener, kube, progress) = (listen(settings.api_addr, "--api-addr")?, kube.clone(), progress.clone());
         let connections = Arc::new(Connections::new(kube.clone(), &namespace, resync, metrics.clone(), Arc::default()));
-        let (reader, outsider) = (database.lazy_reader(), database.outsider());
+        let (reader, external_writer) = (database.lazy_reader(), database.external_writer());
         let namespaces = Namespaces::new(kube.clone(), database.bindings());
-        let routes = Access { library, namespaces, connections, reader, outsider, metrics }.routes();
+        let routes = Access { file_store, namespaces, connections, reader, external_writer, metrics }.routes();
         let (callers, unwatched) = (Arc::new(Callers::default()), SetOnce::new());
         let keeper = Keeper::new(&kube, &namespace, Registration::ApiService(service), settings.certificates, resync)
             .admitting(callers.clone());
@@ -124,7 +126,8 @@ pub async fn run(settings: Settings, kube: kube::Client, namespace: String, data
         tracing::info!("stopping");
         Ok(stop.set(())?)
     };
-    let leading = election.run(migrated, stop, async |term, mandate| controller.lead(term, mandate, stop).await);
+    let leading =
+        election.run(migrated, stop, async |term, write_deadline| controller.lead(term, write_deadline, stop).await);
     tokio::try_join!(leading, webhook, access, signalled).map(drop)
 }
 

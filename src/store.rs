@@ -1,44 +1,53 @@
 //! All SQL. Each method of [`Leader`] is a named transition. Where an outdated observation could do harm, the
 //! precondition is part of the statement. One that another loop waits for announces what it has changed.
 //!
+//! The compiler checks each statement and the types of its parameters against the schema, as `.sqlx/` describes it.
+//! After a change to any SQL, run `scripts/sql` to bring that folder up to date.
+//!
 //! `migrations/` has the tables, and the triggers that bind every writer. `routines/` has the functions that only the
 //! leader calls, which each leader installs as its term begins.
 
-/// A statement and its parameters.
-macro_rules! sql {
-    ($statement:expr $(, $parameter:expr)* $(,)?) => { sqlx::query($statement)$(.bind($parameter))* };
-}
-
-/// A statement that makes a change to the job `$1`, and then reads its rows.
-macro_rules! then_observe {
-    ($change:literal) => {
-        then_observe!("", $change)
+/// A statement that makes a change to a stage, and then reads its job's rows. In the SQL, `$1` is the job's uid and `$2`
+/// the stage's id. Named steps, as in a `WITH` clause, may come before the change.
+macro_rules! change_job {
+    ($change:literal, $row:ident $(, $parameter:expr)*) => {
+        change_job!("nothing AS (SELECT)" then $change, $row $(, $parameter)*)
     };
-    ($earlier:literal, $change:literal) => {
-        concat!(
-            "WITH ",
-            $earlier,
-            " changed AS (",
-            $change,
-            " RETURNING 1) SELECT sandpool.job($1) FROM (SELECT count(*) FROM changed) c"
-        )
+    ($steps:literal then $change:literal, $row:ident $(, $parameter:expr)*) => {
+        query_scalar! {
+            "WITH " + $steps + ", changed AS (" + $change + " RETURNING 1) SELECT sandpool.job($1) FROM (SELECT count(*) FROM changed) c",
+            $row.job_uid, $row.id $(, $parameter)*
+        }
     };
 }
 
-pub mod census;
+/// A statement that ends leases, each of which it returns as JSON in the column `lease`, and then reads the job's rows.
+/// `$1` and `$2` are as for `change_job!`.
+macro_rules! end_leases {
+    ($end:literal, $row:ident $(, $parameter:expr)*) => {
+        query_scalar! {
+            "WITH ended AS (" + $end + ") SELECT json_build_array(leases, sandpool.job($1))
+            FROM (SELECT coalesce(json_agg(lease), '[]') AS leases FROM ended) every",
+            $row.job_uid, $row.id $(, $parameter)*
+        }
+    };
+}
+
 pub mod change;
+pub mod evidence;
 pub mod files;
 pub mod history;
 mod holds;
 pub mod leader;
 pub mod namespaces;
-mod outputs;
+pub mod phases;
 pub mod pools;
 pub mod reaping;
 pub mod reservations;
 pub mod schedule;
 mod schema;
 pub mod screens;
+pub mod slot_states;
 pub mod slots;
 pub mod stages;
 #[cfg(test)]
@@ -50,6 +59,7 @@ use serde::de::DeserializeOwned;
 use sqlx::Connection;
 use sqlx::postgres::{PgArguments, PgConnectOptions, PgPoolOptions, PgSslMode};
 use sqlx::{ConnectOptions, PgConnection, PgExecutor, PgPool, Postgres, Row, types::Json};
+use sqlx::{query, query_scalar};
 use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
@@ -81,6 +91,8 @@ impl From<sqlx::Error> for Error {
 
 pub type Result<T> = std::result::Result<T, Error>;
 type Query<'a> = sqlx::query::Query<'a, Postgres, PgArguments>;
+/// A statement that returns one JSON value per row, which lets a row nest others.
+type JsonQuery<'a> = sqlx::query::QueryScalar<'a, Postgres, Option<serde_json::Value>, PgArguments>;
 
 /// Where the database is. Deliberately not `Debug`: it holds the password.
 #[derive(Clone)]
@@ -144,7 +156,7 @@ impl Database {
     /// Connections for a command, which fails at once and with the cause where a controller would wait.
     pub async fn reader(&self) -> Result<Reader> {
         self.refuse_transaction_pooling().await?;
-        let migrated = sql!("SELECT to_json(to_regclass('sandpool.lease_history') IS NOT NULL)");
+        let migrated = query_scalar!("SELECT to_json(to_regclass('sandpool.lease_history') IS NOT NULL)");
         match fetch::<bool>(&mut self.connect().await?, migrated).await?[..] {
             [true] => Ok(Reader(self.open(1, None))),
             _ => Err(Error::Unusable("no controller has ever run on it; give the URL that the controller has".into())),
@@ -174,11 +186,12 @@ fn ssl_mode(of_url: PgSslMode, of_environment: PgSslMode, has_authority: bool) -
 
 /// The timeouts keep a frozen process from holding locks.
 async fn configure(connection: &mut PgConnection, epoch: Option<i64>) -> sqlx::Result<()> {
-    let settings = "SELECT set_config('idle_in_transaction_session_timeout', '5s', false),
-        set_config('lock_timeout', '3s', false), set_config('jit', 'off', false),
-        set_config('default_transaction_isolation', 'read committed', false),
-        set_config('client_min_messages', 'warning', false), set_config('sandpool.epoch', $1, false)";
-    sql!(settings, epoch.map(|epoch| epoch.to_string()).unwrap_or_default()).execute(connection).await.map(drop)
+    let settings = query! {"
+        SELECT FROM set_config('idle_in_transaction_session_timeout', '5s', false) a, set_config('lock_timeout', '3s', false) b,
+            set_config('jit', 'off', false) c, set_config('default_transaction_isolation', 'read committed', false) d,
+            set_config('client_min_messages', 'warning', false) e, set_config('sandpool.epoch', $1, false) f",
+    epoch.map(|epoch| epoch.to_string()).unwrap_or_default()};
+    settings.execute(connection).await.map(drop)
 }
 
 /// What any replica, or a command, may do.
@@ -201,40 +214,40 @@ impl std::ops::Deref for Leader {
 }
 
 impl Leader {
-    /// Whether the statement changed a row.
-    async fn change(&self, query: Query<'_>) -> Result<bool> {
-        Ok(within(DEADLINE, query.execute(&self.reader.0)).await?.rows_affected() > 0)
-    }
-
     /// Announces `change` if the statement changed a row.
-    async fn change_and_tell(&self, query: Query<'_>, change: Change) -> Result<bool> {
+    async fn change_and_announce(&self, query: Query<'_>, change: Change) -> Result<bool> {
         let changed = self.change(query).await?;
-        self.tell(changed.then_some(change));
+        self.announce(changed.then_some(change));
         Ok(changed)
     }
 
-    fn tell(&self, changes: impl IntoIterator<Item = Change>) {
+    fn announce(&self, changes: impl IntoIterator<Item = Change>) {
         changes.into_iter().for_each(&*self.listener);
     }
 }
 
 impl Reader {
-    async fn all<T: DeserializeOwned>(&self, query: Query<'_>) -> Result<Vec<T>> {
+    async fn all<T: DeserializeOwned>(&self, query: JsonQuery<'_>) -> Result<Vec<T>> {
         fetch(&self.0, query).await
     }
 
-    async fn first<T: DeserializeOwned>(&self, query: Query<'_>) -> Result<Option<T>> {
+    /// Runs a statement that returns no rows, and says whether it changed any.
+    async fn change(&self, query: Query<'_>) -> Result<bool> {
+        Ok(within(DEADLINE, query.execute(&self.0)).await?.rows_affected() > 0)
+    }
+
+    async fn first<T: DeserializeOwned>(&self, query: JsonQuery<'_>) -> Result<Option<T>> {
         Ok(self.all(query).await?.pop())
     }
 
-    async fn one<T: DeserializeOwned>(&self, query: Query<'_>) -> Result<T> {
+    async fn one<T: DeserializeOwned>(&self, query: JsonQuery<'_>) -> Result<T> {
         self.first(query).await?.ok_or(Error::Sql(sqlx::Error::RowNotFound))
     }
 }
 
-/// Statements return one JSON value per row, which lets a row nest others. NULL counts as no row.
-async fn fetch<T: DeserializeOwned>(executor: impl PgExecutor<'_>, query: Query<'_>) -> Result<Vec<T>> {
-    let values = query.fetch(executor).try_filter_map(|row| std::future::ready(row.try_get::<Option<Json<T>>, _>(0)));
+/// Decodes each row straight from its bytes, with no `Value` in between. NULL counts as no row.
+async fn fetch<T: DeserializeOwned>(executor: impl PgExecutor<'_>, query: JsonQuery<'_>) -> Result<Vec<T>> {
+    let values = executor.fetch(query).try_filter_map(|row| std::future::ready(row.try_get::<Option<Json<T>>, _>(0)));
     within(DEADLINE, values.map_ok(|value| value.0).try_collect()).await
 }
 

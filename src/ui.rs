@@ -1,12 +1,12 @@
 //! The web view's server. It has the user's rights and no state of its own: `page/` draws what `views` works out.
 
 mod assets;
-mod door;
 mod files;
 mod fleet;
 mod jobs;
+mod session_key;
 
-pub use door::Door;
+pub use session_key::SessionKey;
 
 use crate::api::is_name;
 use crate::api::job::AnalysisJob;
@@ -40,7 +40,7 @@ type Shared = axum::extract::State<Arc<Ui>>;
 
 pub async fn serve(
     listener: TcpListener,
-    door: Door,
+    session_key: SessionKey,
     kube: kube::Client,
     access: Access,
     one_namespace: bool,
@@ -66,10 +66,10 @@ pub async fn serve(
         .route("/jobs", get(jobs::search))
         .nest("/namespaces/{namespace}", in_namespace);
     let routes = Router::new()
-        .nest("/api", api.layer(middleware::from_fn_with_state(door.clone(), door::demand_secret)))
+        .nest("/api", api.layer(middleware::from_fn_with_state(session_key.clone(), session_key::demand_secret)))
         .route("/downloads/{ticket}", get(files::redeem))
         .merge(assets::routes())
-        .layer(middleware::from_fn_with_state(door, door::keep))
+        .layer(middleware::from_fn_with_state(session_key, session_key::check_origin))
         .with_state(ui.clone());
     tokio::select! {
         served = axum::serve(listener, routes).into_future() => Ok(served?),

@@ -3,8 +3,9 @@
 pub mod actions;
 pub mod changes;
 pub mod fleet;
-pub mod gaps;
-pub mod holding;
+pub mod history;
+pub mod hold_request;
+pub mod outputs;
 pub mod search;
 pub mod sizing;
 pub mod submission;

@@ -14,7 +14,7 @@ pub const HEARTBEAT: &str = "sandpool.dev/heartbeat";
 /// The controller sets this on a job whose worker has gone silent, to learn whether a heartbeat could be written.
 pub const SILENT: &str = "sandpool.dev/silent";
 const UUID: &str = "^[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}$";
-/// This counts only the characters of the long texts. `model::room` has the exact rule.
+/// This counts only the characters of the long texts. `model::object_size` has the exact rule.
 const FITS: &str = "self.map(s, (has(s.inputs) ? s.inputs.map(i, has(i.text) ? size(i.text) : 0).sum() : 0) \
     + (has(s.outputs) ? s.outputs.map(o, size(o.path)).sum() : 0) \
     + (has(s.exec) ? s.exec.command.map(w, size(w)).sum() + (has(s.exec.stdin) ? size(s.exec.stdin) : 0) : 0)).sum() <= 819200";

@@ -68,12 +68,12 @@ struct Findings {
 
 /// What a pool's waiting jobs are to be told.
 #[derive(Clone, Default, PartialEq)]
-pub struct Bulletin {
+pub struct WaitReasons {
     limit: Option<Limit>,
     pub at_max: BTreeSet<String>,
 }
 
-impl Bulletin {
+impl WaitReasons {
     /// With no limit, the jobs that wait are about to be served.
     pub fn is_news_after(&self, earlier: &Self) -> bool {
         self.at_max != earlier.at_max || (self.limit.is_some() && self.limit != earlier.limit)
@@ -89,17 +89,17 @@ impl Limits {
         lock(&self.0).get(&pool).map(|findings| findings.shortage).unwrap_or_default()
     }
 
-    pub fn bulletin(&self, pool: Uuid) -> Bulletin {
-        let bulletin = |findings: &Findings| Bulletin {
+    pub fn wait_reasons(&self, pool: Uuid) -> WaitReasons {
+        let wait_reasons = |findings: &Findings| WaitReasons {
             limit: findings.shortage.for_jobs,
             at_max: findings.at_max.keys().cloned().collect(),
         };
-        lock(&self.0).get(&pool).map(bulletin).unwrap_or_default()
+        lock(&self.0).get(&pool).map(wait_reasons).unwrap_or_default()
     }
 
     /// Returns whether what is shown has changed.
     pub fn found(&self, pool: Uuid, found: Shortage, at_max: &[String]) -> bool {
-        let (before, now) = ((self.of(pool), self.bulletin(pool)), Instant::now());
+        let (before, now) = ((self.of(pool), self.wait_reasons(pool)), Instant::now());
         let mut limits = lock(&self.0);
         let shown =
             limits.entry(pool).or_insert(Findings { shortage: found, confirmed_at: now, at_max: HashMap::new() });
@@ -111,7 +111,7 @@ impl Limits {
             (shown.shortage, shown.confirmed_at) = (found, now);
         }
         drop(limits);
-        before != (self.of(pool), self.bulletin(pool))
+        before != (self.of(pool), self.wait_reasons(pool))
     }
 
     pub fn forget_all_but(&self, in_service: impl Fn(&Uuid) -> bool) {

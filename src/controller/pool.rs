@@ -2,25 +2,21 @@
 
 mod plan;
 mod reap;
-mod report;
+mod status;
 mod surveyor;
 
 pub use surveyor::Surveyor;
 
-use super::limits::{Bulletin, Limits};
+use super::context::Context;
+use super::limits::WaitReasons;
 use crate::api::conditions::holding;
 use crate::api::pool::{FINALIZER, VmPool, VmPoolSpec, VmPoolStatus, VmidRange};
-use crate::fleet::Fleet;
 use crate::fleet::survey::Fault;
 use crate::kubernetes::{self, call, code};
 use crate::model::reasons::{Notice, PoolFault, Reason};
 use crate::runtime::cache::Object;
-use crate::runtime::metrics::Metrics;
-use crate::runtime::objects::Objects;
 use crate::runtime::queue::{Lane, Next};
-use crate::runtime::reporter::Reporter;
-use crate::runtime::wakeups::Wakeups;
-use crate::store::{Leader, pools::Pool};
+use crate::store::pools::Pool;
 use crate::sync::lock;
 use anyhow::Result;
 use jiff::Timestamp;
@@ -28,8 +24,8 @@ use kube::api::Patch;
 use kube::core::{Selector, SelectorExt};
 use kube::{Resource, ResourceExt};
 use plan::{Spec, Step};
-use report::Facts;
 use serde_json::json;
+use status::Facts;
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -38,13 +34,7 @@ use uuid::Uuid;
 const REPORT_INTERVAL: Duration = Duration::from_secs(1);
 
 pub struct Reconciler {
-    pub store: Leader,
-    pub fleet: Arc<Fleet>,
-    pub objects: Arc<Objects>,
-    pub wakeups: Arc<Wakeups>,
-    pub reporter: Reporter,
-    pub metrics: Arc<Metrics>,
-    pub limits: Arc<Limits>,
+    pub ctx: Arc<Context>,
     pub surveyor: Arc<Surveyor>,
     pub memos: Mutex<HashMap<Uuid, Memo>>,
     /// Held from looking for rivals until the slots are claimed.
@@ -56,7 +46,7 @@ pub struct Reconciler {
 pub struct Memo {
     superseded: i64,
     /// The pool and its limit, as its waiting jobs were last told of them.
-    announced: Option<(Pool, Bulletin)>,
+    announced: Option<(Pool, WaitReasons)>,
     /// What the last count showed, for the pool's jobs to say too.
     standstill: Option<PoolFault>,
     written: Option<(Instant, VmPoolStatus)>,
@@ -66,10 +56,10 @@ impl Reconciler {
     pub async fn reconcile(self: Arc<Self>, uid: Uuid) -> Result<Next> {
         let mut memo = lock(&self.memos).get(&uid).cloned().unwrap_or_default();
         let next = self.pass(uid, &mut memo).await;
-        if self.objects.pools.get(uid).is_none() && matches!(next, Ok(Next::Idle)) {
+        if self.ctx.objects.pools.get(uid).is_none() && matches!(next, Ok(Next::Idle)) {
             lock(&self.memos).remove(&uid);
             self.surveyor.forget(uid);
-            self.fleet.forecasts.forget(uid);
+            self.ctx.fleet.forecasts.forget(uid);
         } else {
             lock(&self.memos).insert(uid, memo);
         }
@@ -77,32 +67,32 @@ impl Reconciler {
     }
 
     async fn pass(&self, uid: Uuid, memo: &mut Memo) -> Result<Next> {
-        let stored = self.store.pool(uid).await?;
+        let stored = self.ctx.store.pool(uid).await?;
         if let Some(pool) = &stored {
             tracing::Span::current().record("pool", &pool.name);
             self.reap(pool).await?;
         }
-        let object = self.objects.pools.get(uid);
+        let object = self.ctx.objects.pools.get(uid);
         if object.is_none() && self.exists(stored.as_ref()).await? {
             return Ok(Next::After(REPORT_INTERVAL));
         }
         let meta = object.as_ref().map(|object| object.meta());
         let generation = meta.map_or(i64::MAX, |meta| meta.generation.unwrap_or_default());
         if memo.superseded < generation {
-            self.store.supersede_reservations(uid, generation).await?;
+            self.ctx.store.supersede_reservations(uid, generation).await?;
             memo.superseded = generation;
         }
-        let counts = self.store.count(uid).await?;
+        let counts = self.ctx.store.count(uid).await?;
 
         let mut claiming = Some(self.claiming.lock().await);
         let (wanted, survey) = plan::wanted(uid, self.spec(uid, object.as_ref()).await?, stored.as_ref());
         let deleting = meta.is_none_or(|meta| meta.deletion_timestamp.is_some());
         let wanted = wanted.map(|pool| Pool { deleting, trouble: memo.standstill, ..pool });
-        let warm_target = wanted.as_ref().map_or(0, |pool| self.fleet.forecasts.target(pool, counts.spares));
+        let warm_target = wanted.as_ref().map_or(0, |pool| self.ctx.fleet.forecasts.target(pool, counts.spares));
         let steps = plan::steps(meta, stored.as_ref(), wanted.as_ref(), &counts, warm_target);
         let (pool, mut changed) = (wanted.unwrap_or_default(), false);
         if stored.is_some_and(|old| old.revision != pool.revision) {
-            self.fleet.health.mended(uid);
+            self.ctx.fleet.health.recovered(uid);
         }
         for step in &steps {
             claiming.take_if(|_| !step.takes_vmids());
@@ -116,8 +106,8 @@ impl Reconciler {
 
         let Some((object, survey)) = object.zip(survey) else { return Ok(Next::Idle) };
         let nodes: Vec<&str> = pool.recipe.sources.iter().map(|source| &*source.node).collect();
-        let (trouble, failing) = (self.fleet.health.trouble(uid, &nodes), self.fleet.health.keeps_failing(uid));
-        let (shortage, at_max) = (self.limits.of(uid), self.limits.bulletin(uid).at_max.len());
+        let (trouble, failing) = (self.ctx.fleet.health.trouble(uid, &nodes), self.ctx.fleet.health.keeps_failing(uid));
+        let (shortage, at_max) = (self.ctx.limits.of(uid), self.ctx.limits.wait_reasons(uid).at_max.len());
         let facts = Facts { pool, counts, survey, trouble, failing, shortage, warm_target, at_max };
         memo.standstill = facts.standstill().map(|fault| fault.reason);
         let postponed = self.report(&object, &facts, memo).await?;
@@ -137,20 +127,20 @@ impl Reconciler {
     /// Returns whether the step changed anything.
     async fn take(&self, step: &Step, object: Option<&Object<VmPool>>, pool: &Pool) -> Result<bool> {
         match (step, object) {
-            (Step::Drain, _) => return Ok(self.store.drain_slots(pool.uid).await?),
-            (Step::Claim, _) => return Ok(self.store.claim_slots(pool).await?),
-            (Step::DropDrained, _) => return Ok(self.store.drop_clean_slots(pool.uid).await?),
-            (Step::RetireSpares { keep }, _) => return Ok(self.store.retire_spares(pool, *keep).await?),
+            (Step::Drain, _) => return Ok(self.ctx.store.drain_slots(pool.uid).await?),
+            (Step::Claim, _) => return Ok(self.ctx.store.claim_slots(pool).await?),
+            (Step::DropDrained, _) => return Ok(self.ctx.store.drop_clean_slots(pool.uid).await?),
+            (Step::RetireSpares { keep }, _) => return Ok(self.ctx.store.retire_spares(pool, *keep).await?),
             (Step::SetFinalizer(wanted), Some(object)) => return self.set_finalizer(object, *wanted).await,
             (Step::SetFinalizer(_), None) => return Ok(false),
             (Step::Save, _) => {
-                self.fleet.operations.resize(pool);
-                self.store.save_pool(pool).await?;
+                self.ctx.fleet.operations.resize(pool);
+                self.ctx.store.save_pool(pool).await?;
             }
             (Step::Abandon, _) => {
-                let left = self.store.abandon(pool).await?;
+                let left = self.ctx.store.abandon(pool).await?;
                 if !left.is_empty() {
-                    self.reporter.warn_of_pool(
+                    self.ctx.reporter.warn_of_pool(
                         pool,
                         Notice::Abandoned,
                         &format!("VMs may remain on the vmids {left:?}"),
@@ -158,8 +148,8 @@ impl Reconciler {
                 }
             }
             (Step::Forget, _) => {
-                self.store.forget_pool(pool.uid).await?;
-                self.metrics.forget_pool(&pool.name);
+                self.ctx.store.forget_pool(pool.uid).await?;
+                self.ctx.metrics.forget_pool(&pool.name);
             }
         }
         Ok(true)
@@ -168,7 +158,7 @@ impl Reconciler {
     /// Asks the API server, since the cache may be behind.
     async fn exists(&self, stored: Option<&Pool>) -> Result<bool> {
         let Some(pool) = stored.filter(|pool| !pool.deleting) else { return Ok(false) };
-        let live = call(self.reporter.pool_api().get_metadata_opt(&pool.name)).await?;
+        let live = call(self.ctx.reporter.pool_api().get_metadata_opt(&pool.name)).await?;
         Ok(live.is_some_and(|live| kubernetes::uid(&live) == Some(pool.uid)))
     }
 
@@ -193,7 +183,7 @@ impl Reconciler {
 
     /// The part of a taker's range that its giver has yet to drop.
     fn withheld(&self, taker: Uuid, spec: &VmPoolSpec, giver: &str) -> Option<VmidRange> {
-        let mut others = self.objects.pools.all().into_iter().filter(|(uid, _)| *uid != taker);
+        let mut others = self.ctx.objects.pools.all().into_iter().filter(|(uid, _)| *uid != taker);
         let (_, giver) =
             others.find(|(_, pool)| pool.name_any() == giver && pool.meta().deletion_timestamp.is_none())?;
         giver.0.as_ref().ok()?.spec.vmids().shared_with(spec.vmids())
@@ -204,8 +194,13 @@ impl Reconciler {
         let selector =
             selector.map_err(|e| Fault::new(PoolFault::InvalidSpec, format!("correct spec.namespaceSelector: {e}")))?;
         Ok((!selector.selects_all()).then(|| {
-            let selected =
-                self.objects.namespaces.all().into_iter().filter(|(_, namespace)| selector.matches(namespace.labels()));
+            let selected = self
+                .ctx
+                .objects
+                .namespaces
+                .all()
+                .into_iter()
+                .filter(|(_, namespace)| selector.matches(namespace.labels()));
             let mut names: Vec<String> = selected.map(|(_, namespace)| namespace.name_any()).collect();
             names.sort();
             names
@@ -215,10 +210,14 @@ impl Reconciler {
     /// An overlap that got past admission. Slots that their pool is about to give up are simply waited for.
     async fn overlap(&self, uid: Uuid, spec: &VmPoolSpec) -> Result<Option<Fault>> {
         let range = &spec.vmid_range;
-        Ok(self.store.rivals(uid, range.min, range.max).await?.iter().find_map(|rival| {
-            let object =
-                self.objects.pools.get(rival.uid).filter(|object| object.meta().deletion_timestamp.is_none())?;
-            let held = VmidRange { min: rival.min, max: rival.max };
+        Ok(self.ctx.store.overlapping_pools(uid, range.min, range.max).await?.iter().find_map(|other_pool| {
+            let object = self
+                .ctx
+                .objects
+                .pools
+                .get(other_pool.uid)
+                .filter(|object| object.meta().deletion_timestamp.is_none())?;
+            let held = VmidRange { min: other_pool.min, max: other_pool.max };
             let shared = object.0.as_ref().map_or(Some(held), |pool| pool.spec.vmids().shared_with(held))?;
             let message = format!("vmids {shared} belong to pool \"{}\"; change spec.vmidRange", object.name_any());
             (!range.take_from.contains(&object.name_any())).then(|| Fault::new(PoolFault::RangeOverlap, message))
@@ -227,20 +226,20 @@ impl Reconciler {
 
     /// Wakes the waiting jobs whose status may no longer say why they wait.
     async fn announce(&self, pool: &Pool, memo: &mut Memo) -> Result<()> {
-        let bulletin = self.limits.bulletin(pool.uid);
+        let wait_reasons = self.ctx.limits.wait_reasons(pool.uid);
         let pool_differs = memo.announced.as_ref().is_none_or(|(known, _)| plan::concerns_waiting_jobs(known, pool));
-        if pool_differs || memo.announced.as_ref().is_some_and(|(_, known)| bulletin.is_news_after(known)) {
+        if pool_differs || memo.announced.as_ref().is_some_and(|(_, known)| wait_reasons.is_news_after(known)) {
             let shows_it = |job: Uuid| {
-                let object = self.objects.jobs.get(job)?;
-                let limit = bulletin.for_namespace(object.meta().namespace.as_deref()?)?;
+                let object = self.ctx.objects.jobs.get(job)?;
+                let limit = wait_reasons.for_namespace(object.meta().namespace.as_deref()?)?;
                 Some(object.0.as_ref().ok()?.status.as_ref()?.reason.as_deref()? == limit.wait().name())
             };
             let knows = |job: Uuid| !pool_differs && shows_it(job) == Some(true);
-            for job in self.store.waiting_jobs(&pool.name).await?.into_iter().filter(|job| !knows(*job)) {
-                self.wakeups.jobs.wake_in(Lane::Routine, job);
+            for job in self.ctx.store.waiting_jobs(&pool.name).await?.into_iter().filter(|job| !knows(*job)) {
+                self.ctx.wakeups.jobs.wake_in(Lane::Routine, job);
             }
         }
-        memo.announced = Some((pool.clone(), bulletin));
+        memo.announced = Some((pool.clone(), wait_reasons));
         Ok(())
     }
 
@@ -250,10 +249,10 @@ impl Reconciler {
         let finalizers: Vec<&str> = others.chain(wanted.then_some(FINALIZER)).collect();
         let patch =
             Patch::Merge(json!({"metadata": {"resourceVersion": object.resource_version(), "finalizers": finalizers}}));
-        self.reporter.may_write()?;
-        match call(self.reporter.pool_api().patch(&object.name_any(), &Default::default(), &patch)).await {
+        self.ctx.reporter.may_write()?;
+        match call(self.ctx.reporter.pool_api().patch(&object.name_any(), &Default::default(), &patch)).await {
             Err(error) if !wanted && code(&error) == Some(404) => Ok(false),
-            written => Ok(self.objects.pools.written(written?) && wanted),
+            written => Ok(self.ctx.objects.pools.written(written?) && wanted),
         }
     }
 
@@ -265,19 +264,19 @@ impl Reconciler {
         let remembered = memo.written.as_ref().map(|(_, status)| status);
         let previous = object.0.as_ref().map_or(remembered, |pool| pool.status.as_ref()).cloned().unwrap_or_default();
         let status = facts.status(&previous, object.meta().generation.unwrap_or_default(), Timestamp::now());
-        self.metrics.pool(&object.name_any(), &status, &facts.counts, facts.at_max);
+        self.ctx.metrics.pool(&object.name_any(), &status, &facts.counts, facts.at_max);
         if status == previous {
             return Ok(None);
         }
         if let Some(pause) = memo.written.as_ref().and_then(|(at, _)| REPORT_INTERVAL.checked_sub(at.elapsed())) {
             return Ok(Some(pause));
         }
-        let written = self.reporter.write_status(self.reporter.pool_api(), object, &status).await?;
-        let has_news = written.is_some_and(|written| self.objects.pools.written(written));
+        let written = self.ctx.reporter.write_status(self.ctx.reporter.pool_api(), object, &status).await?;
+        let has_news = written.is_some_and(|written| self.ctx.objects.pools.written(written));
         for kind in ["Stalled", "Degraded"] {
             let was = holding(&previous.conditions, kind).map(|condition| &condition.reason);
             if let Some(new) = holding(&status.conditions, kind).filter(|condition| Some(&condition.reason) != was) {
-                self.reporter.warn::<VmPool>(object.meta(), &new.reason, &new.message);
+                self.ctx.reporter.warn::<VmPool>(object.meta(), &new.reason, &new.message);
             }
         }
         memo.written = Some((Instant::now(), status));

@@ -3,16 +3,15 @@
 
 mod plan;
 
-use super::limits::{Limit, Limits, Shortage};
-use super::orders::{Order, Orders};
-use crate::fleet::Fleet;
+use super::context::Context;
+use super::limits::{Limit, Shortage};
+use super::orders::Order;
 use crate::fleet::capacity::Figures;
 use crate::fleet::operations::Permit;
 use crate::runtime::queue::Next;
-use crate::runtime::wakeups::{Cue, Wakeups};
-use crate::store::Leader;
+use crate::runtime::wakeups::SchedulerEvent;
 use crate::store::pools::Pool;
-use crate::store::schedule::{Decision, Done, Intent, Line, Queues};
+use crate::store::schedule::{Applied, CloneIntent, Decision, PoolQueue, Queues};
 use anyhow::Result;
 use plan::{Grant, Supply};
 use std::collections::{HashMap, HashSet};
@@ -33,11 +32,7 @@ enum Arrival {
 }
 
 pub struct Scheduler {
-    store: Leader,
-    fleet: Arc<Fleet>,
-    wakeups: Arc<Wakeups>,
-    orders: Arc<Orders>,
-    limits: Arc<Limits>,
+    ctx: Arc<Context>,
     errands: JoinSet<Arrival>,
     awaited_permits: HashSet<Uuid>,
     awaited_figures: HashSet<String>,
@@ -50,43 +45,25 @@ pub struct Scheduler {
 }
 
 impl Scheduler {
-    pub fn new(
-        store: Leader,
-        fleet: Arc<Fleet>,
-        wakeups: Arc<Wakeups>,
-        orders: Arc<Orders>,
-        limits: Arc<Limits>,
-    ) -> Self {
+    pub fn new(ctx: Arc<Context>) -> Self {
         let (errands, awaited_permits, awaited_figures, earned, shortages, capped) = Default::default();
-        Self {
-            store,
-            fleet,
-            wakeups,
-            orders,
-            limits,
-            errands,
-            awaited_permits,
-            awaited_figures,
-            earned,
-            shortages,
-            capped,
-        }
+        Self { ctx, errands, awaited_permits, awaited_figures, earned, shortages, capped }
     }
 
     pub async fn pass(&mut self) -> Result<Next> {
         let mut earned = std::mem::take(&mut self.earned);
-        let mut queues = self.store.queues().await?;
-        for line in &mut queues.lines {
-            line.pool.recipe.warm = self.fleet.forecasts.target(&line.pool, line.spares);
+        let mut queues = self.ctx.store.queues().await?;
+        for queue in &mut queues.pools {
+            queue.pool.recipe.warm = self.ctx.fleet.forecasts.target(&queue.pool, queue.spares);
         }
         let mut permits: Vec<Vec<Permit>> = Vec::new();
-        for Line { pool, .. } in &queues.lines {
-            self.fleet.operations.resize(pool);
-            let free = self.fleet.operations.of(pool).take_free();
+        for PoolQueue { pool, .. } in &queues.pools {
+            self.ctx.fleet.operations.resize(pool);
+            let free = self.ctx.fleet.operations.of(pool).take_free();
             permits.push(earned.remove(&pool.uid).into_iter().chain(free).collect());
         }
         let supplies: Vec<Supply> =
-            queues.lines.iter().zip(&permits).map(|(line, permits)| self.supply(&line.pool, permits.len())).collect();
+            queues.pools.iter().zip(&permits).map(|(queue, permits)| self.supply(&queue.pool, permits.len())).collect();
         let plan = plan::plan(&queues, &supplies);
 
         let decisions: Vec<Decision> =
@@ -98,15 +75,16 @@ impl Scheduler {
             .grants
             .iter()
             .filter(|grant| all_applied && grant.stage.is_some())
-            .map(|grant| &queues.lines[grant.line].pool);
-        served.clone().for_each(|pool| self.fleet.forecasts.job_served(pool));
-        let wants_more_spares = served.into_iter().any(|pool| self.fleet.forecasts.target(pool, 0) > pool.recipe.warm);
+            .map(|grant| &queues.pools[grant.queue].pool);
+        served.clone().for_each(|pool| self.ctx.fleet.forecasts.job_served(pool));
+        let wants_more_spares =
+            served.into_iter().any(|pool| self.ctx.fleet.forecasts.target(pool, 0) > pool.recipe.warm);
         self.capped.clear();
         self.shortages.clear();
-        for ((line, supply), shortage) in queues.lines.iter().zip(&supplies).zip(plan.shortages) {
-            self.follow_up(line, supply, shortage);
+        for ((queue, supply), shortage) in queues.pools.iter().zip(&supplies).zip(plan.shortages) {
+            self.follow_up(queue, supply, shortage);
         }
-        self.limits.forget_all_but(|pool| self.shortages.contains_key(pool));
+        self.ctx.limits.forget_all_but(|pool| self.shortages.contains_key(pool));
         Ok(match (all_applied, plan.more || wants_more_spares) {
             // Another writer has a row locked, or has just taken it.
             (false, _) => {
@@ -119,24 +97,24 @@ impl Scheduler {
     }
 
     fn supply(&self, pool: &Pool, permits: usize) -> Supply {
-        let health = &self.fleet.health;
-        let figures = self.fleet.connections.inventory(&pool.recipe.secret).filter(|(_, age)| *age < USABLE);
+        let health = &self.ctx.fleet.health;
+        let figures = self.ctx.fleet.connections.inventory(&pool.recipe.secret).filter(|(_, age)| *age < USABLE);
         let nodes = || pool.recipe.sources.iter().map(|source| source.node.clone());
         Supply {
             permits,
             figures: figures.map(|(inventory, age)| Figures { inventory, age }),
             rests: nodes().map(|node| health.node_rest(pool.uid, &node).max(health.pool_rest(pool.uid))).collect(),
-            shunned: nodes().filter(|node| health.is_shunned(node)).collect(),
+            avoided: nodes().filter(|node| health.is_avoided(node)).collect(),
         }
     }
 
     fn decide<'a>(&mut self, queues: &'a Queues, grant: &Grant<'a>, permits: &mut [Vec<Permit>]) -> Decision<'a> {
-        let pool = &queues.lines[grant.line].pool;
+        let pool = &queues.pools[grant.queue].pool;
         let clone = grant.clone.and_then(|source| {
-            let (token, permit) = (Uuid::new_v4(), permits[grant.line].pop()?);
-            self.orders.place(token, Order { source: source.clone(), permit });
+            let (token, permit) = (Uuid::new_v4(), permits[grant.queue].pop()?);
+            self.ctx.orders.place(token, Order { source: source.clone(), permit });
             self.send_for_figures(pool);
-            Some(Intent { token, source })
+            Some(CloneIntent { token, source })
         });
         Decision { pool: pool.uid, revision: &pool.revision, stage: grant.stage, clone }
     }
@@ -146,56 +124,56 @@ impl Scheduler {
         if decisions.is_empty() {
             return Ok(true);
         }
-        let (done, mut granted) = (self.store.carry_out(decisions).await, 0);
+        let (done, mut granted) = (self.ctx.store.carry_out(decisions).await, 0);
         let confirmed = done.map(|done| {
             for done in done {
-                if let Done::Slot(slot) = done {
-                    self.orders.confirm(*slot);
+                if let Applied::Slot(slot) = done {
+                    self.ctx.orders.confirm(*slot);
                     granted += 1;
                 }
             }
         });
-        self.orders.withdraw_unconfirmed();
+        self.ctx.orders.withdraw_unconfirmed();
         confirmed?;
         Ok(granted == decisions.len())
     }
 
-    fn follow_up(&mut self, line: &Line, supply: &Supply, shortage: Shortage) {
-        let pool = &line.pool;
+    fn follow_up(&mut self, queue: &PoolQueue, supply: &Supply, shortage: Shortage) {
+        let pool = &queue.pool;
         if shortage.of(Limit::Permits) && self.awaited_permits.insert(pool.uid) {
-            let (uid, gate) = (pool.uid, self.fleet.operations.of(pool));
+            let (uid, gate) = (pool.uid, self.ctx.fleet.operations.of(pool));
             self.errands.spawn(async move { Arrival::Permit(uid, gate.next().await) });
         }
         if shortage.of_room() || (shortage.of(Limit::Rest) && supply.figures.is_none()) {
             self.send_for_figures(pool);
         }
-        let more_than_fit = line.heads.len() > line.spares + line.empty;
+        let more_than_fit = queue.front.len() > queue.spares + queue.empty;
         let for_jobs =
             shortage.for_jobs.map(|limit| if limit == Limit::Permits && more_than_fit { Limit::Slots } else { limit });
-        let at_max = line.tenants.as_ref().map_or(&[][..], |tenants| &tenants.at_max);
+        let at_max = queue.tenants.as_ref().map_or(&[][..], |tenants| &tenants.at_max);
         self.capped.extend(at_max.first().map(|_| pool.uid));
-        if self.limits.found(pool.uid, Shortage { for_jobs, ..shortage }, at_max) {
-            self.wakeups.recount(pool.uid);
+        if self.ctx.limits.found(pool.uid, Shortage { for_jobs, ..shortage }, at_max) {
+            self.ctx.wakeups.recount(pool.uid);
         }
         self.shortages.insert(pool.uid, (pool.name.clone(), shortage));
     }
 
     fn send_for_figures(&mut self, pool: &Pool) {
         let secret = pool.recipe.secret.clone();
-        let are_fresh = self.fleet.connections.inventory(&secret).is_some_and(|(_, age)| age < FRESH);
+        let are_fresh = self.ctx.fleet.connections.inventory(&secret).is_some_and(|(_, age)| age < FRESH);
         if are_fresh || !self.awaited_figures.insert(secret.clone()) {
             return;
         }
-        let (fleet, wakeups, pool) = (self.fleet.clone(), self.wakeups.clone(), pool.uid);
+        let (ctx, pool) = (self.ctx.clone(), pool.uid);
         self.errands.spawn(async move {
             let fetch = async {
-                let connection = fleet.connections.get(&secret).await?;
+                let connection = ctx.fleet.connections.get(&secret).await?;
                 connection.saw(connection.client.inventory().await?);
                 anyhow::Ok(())
             };
             if fetch.await.is_err() {
                 // The survey finds out why, and has the pool say so.
-                wakeups.surveys.wake(pool);
+                ctx.wakeups.surveys.wake(pool);
                 sleep(FRESH).await;
             }
             Arrival::Figures(secret)
@@ -207,7 +185,7 @@ impl Scheduler {
         let deadline = Instant::now() + delay;
         loop {
             let worth_a_pass = tokio::select! {
-                cues = self.wakeups.cues() => cues.iter().any(|cue| self.could_help(cue)),
+                scheduler_events = self.ctx.wakeups.scheduler_events() => scheduler_events.iter().any(|event| self.could_help(event)),
                 Some(Ok(arrival)) = self.errands.join_next() => self.receive(arrival),
                 () = sleep_until(deadline) => true,
             };
@@ -217,15 +195,17 @@ impl Scheduler {
         }
     }
 
-    fn could_help(&self, cue: &Cue) -> bool {
+    fn could_help(&self, event: &SchedulerEvent) -> bool {
         let mut pools = self.shortages.iter();
-        match cue {
-            Cue::Queued(pool) => !pools.any(|(_, (name, shortage))| name == pool && shortage.for_jobs.is_some()),
-            Cue::SlotFreed(pool) => {
+        match event {
+            SchedulerEvent::Queued(pool) => {
+                !pools.any(|(_, (name, shortage))| name == pool && shortage.for_jobs.is_some())
+            }
+            SchedulerEvent::SlotFreed(pool) => {
                 pools.any(|(uid, (_, shortage))| shortage.of(Limit::Room) || (uid == pool && shortage.of(Limit::Slots)))
             }
-            Cue::LeaseEnded(pool) => self.capped.contains(pool),
-            Cue::Anything => true,
+            SchedulerEvent::LeaseEnded(pool) => self.capped.contains(pool),
+            SchedulerEvent::Anything => true,
         }
     }
 

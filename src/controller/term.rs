@@ -1,25 +1,21 @@
-//! One term of leadership: the loops are built, each with what it uses, and run until the term ends.
+//! One term of leadership: the loops are built around one context, and run until the term ends.
 
-use super::camera::Photographer;
-use super::discards::Discards;
-use super::janitor::Janitor;
+use super::context::{Context, Timers};
+use super::garbage::GarbageCollector;
 use super::schedule::Scheduler;
-use super::{job, pool, vm};
+use super::{job, pool, screenshots, vm};
 use crate::api::job::Phase;
-use crate::fleet::{
-    Fleet,
-    connections::{Connections, LastRead},
-    health::Health,
-};
-use crate::library::Library;
+use crate::file_store::FileStore;
+use crate::fleet::connections::{Connections, LastRead};
+use crate::fleet::{Fleet, health::Health};
 use crate::namespaces::Namespaces;
-use crate::runtime::leadership::{Mandate, Reach};
+use crate::runtime::leadership::{ApiServerProbe, WriteDeadline};
 use crate::runtime::metrics::Metrics;
 use crate::runtime::objects::Objects;
 use crate::runtime::queue::{Lane, Next};
 use crate::runtime::reporter::Reporter;
 use crate::runtime::wakeups::Wakeups;
-use crate::store::{self, Database, Leader, leader};
+use crate::store::{self, Database, leader::Term};
 use anyhow::Result;
 use kube::Api;
 use std::collections::HashMap;
@@ -35,69 +31,93 @@ pub struct Controller {
     pub kube: kube::Client,
     pub database: Database,
     pub metrics: Arc<Metrics>,
-    pub reach: Arc<Reach>,
-    pub library: Library,
+    pub api_server: Arc<ApiServerProbe>,
+    pub file_store: FileStore,
     pub namespaces: Namespaces,
-    pub commands: Arc<job::Commands>,
+    pub commands: Arc<job::CommandMemory>,
     pub secrets: LastRead,
     /// Where the pools' Secrets are.
     pub namespace: String,
-    pub resync: Duration,
-    /// How long a clone whose reply was lost may take to appear.
-    pub clone_settle: Duration,
-    pub vmid_rest: Duration,
+    pub timers: Timers,
     pub retention_days: i32,
 }
 
-struct Term<'a> {
+/// The tasks of a leader that belong to no one loop.
+struct Housekeeping<'a> {
     controller: &'a Controller,
-    store: Leader,
-    objects: Arc<Objects>,
-    wakeups: Arc<Wakeups>,
-}
-
-struct Loops {
-    pools: Arc<pool::Reconciler>,
-    surveyor: Arc<pool::Surveyor>,
-    jobs: Arc<job::Reconciler>,
-    driver: Arc<vm::Driver>,
-    scheduler: Scheduler,
-    janitor: Arc<Janitor>,
-    photographer: Arc<Photographer>,
+    ctx: &'a Context,
+    garbage: &'a GarbageCollector,
 }
 
 impl Controller {
-    /// Returns when `stop` is set, or with the error that ends the term.
-    pub async fn lead(&self, term: leader::Term, mandate: Arc<Mandate>, stop: &SetOnce<()>) -> Result<()> {
+    fn context(&self, term: Term, write_deadline: Arc<WriteDeadline>) -> Context {
+        let (Self { kube, metrics, namespace, secrets, .. }, resync) = (self, self.timers.resync);
+        let objects = Arc::new(Objects::default());
+        let wakeups = Arc::new(Wakeups::new(resync, objects.clone(), metrics.clone()));
+        let listener = wakeups.clone();
+        Context {
+            store: self.database.leader(term, move |change| listener.changed(change)),
+            file_store: self.file_store.clone(),
+            fleet: Fleet {
+                installation: term.installation,
+                connections: Connections::new(
+                    kube.clone(),
+                    namespace,
+                    resync * 3,
+                    write_deadline.clone(),
+                    secrets.clone(),
+                ),
+                budget: Default::default(),
+                operations: Default::default(),
+                health: Health::new(resync),
+                forecasts: Default::default(),
+            },
+            objects,
+            wakeups,
+            reporter: Reporter { kube: kube.clone(), write_deadline },
+            metrics: metrics.clone(),
+            limits: Default::default(),
+            orders: Default::default(),
+            timers: self.timers,
+        }
+    }
+
+    /// Runs the loops. Returns when `stop` is set, or with the error that ends the term.
+    pub async fn lead(&self, term: Term, write_deadline: Arc<WriteDeadline>, stop: &SetOnce<()>) -> Result<()> {
         let mut listener = self.database.listen().await?;
         self.namespaces.bind_migrated().await?;
-        let objects = Arc::new(Objects::default());
-        let wakeups = Arc::new(Wakeups::new(self.resync, objects.clone(), self.metrics.clone()));
-        let told = wakeups.clone();
-        let store = self.database.leader(term, move |change| told.changed(change));
-        let this = Term { controller: self, store, objects, wakeups };
-        let Loops { pools, surveyor, jobs, driver, scheduler, janitor, photographer } =
-            this.loops(term.installation, mandate);
-        let (objects, wakeups) = (&this.objects, &this.wakeups);
+        let ctx = Arc::new(self.context(term, write_deadline));
+        let Context { objects, wakeups, .. } = &*ctx;
+        let surveyor = Arc::new(pool::Surveyor { ctx: ctx.clone(), results: Default::default() });
+        let (memos, claiming, stamped, failures) = Default::default();
+        let pools = Arc::new(pool::Reconciler { ctx: ctx.clone(), surveyor: surveyor.clone(), memos, claiming });
+        let (commands, api_server, namespaces) =
+            (self.commands.clone(), self.api_server.clone(), self.namespaces.clone());
+        let jobs = Arc::new(job::Reconciler { ctx: ctx.clone(), commands, api_server, namespaces, stamped, failures });
+        let driver = Arc::new(vm::Driver { ctx: ctx.clone() });
+        let garbage = Arc::new(GarbageCollector { ctx: ctx.clone() });
+        let this = Housekeeping { controller: self, ctx: &ctx, garbage: &garbage };
 
-        // Before any job is told that there is no store. A slow store delays only the jobs that need it.
-        let _ = tokio::time::timeout(Duration::from_secs(2), janitor.check_store()).await;
+        // This comes first, so that no job is wrongly told that there is no file store. A slow one must not delay other jobs.
+        let _ = tokio::time::timeout(Duration::from_secs(2), garbage.check_file_store()).await;
         let pool_loops = async {
             tokio::join!(objects.pools.listed(), objects.namespaces.listed());
             tokio::join!(
                 wakeups.pools.run(|uid, _| this.account("pool", pools.clone().reconcile(uid))),
                 wakeups.surveys.run(|uid, _| this.account("survey", surveyor.clone().survey(uid))),
-                this.schedule(scheduler),
+                this.schedule(Scheduler::new(ctx.clone())),
             )
         };
         let vm_loop = wakeups.vms.run(|vmid, failures| this.account("vm", driver.clone().drive(vmid, failures)));
         let disc_loop =
-            wakeups.discs.run(|id, failures| this.account("disc", janitor.clone().delete_disc(id, failures)));
-        let camera_loop = wakeups.cameras.run(|job, _| this.account("camera", photographer.clone().follow(job)));
+            wakeups.discs.run(|id, failures| this.account("disc", garbage.clone().delete_disc(id, failures)));
+        let screenshot_loop =
+            wakeups.screenshots.run(|job, _| this.account("camera", screenshots::follow(ctx.clone(), job)));
         let job_loop = async {
             objects.jobs.listed().await;
             wakeups.jobs.run(|uid, _| this.account("job", jobs.clone().reconcile(uid))).await;
         };
+        let housekeeping = async { tokio::join!(this.watch(), this.resync(), this.prune(), this.watch_file_store()) };
         let other_writers = async {
             loop {
                 wakeups.notified(listener.next().await?);
@@ -114,111 +134,12 @@ impl Controller {
             lost = this.keep_time() => lost,
             () = job_loop => Ok(()),
             () = wind_down => Ok(()),
-            _ = async { tokio::join!(this.watch(), pool_loops, vm_loop, disc_loop, camera_loop, this.resync(), this.prune(&janitor), this.watch_store(&janitor)) } => Ok(()),
+            _ = async { tokio::join!(housekeeping, pool_loops, vm_loop, disc_loop, screenshot_loop) } => Ok(()),
         }
     }
 }
 
-impl Term<'_> {
-    fn loops(&self, installation: Uuid, mandate: Arc<Mandate>) -> Loops {
-        let Self { controller, store, objects, wakeups } = self;
-        let Controller { kube, metrics, resync, .. } = controller;
-        let fleet = Arc::new(Fleet {
-            installation,
-            connections: Connections::new(
-                kube.clone(),
-                &controller.namespace,
-                *resync * 3,
-                mandate.clone(),
-                controller.secrets.clone(),
-            ),
-            budget: Default::default(),
-            operations: Default::default(),
-            health: Health::new(*resync),
-            forecasts: Default::default(),
-        });
-        let reporter = Reporter { kube: kube.clone(), mandate };
-        let discards = Discards { store: store.clone(), fleet: fleet.clone(), reporter: reporter.clone() };
-        let (orders, limits): (Arc<_>, Arc<_>) = Default::default();
-        let surveyor = Arc::new(pool::Surveyor {
-            store: store.clone(),
-            fleet: fleet.clone(),
-            objects: objects.clone(),
-            wakeups: wakeups.clone(),
-            reporter: reporter.clone(),
-            resync: *resync,
-            results: Default::default(),
-        });
-        let photographer = Arc::new(Photographer {
-            store: store.clone(),
-            fleet: fleet.clone(),
-            objects: objects.clone(),
-            library: controller.library.clone(),
-        });
-        Loops {
-            scheduler: Scheduler::new(
-                store.clone(),
-                fleet.clone(),
-                wakeups.clone(),
-                Arc::clone(&orders),
-                Arc::clone(&limits),
-            ),
-            pools: Arc::new(pool::Reconciler {
-                store: store.clone(),
-                fleet: fleet.clone(),
-                objects: objects.clone(),
-                wakeups: wakeups.clone(),
-                reporter: reporter.clone(),
-                metrics: metrics.clone(),
-                limits: limits.clone(),
-                surveyor: surveyor.clone(),
-                memos: Default::default(),
-                claiming: Default::default(),
-            }),
-            jobs: Arc::new(job::Reconciler {
-                store: store.clone(),
-                fleet: fleet.clone(),
-                objects: objects.clone(),
-                wakeups: wakeups.clone(),
-                reporter: reporter.clone(),
-                metrics: metrics.clone(),
-                discards: discards.clone(),
-                limits,
-                commands: controller.commands.clone(),
-                reach: controller.reach.clone(),
-                library: controller.library.clone(),
-                namespaces: controller.namespaces.clone(),
-                photographer: photographer.clone(),
-                stamped: Default::default(),
-                setbacks: Default::default(),
-            }),
-            janitor: Arc::new(Janitor {
-                store: store.clone(),
-                fleet: fleet.clone(),
-                objects: objects.clone(),
-                reporter: reporter.clone(),
-                library: controller.library.clone(),
-                settle: controller.clone_settle,
-            }),
-            driver: Arc::new(vm::Driver {
-                store: store.clone(),
-                fleet,
-                wakeups: wakeups.clone(),
-                reporter,
-                metrics: metrics.clone(),
-                discards,
-                orders,
-                timers: vm::Timers {
-                    resync: *resync,
-                    clone_settle: controller.clone_settle,
-                    vmid_rest: controller.vmid_rest,
-                },
-            }),
-            surveyor,
-            photographer,
-        }
-    }
-
+impl Housekeeping<'_> {
     /// Counts a turn of a loop, and gives it a span, in which it records what it is about.
     fn account<F: Future<Output = Result<Next>>>(
         &self,
@@ -235,7 +156,7 @@ impl Term<'_> {
     }
 
     async fn schedule(&self, mut scheduler: Scheduler) {
-        let (resync, mut failures) = (self.controller.resync, 0);
+        let (resync, mut failures) = (self.ctx.timers.resync, 0);
         loop {
             let next = self.account("schedule", scheduler.pass()).await;
             failures = if next.is_ok() { 0 } else { failures + 1 };
@@ -243,14 +164,14 @@ impl Term<'_> {
                 Ok(Next::Again) => {}
                 Ok(Next::After(delay)) => scheduler.wait(delay.min(resync)).await,
                 Ok(Next::Idle) => scheduler.wait(resync).await,
-                Err(_) => sleep(crate::model::pace::backoff(failures, resync)).await,
+                Err(_) => sleep(crate::model::timing::backoff(failures, resync)).await,
             }
         }
     }
 
     async fn watch(&self) {
         let (Objects { pools, jobs, namespaces }, kube, wakeups) =
-            (&*self.objects, &self.controller.kube, &self.wakeups);
+            (&*self.ctx.objects, &self.controller.kube, &self.ctx.wakeups);
         tokio::join!(
             pools.follow(Api::all(kube.clone()), |changed| changed
                 .into_iter()
@@ -266,18 +187,18 @@ impl Term<'_> {
         let mut after_outage = true;
         loop {
             let tick = async {
-                self.controller.reach.probe().await?;
+                self.controller.api_server.probe().await?;
                 // An API server that has restarted answers calls for some time before it serves watches,
                 // and a worker that watches cannot yet know that it has a VM.
-                let was_deaf = after_outage || !self.objects.jobs.is_watching();
-                anyhow::Ok(self.store.tick(was_deaf, Duration::from_secs(2)).await?)
+                let was_deaf = after_outage || !self.ctx.objects.jobs.is_watching();
+                anyhow::Ok(self.ctx.store.tick(was_deaf, Duration::from_secs(2)).await?)
             };
             let due = match tick.await {
                 Err(error) if error.downcast_ref().is_some_and(store::Error::is_read_only) => return Err(error),
                 due => due,
             };
             after_outage = due.is_err();
-            due.into_iter().flatten().for_each(|uid| self.wakeups.pools.wake(uid));
+            due.into_iter().flatten().for_each(|uid| self.ctx.wakeups.pools.wake(uid));
             sleep(Duration::from_secs(1)).await;
         }
     }
@@ -288,61 +209,62 @@ impl Term<'_> {
             if let Err(error) = async { self.resync_pools().await.and(self.resync_jobs().await) }.await {
                 tracing::warn!("cannot resync: {error:#}");
             }
-            sleep(self.controller.resync).await;
+            sleep(self.ctx.timers.resync).await;
         }
     }
 
     async fn resync_pools(&self) -> Result<()> {
-        for vmid in self.store.unsettled_slots().await? {
-            self.wakeups.vms.wake_if_idle(Lane::Urgent, vmid);
+        for vmid in self.ctx.store.unsettled_slots().await? {
+            self.ctx.wakeups.vms.wake_if_idle(Lane::Urgent, vmid);
         }
-        for spent in self.store.spent_discs(None).await? {
-            self.wakeups.discs.wake_if_idle(Lane::Routine, spent.disc.id);
+        for spent in self.ctx.store.unused_discs(None).await? {
+            self.ctx.wakeups.discs.wake_if_idle(Lane::Routine, spent.disc.id);
         }
-        let cached = self.objects.pools.all().into_iter().map(|(uid, _)| uid);
-        for uid in self.store.pool_uids().await?.into_iter().chain(cached) {
-            self.wakeups.pools.wake_if_idle(Lane::Urgent, uid);
-            self.wakeups.surveys.wake_if_idle(Lane::Urgent, uid);
+        let cached = self.ctx.objects.pools.all().into_iter().map(|(uid, _)| uid);
+        for uid in self.ctx.store.pool_uids().await?.into_iter().chain(cached) {
+            self.ctx.wakeups.pools.wake_if_idle(Lane::Urgent, uid);
+            self.ctx.wakeups.surveys.wake_if_idle(Lane::Urgent, uid);
         }
         Ok(())
     }
 
     async fn resync_jobs(&self) -> Result<()> {
-        self.objects.jobs.listed().await;
-        let mut open: HashMap<Uuid, bool> = self.store.open_jobs().await?.into_iter().collect();
+        self.ctx.objects.jobs.listed().await;
+        let mut open: HashMap<Uuid, bool> = self.ctx.store.open_jobs().await?.into_iter().collect();
         let mut without_pool = 0;
-        for (uid, job) in self.objects.jobs.all() {
+        for (uid, job) in self.ctx.objects.jobs.all() {
             without_pool += i64::from(job.lacks_pool);
             let settled = match open.remove(&uid) {
                 Some(only_waits) => !job.is_readable || (only_waits && job.phase == Some(Phase::Queued)),
                 None => job.is_over,
             };
             if !settled {
-                self.wakeups.jobs.wake_unless_due(Lane::Routine, uid);
+                self.ctx.wakeups.jobs.wake_unless_due(Lane::Routine, uid);
             }
         }
         self.controller.metrics.jobs_without_pool.set(without_pool);
-        open.into_keys().for_each(|vanished| self.wakeups.jobs.wake_unless_due(Lane::Routine, vanished));
+        open.into_keys().for_each(|vanished| self.ctx.wakeups.jobs.wake_unless_due(Lane::Routine, vanished));
         Ok(())
     }
 
-    async fn watch_store(&self, janitor: &Janitor) {
+    async fn watch_file_store(&self) {
         loop {
-            sleep(self.controller.resync).await;
-            if let Err(error) = janitor.check_store().await {
+            sleep(self.ctx.timers.resync).await;
+            if let Err(error) = self.garbage.check_file_store().await {
                 tracing::warn!("cannot check the file store: {error:#}");
             }
         }
     }
 
-    async fn prune(&self, janitor: &Janitor) {
+    async fn prune(&self) {
         loop {
             let prune = async {
-                let pruned = self.store.prune(self.controller.retention_days, &self.objects.job_uids().await).await?;
-                anyhow::Ok(pruned | janitor.remove_unused_files().await?)
+                let pruned =
+                    self.ctx.store.prune(self.controller.retention_days, &self.ctx.objects.job_uids().await).await?;
+                anyhow::Ok(pruned | self.garbage.remove_unused_files().await?)
             };
             let more = prune.await.inspect_err(|error| tracing::warn!("cannot prune: {error:#}")).unwrap_or(false);
-            sleep(if more { Duration::from_secs(1) } else { self.controller.resync * 60 }).await;
+            sleep(if more { Duration::from_secs(1) } else { self.ctx.timers.resync * 60 }).await;
         }
     }
 }

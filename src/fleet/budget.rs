@@ -4,10 +4,10 @@
 //! Only one of the other two may probe booting guests, which are silent as a rule, and only one may read files.
 //! Long transfers take turns at that, so that the VMs which wait can be paused, and a short one gets in between.
 
-use crate::sync::lock;
+use crate::sync::{Turn, lock};
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::sync::Semaphore;
 
 #[derive(Default)]
 pub struct Budget {
@@ -23,35 +23,32 @@ struct Workers {
     uploads: Arc<Semaphore>,
 }
 
-/// It lasts until it is dropped.
-pub struct Turn(#[expect(dead_code, reason = "dropping them ends the turn")] [Option<OwnedSemaphorePermit>; 2]);
-
 impl Budget {
     /// For an agent that should answer.
     pub async fn call(&self, node: &str) -> Turn {
-        Turn([None, self.workers(node).calls.acquire_owned().await.ok()])
+        Turn::at(&self.workers(node).calls).await
     }
 
     /// For the agent of a guest that is booting.
     pub async fn probe(&self, node: &str) -> Turn {
         let Workers { calls, probes, .. } = self.workers(node);
-        Turn([probes.acquire_owned().await.ok(), calls.acquire_owned().await.ok()])
+        Turn::at(&probes).await.and_at(&calls).await
     }
 
     /// For a piece of a file.
     pub async fn read(&self, node: &str) -> Turn {
         let Workers { calls, reads, .. } = self.workers(node);
-        Turn([reads.acquire_owned().await.ok(), calls.acquire_owned().await.ok()])
+        Turn::at(&reads).await.and_at(&calls).await
     }
 
     /// For many pieces in a row, each of which also needs a turn to `read`.
     pub async fn transfer(&self, node: &str) -> Turn {
-        Turn([None, self.workers(node).transfers.acquire_owned().await.ok()])
+        Turn::at(&self.workers(node).transfers).await
     }
 
     /// For making and uploading a disc, which takes no worker but room on both sides.
     pub async fn upload(&self, node: &str) -> Turn {
-        Turn([None, self.workers(node).uploads.acquire_owned().await.ok()])
+        Turn::at(&self.workers(node).uploads).await
     }
 
     fn workers(&self, node: &str) -> Workers {

@@ -55,18 +55,18 @@ impl Figures {
 }
 
 /// The source whose node is up and has the most memory left, or the fewest of our VMs where memory cannot be read.
-/// A node that is `shunned` comes last.
+/// A node that is `avoided` comes last.
 pub fn place<'a>(
     sources: impl IntoIterator<Item = &'a Source>,
     figures: &Figures,
     placed: &[Placed],
-    shunned: impl Fn(&str) -> bool,
+    avoided: impl Fn(&str) -> bool,
 ) -> Option<&'a Source> {
     let candidates =
         sources.into_iter().filter(|source| !figures.inventory.is_down(&source.node)).filter_map(|source| {
             let free = figures.free_memory(&source.node, placed);
             let ours = placed.iter().filter(|vm| vm.node == source.node).count();
-            let rank = (shunned(&source.node), Reverse(free), ours);
+            let rank = (avoided(&source.node), Reverse(free), ours);
             free.is_none_or(|free| free >= source.room()).then_some((rank, source))
         });
     // Among equals, the first listed.

@@ -1,13 +1,13 @@
 //! What a live VM is connected to: judging that by its pool's rule, and cutting it off.
 
-use super::ownership::Own;
 use crate::api::containment::Isolation;
 use crate::model::isolation;
 use crate::model::properties::{Properties, family, is_on};
 use crate::model::text::brief;
 use crate::proxmox::config::Config;
-use crate::proxmox::qemu::{Setting, Vm};
+use crate::proxmox::ownership::OwnedVm;
 use crate::proxmox::{Client, Result};
+use crate::proxmox::{Vm, qemu::Setting};
 
 /// Each option of a VM as it is now, and as it will be once its pending changes apply.
 pub struct Options {
@@ -67,7 +67,7 @@ async fn with_firewall(
 }
 
 /// Unplugs every card. Returns why the VM may still be connected, if it may.
-pub async fn unplug(client: &Client, own: &Own) -> Result<Option<String>> {
+pub async fn unplug(client: &Client, own: &OwnedVm) -> Result<Option<String>> {
     if let Some(why) = isolation::beyond_unplugging(own.config.options.keys()) {
         return Ok(Some(why));
     }
@@ -77,7 +77,7 @@ pub async fn unplug(client: &Client, own: &Own) -> Result<Option<String>> {
     let unplugged = Vec::from_iter(cards.map(|(key, card)| (key, card.with("link_down", "1"))));
     if !unplugged.is_empty() {
         let changes = Vec::from_iter(unplugged.iter().map(|(key, value)| (*key, &**value)));
-        client.configure(&own.vm, &own.config, &changes).await?;
+        client.configure(own, &changes).await?;
     }
     // Proxmox accepts a change that it cannot make at once, and leaves it pending.
     let settings = client.settings(&own.vm).await?;

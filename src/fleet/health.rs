@@ -1,7 +1,7 @@
 //! What keeps failing when a pool makes VMs. Only the leader's memory holds it: the next try shows it again.
 
-use crate::model::pace::backoff;
 use crate::model::reasons::{Class, PoolFault, Reason};
+use crate::model::timing::backoff;
 use crate::proxmox::{Cause, Error};
 use crate::sync::lock;
 use std::collections::{BTreeMap, HashMap};
@@ -14,7 +14,7 @@ const LONGEST_REST: Duration = Duration::from_secs(30);
 const WORTH_TELLING: (u32, Duration) = (3, Duration::from_secs(150));
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Step {
+pub enum Activity {
     Clone,
     Start,
     Probe,
@@ -45,11 +45,11 @@ struct Streak {
     last_at: Instant,
 }
 
-type ByPoolStepAndNode = BTreeMap<(Uuid, Step, String), Failures>;
+type ByPoolActivityAndNode = BTreeMap<(Uuid, Activity, String), Failures>;
 
 pub struct Health {
     resync: Duration,
-    failing: Mutex<ByPoolStepAndNode>,
+    failing: Mutex<ByPoolActivityAndNode>,
     streaks: Mutex<HashMap<Uuid, Streak>>,
     /// When each node last failed to answer. The inventory takes a while to notice.
     silent_nodes: Mutex<HashMap<String, Instant>>,
@@ -68,7 +68,7 @@ impl Health {
     }
 
     /// A VM has become ready, or the pool has changed. Returns whether that ends a streak.
-    pub fn mended(&self, pool: Uuid) -> bool {
+    pub fn recovered(&self, pool: Uuid) -> bool {
         lock(&self.streaks).remove(&pool).is_some()
     }
 
@@ -86,41 +86,41 @@ impl Health {
         Some(streak.latest.clone())
     }
 
-    pub fn shun(&self, node: &str) {
+    pub fn avoid(&self, node: &str) {
         lock(&self.silent_nodes).insert(node.into(), Instant::now());
     }
 
-    pub fn is_shunned(&self, node: &str) -> bool {
+    pub fn is_avoided(&self, node: &str) -> bool {
         lock(&self.silent_nodes).get(node).is_some_and(|at| at.elapsed() < self.resync * 3)
     }
 
     /// Failures that nobody has met for a while are forgotten, since nothing may be trying.
-    fn current(&self) -> MutexGuard<'_, ByPoolStepAndNode> {
+    fn current(&self) -> MutexGuard<'_, ByPoolActivityAndNode> {
         let mut failing = lock(&self.failing);
         failing.retain(|_, failures| failures.last_at.elapsed() < self.resync * 12);
         failing
     }
 
-    pub fn failed(&self, pool: Uuid, step: Step, node: &str, error: &Error) {
+    pub fn failed(&self, pool: Uuid, activity: Activity, node: &str, error: &Error) {
         let now = Instant::now();
         let first = Failures { latest: error.clone(), count: 0, first_at: now, last_at: now };
         let mut failing = self.current();
-        let failures = failing.entry((pool, step, node.into())).or_insert(first);
+        let failures = failing.entry((pool, activity, node.into())).or_insert(first);
         (failures.latest, failures.count, failures.last_at) = (error.clone(), failures.count.saturating_add(1), now);
     }
 
-    pub fn worked(&self, pool: Uuid, step: Step, node: &str) {
-        self.current().retain(|(failing_pool, failing_step, failing_node), failures| {
+    pub fn worked(&self, pool: Uuid, activity: Activity, node: &str) {
+        self.current().retain(|(failing_pool, failing_activity, failing_node), failures| {
             let same_place = failing_node == node || concerns_every_node(failures.latest.cause);
-            !(*failing_pool == pool && *failing_step == step && same_place)
+            !(*failing_pool == pool && *failing_activity == activity && same_place)
         });
     }
 
     /// How long to leave a node alone because its storage fails this pool.
     pub fn node_rest(&self, pool: Uuid, node: &str) -> Duration {
         let failing = self.current();
-        let here = failing.iter().filter(|((uid, step, at), f)| {
-            *uid == pool && at == node && *step != Step::Upload && f.latest.cause.is_storage()
+        let here = failing.iter().filter(|((uid, activity, at), f)| {
+            *uid == pool && at == node && *activity != Activity::Upload && f.latest.cause.is_storage()
         });
         let left = |failures: &Failures| {
             let pause = backoff(failures.count.saturating_add(2), self.resync * 3);
@@ -137,16 +137,16 @@ impl Health {
         let worth_telling: Vec<_> =
             known.filter(|(_, failures)| failures.latest.class() != Class::Transient || lasting(failures)).collect();
         let every_node_fails = nodes.iter().all(|node| worth_telling.iter().any(|((_, _, at), _)| at == node));
-        let troubles = worth_telling.iter().map(|((_, step, node), Failures { latest, .. })| Trouble {
+        let troubles = worth_telling.iter().map(|((_, activity, node), Failures { latest, .. })| Trouble {
             reason: reason(latest.cause),
-            message: format!("cannot {} on {node}: {}", step.in_words(), latest.advice()),
+            message: format!("cannot {} on {node}: {}", activity.in_words(), latest.advice()),
             everywhere: every_node_fails || concerns_every_node(latest.cause),
         });
         troubles.max_by_key(|trouble| (trouble.everywhere, trouble.reason.class() == Class::Stalled))
     }
 }
 
-impl Step {
+impl Activity {
     fn in_words(self) -> &'static str {
         match self {
             Self::Clone => "clone",

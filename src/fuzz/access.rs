@@ -1,9 +1,9 @@
 //! The access API's routes, with no cluster, store or database behind them.
 
 use crate::api::{ACCESS, is_name};
+use crate::file_store::FileStore;
 use crate::fleet::connections::Connections;
 use crate::http::access::{Access, byte_range};
-use crate::library::Library;
 use crate::namespaces::Namespaces;
 use crate::runtime::metrics::Metrics;
 use crate::store::Database;
@@ -29,9 +29,9 @@ fn routes() -> anyhow::Result<axum::Router> {
     let (kube, metrics) = (kube::Client::new(no_cluster, "lab"), Arc::new(Metrics::new()));
     let namespaces = Namespaces::new(kube.clone(), database.bindings());
     let connections = Arc::new(Connections::new(kube, "lab", Duration::ZERO, metrics.clone(), Arc::default()));
-    let (library, reader, outsider) =
-        (Library::new(None, database.catalogue(), 100), database.lazy_reader(), database.outsider());
-    Ok(Access { library, namespaces, connections, reader, outsider, metrics }.routes())
+    let (file_store, reader, external_writer) =
+        (FileStore::new(None, database.catalogue(), 100), database.lazy_reader(), database.external_writer());
+    Ok(Access { file_store, namespaces, connections, reader, external_writer, metrics }.routes())
 }
 
 /// A method, a path and perhaps a range, with spaces between them.

@@ -1,8 +1,8 @@
 //! Calls to a guest's agent that are safe to repeat, and the clock that runs only while the guest is being asked.
 
 use super::Guest;
-use crate::model::pace::backoff;
-use crate::proxmox::{self, Cause, Error, Fate};
+use crate::model::timing::backoff;
+use crate::proxmox::{self, Cause, Delivery, Error};
 use crate::sync::lock;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
@@ -17,7 +17,7 @@ const LONGEST_ANSWER: Duration = Duration::from_secs(5);
 
 /// Why work in a guest was not done.
 #[derive(Debug, thiserror::Error)]
-pub enum Unfit {
+pub enum GuestError {
     #[error("{}", .0.in_plain_words())]
     Proxmox(#[from] Error),
     /// The guest has said why, and trying again would not help.
@@ -65,7 +65,7 @@ fn may_pass(error: &Error, was_garbled: bool) -> bool {
         Cause::Unreachable | Cause::Busy | Cause::AgentSilent | Cause::AgentTimeout => true,
         // A worker of Proxmox's that dies looks the same, but not twice in a row.
         Cause::Garbled => !was_garbled,
-        Cause::Other => error.fate == Fate::Refused(500),
+        Cause::Other => error.delivery == Delivery::Refused(500),
         _ => false,
     }
 }
@@ -81,19 +81,19 @@ fn reached_the_guest<T>(answer: &proxmox::Result<T>) -> bool {
 
 impl Guest<'_> {
     /// Makes a call, and again for a while if it fails in a way that may pass. Busy guests miss many.
-    pub(super) async fn ask<T, F>(&self, purpose: Purpose, mut call: impl FnMut() -> F) -> Result<T, Unfit>
+    pub(super) async fn ask<T, F>(&self, purpose: Purpose, mut call: impl FnMut() -> F) -> Result<T, GuestError>
     where
         F: Future<Output = proxmox::Result<T>>,
     {
         let (mut failures, mut failing_for, spent_before) = (0, Duration::ZERO, self.clock.spent());
         let mut was_garbled = false;
         if self.clock.is_up() {
-            return Err(Unfit::Late);
+            return Err(GuestError::Late);
         }
         loop {
             let turn = match purpose {
-                Purpose::Script => self.budget.call(&self.vm.node).await,
-                Purpose::Read => self.budget.read(&self.vm.node).await,
+                Purpose::Script => self.budget.call(&self.own.vm.node).await,
+                Purpose::Read => self.budget.read(&self.own.vm.node).await,
             };
             let began = Instant::now();
             let answer = match self.confirm().await {

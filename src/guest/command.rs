@@ -5,13 +5,13 @@
 //! at most once, whatever becomes of replies, the guest's files or its memory.
 
 use super::script::{Script, complaint};
-use super::{Guest, Unfit};
+use super::{Guest, GuestError};
 use crate::api::files::DEFAULT_MAX_BYTES;
 use crate::api::job::Exec;
 use crate::api::pool::Shell;
 use crate::model::digest::is_sha256;
 use crate::model::text::{brief, posix_quoted};
-use crate::model::workplace::{Ticket, Workplace};
+use crate::model::work_folder::{Ticket, WorkFolder};
 use crate::proxmox::replies::Exit;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use std::time::Duration;
@@ -29,7 +29,7 @@ const PATIENCE: Duration = Duration::from_secs(120);
 
 impl Guest<'_> {
     /// Leaves the command in the guest. It does not run.
-    pub async fn prepare(&self, place: &Workplace, lease: Uuid, exec: &Exec) -> Result<Ticket, Unfit> {
+    pub async fn prepare(&self, place: &WorkFolder, lease: Uuid, exec: &Exec) -> Result<Ticket, GuestError> {
         let (payload, state) = (payload(place.shell, exec), place.state_folder(lease));
         let parts: Vec<&[u8]> = payload.as_bytes().chunks(PART_BYTES).collect();
         let mut number = Uuid::nil();

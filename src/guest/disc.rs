@@ -13,7 +13,7 @@ use std::sync::Arc;
 const LABEL: &str = "SANDPOOL";
 
 /// Blocks. The image has no name on this machine, so nothing of it outlasts the process.
-pub fn burn(files: Vec<(String, File)>) -> io::Result<Image> {
+pub fn write_iso(files: Vec<(String, File)>) -> io::Result<Image> {
     let entry = |(name, file): (String, File)| {
         let source = FileSource::new(file.metadata()?.len(), move || {
             let mut file = file.try_clone()?;

@@ -2,12 +2,12 @@
 
 use super::calls::Purpose;
 use super::script::Script;
-use super::{Guest, Unfit};
+use super::{Guest, GuestError};
 use crate::api::files::OutputFile;
 use crate::model::digest::{Digest, is_sha256};
 use crate::model::text::brief;
-use crate::model::workplace::Workplace;
-use crate::proxmox::Fate;
+use crate::model::work_folder::WorkFolder;
+use crate::proxmox::Delivery;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use std::time::Duration;
 use uuid::Uuid;
@@ -60,7 +60,7 @@ impl Download {
     }
 
     /// Returns the part of the piece that is within the limit.
-    fn take(&mut self, mut piece: Vec<u8>, has_more: bool) -> Result<Vec<u8>, Unfit> {
+    fn take(&mut self, mut piece: Vec<u8>, has_more: bool) -> Result<Vec<u8>, GuestError> {
         let room = usize::try_from(self.limit.saturating_sub(self.received.bytes)).unwrap_or(usize::MAX);
         self.received.update(&piece);
         self.truncated |= piece.len() > room;
@@ -78,7 +78,7 @@ impl Download {
             }
         };
         piece.truncate(room);
-        fault.map_or(Ok(piece), |fault| Err(Unfit::Failed(fault.into())))
+        fault.map_or(Ok(piece), |fault| Err(GuestError::Failed(fault.into())))
     }
 }
 
@@ -86,10 +86,10 @@ impl Guest<'_> {
     /// Copies these files, each a name and a SHA-256, from the disc in the drive.
     pub async fn copy_from_disc(
         &self,
-        place: &Workplace,
+        place: &WorkFolder,
         lease: Uuid,
         files: &[(String, String)],
-    ) -> Result<(), Unfit> {
+    ) -> Result<(), GuestError> {
         let list = String::from_iter(files.iter().map(|(name, sha256)| format!("{sha256}  {name}\n")));
         let command = || COPY.command(place.shell, &[("work", &place.folder), ("state", &place.state_folder(lease))]);
         self.clock.allow(LONGEST_COPY);
@@ -97,7 +97,12 @@ impl Guest<'_> {
     }
 
     /// With a shell, a script first copies the file, or packs the folder or the matches. The caller sets the clock.
-    pub async fn open(&self, place: Option<&Workplace>, output: &OutputFile, limit: u64) -> Result<Download, Unfit> {
+    pub async fn open(
+        &self,
+        place: Option<&WorkFolder>,
+        output: &OutputFile,
+        limit: u64,
+    ) -> Result<Download, GuestError> {
         let Some(place) = place else { return Ok(Download::new(Source::Path(output.path.clone()), limit)) };
         // One byte more than is kept tells a file that is cut from one that just fits.
         let (copied, piece, mut folder) = ((limit + 1).to_string(), PIECE.to_string(), String::new());
@@ -115,11 +120,11 @@ impl Guest<'_> {
             SNAPSHOT.command(place.shell, &variables)
         };
         let report = self.run_script(command, BASE64_STANDARD.encode(&output.path).as_bytes()).await?;
-        let snapshot = read_report(&report, limit + 1).map_err(Unfit::Failed)?;
+        let snapshot = read_report(&report, limit + 1).map_err(GuestError::Failed)?;
         Ok(Download::new(Source::Pieces(folder, snapshot), limit))
     }
 
-    pub async fn next_piece(&self, download: &mut Download) -> Result<Vec<u8>, Unfit> {
+    pub async fn next_piece(&self, download: &mut Download) -> Result<Vec<u8>, GuestError> {
         let offset = download.received.bytes;
         let (piece, has_more) = match &download.source {
             Source::Pieces(folder, snapshot) => {
@@ -129,7 +134,7 @@ impl Guest<'_> {
             }
             Source::Path(path) => match self.read(path, Some(offset), PIECE).await {
                 // Proxmox VE 8 takes no offset, so the start is all that can be had.
-                Err(Unfit::Proxmox(error)) if error.fate == Fate::Refused(400) && offset == 0 => {
+                Err(GuestError::Proxmox(error)) if error.delivery == Delivery::Refused(400) && offset == 0 => {
                     let (start, is_longer) = self.read(path, None, WHOLE).await?;
                     download.truncated = is_longer;
                     if is_longer && download.limit > WHOLE as u64 {
@@ -144,8 +149,8 @@ impl Guest<'_> {
         download.take(piece, has_more)
     }
 
-    async fn read(&self, path: &str, offset: Option<u64>, limit: usize) -> Result<(Vec<u8>, bool), Unfit> {
-        self.ask(Purpose::Read, || self.client.read_file(self.vm, path, offset, limit)).await
+    async fn read(&self, path: &str, offset: Option<u64>, limit: usize) -> Result<(Vec<u8>, bool), GuestError> {
+        self.ask(Purpose::Read, || self.client.read_file(self.own, path, offset, limit)).await
     }
 }
 

@@ -1,10 +1,10 @@
 //! A leased VM's screen. It needs no agent, and shows a paused VM too.
 
-use crate::fleet::ownership::{Own, inspect};
-use crate::model::pace::backoff;
 use crate::model::reasons::Class;
-use crate::proxmox::{self, Cause, Client, Fate};
-use crate::store::stages::Lease;
+use crate::model::timing::backoff;
+use crate::proxmox::ownership::{Found, OwnedVm};
+use crate::proxmox::{self, Cause, Client, Delivery};
+use crate::store::phases::Lease;
 use crate::wire::{screen::Screen, websocket::Stream};
 use std::io::{self, ErrorKind};
 use std::time::Duration;
@@ -17,7 +17,7 @@ static PICTURES: Semaphore = Semaphore::const_new(2);
 
 /// Why a screen cannot be seen.
 #[derive(Debug, thiserror::Error)]
-pub enum Unseen {
+pub enum ScreenError {
     /// Trying again would not help.
     #[error("{0}")]
     Absent(String),
@@ -27,7 +27,7 @@ pub enum Unseen {
     Display(#[from] io::Error),
 }
 
-impl Unseen {
+impl ScreenError {
     /// A contest for the screen ends once the others have had their turns.
     fn retries(&self) -> u32 {
         match self {
@@ -40,7 +40,7 @@ impl Unseen {
     fn may_pass(&self) -> bool {
         match self {
             Self::Absent(_) => false,
-            Self::Proxmox(error) => error.class() == Class::Transient && error.fate != Fate::NotSent,
+            Self::Proxmox(error) => error.class() == Class::Transient && error.delivery != Delivery::NotSent,
             Self::Display(error) => !matches!(error.kind(), ErrorKind::InvalidData | ErrorKind::TimedOut),
         }
     }
@@ -55,9 +55,9 @@ pub struct Display<'a> {
 
 /// Takes pictures over one connection, since each costs Proxmox a task.
 #[derive(Default)]
-pub struct Camera(Option<Screen<Stream>>);
+pub struct ScreenReader(Option<Screen<Stream>>);
 
-async fn persist<T, F: Future<Output = Result<T, Unseen>>>(attempt: impl Fn() -> F) -> Result<T, Unseen> {
+async fn persist<T, F: Future<Output = Result<T, ScreenError>>>(attempt: impl Fn() -> F) -> Result<T, ScreenError> {
     let mut failures = 0;
     loop {
         match attempt().await {
@@ -70,49 +70,51 @@ async fn persist<T, F: Future<Output = Result<T, Unseen>>>(attempt: impl Fn() ->
 }
 
 impl Display<'_> {
-    async fn prove(&self) -> Result<Own, Unseen> {
+    async fn prove(&self) -> Result<OwnedVm, ScreenError> {
         let Lease { vmid, node, vm_token, .. } = self.lease;
-        let found = inspect(self.client, self.installation, *vmid, node).await?;
-        found.expect(*vmid, *vm_token).map_err(|_| Unseen::Absent(format!("VM {vmid} is gone")))
+        match self.client.inspect(self.installation, *vmid, *vm_token, node).await? {
+            Found::Ours(own) => Ok(own),
+            _ => Err(ScreenError::Absent(format!("VM {vmid} is gone"))),
+        }
     }
 
     /// An RFB session that has been logged in to.
-    pub async fn open(&self) -> Result<Stream, Unseen> {
+    pub async fn open(&self) -> Result<Stream, ScreenError> {
         persist(|| self.connect()).await
     }
 
     /// A session belongs to one QEMU process. So if the VM is ours before and after, it stays ours.
-    async fn connect(&self) -> Result<Stream, Unseen> {
-        let Own { vm, config, .. } = self.prove().await?;
-        if !config.has_display() {
-            return Err(Unseen::Absent(format!(
+    async fn connect(&self) -> Result<Stream, ScreenError> {
+        let own = self.prove().await?;
+        if !own.config.has_display() {
+            return Err(ScreenError::Absent(format!(
                 "VM {} has no display; give its template one: qm set TEMPLATE --vga std",
-                vm.vmid
+                own.vm.vmid
             )));
         }
-        let stream = self.client.display(&vm).await;
+        let stream = self.client.display(&own).await;
         self.prove().await?;
         Ok(stream?)
     }
 }
 
-impl Camera {
+impl ScreenReader {
     /// A PNG of the screen as it is now.
-    pub async fn shoot(&mut self, display: &Display<'_>) -> Result<Vec<u8>, Unseen> {
+    pub async fn screenshot(&mut self, display: &Display<'_>) -> Result<Vec<u8>, ScreenError> {
         let earlier = match self.0.take() {
-            Some(screen) => develop(screen).await.ok(),
+            Some(screen) => capture_png(screen).await.ok(),
             None => None,
         };
         let (screen, png) = match earlier {
             Some(shot) => shot,
-            None => persist(|| async { Ok(develop(Screen::open(display.connect().await?).await?).await?) }).await?,
+            None => persist(|| async { Ok(capture_png(Screen::open(display.connect().await?).await?).await?) }).await?,
         };
         self.0 = Some(screen);
         Ok(png)
     }
 }
 
-async fn develop(mut screen: Screen<Stream>) -> io::Result<(Screen<Stream>, Vec<u8>)> {
+async fn capture_png(mut screen: Screen<Stream>) -> io::Result<(Screen<Stream>, Vec<u8>)> {
     let _turn = PICTURES.acquire().await;
     let picture = screen.capture().await?;
     Ok((screen, tokio::task::spawn_blocking(move || picture.png()).await??))

@@ -1,10 +1,10 @@
 //! Running sandpool's own scripts in a guest. Each may be sent any number of times, so a lost reply costs only a repeat.
 
 use super::calls::Purpose;
-use super::{Guest, Unfit};
+use super::{Guest, GuestError};
 use crate::api::pool::Shell;
-use crate::model::pace::Poll;
 use crate::model::text::{brief, posix_quoted};
+use crate::model::timing::Poll;
 use crate::proxmox::replies::Exit;
 use crate::proxmox::{Cause, text_tail};
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -52,9 +52,11 @@ pub fn complaint(exit: &Exit) -> String {
     )
 }
 
-fn no_shell(command: &[String]) -> Unfit {
+fn no_shell(command: &[String]) -> GuestError {
     let program = command.first().map_or("", |program| program);
-    Unfit::Failed(format!("the guest cannot start {program}, which spec.guest.shell names; most likely it has none"))
+    GuestError::Failed(format!(
+        "the guest cannot start {program}, which spec.guest.shell names; most likely it has none"
+    ))
 }
 
 impl Guest<'_> {
@@ -63,34 +65,34 @@ impl Guest<'_> {
         &self,
         mut command: impl FnMut() -> Vec<String>,
         stdin: &[u8],
-    ) -> Result<Vec<u8>, Unfit> {
+    ) -> Result<Vec<u8>, GuestError> {
         let mut tries = 1;
         loop {
             let send = || {
                 let command = command();
-                async move { self.client.exec(self.vm, &command, stdin).await }
+                async move { self.client.exec(self.own, &command, stdin).await }
             };
             let pid = match self.ask(Purpose::Script, send).await {
-                Err(Unfit::Proxmox(error)) if error.is(Cause::Garbled) => return Err(no_shell(&command())),
+                Err(GuestError::Proxmox(error)) if error.is(Cause::Garbled) => return Err(no_shell(&command())),
                 pid => pid?,
             };
             match self.await_exit(pid).await {
                 Ok(exit) if exit.code == Some(0) => return Ok(exit.stdout),
-                Ok(exit) => return Err(Unfit::Failed(complaint(&exit))),
+                Ok(exit) => return Err(GuestError::Failed(complaint(&exit))),
                 // The agent tells a result only once, and that reply was lost.
-                Err(Unfit::Proxmox(error)) if error.is(Cause::PidUnknown) && tries < TRIES => tries += 1,
+                Err(GuestError::Proxmox(error)) if error.is(Cause::PidUnknown) && tries < TRIES => tries += 1,
                 Err(unfit) => return Err(unfit),
             }
         }
     }
 
-    async fn await_exit(&self, pid: i64) -> Result<Exit, Unfit> {
+    async fn await_exit(&self, pid: i64) -> Result<Exit, GuestError> {
         let mut waited = Duration::ZERO;
         loop {
             let pause = POLL.pause(waited);
             tokio::time::sleep(pause).await;
             waited += pause;
-            match self.ask(Purpose::Script, || self.client.exec_status(self.vm, pid)).await? {
+            match self.ask(Purpose::Script, || self.client.exec_status(self.own, pid)).await? {
                 Some(exit) => return Ok(exit),
                 None => self.clock.charge(pause),
             }

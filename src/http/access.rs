@@ -15,11 +15,11 @@ mod screens;
 pub use files::byte_range;
 
 use crate::api::{ACCESS, is_name};
+use crate::file_store::FileStore;
 use crate::fleet::connections::Connections;
-use crate::library::Library;
 use crate::namespaces::Namespaces;
 use crate::runtime::metrics::Metrics;
-use crate::store::history::Outsider;
+use crate::store::history::ExternalWriter;
 use crate::store::{self, Reader};
 use axum::extract::{RawQuery, State};
 use axum::http::StatusCode;
@@ -32,10 +32,10 @@ use std::sync::Arc;
 
 #[derive(Clone)]
 pub struct Access {
-    pub library: Library,
+    pub file_store: FileStore,
     pub namespaces: Namespaces,
     pub reader: Reader,
-    pub outsider: Outsider,
+    pub external_writer: ExternalWriter,
     /// This replica's own, for screens.
     pub connections: Arc<Connections>,
     pub metrics: Arc<Metrics>,

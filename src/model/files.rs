@@ -94,7 +94,7 @@ pub fn stored_inputs(spec: &AnalysisJobSpec, stages: &[Stage], earlier: impl Fn(
     std::collections::BTreeSet::from_iter(stored).into_iter().collect()
 }
 
-pub fn needs_store(stage: &Stage) -> bool {
+pub fn needs_file_store(stage: &Stage) -> bool {
     !stage.outputs.is_empty() || stage.screenshots.is_some() || stage.inputs.iter().any(|input| input.text.is_none())
 }
 

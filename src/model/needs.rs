@@ -24,7 +24,8 @@ pub struct Need {
 #[derive(Serialize, Deserialize, Clone, Copy, Debug, PartialEq)]
 #[serde(rename_all = "snake_case")]
 pub enum Feature {
-    Workplace,
+    #[serde(rename = "workplace")]
+    Shell,
     DiscStorage,
     /// An analysis has one VM of a guest type at a time.
     OtherGuestType,
@@ -49,7 +50,7 @@ impl Feature {
     pub fn is_in(self, pool: &VmPoolSpec) -> bool {
         let Some(guest) = &pool.guest else { return false };
         match self {
-            Self::Workplace => guest.shell.is_some(),
+            Self::Shell => guest.shell.is_some(),
             Self::DiscStorage => guest.disc_storage.is_some(),
             Self::OtherGuestType | Self::Impossible => false,
         }
@@ -59,7 +60,7 @@ impl Feature {
 fn need(stage: &Stage, feature: Feature, why: &str) -> Need {
     let Stage { name, pool, .. } = stage;
     let cure = match feature {
-        Feature::Workplace => format!("; set spec.guest.shell in pool \"{pool}\""),
+        Feature::Shell => format!("; set spec.guest.shell in pool \"{pool}\""),
         Feature::DiscStorage => format!("; set spec.guest.discStorage in pool \"{pool}\""),
         Feature::OtherGuestType | Feature::Impossible => String::new(),
     };
@@ -84,12 +85,12 @@ pub fn needs(spec: &AnalysisJobSpec, first: usize) -> Vec<Need> {
             }
         });
         let streams = passes_on_a_stream(spec, stage)
-            .then(|| need(stage, Feature::Workplace, "passes its stdout or stderr on, which only a script can keep"));
+            .then(|| need(stage, Feature::Shell, "passes its stdout or stderr on, which only a script can keep"));
         let own = [fault.map(|why| need(stage, Feature::Impossible, &why)), shell_need(stage), streams, disc];
         Vec::from_iter(own.into_iter().flatten().chain(beside_kept))
     };
     let too_large = spec.stages.first().filter(|_| first == 0).and_then(|stage| {
-        Some(Need { refusal: super::room::fault_in_size(spec)?, ..need(stage, Feature::Impossible, "") })
+        Some(Need { refusal: super::object_size::fault_in_size(spec)?, ..need(stage, Feature::Impossible, "") })
     });
     too_large.into_iter().chain(spec.stages.iter().enumerate().skip(first).flat_map(of_stage)).collect()
 }
@@ -109,7 +110,7 @@ pub fn shell_need(stage: &Stage) -> Option<Need> {
     let why = (stage.exec.as_ref().and_then(beyond_bare_agent))
         .or(needs_path.then_some("uses $(SAMPLE), and only a script can copy the sample from its disc"))
         .or(stage.outputs.iter().find_map(beyond_bare_read))?;
-    Some(need(stage, Feature::Workplace, why))
+    Some(need(stage, Feature::Shell, why))
 }
 
 fn beyond_bare_read(output: &OutputFile) -> Option<&'static str> {

@@ -52,7 +52,7 @@ pub struct Surroundings {
 pub const LOCAL_ZONE: &str = "localnetwork";
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Need {
+pub struct NeededRole {
     pub path: String,
     pub role: Role,
     /// What needs it.
@@ -61,7 +61,7 @@ pub struct Need {
     pub is_advice: bool,
 }
 
-impl Need {
+impl NeededRole {
     /// Those of its privileges that are not among these.
     pub fn lacking(&self, held: &BTreeSet<String>) -> Vec<&'static str> {
         let is_covered = self.role == AGENT_PING && AGENT.privileges.iter().all(|name| held.contains(*name));
@@ -74,10 +74,10 @@ pub fn clones_path(spec: &VmPoolSpec) -> String {
     spec.proxmox.resource_pool.as_ref().map_or("/vms".into(), |name| format!("/pool/{name}"))
 }
 
-pub fn needs(spec: &VmPoolSpec, around: &Surroundings) -> Vec<Need> {
+pub fn needs(spec: &VmPoolSpec, around: &Surroundings) -> Vec<NeededRole> {
     let (mut needs, clones) = (Vec::new(), clones_path(spec));
     let mut need = |applies: bool, purpose, role, path: &str| {
-        needs.extend(applies.then(|| Need { path: path.into(), role, purpose, is_advice: false }));
+        needs.extend(applies.then(|| NeededRole { path: path.into(), role, purpose, is_advice: false }));
     };
     let (guest, reserve) = (spec.guest.clone().unwrap_or_default(), spec.reserve.unwrap_or_default());
     let [agent, ping] = if around.version < 9 { [AGENT_OF_VE_8; 2] } else { [AGENT, AGENT_PING] };
@@ -112,12 +112,12 @@ pub fn needs(spec: &VmPoolSpec, around: &Surroundings) -> Vec<Need> {
     need(spec.isolation.as_ref().is_some_and(|rule| rule.firewall), "spec.isolation.firewall", AUDIT, "/");
     let is_advice = reserve.memory_mib == 0;
     let purpose = if is_advice { "placing VMs by free memory" } else { "spec.reserve.memoryMiB" };
-    needs.push(Need { path: "/nodes".into(), role: AUDIT, purpose, is_advice });
+    needs.push(NeededRole { path: "/nodes".into(), role: AUDIT, purpose, is_advice });
     needs
 }
 
 /// The commands that meet these needs for a token, whose id must be plain. It holds only what its user has too.
-pub fn commands<'a>(needs: impl IntoIterator<Item = &'a Need>, token: &str) -> Vec<String> {
+pub fn commands<'a>(needs: impl IntoIterator<Item = &'a NeededRole>, token: &str) -> Vec<String> {
     let mut by_path = BTreeMap::<&str, BTreeSet<Role>>::new();
     for need in needs {
         by_path.entry(&need.path).or_default().insert(need.role);

@@ -1,7 +1,7 @@
 //! Calls to the QEMU guest agent.
 
 use super::config::Card;
-use super::qemu::Vm;
+use super::ownership::OwnedVm;
 use super::replies::{self, Exit};
 use super::tail::Tails;
 use super::{Call, Client, Error, Result};
@@ -13,10 +13,10 @@ impl Client {
         &self,
         name: &'static str,
         method: Method,
-        vm: &Vm,
+        own: &OwnedVm,
         parameters: &[(&str, &str)],
     ) -> Result<Vec<u8>> {
-        let path = ["nodes", &vm.node, "qemu", &vm.vmid.to_string(), "agent", name];
+        let path = ["nodes", &own.vm.node, "qemu", &own.vm.vmid.to_string(), "agent", name];
         let mut response = self.send(&Call { name, method, path: &path, parameters }).await?;
         let mut tails = Tails::default();
         while let Some(chunk) = response.chunk().await.map_err(Error::in_transit)? {
@@ -27,29 +27,35 @@ impl Client {
         Ok(tails.into_json())
     }
 
-    pub async fn ping(&self, vm: &Vm) -> Result<()> {
-        replies::result(&self.ask_agent("ping", Method::POST, vm, &[]).await?).map(drop)
+    pub async fn ping(&self, own: &OwnedVm) -> Result<()> {
+        replies::result(&self.ask_agent("ping", Method::POST, own, &[]).await?).map(drop)
     }
 
     /// Up to 16 pairs of IP and MAC address at which another machine could reach these cards, IPv4 first.
-    pub async fn addresses(&self, vm: &Vm, cards: &[Card]) -> Result<Vec<(String, String)>> {
-        replies::addresses(&self.ask_agent("network-get-interfaces", Method::GET, vm, &[]).await?, cards)
+    pub async fn addresses(&self, own: &OwnedVm, cards: &[Card]) -> Result<Vec<(String, String)>> {
+        replies::addresses(&self.ask_agent("network-get-interfaces", Method::GET, own, &[]).await?, cards)
     }
 
     /// Returns the pid.
-    pub async fn exec(&self, vm: &Vm, command: &[String], stdin: &[u8]) -> Result<i64> {
+    pub async fn exec(&self, own: &OwnedVm, command: &[String], stdin: &[u8]) -> Result<i64> {
         let mut parameters: Vec<_> = command.iter().map(|word| ("command", word.as_str())).collect();
         // Proxmox makes one byte of each code point.
         let stdin: String = stdin.iter().copied().map(char::from).collect();
         parameters.extend((!stdin.is_empty()).then_some(("input-data", &*stdin)));
-        replies::pid(&self.ask_agent("exec", Method::POST, vm, &parameters).await.map_err(Error::or_garbled)?)
+        replies::pid(&self.ask_agent("exec", Method::POST, own, &parameters).await.map_err(Error::or_garbled)?)
     }
 
     /// At most `limit` bytes of a file, and whether it may have more: from `offset`, or else from its start. Proxmox VE 8
     /// refuses an offset, and reads 16 MiB unless the file is shorter.
-    pub async fn read_file(&self, vm: &Vm, file: &str, offset: Option<u64>, limit: usize) -> Result<(Vec<u8>, bool)> {
+    pub async fn read_file(
+        &self,
+        own: &OwnedVm,
+        file: &str,
+        offset: Option<u64>,
+        limit: usize,
+    ) -> Result<(Vec<u8>, bool)> {
         let (path, count) =
-            (["nodes", &vm.node, "qemu", &vm.vmid.to_string(), "agent", "file-read"], limit.to_string());
+            (["nodes", &own.vm.node, "qemu", &own.vm.vmid.to_string(), "agent", "file-read"], limit.to_string());
         let offset = offset.map(|offset| offset.to_string());
         let mut parameters = vec![("file", file)];
         parameters.extend(offset.iter().flat_map(|offset| [("offset", &**offset), ("count", &count)]));
@@ -67,7 +73,7 @@ impl Client {
     }
 
     /// `None` while the command runs. The agent tells how it ended only once.
-    pub async fn exec_status(&self, vm: &Vm, pid: i64) -> Result<Option<Exit>> {
-        replies::exit(&self.ask_agent("exec-status", Method::GET, vm, &[("pid", &pid.to_string())]).await?)
+    pub async fn exec_status(&self, own: &OwnedVm, pid: i64) -> Result<Option<Exit>> {
+        replies::exit(&self.ask_agent("exec-status", Method::GET, own, &[("pid", &pid.to_string())]).await?)
     }
 }

@@ -1,6 +1,6 @@
 //! A VM's VNC display. Its ticket and its password go no further than this file.
 
-use super::qemu::Vm;
+use super::ownership::OwnedVm;
 use super::{Call, Cause, Client, Error, Result, number};
 use crate::wire::{rfb, websocket};
 use reqwest::Method;
@@ -22,7 +22,8 @@ struct Proxy {
 
 impl Client {
     /// A session that has been logged in to. It fails as `Busy` if another process has asked for one meanwhile.
-    pub async fn display(&self, vm: &Vm) -> Result<websocket::Stream> {
+    pub async fn display(&self, own: &OwnedVm) -> Result<websocket::Stream> {
+        let vm = &own.vm;
         let _turn = LOGINS[vm.vmid.unsigned_abs() as usize % LOGINS.len()].lock().await;
         let wanted = [("websocket", "1"), ("generate-password", "1")];
         let proxy: Proxy = self.on_vm("vncproxy", Method::POST, vm, &["vncproxy"], &wanted).await?;

@@ -11,13 +11,13 @@ pub type Result<T> = std::result::Result<T, Error>;
 #[derive(Debug, Clone, PartialEq, thiserror::Error)]
 #[error("{message}")]
 pub struct Error {
-    pub fate: Fate,
+    pub delivery: Delivery,
     pub cause: Cause,
     message: String,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Fate {
+pub enum Delivery {
     NotSent,
     Refused(u16),
     /// It may have run, or may yet.
@@ -28,50 +28,54 @@ pub enum Fate {
 
 impl Error {
     pub fn not_sent(why: impl std::fmt::Display) -> Self {
-        Self { fate: Fate::NotSent, cause: Cause::Unreachable, message: format!("cannot reach Proxmox: {why}") }
+        Self { delivery: Delivery::NotSent, cause: Cause::Unreachable, message: format!("cannot reach Proxmox: {why}") }
     }
 
     pub fn unknown(why: impl std::fmt::Display) -> Self {
         let message = brief(&format!("no usable answer from Proxmox: {why}"));
-        Self { fate: Fate::Unknown, cause: Cause::Unreachable, message }
+        Self { delivery: Delivery::Unknown, cause: Cause::Unreachable, message }
     }
 
     #[cfg(test)]
-    pub fn of(fate: Fate, cause: Cause) -> Self {
-        Self { fate, cause, message: format!("{cause:?}") }
+    pub fn of(delivery: Delivery, cause: Cause) -> Self {
+        Self { delivery, cause, message: format!("{cause:?}") }
     }
 
     pub(super) fn contended(why: &str) -> Self {
-        Self { fate: Fate::Refused(500), cause: Cause::Busy, message: why.into() }
+        Self { delivery: Delivery::Refused(500), cause: Cause::Busy, message: why.into() }
     }
 
     pub(super) fn no_quorum() -> Self {
-        Self { fate: Fate::Refused(500), cause: Cause::NoQuorum, message: "the Proxmox cluster has no quorum".into() }
+        Self {
+            delivery: Delivery::Refused(500),
+            cause: Cause::NoQuorum,
+            message: "the Proxmox cluster has no quorum".into(),
+        }
     }
 
     pub(super) fn refused(status: u16, text: &str) -> Self {
         let message = format!("Proxmox answered {status}: {}", brief(text));
-        Self { fate: Fate::Refused(status), cause: Cause::of_reply(status, text), message }
+        Self { delivery: Delivery::Refused(status), cause: Cause::of_reply(status, text), message }
     }
 
     /// What a look beforehand has shown that a call would meet.
     pub(super) fn foreseen(cause: Cause, message: String) -> Self {
-        Self { fate: Fate::NotSent, cause, message }
+        Self { delivery: Delivery::NotSent, cause, message }
     }
 
     /// For a call that asks the agent to start a program or to open a file.
     pub(super) fn or_garbled(self) -> Self {
-        if self.fate != Fate::Unknown || !self.message.ends_with("596 Broken pipe") {
+        if self.delivery != Delivery::Unknown || !self.message.ends_with("596 Broken pipe") {
             return self;
         }
         let message = "the guest agent refused with an error that Proxmox cannot pass on (596 Broken pipe), \
             most likely since the guest has no such program or file";
-        Self { fate: Fate::Refused(596), cause: Cause::Garbled, message: message.into() }
+        Self { delivery: Delivery::Refused(596), cause: Cause::Garbled, message: message.into() }
     }
 
     pub(super) fn of_task(verdict: &str) -> Self {
         let message = format!("a Proxmox task failed: {}", brief(verdict));
-        Self { fate: Fate::TaskFailed, cause: Cause::of_text(verdict), message }
+        Self { delivery: Delivery::TaskFailed, cause: Cause::of_text(verdict), message }
     }
 
     pub(super) fn in_transit(error: reqwest::Error) -> Self {
@@ -80,7 +84,7 @@ impl Error {
         let why = format!("{host}{}", chain(&error.without_url()));
         match not_sent {
             true if why.contains("certificate") => Self {
-                fate: Fate::NotSent,
+                delivery: Delivery::NotSent,
                 cause: Cause::Untrusted,
                 message: format!("Proxmox's certificate is not trusted: {why}"),
             },
@@ -120,7 +124,7 @@ impl Error {
 
     /// This call only led up to another, which has therefore not been sent.
     pub fn before_the_call(self) -> Self {
-        Self { fate: Fate::NotSent, ..self }
+        Self { delivery: Delivery::NotSent, ..self }
     }
 
     pub fn is(&self, cause: Cause) -> bool {
@@ -150,8 +154,9 @@ impl Error {
     /// Whether a guest can bring this about. An outage can look the same.
     pub fn may_be_the_guests(&self) -> bool {
         use Cause::*;
-        self.fate == Fate::Unknown
-            || (self.fate != Fate::NotSent && matches!(self.cause, AgentSilent | AgentTimeout | PidUnknown | Other))
+        self.delivery == Delivery::Unknown
+            || (self.delivery != Delivery::NotSent
+                && matches!(self.cause, AgentSilent | AgentTimeout | PidUnknown | Other))
     }
 
     /// Proxmox itself is out of reach, which no guest can bring about.
@@ -161,7 +166,7 @@ impl Error {
 
     /// The call certainly never got as far as its VM.
     pub fn was_not_passed_on(&self) -> bool {
-        self.fate == Fate::NotSent || matches!(self.cause, Cause::BadToken | Cause::NodeDown)
+        self.delivery == Delivery::NotSent || matches!(self.cause, Cause::BadToken | Cause::NodeDown)
     }
 
     /// The name of the volume that is in the way of a clone.
@@ -171,14 +176,14 @@ impl Error {
     }
 
     pub(super) fn blames_url(&self) -> bool {
-        matches!(self.fate, Fate::NotSent | Fate::Unknown) || self.is(Cause::NoQuorum)
+        matches!(self.delivery, Delivery::NotSent | Delivery::Unknown) || self.is(Cause::NoQuorum)
     }
 
     pub(super) fn outcome(&self) -> &'static str {
-        match self.fate {
-            Fate::NotSent => "not_sent",
-            Fate::Refused(_) | Fate::TaskFailed => "refused",
-            Fate::Unknown => "unknown",
+        match self.delivery {
+            Delivery::NotSent => "not_sent",
+            Delivery::Refused(_) | Delivery::TaskFailed => "refused",
+            Delivery::Unknown => "unknown",
         }
     }
 }

@@ -1,6 +1,6 @@
 //! Bridges, and the firewall's switches.
 
-use super::qemu::Vm;
+use super::Vm;
 use super::{Client, Result, flag};
 use reqwest::Method;
 use serde::Deserialize;

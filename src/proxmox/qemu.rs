@@ -1,18 +1,12 @@
 //! One VM: its config, and the calls of its life. Those that return a `String` start a task with that id.
 
 use super::config::Config;
-use super::{Call, Client, Result, flag};
+use super::ownership::OwnedVm;
+use super::{Call, Client, Result, Vm, flag};
 use reqwest::Method;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
-
-/// A vmid on a node. Proxmox routes by the node named here, not by where the VM is.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Vm {
-    pub node: String,
-    pub vmid: i32,
-}
 
 /// What Proxmox says of linked clones of a VM.
 #[derive(Deserialize)]
@@ -62,10 +56,10 @@ impl Client {
         self.on_vm("read_pending", Method::GET, vm, &["pending"], &[]).await
     }
 
-    /// Refused if the config is no longer the one that was `seen`.
-    pub async fn configure(&self, vm: &Vm, seen: &Config, changes: &[(&str, &str)]) -> Result<()> {
-        let parameters = [changes, &[("digest", &seen.digest)]].concat();
-        self.on_vm::<Option<Value>>("write_config", Method::PUT, vm, &["config"], &parameters).await.map(drop)
+    /// Changes options of the VM. Proxmox refuses if the config is no longer the one in the proof.
+    pub async fn configure(&self, own: &OwnedVm, changes: &[(&str, &str)]) -> Result<()> {
+        let parameters = [changes, &[("digest", &own.config.digest)]].concat();
+        self.on_vm::<Option<Value>>("write_config", Method::PUT, &own.vm, &["config"], &parameters).await.map(drop)
     }
 
     pub async fn linkable(&self, source: &Vm, snapshot: Option<&str>) -> Result<Linkable> {
@@ -85,26 +79,26 @@ impl Client {
         self.on_vm("clone", Method::POST, source, &["clone"], &parameters).await
     }
 
-    pub async fn start(&self, vm: &Vm) -> Result<String> {
-        self.on_vm("start", Method::POST, vm, &["status", "start"], &[]).await
+    pub async fn start(&self, own: &OwnedVm) -> Result<String> {
+        self.on_vm("start", Method::POST, &own.vm, &["status", "start"], &[]).await
     }
 
-    pub async fn stop(&self, vm: &Vm) -> Result<String> {
-        self.on_vm("stop", Method::POST, vm, &["status", "stop"], &[]).await
+    pub async fn stop(&self, own: &OwnedVm) -> Result<String> {
+        self.on_vm("stop", Method::POST, &own.vm, &["status", "stop"], &[]).await
     }
 
     /// Its memory stays in use.
-    pub async fn pause(&self, vm: &Vm) -> Result<String> {
-        self.on_vm("pause", Method::POST, vm, &["status", "suspend"], &[]).await
+    pub async fn pause(&self, own: &OwnedVm) -> Result<String> {
+        self.on_vm("pause", Method::POST, &own.vm, &["status", "suspend"], &[]).await
     }
 
-    pub async fn resume(&self, vm: &Vm) -> Result<String> {
-        self.on_vm("resume", Method::POST, vm, &["status", "resume"], &[]).await
+    pub async fn resume(&self, own: &OwnedVm) -> Result<String> {
+        self.on_vm("resume", Method::POST, &own.vm, &["status", "resume"], &[]).await
     }
 
     /// Destroys whatever holds the vmid: Proxmox takes no precondition.
-    pub async fn destroy(&self, vm: &Vm) -> Result<String> {
-        self.on_vm("destroy", Method::DELETE, vm, &[], &[("purge", "1")]).await
+    pub async fn destroy(&self, own: &OwnedVm) -> Result<String> {
+        self.on_vm("destroy", Method::DELETE, &own.vm, &[], &[("purge", "1")]).await
     }
 
     /// Live, unlike the inventory. A paused VM does not count.
@@ -129,12 +123,12 @@ impl Client {
     }
 
     /// Pauses the VM if it runs.
-    pub async fn ensure_paused(&self, vm: &Vm) -> Result<()> {
-        if self.is_running(vm).await? { self.finish(&self.pause(vm).await?).await } else { Ok(()) }
+    pub async fn ensure_paused(&self, own: &OwnedVm) -> Result<()> {
+        if self.is_running(&own.vm).await? { self.finish(&self.pause(own).await?).await } else { Ok(()) }
     }
 
     /// Resumes the VM if it is paused.
-    pub async fn ensure_resumed(&self, vm: &Vm) -> Result<()> {
-        if self.run_state(vm).await? == "paused" { self.finish(&self.resume(vm).await?).await } else { Ok(()) }
+    pub async fn ensure_resumed(&self, own: &OwnedVm) -> Result<()> {
+        if self.run_state(&own.vm).await? == "paused" { self.finish(&self.resume(own).await?).await } else { Ok(()) }
     }
 }

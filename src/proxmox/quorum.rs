@@ -1,7 +1,7 @@
 //! Whether the node that answers has quorum. Without that, its word that a vmid is free means nothing.
 
+use super::Vm;
 use super::cluster::Resource;
-use super::qemu::Vm;
 use super::{Call, Cause, Client, Error, Result, flag};
 use crate::sync::lock;
 use reqwest::Method;
@@ -15,7 +15,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 pub(super) const CALL: &str = "quorum";
 
 #[derive(Default)]
-pub(super) struct Evidence {
+pub(super) struct Proof {
     status_denied: AtomicBool,
     witnesses: Mutex<BTreeMap<i32, Witness>>,
 }

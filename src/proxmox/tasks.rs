@@ -1,8 +1,8 @@
 //! Waiting for a task, which is where most of Proxmox's work is done and most of its errors arise.
 
 use super::{Client, Error, Result};
-use crate::model::pace::Poll;
 use crate::model::text::brief;
+use crate::model::timing::Poll;
 use serde::Deserialize;
 use std::time::{Duration, Instant};
 

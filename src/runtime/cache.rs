@@ -64,7 +64,7 @@ impl<K: Kind, F: Form<K>> Cache<K, F> {
         lock(&self.objects).get(&uid)?.object()
     }
 
-    pub fn kept(&self, uid: Uuid) -> Option<F> {
+    pub fn cached(&self, uid: Uuid) -> Option<F> {
         lock(&self.objects).get(&uid).cloned()
     }
 

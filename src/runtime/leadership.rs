@@ -21,12 +21,12 @@ const PATIENCE: Duration = Duration::from_secs(3);
 
 /// The right to write to Proxmox and Kubernetes, which cannot check an epoch as the database does.
 /// It runs out by the clock, before the lock does, so that it has also run out in a process that was frozen.
-pub struct Mandate {
+pub struct WriteDeadline {
     until: Mutex<Instant>,
     metrics: Arc<Metrics>,
 }
 
-impl Supervisor for Mandate {
+impl Supervisor for WriteDeadline {
     fn may_write(&self) -> bool {
         Instant::now() < *lock(&self.until)
     }
@@ -37,12 +37,12 @@ impl Supervisor for Mandate {
 }
 
 /// Whether this replica can reach the API server.
-pub struct Reach {
+pub struct ApiServerProbe {
     pools: Api<VmPool>,
     lost_at: Mutex<Option<Instant>>,
 }
 
-impl Reach {
+impl ApiServerProbe {
     pub fn new(kube: kube::Client) -> Self {
         Self { pools: Api::all(kube), lost_at: Mutex::default() }
     }
@@ -67,7 +67,7 @@ impl Reach {
 pub struct Election {
     pub database: Database,
     pub metrics: Arc<Metrics>,
-    pub reach: Arc<Reach>,
+    pub api_server: Arc<ApiServerProbe>,
 }
 
 impl Election {
@@ -76,7 +76,7 @@ impl Election {
         &self,
         migrated: &SetOnce<()>,
         stop: &SetOnce<()>,
-        serve: impl AsyncFn(Term, Arc<Mandate>) -> Result<()>,
+        serve: impl AsyncFn(Term, Arc<WriteDeadline>) -> Result<()>,
     ) -> Result<()> {
         let (process, mut last_failure) = (Uuid::new_v4(), String::new());
         loop {
@@ -106,7 +106,7 @@ impl Election {
 
     async fn keep_probing<T>(&self) -> T {
         loop {
-            let _ = self.reach.probe().await;
+            let _ = self.api_server.probe().await;
             sleep(Duration::from_secs(1)).await;
         }
     }
@@ -136,7 +136,7 @@ impl Election {
 
     /// A replica that cannot reach Kubernetes leads only if none can, since VMs must still be destroyed.
     async fn try_lock(&self, candidate: &mut Candidate) -> Result<bool, Error> {
-        let may_lead = self.reach.answers() || !candidate.another_is_fit().await?;
+        let may_lead = self.api_server.answers() || !candidate.another_is_fit().await?;
         Ok(may_lead && candidate.try_lock().await?)
     }
 
@@ -144,7 +144,7 @@ impl Election {
         let mut declared = false;
         loop {
             let locked = self.try_lock(candidate).await?;
-            let fit = !locked && self.reach.answers();
+            let fit = !locked && self.api_server.answers();
             if std::mem::replace(&mut declared, fit) != fit {
                 candidate.declare_fit(fit).await?;
             }
@@ -159,34 +159,35 @@ impl Election {
         &self,
         mut candidate: Candidate,
         term: Term,
-        serve: &impl AsyncFn(Term, Arc<Mandate>) -> Result<()>,
+        serve: &impl AsyncFn(Term, Arc<WriteDeadline>) -> Result<()>,
     ) -> Result<()> {
-        let mandate = Arc::new(Mandate { until: Mutex::new(Instant::now()), metrics: self.metrics.clone() });
-        renew(&mut candidate, term, &mandate).await?;
+        let write_deadline =
+            Arc::new(WriteDeadline { until: Mutex::new(Instant::now()), metrics: self.metrics.clone() });
+        renew(&mut candidate, term, &write_deadline).await?;
         self.metrics.leader.set(1);
         tracing::info!(installation = %term.installation, "leading");
 
         let keep_lock = async {
             loop {
                 sleep(Duration::from_secs(1)).await;
-                renew(&mut candidate, term, &mandate).await?;
-                let gives_way = self.reach.lost_for() >= PATIENCE && candidate.another_is_fit().await?;
+                renew(&mut candidate, term, &write_deadline).await?;
+                let gives_way = self.api_server.lost_for() >= PATIENCE && candidate.another_is_fit().await?;
                 ensure!(!gives_way, "another replica can reach Kubernetes, and this one cannot");
             }
         };
         let ended = tokio::select! {
             lost = keep_lock => lost,
-            ended = serve(term, mandate.clone()) => ended,
+            ended = serve(term, write_deadline.clone()) => ended,
         };
-        *lock(&mandate.until) = Instant::now();
+        *lock(&write_deadline.until) = Instant::now();
         ended
     }
 }
 
-async fn renew(candidate: &mut Candidate, term: Term, mandate: &Mandate) -> Result<()> {
+async fn renew(candidate: &mut Candidate, term: Term, write_deadline: &WriteDeadline) -> Result<()> {
     let asked_at = Instant::now();
     let renewal = timeout(LOCK_EXPIRY / 2, candidate.renew(term)).await.map_err(|_| anyhow!(Error::Timeout))?;
     ensure!(renewal?, "the database has been replaced or migrated");
-    *lock(&mandate.until) = asked_at + MANDATE;
+    *lock(&write_deadline.until) = asked_at + MANDATE;
     Ok(())
 }

@@ -6,7 +6,6 @@ use crate::api::sharing::NodeState;
 use crate::model::reasons::{Failure, PoolState, Reason};
 use crate::proxmox::Supervisor;
 use crate::store::pools::Counts;
-use crate::store::stages::Gathered;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
@@ -234,11 +233,7 @@ impl Metrics {
         self.file_bytes.get_or_create(&[("direction", direction.into())]).inc_by(bytes);
     }
 
-    pub fn gathered(&self, output: &Gathered) {
-        let state = match output {
-            Gathered::Missing(_) => "missing",
-            Gathered::Stored(file) => file.state(),
-        };
+    pub fn collected(&self, state: &str) {
         self.outputs.get_or_create(&[("state", state.into())]).inc();
     }
 

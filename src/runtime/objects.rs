@@ -6,8 +6,8 @@ use crate::api::job::{AnalysisJob, Phase};
 use crate::api::pool::VmPool;
 use crate::kubernetes::{self, call};
 use crate::model::gitops;
-use crate::model::pace::seconds;
 use crate::model::reasons::{Reason, Wait};
+use crate::model::timing::seconds;
 use anyhow::Result;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Namespace;
@@ -19,7 +19,7 @@ use uuid::Uuid;
 #[derive(Default)]
 pub struct Objects {
     pub pools: Cache<VmPool>,
-    pub jobs: Cache<AnalysisJob, KeptJob>,
+    pub jobs: Cache<AnalysisJob, CachedJob>,
     pub namespaces: Cache<Namespace>,
 }
 
@@ -31,13 +31,13 @@ impl Objects {
     }
 
     pub fn is_finished(&self, job: Uuid) -> bool {
-        self.jobs.kept(job).is_some_and(|job| job.finished().is_some())
+        self.jobs.cached(job).is_some_and(|job| job.finished().is_some())
     }
 }
 
 /// A job, with what is asked of all jobs at once.
 #[derive(Clone)]
-pub struct KeptJob {
+pub struct CachedJob {
     pub phase: Option<Phase>,
     pub is_readable: bool,
     /// It has finished, or cannot be read.
@@ -83,14 +83,14 @@ impl Finished {
     }
 }
 
-impl KeptJob {
+impl CachedJob {
     /// If this gives something, `object` gives nothing.
     pub fn finished(&self) -> Option<&Finished> {
         if let Content::Finished(finished) = &self.content { Some(finished) } else { None }
     }
 }
 
-impl Form<AnalysisJob> for KeptJob {
+impl Form<AnalysisJob> for CachedJob {
     fn of(object: Object<AnalysisJob>) -> Self {
         let job = object.0.as_ref().ok();
         let status = job.and_then(|job| job.status.as_ref());
@@ -138,7 +138,7 @@ mod tests {
             let mut job = job.clone();
             job["metadata"]["generation"] = json!(1);
             let object: Object<AnalysisJob> = serde_json::from_value(job).unwrap();
-            let kept = KeptJob::of(object.clone());
+            let kept = CachedJob::of(object.clone());
             match kept.object() {
                 Some(back) => assert_eq!(json!(back.0.as_ref().unwrap()), json!(object.0.as_ref().unwrap())),
                 None => finished.push(kept.finished().unwrap().name.clone()),
@@ -150,7 +150,7 @@ mod tests {
     #[test]
     fn a_finished_job_with_the_longest_names_takes_under_a_kibibyte() {
         // A hash table that has just grown has a little over two places for each entry.
-        let in_the_table = 3 * size_of::<(Uuid, KeptJob)>();
+        let in_the_table = 3 * size_of::<(Uuid, CachedJob)>();
         assert!(in_the_table + size_of::<Finished>() + 63 + 253 < 1024);
     }
 }

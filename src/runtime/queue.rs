@@ -1,6 +1,6 @@
 //! A work queue: one task per key at a time, wake-ups merged, failures retried with backoff.
 
-use crate::model::pace::backoff;
+use crate::model::timing::backoff;
 use crate::sync::lock;
 use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::hash::Hash;

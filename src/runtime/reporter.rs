@@ -1,7 +1,7 @@
 //! A leader's writes to Kubernetes: status and Events.
 
 use super::cache::Kind;
-use super::leadership::Mandate;
+use super::leadership::WriteDeadline;
 use crate::api::{job::AnalysisJob, pool::VmPool};
 use crate::kubernetes::{call, code};
 use crate::model::reasons::Reason;
@@ -22,12 +22,12 @@ use uuid::Uuid;
 #[derive(Clone)]
 pub struct Reporter {
     pub kube: kube::Client,
-    pub mandate: Arc<Mandate>,
+    pub write_deadline: Arc<WriteDeadline>,
 }
 
 impl Reporter {
     pub fn may_write(&self) -> Result<()> {
-        ensure!(self.mandate.may_write(), "this controller is no longer the leader");
+        ensure!(self.write_deadline.may_write(), "this controller is no longer the leader");
         Ok(())
     }
 
@@ -100,7 +100,7 @@ impl Reporter {
         };
         // The Events of a cluster-scoped object live in `default`.
         let events = Api::namespaced(self.kube.clone(), about.namespace.as_deref().unwrap_or("default"));
-        if self.mandate.may_write() {
+        if self.write_deadline.may_write() {
             tokio::spawn(async move {
                 if let Err(error) = call(events.create(&Default::default(), &event)).await {
                     tracing::debug!("cannot post an Event: {error}");

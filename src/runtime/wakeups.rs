@@ -2,10 +2,10 @@
 
 use super::cache::Form;
 use super::metrics::Metrics;
-use super::objects::{KeptJob, Objects};
+use super::objects::{CachedJob, Objects};
 use super::queue::{Lane, Queue};
 use crate::api::job::Phase;
-use crate::store::change::{Change, Ended, Notification};
+use crate::store::change::{Change, EndedLease, Notification};
 use crate::sync::lock;
 use kube::{Resource, ResourceExt};
 use std::collections::HashSet;
@@ -21,7 +21,7 @@ const PROVISIONING_DELAY: Duration = Duration::from_millis(250);
 
 /// Why the scheduler may have something to do.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub enum Cue {
+pub enum SchedulerEvent {
     /// In the pool of this name.
     Queued(String),
     SlotFreed(Uuid),
@@ -36,9 +36,9 @@ pub struct Wakeups {
     pub vms: Queue<i32>,
     pub discs: Queue<Uuid>,
     /// By job.
-    pub cameras: Queue<Uuid>,
-    cues: Mutex<HashSet<Cue>>,
-    cued: Notify,
+    pub screenshots: Queue<Uuid>,
+    scheduler_events: Mutex<HashSet<SchedulerEvent>>,
+    scheduler_woken: Notify,
     /// Settled slots that the driver is to compare with Proxmox all the same.
     suspects: Mutex<HashSet<i32>>,
     objects: Arc<Objects>,
@@ -53,9 +53,9 @@ impl Wakeups {
             jobs: Queue::new(resync),
             vms: Queue::new(resync * 3),
             discs: Queue::new(resync * 3),
-            cameras: Queue::new(resync * 3),
-            cues: Mutex::default(),
-            cued: Notify::new(),
+            screenshots: Queue::new(resync * 3),
+            scheduler_events: Mutex::default(),
+            scheduler_woken: Notify::new(),
             suspects: Mutex::default(),
             objects,
             metrics,
@@ -64,15 +64,15 @@ impl Wakeups {
 
     pub fn changed(&self, change: Change) {
         match change {
-            Change::PoolSaved => self.cue(Cue::Anything),
+            Change::PoolSaved => self.wake_scheduler(SchedulerEvent::Anything),
             Change::SlotsClaimed(pool) => {
                 self.surveys.wake(pool);
-                self.cue(Cue::Anything);
+                self.wake_scheduler(SchedulerEvent::Anything);
             }
             Change::SlotsGivenUp => self.all_pools(),
             Change::Queued(pool) => {
                 self.recount_named(&pool);
-                self.cue(Cue::Queued(pool));
+                self.wake_scheduler(SchedulerEvent::Queued(pool));
             }
             Change::Recount(pool) => self.recount_named(&pool),
             Change::Deferred(job) => self.jobs.wake(job),
@@ -89,18 +89,18 @@ impl Wakeups {
             Change::VmDiscarded { pool, vmid } => {
                 self.vms.wake(vmid);
                 self.recount(pool);
-                self.cue(Cue::Anything);
+                self.wake_scheduler(SchedulerEvent::Anything);
             }
             Change::SlotEmptied(pool) => {
                 self.recount(pool);
-                self.cue(Cue::SlotFreed(pool));
+                self.wake_scheduler(SchedulerEvent::SlotFreed(pool));
             }
-            Change::DiscSpent(disc) => self.discs.wake(disc),
+            Change::DiscUnused(disc) => self.discs.wake(disc),
             Change::LeaseEnded(ended) => self.lease_ended(ended),
         }
     }
 
-    fn lease_ended(&self, Ended { pool_uid, pool, vmid, job_uid, reason }: Ended) {
+    fn lease_ended(&self, EndedLease { pool_uid, pool, vmid, job_uid, reason }: EndedLease) {
         tracing::debug!(pool, vmid, reason, "lease ended");
         if self.objects.pools.get(pool_uid).is_some_and(|known| known.name_any() == pool) {
             self.metrics.lease_ended(&pool, &reason);
@@ -108,14 +108,14 @@ impl Wakeups {
         self.vms.wake(vmid);
         job_uid.into_iter().for_each(|job| self.jobs.wake(job));
         self.recount(pool_uid);
-        self.cue(Cue::LeaseEnded(pool_uid));
+        self.wake_scheduler(SchedulerEvent::LeaseEnded(pool_uid));
     }
 
     pub fn notified(&self, notification: Notification) {
         match notification {
             // It may have had no VM of ours, so its slot may be empty already.
             Notification::LeaseEnded(ended) => {
-                self.cue(Cue::SlotFreed(ended.pool_uid));
+                self.wake_scheduler(SchedulerEvent::SlotFreed(ended.pool_uid));
                 self.lease_ended(ended);
             }
             Notification::ConsoleOpened { console_of } => self.jobs.wake(console_of),
@@ -123,7 +123,7 @@ impl Wakeups {
     }
 
     /// After a listing, the jobs that would be served first are looked at first.
-    pub fn jobs_changed(&self, mut jobs: Vec<(Uuid, KeptJob)>) {
+    pub fn jobs_changed(&self, mut jobs: Vec<(Uuid, CachedJob)>) {
         jobs.retain(|(_, job)| job.finished().is_none_or(|finished| finished.expires_at.is_some()));
         jobs.sort_unstable_by_key(|(_, job)| {
             (job.is_over, std::cmp::Reverse(job.priority), job.created_at, job.version())
@@ -148,15 +148,15 @@ impl Wakeups {
         self.objects.pools.all().into_iter().for_each(|(uid, _)| self.pools.wake(uid));
     }
 
-    pub fn cue(&self, cue: Cue) {
-        lock(&self.cues).insert(cue);
-        self.cued.notify_one();
+    pub fn wake_scheduler(&self, event: SchedulerEvent) {
+        lock(&self.scheduler_events).insert(event);
+        self.scheduler_woken.notify_one();
     }
 
     /// Waits for cues, and takes them.
-    pub async fn cues(&self) -> HashSet<Cue> {
-        self.cued.notified().await;
-        std::mem::take(&mut lock(&self.cues))
+    pub async fn scheduler_events(&self) -> HashSet<SchedulerEvent> {
+        self.scheduler_woken.notified().await;
+        std::mem::take(&mut lock(&self.scheduler_events))
     }
 
     pub fn suspect(&self, vmid: i32) {

@@ -33,13 +33,13 @@ pub enum Change {
         vmid: i32,
     },
     SlotEmptied(Uuid),
-    LeaseEnded(Ended),
-    DiscSpent(Uuid),
+    LeaseEnded(EndedLease),
+    DiscUnused(Uuid),
 }
 
 /// A lease that has just ended.
 #[derive(Deserialize, Debug, PartialEq)]
-pub struct Ended {
+pub struct EndedLease {
     pub pool_uid: Uuid,
     pub pool: String,
     pub vmid: i32,
@@ -52,6 +52,6 @@ pub struct Ended {
 #[derive(Deserialize)]
 #[serde(untagged)]
 pub enum Notification {
-    LeaseEnded(Ended),
+    LeaseEnded(EndedLease),
     ConsoleOpened { console_of: Uuid },
 }

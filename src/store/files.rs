@@ -5,6 +5,7 @@ use super::pools::Pool;
 use super::{Database, Leader, Reader, Result};
 use crate::model::reasons::{Reason, Wait};
 use serde::Deserialize;
+use sqlx::{query, query_scalar};
 use uuid::Uuid;
 
 /// What any replica may write about files.
@@ -19,7 +20,7 @@ impl Database {
 
 /// What someone has done with a file.
 #[derive(Clone, Copy)]
-pub enum Use {
+pub enum FileUse {
     BeganToSend,
     /// All of its bytes, which shows that the sender's namespace has it by right.
     Sent(u64),
@@ -29,37 +30,38 @@ pub enum Use {
 
 impl Catalogue {
     /// Notes that a file is in use. False while it is being deleted.
-    pub async fn note(&self, namespace: &str, sha256: &str, how: Use) -> Result<bool> {
-        let note = "
+    pub async fn note(&self, namespace: &str, sha256: &str, how: FileUse) -> Result<bool> {
+        let (bytes, is_sent) = match how {
+            FileUse::BeganToSend => (None, false),
+            FileUse::Sent(bytes) => (Some(bytes.cast_signed()), true),
+            FileUse::Found(bytes) => (Some(bytes.cast_signed()), false),
+        };
+        let note = query! {"
             INSERT INTO sandpool.files AS f (namespace, sha256, bytes, stored_at) VALUES ($1, $2, $3, CASE WHEN $4 THEN now() ELSE '-infinity' END)
             ON CONFLICT (namespace, sha256) DO UPDATE
             SET bytes = coalesce($3, f.bytes), stored_at = greatest(f.stored_at, excluded.stored_at), used_at = now(), doomed_at = NULL
-            WHERE f.doomed_at IS NULL OR f.doomed_at < now() - interval '5 minutes' RETURNING 'true'::json";
-        let (bytes, is_sent) = match how {
-            Use::BeganToSend => (None, false),
-            Use::Sent(bytes) => (Some(bytes.cast_signed()), true),
-            Use::Found(bytes) => (Some(bytes.cast_signed()), false),
-        };
-        Ok(self.0.first(sql!(note, namespace, sha256, bytes, is_sent)).await?.unwrap_or(false))
+            WHERE f.doomed_at IS NULL OR f.doomed_at < now() - interval '5 minutes'", namespace, sha256, bytes, is_sent};
+        self.0.change(note).await
     }
 
     /// Whether a file under this name could be one that only an earlier namespace of the name had.
     pub async fn is_inherited(&self, namespace: &str, sha256: &str) -> Result<bool> {
-        let inherited = "
+        let inherited = query_scalar! {"
             SELECT to_json(coalesce((SELECT stored_at FROM sandpool.files WHERE namespace = $1 AND sha256 = $2), '-infinity')
-                < sandpool.namespace_since($1))";
-        self.0.one(sql!(inherited, namespace, sha256)).await
+                < sandpool.namespace_since($1))", namespace, sha256};
+        self.0.one(inherited).await
     }
 
     /// Whether all of a file has been stored.
     pub async fn has(&self, namespace: &str, sha256: &str) -> Result<bool> {
-        let has = "SELECT to_json(EXISTS (SELECT FROM sandpool.files WHERE namespace = $1 AND sha256 = $2 AND bytes IS NOT NULL))";
-        self.0.one(sql!(has, namespace, sha256)).await
+        let has = query_scalar! {"SELECT to_json(EXISTS (SELECT FROM sandpool.files WHERE namespace = $1 AND sha256 = $2 AND bytes IS NOT NULL))",
+        namespace, sha256};
+        self.0.one(has).await
     }
 
     pub async fn forget(&self, namespace: &str, sha256: &str) -> Result<()> {
-        let forget = "DELETE FROM sandpool.files WHERE namespace = $1 AND sha256 = $2";
-        self.0.all::<()>(sql!(forget, namespace, sha256)).await.map(drop)
+        let forget = query! {"DELETE FROM sandpool.files WHERE namespace = $1 AND sha256 = $2", namespace, sha256};
+        self.0.change(forget).await.map(drop)
     }
 }
 
@@ -72,7 +74,7 @@ pub struct Disc {
 
 /// A disc that no VM needs.
 #[derive(Deserialize)]
-pub struct SpentDisc {
+pub struct UnusedDisc {
     #[serde(flatten)]
     pub disc: Disc,
     pub pool: Pool,
@@ -81,80 +83,91 @@ pub struct SpentDisc {
 }
 
 impl Leader {
-    pub async fn set_files_fault(&self, fault: Option<Wait>) -> Result<bool> {
-        let set = "UPDATE sandpool.installation SET files_fault = $1 WHERE epoch = sandpool.writer_epoch() AND files_fault IS DISTINCT FROM $1";
-        self.change(sql!(set, fault.map(Reason::name))).await
+    pub async fn set_file_store_fault(&self, fault: Option<Wait>) -> Result<bool> {
+        let set = query! {"UPDATE sandpool.installation SET file_store_fault = $1 WHERE epoch = sandpool.writer_epoch() AND file_store_fault IS DISTINCT FROM $1",
+        fault.map(Reason::name)};
+        self.change(set).await
     }
 
-    pub async fn files_fault(&self) -> Result<Option<Wait>> {
-        self.first(sql!("SELECT to_json(files_fault) FROM sandpool.installation")).await
+    pub async fn file_store_fault(&self) -> Result<Option<Wait>> {
+        self.first(query_scalar!("SELECT to_json(file_store_fault) FROM sandpool.installation")).await
     }
 
     /// A batch of the files that have not been used for a day, as namespaces and hashes. Those that a stage names,
     /// or that are among `named`, count as used now. The others are doomed, and returned.
-    pub async fn doom_files(&self, named: &[String]) -> Result<(Vec<(String, String)>, bool)> {
-        let doom = "
+    pub async fn mark_unused_files(&self, named: &[String]) -> Result<(Vec<(String, String)>, bool)> {
+        let doom = query_scalar! {"
             WITH old AS (
                 SELECT namespace, sha256, (namespace || '/' || sha256) IN (SELECT unnest($1::text[])) OR EXISTS (
-                    SELECT FROM sandpool.stages s WHERE s.namespace = f.namespace AND named_files @> ARRAY[sha256]) AS named
+                    SELECT FROM sandpool.stages s WHERE s.namespace = f.namespace AND input_files @> ARRAY[sha256]) OR EXISTS (
+                    SELECT FROM sandpool.evidence e JOIN sandpool.stages s ON s.id = stage_id
+                    WHERE e.sha256 = f.sha256 AND s.namespace = f.namespace) AS named
                 FROM sandpool.files f WHERE used_at < now() - interval '1 day' LIMIT 200 FOR UPDATE SKIP LOCKED),
             judged AS (
                 UPDATE sandpool.files f SET used_at = CASE WHEN named THEN now() ELSE used_at END,
                     doomed_at = CASE WHEN NOT named THEN now() END, bytes = CASE WHEN named THEN bytes END
                 FROM old WHERE (f.namespace, f.sha256) = (old.namespace, old.sha256) RETURNING old.*)
-            SELECT json_build_array(array(SELECT json_build_array(namespace, sha256) FROM judged WHERE NOT named), EXISTS (SELECT FROM judged))";
-        self.one(sql!(doom, named)).await
+            SELECT json_build_array(array(SELECT json_build_array(namespace, sha256) FROM judged WHERE NOT named), EXISTS (SELECT FROM judged))",
+        named};
+        self.one(doom).await
     }
 
     pub async fn has_idle_files(&self) -> Result<bool> {
-        self.one(sql!("SELECT to_json(EXISTS (SELECT FROM sandpool.files WHERE used_at < now() - interval '1 day'))"))
-            .await
+        self.one(query_scalar!(
+            "SELECT to_json(EXISTS (SELECT FROM sandpool.files WHERE used_at < now() - interval '1 day'))"
+        ))
+        .await
     }
 
     /// Those of these jobs whose files no row keeps.
     pub async fn jobs_without_rows(&self, jobs: &[Uuid]) -> Result<Vec<Uuid>> {
-        let without = "SELECT to_json(uid) FROM unnest($1::uuid[]) uid WHERE NOT EXISTS (SELECT FROM sandpool.stages WHERE job_uid = uid)";
-        self.all(sql!(without, jobs)).await
+        let without = query_scalar! {"SELECT to_json(uid) FROM unnest($1::uuid[]) uid WHERE NOT EXISTS (SELECT FROM sandpool.stages WHERE job_uid = uid)",
+        jobs};
+        self.all(without).await
     }
 
     /// Records a disc before it is uploaded. The lease's earlier ones are spent.
     pub async fn intend_disc(&self, disc: &Disc, pool: &Pool, vmid: i32, lease: Uuid) -> Result<()> {
-        self.spend_discs(lease).await?;
-        let intend =
-            "INSERT INTO sandpool.discs (id, pool_uid, node, storage, vmid, lease_id) VALUES ($1, $2, $3, $4, $5, $6)";
-        self.change(sql!(intend, disc.id, pool.uid, &disc.node, &disc.storage, vmid, lease)).await.map(drop)
+        self.retire_discs(lease).await?;
+        let intend = query! {"INSERT INTO sandpool.discs (id, pool_uid, node, storage, vmid, lease_id) VALUES ($1, $2, $3, $4, $5, $6)",
+        disc.id, pool.uid, &disc.node, &disc.storage, vmid, lease};
+        self.change(intend).await.map(drop)
     }
 
     pub async fn disc_uploaded(&self, disc: &Disc) -> Result<()> {
-        self.change(sql!("UPDATE sandpool.discs SET uploaded = true WHERE id = $1", disc.id)).await.map(drop)
+        self.change(query!("UPDATE sandpool.discs SET uploaded = true WHERE id = $1", disc.id)).await.map(drop)
     }
 
-    pub async fn spend_discs(&self, lease: Uuid) -> Result<()> {
-        let spent = self
-            .all(sql!("UPDATE sandpool.discs SET lease_id = NULL WHERE lease_id = $1 RETURNING to_json(id)", lease));
-        self.tell(spent.await?.into_iter().map(Change::DiscSpent));
+    pub async fn retire_discs(&self, lease: Uuid) -> Result<()> {
+        let spent = self.all(query_scalar!(
+            "UPDATE sandpool.discs SET lease_id = NULL WHERE lease_id = $1 RETURNING to_json(id)",
+            lease
+        ));
+        self.announce(spent.await?.into_iter().map(Change::DiscUnused));
         Ok(())
     }
 
     /// Records a disc of ours that has been found, unless it is known.
     pub async fn adopt_disc(&self, disc: &Disc, pool: &Pool) -> Result<bool> {
-        let adopt = "INSERT INTO sandpool.discs (id, pool_uid, node, storage, uploaded) VALUES ($1, $2, $3, $4, true) ON CONFLICT DO NOTHING";
-        self.change_and_tell(sql!(adopt, disc.id, pool.uid, &disc.node, &disc.storage), Change::DiscSpent(disc.id))
-            .await
+        let adopt = query! {"INSERT INTO sandpool.discs (id, pool_uid, node, storage, uploaded) VALUES ($1, $2, $3, $4, true) ON CONFLICT DO NOTHING",
+        disc.id, pool.uid, &disc.node, &disc.storage};
+        self.change_and_announce(adopt, Change::DiscUnused(disc.id)).await
     }
 
     /// One of them, or all.
-    pub async fn spent_discs(&self, id: Option<Uuid>) -> Result<Vec<SpentDisc>> {
-        let spent = "
+    pub async fn unused_discs(&self, id: Option<Uuid>) -> Result<Vec<UnusedDisc>> {
+        let spent = query_scalar! {"
             SELECT to_json(r) FROM (
                 SELECT d.*, to_json(p) AS pool, extract(epoch FROM now() - created_at) AS age_seconds
                 FROM sandpool.discs d JOIN sandpool.pools p ON p.uid = pool_uid WHERE ($1::uuid IS NULL OR id = $1)
-                AND NOT EXISTS (SELECT FROM public.vm_pool_leases l WHERE l.vmid = d.vmid AND l.lease_id = d.lease_id)) r";
-        self.all(sql!(spent, id)).await
+                AND NOT EXISTS (SELECT FROM public.vm_pool_leases l WHERE l.vmid = d.vmid AND l.lease_id = d.lease_id)) r", id};
+        self.all(spent).await
     }
 
-    pub async fn forget_disc(&self, spent: &SpentDisc) -> Result<()> {
+    pub async fn forget_disc(&self, spent: &UnusedDisc) -> Result<()> {
         let changed = Change::VmChanged { pool: spent.pool.uid, holder: None };
-        self.change_and_tell(sql!("DELETE FROM sandpool.discs WHERE id = $1", spent.disc.id), changed).await.map(drop)
+        self.change_and_announce(query!("DELETE FROM sandpool.discs WHERE id = $1", spent.disc.id), changed)
+            .await
+            .map(drop)
     }
 }

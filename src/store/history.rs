@@ -6,6 +6,7 @@ use crate::api::containment::Console;
 use crate::model::identity::storable;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
+use sqlx::{query, query_scalar};
 use uuid::Uuid;
 
 /// A lease, ended or live.
@@ -37,7 +38,7 @@ pub struct Record {
 
 /// What one lease asked of its pool. Times are in seconds.
 #[derive(Deserialize, Clone, Default)]
-pub struct Use {
+pub struct LeaseUse {
     pub arrival: f64,
     /// How long it kept its slot.
     pub length: f64,
@@ -73,75 +74,53 @@ pub type Cursor = (Timestamp, i32);
 impl Reader {
     /// The latest `limit` matches before the cursor, latest first.
     pub async fn history(&self, filter: &Filter, before: Option<Cursor>, limit: i64) -> Result<Vec<Record>> {
-        macro_rules! latest_matches {
-            ($leases:literal) => {
-                concat!("(SELECT * FROM (", $leases, ") h
-                WHERE ($1::integer IS NULL OR vmid = $1) AND ($2::text IS NULL OR pool = $2)
-                    AND ($3::text IS NULL OR (namespace = $3 AND coalesce(queued_at, granted_at) >= (SELECT sandpool.namespace_since($3))))
-                    AND ($4::uuid IS NULL OR analysis_id = $4)
-                    AND ($5::text IS NULL OR sample_name = $5 OR starts_with(lower(sample_sha256), lower($5)))
-                    AND coalesce(destroyed_at, ended_at, 'infinity') >= $6::timestamptz AND granted_at <= $7::timestamptz
-                    AND (granted_at, vmid) < ($8::timestamptz, $9)
-                ORDER BY granted_at DESC, vmid DESC LIMIT $10)")
-            };
-        }
-        let history = concat!(
-            "SELECT json_build_object('vmid', vmid, 'node', node, 'pool', pool, 'guestType', guest_type, 'templateVmid', template_vmid,
+        let time = |time: Option<Timestamp>, default: &str| time.map_or(default.into(), |time| time.to_string());
+        let Filter { vmid, pool, namespace, analysis, sample, since, until, live } = filter;
+        let [pool, sample] = [pool, sample].map(|text| text.as_deref().map(storable));
+        // The ended leases and the live ones are each narrowed down by themselves, so that the former can use their index.
+        macro_rules! with_condition { ($latest_matches:literal) => { query_scalar! {"
+            SELECT json_build_object('vmid', vmid, 'node', node, 'pool', pool, 'guestType', guest_type, 'templateVmid', template_vmid,
                 'namespace', namespace, 'job', job, 'stage', stage, 'analysisId', analysis_id, 'sampleSha256', sample_sha256,
                 'sampleName', sample_name, 'reason', reason, 'message', message, 'queuedAt', queued_at, 'grantedAt', granted_at,
                 'handedOverAt', handed_over_at, 'endedAt', ended_at, 'destroyedAt', destroyed_at, 'consoles', sandpool.consoles_of(lease_id),
-                'heldAt', (SELECT ended_at FROM sandpool.stages WHERE lease_id = leases.lease_id AND held_until IS NOT NULL)) FROM (",
-            latest_matches!(
-                "SELECT lease_id, vmid, node, pool, guest_type, template_vmid, namespace, job, stage, analysis_id, sample_sha256, sample_name,
-                    reason, message, queued_at, granted_at, handed_over_at, ended_at, destroyed_at FROM sandpool.lease_history WHERE NOT $11"
-            ),
-            " UNION ALL ",
-            latest_matches!(
-                "SELECT l.lease_id, l.vmid, nullif(l.node, '') AS node, p.name AS pool, l.guest_type, vm_template, namespace, job, s.name,
+                'heldAt', (SELECT ended_at FROM sandpool.stages WHERE lease_id = leases.lease_id AND held_until IS NOT NULL))
+            FROM ((SELECT * FROM (
+                SELECT lease_id, vmid, node, pool, guest_type, template_vmid, namespace, job, stage, analysis_id, sample_sha256, sample_name,
+                    reason, message, queued_at, granted_at, handed_over_at, ended_at, destroyed_at FROM sandpool.lease_history WHERE NOT $11
+            ) ended" + $latest_matches + ") UNION ALL (SELECT * FROM (
+                SELECT l.lease_id, l.vmid, nullif(l.node, '') AS node, p.name AS pool, l.guest_type, vm_template, namespace, job, s.name,
                     coalesce(s.analysis_id, l.analysis_id) AS analysis_id,
                     coalesce(s.sample_sha256, nullif(a.sample_hash_sha256, '')) AS sample_sha256, coalesce(s.sample_name, a.sample_name) AS sample_name,
                     NULL::text AS reason, NULL::text AS message, queued_at, acquired_at AS granted_at,
                     CASE WHEN s.id IS NULL THEN acquired_at ELSE handed_over_at END, NULL::timestamptz AS ended_at, NULL::timestamptz AS destroyed_at
                 FROM public.vm_pool_leases l JOIN sandpool.pools p ON p.uid = pool_uid LEFT JOIN sandpool.stages s ON s.id = stage_id
-                LEFT JOIN public.analysis_jobs a ON a.id = l.analysis_id WHERE l.status = 'leased'"
-            ),
-            ") leases ORDER BY granted_at DESC, vmid DESC LIMIT $10"
-        );
-        let Filter { vmid, pool, namespace, analysis, sample, since, until, live } = filter;
-        let time = |time: Option<Timestamp>, default: &str| time.map_or(default.into(), |time| time.to_string());
-        let (since, until) = (time(*since, "-infinity"), time(*until, "infinity"));
-        let (before_time, before_vmid) =
-            (time(before.map(|cursor| cursor.0), "infinity"), before.map_or(0, |cursor| cursor.1));
-        let [pool, sample] = [pool, sample].map(|text| text.as_deref().map(storable));
-        self.all(sql!(
-            history,
-            vmid,
-            pool,
-            namespace,
-            analysis,
-            sample,
-            since,
-            until,
-            before_time,
-            before_vmid,
-            limit,
-            live
-        ))
-        .await
+                LEFT JOIN public.analysis_jobs a ON a.id = l.analysis_id WHERE l.status = 'leased'
+            ) live" + $latest_matches + ")) leases ORDER BY granted_at DESC, vmid DESC LIMIT $10",
+            *vmid, pool, namespace.as_deref(), *analysis, sample, time(*since, "-infinity"), time(*until, "infinity"),
+            time(before.map(|cursor| cursor.0), "infinity"), before.map_or(0, |cursor| cursor.1), limit, *live}}}
+        let history = with_condition! {"
+            WHERE ($1::integer IS NULL OR vmid = $1) AND ($2::text IS NULL OR pool = $2)
+                AND ($3::text IS NULL OR (namespace = $3 AND coalesce(queued_at, granted_at) >= (SELECT sandpool.namespace_since($3))))
+                AND ($4::uuid IS NULL OR analysis_id = $4)
+                AND ($5::text IS NULL OR sample_name = $5 OR starts_with(lower(sample_sha256), lower($5)))
+                AND coalesce(destroyed_at, ended_at, 'infinity') >= $6::text::timestamptz AND granted_at <= $7::text::timestamptz
+                AND (granted_at, vmid) < ($8::text::timestamptz, $9)
+            ORDER BY granted_at DESC, vmid DESC LIMIT $10"};
+        self.all(history).await
     }
 
     /// A pool's ended leases, by when they were asked for.
-    pub async fn demand(&self, pool: &str, since: Timestamp) -> Result<Vec<Use>> {
-        let demand = "
+    pub async fn demand(&self, pool: &str, since: Timestamp) -> Result<Vec<LeaseUse>> {
+        // The planner underrates the work of making each row, and would leave a long history to one process.
+        let mut reading = within(DEADLINE, self.0.begin_with("BEGIN; SET LOCAL parallel_tuple_cost = 0")).await?;
+        let demand = query_scalar! {"
             SELECT json_build_array(date_part('epoch', coalesce(h.queued_at, granted_at)),
                 date_part('epoch', coalesce(destroyed_at, h.ended_at) - granted_at), coalesce(priority, 0), coalesce(h.namespace, ''),
                 date_part('epoch', (provisioning ->> 3)::timestamptz - (provisioning ->> 0)::timestamptz),
                 date_part('epoch', granted_at - coalesce(h.queued_at, granted_at)))
             FROM sandpool.lease_history h LEFT JOIN sandpool.stages USING (lease_id)
-            WHERE h.pool = $1 AND h.ended_at >= $2::timestamptz AND h.reason <> 'Abandoned'";
-        // The planner underrates the work of making each row, and would leave a long history to one process.
-        let mut reading = within(DEADLINE, self.0.begin_with("BEGIN; SET LOCAL parallel_tuple_cost = 0")).await?;
-        let mut demand: Vec<Use> = fetch(&mut *reading, sql!(demand, pool, since.to_string())).await?;
+            WHERE h.pool = $1 AND h.ended_at >= $2::text::timestamptz AND h.reason <> 'Abandoned'", pool, since.to_string()};
+        let mut demand: Vec<LeaseUse> = fetch(&mut *reading, demand).await?;
         within(DEADLINE, reading.commit()).await?;
         // PostgreSQL would sort a long history on disk.
         demand.sort_unstable_by(|a, b| a.arrival.total_cmp(&b.arrival));
@@ -149,7 +128,7 @@ impl Reader {
     }
 
     pub async fn pools_in_service(&self) -> Result<Vec<Pool>> {
-        self.all(sql!("SELECT to_json(p) FROM sandpool.pools p WHERE NOT deleting ORDER BY name")).await
+        self.all(query_scalar!("SELECT to_json(p) FROM sandpool.pools p WHERE NOT deleting ORDER BY name")).await
     }
 }
 
@@ -158,8 +137,8 @@ impl Leader {
     /// An analysis is forgotten whole, so that a replay is never partial, and not while one of its `jobs` exists,
     /// since its rows keep that job's files.
     pub async fn prune(&self, days: i32, jobs: &[Uuid]) -> Result<bool> {
-        let prune = "
-            WITH horizon AS (SELECT now() - $1 * interval '1 day' AS at),
+        let prune = query_scalar! {"
+            WITH horizon AS (SELECT now() - $1::integer * interval '1 day' AS at),
             history AS (
                 DELETE FROM sandpool.lease_history WHERE lease_id IN (
                     SELECT lease_id FROM sandpool.lease_history WHERE ended_at < (SELECT at FROM horizon) LIMIT 2000) RETURNING lease_id),
@@ -171,31 +150,32 @@ impl Leader {
                         AND (closed_at IS NULL OR greatest(closed_at, held_until) >= at OR job_uid IN (SELECT unnest($2::uuid[]))))
                     LIMIT 2000 FOR UPDATE OF a SKIP LOCKED) RETURNING id),
             stage AS (DELETE FROM sandpool.stages WHERE analysis_id IN (SELECT id FROM analysis)),
-            turn AS (DELETE FROM sandpool.turns WHERE to_timestamp(turn / 1e6) < now() - interval '1 day'),
+            last_grant AS (DELETE FROM sandpool.last_grants WHERE to_timestamp(micros / 1e6) < now() - interval '1 day'),
             outage AS (
                 DELETE FROM sandpool.outages WHERE ended_at < now() - interval '1 day' AND NOT EXISTS (
                     SELECT FROM public.vm_pool_leases WHERE status = 'leased' AND pool_uid IS NOT NULL AND heartbeat_at < ended_at))
-            SELECT to_json(EXISTS (SELECT FROM history) OR EXISTS (SELECT FROM analysis))";
-        self.one(sql!(prune, days, jobs)).await
+            SELECT to_json(EXISTS (SELECT FROM history) OR EXISTS (SELECT FROM analysis))", days, jobs};
+        self.one(prune).await
     }
 }
 
 /// Writes as SandGNAT's own workers may, bound by the same triggers.
 #[derive(Clone)]
-pub struct Outsider(pub(super) Reader);
+pub struct ExternalWriter(pub(super) Reader);
 
 impl Database {
-    pub fn outsider(&self) -> Outsider {
-        Outsider(self.lazy_reader())
+    pub fn external_writer(&self) -> ExternalWriter {
+        ExternalWriter(self.lazy_reader())
     }
 }
 
-impl Outsider {
+impl ExternalWriter {
     /// Ends a lease that was taken through SQL, if it is still the one that was granted then.
     pub async fn release(&self, pool: &str, (granted_at, vmid): Cursor) -> Result<bool> {
-        let release = "
+        let release = query! {"
             UPDATE public.vm_pool_leases SET status = 'released' FROM sandpool.pools p WHERE p.uid = pool_uid AND p.name = $1
-            AND vmid = $2 AND acquired_at = $3::timestamptz AND status = 'leased' AND stage_id IS NULL RETURNING 'true'::json";
-        Ok(self.0.first(sql!(release, pool, vmid, granted_at.to_string())).await?.unwrap_or(false))
+            AND vmid = $2 AND acquired_at = $3::text::timestamptz AND status = 'leased' AND stage_id IS NULL",
+        pool, vmid, granted_at.to_string()};
+        self.0.change(release).await
     }
 }

@@ -7,6 +7,7 @@ use super::change::{Change, Notification};
 use super::{DEADLINE, Database, Error, Leader, Reader, Result, fetch, within};
 use serde::Deserialize;
 use sqlx::{PgConnection, postgres::PgListener};
+use sqlx::{query, query_scalar};
 use std::sync::Arc;
 use std::time::Duration;
 use uuid::Uuid;
@@ -35,8 +36,9 @@ impl Database {
     pub async fn candidate(&self) -> Result<Candidate> {
         let mut connection = self.connect().await?;
         let expiry = format!("{}s", LOCK_EXPIRY.as_secs());
-        let settings = "SELECT set_config('idle_session_timeout', $1, false), set_config('lock_timeout', '7s', false)";
-        within(DEADLINE, sql!(settings, expiry).execute(&mut connection)).await?;
+        let settings = query! {"SELECT FROM set_config('idle_session_timeout', $1, false) a, set_config('lock_timeout', '7s', false) b",
+        expiry};
+        within(DEADLINE, settings.execute(&mut connection)).await?;
         Ok(Candidate(connection))
     }
 
@@ -67,49 +69,49 @@ impl Listener {
 }
 
 impl Candidate {
-    async fn ask(&mut self, query: super::Query<'_>) -> Result<bool> {
+    async fn ask(&mut self, query: super::JsonQuery<'_>) -> Result<bool> {
         Ok(fetch::<bool>(&mut self.0, query).await? == [true])
     }
 
     pub async fn try_lock(&mut self) -> Result<bool> {
-        self.ask(sql!("SELECT to_json(pg_try_advisory_lock(1935765092, 1))")).await
+        self.ask(query_scalar!("SELECT to_json(pg_try_advisory_lock(1935765092, 1))")).await
     }
 
     /// Lets the others know whether this replica could do a leader's work. Call it only when that changes.
     pub async fn declare_fit(&mut self, fit: bool) -> Result<()> {
-        let declare = "SELECT to_json(CASE WHEN $1 THEN pg_try_advisory_lock_shared(1935765092, 5)
-            ELSE pg_advisory_unlock_shared(1935765092, 5) END)";
-        self.ask(sql!(declare, fit)).await.map(drop)
+        let declare = query_scalar! {"SELECT to_json(CASE WHEN $1 THEN pg_try_advisory_lock_shared(1935765092, 5)
+        ELSE pg_advisory_unlock_shared(1935765092, 5) END)", fit};
+        self.ask(declare).await.map(drop)
     }
 
     pub async fn another_is_fit(&mut self) -> Result<bool> {
-        let another = "
+        let another = query_scalar! {"
             SELECT to_json(EXISTS (SELECT FROM pg_locks WHERE locktype = 'advisory' AND (classid, objid, objsubid) = (1935765092, 5, 2)
-                AND database = (SELECT oid FROM pg_database WHERE datname = current_database()) AND pid <> pg_backend_pid()))";
-        self.ask(sql!(another)).await
+                AND database = (SELECT oid FROM pg_database WHERE datname = current_database()) AND pid <> pg_backend_pid()))"};
+        self.ask(another).await
     }
 
     /// Whether the last leader was another process, and may have lost its lock to a restart of PostgreSQL.
     pub async fn follows_a_restart(&mut self, process: Uuid) -> Result<bool> {
-        let follows = "
+        let follows = query_scalar! {"
             SELECT to_json(leader <> $1 AND NOT EXISTS (SELECT FROM sandpool.server_run WHERE started_at = pg_postmaster_start_time()))
-            FROM sandpool.installation";
-        self.ask(sql!(follows, process)).await
+            FROM sandpool.installation", process};
+        self.ask(follows).await
     }
 
     /// Shuts out every earlier leader. The epoch follows the clock, so that a restored database repeats none.
     pub async fn begin_term(&mut self, process: Uuid) -> Result<Term> {
         within(DEADLINE, sqlx::raw_sql(ROUTINES).execute(&mut self.0)).await?;
-        let raise = "
+        let raise = query_scalar! {"
             WITH earlier AS (DELETE FROM sandpool.server_run), run AS (INSERT INTO sandpool.server_run SELECT pg_postmaster_start_time())
             UPDATE sandpool.installation SET epoch = greatest(epoch + 1, (extract(epoch FROM now()) * 1e6)::bigint), leader = $1
             FROM pg_advisory_xact_lock(1935765092, 2)
-            RETURNING json_build_object('installation', id, 'epoch', epoch)";
-        let term = fetch(&mut self.0, sql!(raise, process)).await?.pop();
+            RETURNING json_build_object('installation', id, 'epoch', epoch)", process};
+        let term = fetch(&mut self.0, raise).await?.pop();
         // A frozen listener would let the notification queue fill up.
-        let end_listeners = "SELECT pg_terminate_backend(pid) FROM pg_stat_activity
-            WHERE application_name = 'sandpool-listener' AND datname = current_database() AND usename = current_user";
-        within(DEADLINE, sql!(end_listeners).execute(&mut self.0)).await?;
+        let end_listeners = query_scalar! {"SELECT to_json(pg_terminate_backend(pid)) FROM pg_stat_activity
+        WHERE application_name = 'sandpool-listener' AND datname = current_database() AND usename = current_user"};
+        self.ask(end_listeners).await?;
         term.ok_or(Error::Unusable(
             "sandpool.installation is empty; restore it, or start from an empty database".into(),
         ))
@@ -117,7 +119,8 @@ impl Candidate {
 
     /// Keeps the lock alive. False if the database was replaced under us.
     pub async fn renew(&mut self, term: Term) -> Result<bool> {
-        let current = sql!("SELECT json_build_object('installation', id, 'epoch', epoch) FROM sandpool.installation");
+        let current =
+            query_scalar!("SELECT json_build_object('installation', id, 'epoch', epoch) FROM sandpool.installation");
         Ok(fetch::<Term>(&mut self.0, current).await? == [term])
     }
 }

@@ -2,6 +2,7 @@
 
 use super::{Database, Reader, Result};
 use serde::{Deserialize, Serialize};
+use sqlx::{query, query_scalar};
 use uuid::Uuid;
 
 /// Any replica may write these.
@@ -25,30 +26,30 @@ impl Database {
 impl Bindings {
     pub async fn bind(&self, name: &str, uid: Uuid) -> Result<()> {
         // As a rule nothing has changed, and the first condition then spares the write.
-        let bind = "
+        let bind = query! {"
             INSERT INTO sandpool.namespaces AS n (name, uid)
             SELECT $1, $2 WHERE NOT EXISTS (SELECT FROM sandpool.namespaces WHERE (name, uid) = ($1, $2))
-            ON CONFLICT (name) DO UPDATE SET uid = $2, since = CASE WHEN n.uid <> $2 THEN now() ELSE n.since END";
-        self.0.all::<()>(sql!(bind, name, uid)).await.map(drop)
+            ON CONFLICT (name) DO UPDATE SET uid = $2, since = CASE WHEN n.uid <> $2 THEN now() ELSE n.since END", name, uid};
+        self.0.change(bind).await.map(drop)
     }
 
     pub async fn unbound(&self) -> Result<Vec<String>> {
-        self.0.all(sql!("SELECT to_json(name) FROM sandpool.namespaces WHERE uid IS NULL")).await
+        self.0.all(query_scalar!("SELECT to_json(name) FROM sandpool.namespaces WHERE uid IS NULL")).await
     }
 
     pub async fn bind_if_unbound(&self, name: &str, uid: Uuid) -> Result<()> {
-        let bind = "UPDATE sandpool.namespaces SET uid = $2 WHERE name = $1 AND uid IS NULL";
-        self.0.all::<()>(sql!(bind, name, uid)).await.map(drop)
+        let bind = query! {"UPDATE sandpool.namespaces SET uid = $2 WHERE name = $1 AND uid IS NULL", name, uid};
+        self.0.change(bind).await.map(drop)
     }
 
     pub async fn adopt(&self, name: &str, dry_run: bool) -> Result<Inheritance> {
-        let adopt = "
+        let adopt = query_scalar! {"
             WITH adopted AS (UPDATE sandpool.namespaces SET since = '-infinity' WHERE name = $1 AND NOT $2)
             SELECT json_build_object(
                 'files', (SELECT count(*) FROM sandpool.files WHERE namespace = $1 AND bytes IS NOT NULL AND stored_at < since),
                 'leases', (SELECT count(*) FROM sandpool.lease_history WHERE namespace = $1 AND queued_at < since),
                 'analyses', (SELECT count(*) FROM sandpool.analyses WHERE namespace = $1 AND created_at < since))
-            FROM sandpool.namespace_since($1) since";
-        self.0.one(sql!(adopt, name, dry_run)).await
+            FROM sandpool.namespace_since($1) since", name, dry_run};
+        self.0.one(adopt).await
     }
 }

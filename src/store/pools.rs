@@ -5,11 +5,12 @@ use super::{Leader, Result};
 use crate::api::containment::{Holds, Isolation};
 use crate::api::pool::VmidRange;
 use crate::api::sharing::{Autoscale, NamespaceUse, NodeUse};
+use crate::model::fair_share::Shares;
 use crate::model::reasons::{Obstacle, PoolFault};
-use crate::model::turns::Shares;
-use crate::model::workplace::Workplace;
+use crate::model::work_folder::WorkFolder;
 use serde::{Deserialize, Serialize};
-use sqlx::types::Json;
+use serde_json::json;
+use sqlx::{query, query_scalar};
 use uuid::Uuid;
 
 /// The stored copy of a pool's spec, with what the controller has worked out from it.
@@ -53,7 +54,8 @@ pub struct Recipe {
     pub wait_for_address: bool,
     pub ready_timeout_seconds: i32,
     pub sources: Vec<Source>,
-    pub workplace: Option<Workplace>,
+    #[serde(rename = "workplace")]
+    pub work_folder: Option<WorkFolder>,
     pub disc_storage: Option<String>,
     pub isolation: Option<Isolation>,
     pub holds: Option<Holds>,
@@ -134,7 +136,7 @@ pub struct Blocked {
 
 /// Another pool that has slots in service between `min` and `max`.
 #[derive(Deserialize)]
-pub struct Rival {
+pub struct OverlappingPool {
     pub uid: Uuid,
     pub min: i32,
     pub max: i32,
@@ -142,52 +144,60 @@ pub struct Rival {
 
 impl Leader {
     pub async fn pool(&self, uid: Uuid) -> Result<Option<Pool>> {
-        self.first(sql!("SELECT to_json(p) FROM sandpool.pools p WHERE uid = $1", uid)).await
+        self.first(query_scalar!("SELECT to_json(p) FROM sandpool.pools p WHERE uid = $1", uid)).await
     }
 
     pub async fn pool_uids(&self) -> Result<Vec<Uuid>> {
-        self.all(sql!("SELECT to_json(uid) FROM sandpool.pools")).await
+        self.all(query_scalar!("SELECT to_json(uid) FROM sandpool.pools")).await
     }
 
     pub async fn save_pool(&self, pool: &Pool) -> Result<()> {
-        let save = "
-            INSERT INTO sandpool.pools AS p SELECT * FROM jsonb_populate_record(NULL::sandpool.pools, $1)
+        let save = query! {"
+            INSERT INTO sandpool.pools AS p SELECT * FROM jsonb_populate_record(NULL::sandpool.pools, $1::jsonb)
             ON CONFLICT (uid) DO UPDATE SET
                 (vmid_min, vmid_max, stale_seconds, namespaces, paused, deleting, not_ready, trouble, revision, recipe) =
                 (excluded.vmid_min, excluded.vmid_max, excluded.stale_seconds, excluded.namespaces, excluded.paused,
                  excluded.deleting, excluded.not_ready, excluded.trouble, excluded.revision, excluded.recipe),
-                held_up_at = CASE WHEN coalesce(excluded.not_ready, excluded.trouble) IS NOT NULL THEN coalesce(p.held_up_at, now()) END";
-        self.change_and_tell(sql!(save, Json(pool)), Change::PoolSaved).await.map(drop)
+                stuck_since = CASE WHEN coalesce(excluded.not_ready, excluded.trouble) IS NOT NULL THEN coalesce(p.stuck_since, now()) END",
+        json!(pool)};
+        self.change_and_announce(save, Change::PoolSaved).await.map(drop)
     }
 
     /// Forgets a pool that has no slots left. False if it has.
     pub async fn forget_pool(&self, uid: Uuid) -> Result<bool> {
-        let forget = "DELETE FROM sandpool.pools WHERE uid = $1 AND NOT EXISTS (SELECT FROM public.vm_pool_leases WHERE pool_uid = $1)";
-        self.change(sql!(forget, uid)).await
+        let forget = query! {"DELETE FROM sandpool.pools WHERE uid = $1 AND NOT EXISTS (SELECT FROM public.vm_pool_leases WHERE pool_uid = $1)",
+        uid};
+        self.change(forget).await
     }
 
-    pub async fn rivals(&self, uid: Uuid, min: i32, max: i32) -> Result<Vec<Rival>> {
-        let rivals = "
+    pub async fn overlapping_pools(&self, uid: Uuid, min: i32, max: i32) -> Result<Vec<OverlappingPool>> {
+        let overlapping_pools = query_scalar! {"
             SELECT json_build_object('uid', p.uid, 'min', min(vmid), 'max', max(vmid))
             FROM sandpool.pools p JOIN public.vm_pool_leases ON pool_uid = p.uid AND NOT draining
                  AND vmid BETWEEN greatest($2, vmid_min) AND least($3, vmid_max)
-            WHERE p.uid <> $1 AND vmid_min <= $3 AND vmid_max >= $2 GROUP BY p.uid";
-        self.all(sql!(rivals, uid, min, max)).await
+            WHERE p.uid <> $1 AND vmid_min <= $3 AND vmid_max >= $2 GROUP BY p.uid", uid, min, max};
+        self.all(overlapping_pools).await
     }
 
     /// Marks the slots that have left the stored range.
     pub async fn drain_slots(&self, uid: Uuid) -> Result<bool> {
-        let drain = "
+        let drain = query! {"
             UPDATE public.vm_pool_leases SET draining = true WHERE vmid IN (
                 SELECT vmid FROM public.vm_pool_leases l JOIN sandpool.pools p ON p.uid = pool_uid
                 WHERE uid = $1 AND NOT draining AND (deleting OR vmid NOT BETWEEN vmid_min AND vmid_max)
-                FOR UPDATE OF l SKIP LOCKED)";
-        self.change(sql!(drain, uid)).await
+                FOR UPDATE OF l SKIP LOCKED)", uid};
+        self.change(drain).await
     }
 
     /// Takes every vmid in range that no other pool has, or has in the range that it gives from. A row of SandGNAT's keeps its lease.
     pub async fn claim_slots(&self, pool: &Pool) -> Result<bool> {
-        let claim = "
+        let withheld = Vec::from_iter(
+            pool.recipe
+                .givers
+                .iter()
+                .filter_map(|(_, range)| range.map(|range| format!("[{},{}]", range.min, range.max))),
+        );
+        let claim = query_scalar! {"
             WITH existing AS (
                 UPDATE public.vm_pool_leases SET pool_uid = $1, draining = false,
                     guest_type = CASE status WHEN 'leased' THEN guest_type ELSE $4 END,
@@ -198,57 +208,51 @@ impl Leader {
                 RETURNING vmid),
             new AS (
                 INSERT INTO public.vm_pool_leases (vmid, node, status, guest_type, pool_uid)
-                SELECT id, '', 'released', $4, $1 FROM generate_series($2, $3) id
+                SELECT id, '', 'released', $4, $1 FROM generate_series($2::integer, $3::integer) id
                 WHERE id NOT IN (SELECT vmid FROM public.vm_pool_leases WHERE vmid BETWEEN $2 AND $3) AND NOT id <@ ANY ($6::text[]::int4range[])
                 ON CONFLICT DO NOTHING RETURNING vmid)
-            SELECT to_json(EXISTS (SELECT FROM existing) OR EXISTS (SELECT FROM new))";
-        let withheld = Vec::from_iter(
-            pool.recipe
-                .givers
-                .iter()
-                .filter_map(|(_, range)| range.map(|range| format!("[{},{}]", range.min, range.max))),
-        );
-        let claimed: bool = self
-            .one(sql!(claim, pool.uid, pool.vmid_min, pool.vmid_max, &pool.guest_type, pool.stale_seconds, withheld))
-            .await?;
-        self.tell(claimed.then_some(Change::SlotsClaimed(pool.uid)));
+            SELECT to_json(EXISTS (SELECT FROM existing) OR EXISTS (SELECT FROM new))",
+        pool.uid, pool.vmid_min, pool.vmid_max, &pool.guest_type, pool.stale_seconds, &withheld};
+        let claimed: bool = self.one(claim).await?;
+        self.announce(claimed.then_some(Change::SlotsClaimed(pool.uid)));
         Ok(claimed)
     }
 
     /// Gives up the draining slots that have no lease and no VM of ours.
     pub async fn drop_clean_slots(&self, uid: Uuid) -> Result<bool> {
-        let drop = "
+        let drop = query! {"
             DELETE FROM public.vm_pool_leases WHERE vmid IN (
                 SELECT vmid FROM public.vm_pool_leases
-                WHERE pool_uid = $1 AND draining AND status <> 'leased' AND vm_token IS NULL FOR UPDATE SKIP LOCKED)";
-        self.change_and_tell(sql!(drop, uid), Change::SlotsGivenUp).await
+                WHERE pool_uid = $1 AND draining AND status <> 'leased' AND vm_token IS NULL FOR UPDATE SKIP LOCKED)", uid};
+        self.change_and_announce(drop, Change::SlotsGivenUp).await
     }
 
     /// Ends the controller's leases and gives up every slot, clean or not. Returns the vmids whose VMs may remain,
     /// which history records. Another writer's lease goes on, on a row outside any pool.
     pub async fn abandon(&self, pool: &Pool) -> Result<Vec<i32>> {
-        let release = "
+        let release = query_scalar! {"
             UPDATE public.vm_pool_leases l SET status = 'released', end_reason = 'LeaseReleased', end_message = 'its pool was abandoned'
             FROM sandpool.stages s WHERE pool_uid = $1 AND s.id = stage_id
-            RETURNING json_build_object('pool_uid', $1, 'pool', $2, 'vmid', l.vmid, 'job_uid', job_uid, 'reason', 'LeaseReleased')";
-        let ended = self.all(sql!(release, pool.uid, &pool.name)).await?;
-        self.tell(ended.into_iter().map(Change::LeaseEnded));
-        let leave = "
+            RETURNING json_build_object('pool_uid', $1::uuid, 'pool', $2::text, 'vmid', l.vmid, 'job_uid', job_uid, 'reason', 'LeaseReleased')",
+        pool.uid, &pool.name};
+        let ended = self.all(release).await?;
+        self.announce(ended.into_iter().map(Change::LeaseEnded));
+        let leave = query_scalar! {"
             WITH disowned AS (
                 UPDATE public.vm_pool_leases SET pool_uid = NULL, draining = false, lease_id = NULL, stale_seconds = NULL
                 WHERE pool_uid = $1 AND status = 'leased' AND stage_id IS NULL),
             dropped AS (DELETE FROM public.vm_pool_leases WHERE pool_uid = $1 AND status <> 'leased' RETURNING *)
             INSERT INTO sandpool.lease_history (lease_id, vmid, node, pool, guest_type, template_vmid, reason, message, granted_at)
             SELECT gen_random_uuid(), vmid, node, $2, guest_type, vm_template, 'Abandoned', problem_message, now()
-            FROM dropped WHERE vm_token IS NOT NULL ORDER BY vmid RETURNING to_json(vmid)";
-        let left = self.all(sql!(leave, pool.uid, &pool.name)).await?;
-        self.tell([Change::SlotsGivenUp]);
+            FROM dropped WHERE vm_token IS NOT NULL ORDER BY vmid RETURNING to_json(vmid)", pool.uid, &pool.name};
+        let left = self.all(leave).await?;
+        self.announce([Change::SlotsGivenUp]);
         Ok(left)
     }
 
     /// Retires the spare VMs that are outdated, draining or on a paused node, and the least ready of the others beyond `keep`.
     pub async fn retire_spares(&self, pool: &Pool, keep: usize) -> Result<bool> {
-        let retire = "
+        let retire = query_scalar! {"
             WITH kept AS (
                 SELECT vmid FROM public.vm_pool_leases WHERE pool_uid = $1 AND status <> 'leased'
                 AND vm_state IN ('cloning', 'starting', 'ready') AND NOT draining AND vm_revision = $2 AND node <> ALL ($4)
@@ -256,15 +260,14 @@ impl Leader {
             UPDATE public.vm_pool_leases SET vm_state = 'dirty' WHERE vmid IN (
                 SELECT vmid FROM public.vm_pool_leases WHERE pool_uid = $1 AND status <> 'leased'
                 AND vm_state IN ('cloning', 'starting', 'ready') AND vmid NOT IN (SELECT vmid FROM kept) FOR UPDATE SKIP LOCKED)
-            RETURNING to_json(vmid)";
-        let retired: Vec<i32> =
-            self.all(sql!(retire, pool.uid, &pool.revision, keep as i64, &pool.recipe.paused_nodes)).await?;
-        self.tell(retired.iter().map(|&vmid| Change::VmDiscarded { pool: pool.uid, vmid }));
+            RETURNING to_json(vmid)", pool.uid, &pool.revision, keep as i64, &pool.recipe.paused_nodes[..]};
+        let retired: Vec<i32> = self.all(retire).await?;
+        self.announce(retired.iter().map(|&vmid| Change::VmDiscarded { pool: pool.uid, vmid }));
         Ok(!retired.is_empty())
     }
 
     pub async fn count(&self, uid: Uuid) -> Result<Counts> {
-        let count = "
+        let count = query_scalar! {"
             SELECT to_json(counts) FROM (
                 SELECT slots.*, queue.*, (SELECT count(*) FROM sandpool.discs WHERE pool_uid = p.uid) AS discs,
                     (SELECT count(*) FROM public.vm_pool_leases JOIN sandpool.stages s ON s.id = stage_id
@@ -277,8 +280,8 @@ impl Leader {
                     array(SELECT json_build_object('name', name, 'leased', sum(leased), 'queued', sum(queued)) FROM (
                               SELECT vm_namespace AS name, 1 AS leased, 0 AS queued FROM public.vm_pool_leases
                               WHERE pool_uid = p.uid AND status = 'leased' AND stage_id IS NOT NULL
-                              UNION ALL SELECT namespace, 0, 1 FROM sandpool.stages WHERE pool = p.name AND state = 'waiting' AND hold IS NULL
-                              UNION ALL SELECT namespace, 0, 1 FROM sandpool.stages WHERE pool = p.name AND state = 'waiting' AND hold IS NOT NULL) uses
+                              UNION ALL SELECT namespace, 0, 1 FROM sandpool.stages WHERE pool = p.name AND state = 'waiting' AND deferral IS NULL
+                              UNION ALL SELECT namespace, 0, 1 FROM sandpool.stages WHERE pool = p.name AND state = 'waiting' AND deferral IS NOT NULL) uses
                           GROUP BY name ORDER BY sum(leased) DESC, sum(queued) DESC, name LIMIT 50) AS namespaces,
                     array(SELECT json_build_object('vmid', vmid, 'reason', problem, 'message', problem_message)
                           FROM public.vm_pool_leases WHERE pool_uid = p.uid AND vm_state <> 'absent'
@@ -304,12 +307,12 @@ impl Leader {
                                AND (vm_state = 'absent' OR NOT sandpool.is_paused(recipe, node)) AS grantable) slot
                     WHERE pool_uid = p.uid) slots,
                 LATERAL (
-                    SELECT count(*) AS queued, count(*) FILTER (WHERE hold IS NULL) AS eligible,
-                        coalesce(extract(epoch FROM now() - min(queued_at) FILTER (WHERE hold IS NULL)), 0) AS oldest_wait
-                    FROM (SELECT hold, queued_at FROM sandpool.stages WHERE pool = p.name AND state = 'waiting' AND hold IS NULL
+                    SELECT count(*) AS queued, count(*) FILTER (WHERE deferral IS NULL) AS eligible,
+                        coalesce(extract(epoch FROM now() - min(queued_at) FILTER (WHERE deferral IS NULL)), 0) AS oldest_wait
+                    FROM (SELECT deferral, queued_at FROM sandpool.stages WHERE pool = p.name AND state = 'waiting' AND deferral IS NULL
                           UNION ALL
-                          SELECT hold, queued_at FROM sandpool.stages WHERE pool = p.name AND state = 'waiting' AND hold IS NOT NULL) waiting) queue
-                WHERE uid = $1) counts";
-        Ok(self.first(sql!(count, uid)).await?.unwrap_or_default())
+                          SELECT deferral, queued_at FROM sandpool.stages WHERE pool = p.name AND state = 'waiting' AND deferral IS NOT NULL) waiting) queue
+                WHERE uid = $1) counts", uid};
+        Ok(self.first(count).await?.unwrap_or_default())
     }
 }

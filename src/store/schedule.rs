@@ -4,10 +4,11 @@ use super::change::Change;
 use super::pools::{Pool, Source};
 use super::slots::{Slot, VmState};
 use super::{Leader, Result};
-use crate::model::turns::Standing;
+use crate::model::fair_share::Standing;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
-use sqlx::types::Json;
+use serde_json::json;
+use sqlx::query_scalar;
 use uuid::Uuid;
 
 /// How many waiting stages and empty slots of each pool are looked at in one go.
@@ -18,16 +19,16 @@ pub const SHARED_DEPTH: usize = DEPTH / 4;
 #[derive(Deserialize, Clone, Debug, Default)]
 pub struct Queues {
     /// One for each pool that may grant.
-    pub lines: Vec<Line>,
+    pub pools: Vec<PoolQueue>,
     /// Left empty unless some pool has use for a clone.
     pub placed: Vec<Placed>,
 }
 
 #[derive(Deserialize, Clone, Debug, Default)]
-pub struct Line {
+pub struct PoolQueue {
     pub pool: Pool,
     /// The first eligible stages, in order. For a pool that shares, the planner takes them from `tenants`.
-    pub heads: Vec<Head>,
+    pub front: Vec<QueuedStage>,
     pub tenants: Option<Tenants>,
     /// VMs that no job has, ready or on their way.
     pub spares: usize,
@@ -35,7 +36,7 @@ pub struct Line {
 }
 
 #[derive(Deserialize, Clone, Copy, Debug, Default)]
-pub struct Head {
+pub struct QueuedStage {
     pub id: i64,
     pub priority: i32,
     pub created_at: Timestamp,
@@ -53,7 +54,7 @@ pub struct Tenants {
 pub struct Tenant {
     pub namespace: String,
     pub standing: Standing,
-    pub heads: Vec<Head>,
+    pub front: Vec<QueuedStage>,
 }
 
 /// A VM of ours that takes, or is about to take, a node's memory.
@@ -74,34 +75,34 @@ pub struct Decision<'a> {
     pub pool: Uuid,
     pub revision: &'a str,
     pub stage: Option<i64>,
-    pub clone: Option<Intent<'a>>,
+    pub clone: Option<CloneIntent<'a>>,
 }
 
 #[derive(Serialize)]
-pub struct Intent<'a> {
+pub struct CloneIntent<'a> {
     pub token: Uuid,
     pub source: &'a Source,
 }
 
 #[derive(Deserialize, Debug)]
 #[serde(rename_all = "lowercase")]
-pub enum Done {
+pub enum Applied {
     Slot(Box<Slot>),
     Deferred(Uuid),
 }
 
 impl Leader {
     pub async fn queues(&self) -> Result<Queues> {
-        self.one(sql!("SELECT sandpool.queues($1)", DEPTH as i32)).await
+        self.one(query_scalar!("SELECT sandpool.queues($1)", DEPTH as i32)).await
     }
 
     /// Commits the decisions together. One that no longer applies is left out of the result.
-    pub async fn carry_out(&self, decisions: &[Decision<'_>]) -> Result<Vec<Done>> {
-        let each = "SELECT sandpool.carry_out(decision) FROM jsonb_array_elements($1) decision";
-        let done: Vec<Done> = self.all(sql!(each, Json(decisions))).await?;
-        self.tell(done.iter().map(|done| match done {
-            Done::Deferred(job) => Change::Deferred(*job),
-            Done::Slot(slot) => Change::Granted {
+    pub async fn carry_out(&self, decisions: &[Decision<'_>]) -> Result<Vec<Applied>> {
+        let each = query_scalar! {"SELECT sandpool.carry_out(decision) FROM jsonb_array_elements($1) decision", json!(decisions)};
+        let done: Vec<Applied> = self.all(each).await?;
+        self.announce(done.iter().map(|done| match done {
+            Applied::Deferred(job) => Change::Deferred(*job),
+            Applied::Slot(slot) => Change::Granted {
                 pool: slot.pool.uid,
                 vmid: slot.vmid,
                 job: slot.job_uid,

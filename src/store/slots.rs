@@ -1,13 +1,14 @@
 //! The VM driver's transitions. Each names the VM that it expects, by its token.
 
-use super::change::{Change, Ended};
+use super::change::{Change, EndedLease};
 use super::pools::Pool;
 use super::{Leader, Result};
 use crate::model::identity::storable;
 use crate::model::reasons::{Failure, Obstacle, Reason};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
-use sqlx::types::Json;
+use serde_json::json;
+use sqlx::{query, query_scalar};
 use std::time::{Duration, Instant};
 use uuid::Uuid;
 
@@ -79,7 +80,7 @@ impl Slot {
 pub struct Discard {
     pub message: String,
     /// Counts against the job's `backoffLimit`.
-    pub spends: bool,
+    pub costs_a_try: bool,
     /// Takes the slot out of service, for this reason.
     pub blocks: Option<Obstacle>,
     /// The token and node of a VM of ours that was found here and is to be destroyed.
@@ -101,13 +102,13 @@ impl Discard {
         Self { breach: true, ..Self::because(format!("VM {vmid} breaks its pool's isolation: {breach}")) }
     }
 
-    pub fn spending(message: impl Into<String>) -> Self {
-        Self { spends: true, ..Self::because(message) }
+    pub fn costing_a_try(message: impl Into<String>) -> Self {
+        Self { costs_a_try: true, ..Self::because(message) }
     }
 }
 
 #[derive(Deserialize, Default)]
-pub struct Readied {
+pub struct MarkedReady {
     /// False if a job took the slot meanwhile that needs more than was checked.
     pub settled: bool,
     /// Since the clone call.
@@ -127,113 +128,118 @@ pub struct InUse {
 
 impl Leader {
     pub async fn slot(&self, vmid: i32) -> Result<Option<Slot>> {
-        self.first(sql!("SELECT sandpool.slot($1)", vmid)).await
+        self.first(query_scalar!("SELECT sandpool.slot($1)", vmid)).await
     }
 
     /// The slots on which the driver has work to do.
     pub async fn unsettled_slots(&self) -> Result<Vec<i32>> {
-        self.all(sql!(
+        self.all(query_scalar!(
             "SELECT to_json(vmid) FROM public.vm_pool_leases WHERE vm_state <> 'absent' AND vm_state <> 'ready'"
         ))
         .await
     }
 
     pub async fn slots_in_use(&self, pool_uid: Uuid) -> Result<Vec<InUse>> {
-        let in_use = "
+        let in_use = query_scalar! {"
             SELECT json_build_object('vmid', vmid, 'node', node, 'leased', status = 'leased', 'vm_state', vm_state, 'problem', problem)
-            FROM public.vm_pool_leases WHERE pool_uid = $1 AND (vm_state <> 'absent' OR status = 'leased')";
-        self.all(sql!(in_use, pool_uid)).await
+            FROM public.vm_pool_leases WHERE pool_uid = $1 AND (vm_state <> 'absent' OR status = 'leased')", pool_uid};
+        self.all(in_use).await
     }
 
     pub async fn without_row(&self, vmids: &[i32]) -> Result<Vec<i32>> {
-        let missing = "SELECT to_json(id) FROM unnest($1) id WHERE NOT EXISTS (SELECT FROM public.vm_pool_leases WHERE vmid = id)";
-        self.all(sql!(missing, vmids)).await
+        let missing = query_scalar! {"SELECT to_json(id) FROM unnest($1::integer[]) id WHERE NOT EXISTS (SELECT FROM public.vm_pool_leases WHERE vmid = id)",
+        vmids};
+        self.all(missing).await
     }
 
     /// Makes a slot for a leaked VM outside every pool. It lasts until the VM is gone.
     pub async fn adopt_stray(&self, pool_uid: Uuid, vmid: i32, node: &str, token: Uuid) -> Result<bool> {
-        let adopt = "
+        let adopt = query! {"
             INSERT INTO public.vm_pool_leases (vmid, node, status, guest_type, pool_uid, draining, vm_state, vm_token)
-            SELECT $2, $3, 'released', guest_type, uid, true, 'dirty', $4 FROM sandpool.pools WHERE uid = $1 ON CONFLICT DO NOTHING";
-        self.change_and_tell(sql!(adopt, pool_uid, vmid, node, token), Change::VmDiscarded { pool: pool_uid, vmid })
-            .await
+            SELECT $2, $3, 'released', guest_type, uid, true, 'dirty', $4 FROM sandpool.pools WHERE uid = $1 ON CONFLICT DO NOTHING",
+        pool_uid, vmid, node, token};
+        self.change_and_announce(adopt, Change::VmDiscarded { pool: pool_uid, vmid }).await
     }
 
     /// Says why a slot is not coming clean.
     pub async fn note_obstacle(&self, slot: &Slot, obstacle: Obstacle, message: &str) -> Result<()> {
-        let note = "
+        let note = query! {"
             UPDATE public.vm_pool_leases SET problem = $3, problem_message = $4
-            WHERE vmid = $1 AND vm_token = $2 AND vm_state IN ('dirty', 'blocked')";
-        let note = sql!(note, slot.vmid, slot.vm_token, obstacle.name(), storable(message));
-        self.change_and_tell(note, slot.changed()).await.map(drop)
+            WHERE vmid = $1 AND vm_token = $2 AND vm_state IN ('dirty', 'blocked')",
+        slot.vmid, slot.vm_token, obstacle.name(), storable(message)};
+        self.change_and_announce(note, slot.changed()).await.map(drop)
     }
 
     /// Records the intent to find out, by a clone, whether the volume that blocks a slot is still there.
     pub async fn intend_trial(&self, slot: &Slot, token: Uuid) -> Result<bool> {
-        let intend = "
+        let intend = query! {"
             UPDATE public.vm_pool_leases SET vm_token = $2, vm_created_at = now(), vm_clone_open = true
-            WHERE vmid = $1 AND vm_state = 'blocked' AND vm_token IS NULL AND NOT draining";
-        self.change(sql!(intend, slot.vmid, token)).await
+            WHERE vmid = $1 AND vm_state = 'blocked' AND vm_token IS NULL AND NOT draining", slot.vmid, token};
+        self.change(intend).await
     }
 
     /// The clone left nothing, and the slot stays blocked.
     pub async fn end_trial(&self, slot: &Slot) -> Result<()> {
-        let end = "
+        let end = query! {"
             UPDATE public.vm_pool_leases SET vm_token = NULL, vm_clone_open = false, vm_memory = NULL, vm_revision = NULL, lease_id = NULL
-            WHERE vmid = $1 AND vm_state = 'blocked' AND vm_token = $2";
-        self.change(sql!(end, slot.vmid, slot.vm_token)).await.map(drop)
+            WHERE vmid = $1 AND vm_state = 'blocked' AND vm_token = $2", slot.vmid, slot.vm_token};
+        self.change(end).await.map(drop)
     }
 
     /// The clone runs as this task or, with `None`, Proxmox no longer knows how it went.
     pub async fn track_clone(&self, slot: &Slot, task: Option<&str>) -> Result<()> {
-        let track = "UPDATE public.vm_pool_leases SET vm_task = $3 WHERE vmid = $1 AND vm_token = $2";
-        self.change(sql!(track, slot.vmid, slot.vm_token, task)).await.map(drop)
+        let track = query! {"UPDATE public.vm_pool_leases SET vm_task = $3 WHERE vmid = $1 AND vm_token = $2",
+        slot.vmid, slot.vm_token, task};
+        self.change(track).await.map(drop)
     }
 
     /// The clone call has had all the effect it will have. If it made a VM that is still wanted, that is to be started.
     pub async fn close_clone(&self, slot: &Slot, made: bool) -> Result<()> {
-        let close = "
+        let close = query! {"
             UPDATE public.vm_pool_leases SET vm_clone_open = false, vm_task = NULL, vm_cloned_at = now() - $4 * interval '1 second',
                 vm_state = CASE WHEN $3 AND vm_state = 'cloning' THEN 'starting' ELSE vm_state END
-            WHERE vmid = $1 AND vm_token = $2 AND vm_clone_open";
-        self.change(sql!(close, slot.vmid, slot.vm_token, made, slot.cloned_seconds_ago())).await.map(drop)
+            WHERE vmid = $1 AND vm_token = $2 AND vm_clone_open", slot.vmid, slot.vm_token, made, slot.cloned_seconds_ago()};
+        self.change(close).await.map(drop)
     }
 
     /// Also closes the clone, if that is still to do.
     pub async fn mark_started(&self, slot: &Slot, node: &str) -> Result<()> {
-        let mark = "
+        let mark = query! {"
             UPDATE public.vm_pool_leases SET vm_state = 'starting', vm_started_at = now(), node = $3,
                 vm_clone_open = false, vm_task = NULL, vm_cloned_at = coalesce(vm_cloned_at, now() - $4 * interval '1 second')
-            WHERE vmid = $1 AND vm_token = $2 AND vm_state IN ('cloning', 'starting')";
-        self.change(sql!(mark, slot.vmid, slot.vm_token, node, slot.cloned_seconds_ago())).await.map(drop)
+            WHERE vmid = $1 AND vm_token = $2 AND vm_state IN ('cloning', 'starting')",
+        slot.vmid, slot.vm_token, node, slot.cloned_seconds_ago()};
+        self.change(mark).await.map(drop)
     }
 
     /// Also closes the clone and marks the VM as started, if that is still to do.
-    pub async fn mark_ready(&self, slot: &Slot, node: &str, ready: &Ready) -> Result<Readied> {
-        let mark = "
+    pub async fn mark_ready(&self, slot: &Slot, node: &str, ready: &Ready) -> Result<MarkedReady> {
+        let mark = query_scalar! {"
             UPDATE public.vm_pool_leases SET vm_state = CASE WHEN needs_agent AND NOT $5 THEN 'starting' ELSE 'ready' END,
-                vm_ready = $4 || jsonb_build_object('at', now(), 'provisioning', coalesce(vm_ready -> 'provisioning', jsonb_build_array(
+                vm_ready = $4::jsonb || jsonb_build_object('at', now(), 'provisioning', coalesce(vm_ready -> 'provisioning', jsonb_build_array(
                     vm_created_at, coalesce(vm_cloned_at, now() - $6 * interval '1 second'), coalesce(vm_started_at, now()), now()))),
                 node = $3, vm_started_at = coalesce(vm_started_at, now()), vm_clone_open = false, vm_task = NULL
             WHERE vmid = $1 AND vm_token = $2 AND vm_state IN ('cloning', 'starting')
             RETURNING json_build_object('settled', vm_state = 'ready', 'seconds', extract(epoch FROM now() - vm_created_at),
-                'holder', (SELECT job_uid FROM sandpool.stages WHERE id = stage_id))";
-        let mark = sql!(mark, slot.vmid, slot.vm_token, node, Json(ready), ready.agent, slot.cloned_seconds_ago());
-        let readied: Readied = self.first(mark).await?.unwrap_or_default();
-        self.tell(readied.settled.then_some(Change::VmChanged { pool: slot.pool.uid, holder: readied.holder }));
-        Ok(readied)
+                'holder', (SELECT job_uid FROM sandpool.stages WHERE id = stage_id))",
+        slot.vmid, slot.vm_token, node, json!(ready), ready.agent, slot.cloned_seconds_ago()};
+        let marked: MarkedReady = self.first(mark).await?.unwrap_or_default();
+        self.announce(marked.settled.then_some(Change::VmChanged { pool: slot.pool.uid, holder: marked.holder }));
+        Ok(marked)
     }
 
     pub async fn relocate(&self, slot: &Slot, node: &str) -> Result<()> {
-        let relocate = "UPDATE public.vm_pool_leases SET node = $3 WHERE vmid = $1 AND vm_token = $2";
-        self.change_and_tell(sql!(relocate, slot.vmid, slot.vm_token, node), slot.changed()).await.map(drop)
+        let relocate = query! {"UPDATE public.vm_pool_leases SET node = $3 WHERE vmid = $1 AND vm_token = $2",
+        slot.vmid, slot.vm_token, node};
+        self.change_and_announce(relocate, slot.changed()).await.map(drop)
     }
 
     /// Gives up on a warm VM, unless a job has it by now.
     pub async fn retire_spare(&self, slot: &Slot) -> Result<bool> {
-        let retire = "UPDATE public.vm_pool_leases SET vm_state = 'dirty' WHERE vmid = $1 AND vm_token = $2 AND status <> 'leased'";
         let discarded = Change::VmDiscarded { pool: slot.pool.uid, vmid: slot.vmid };
-        self.change_and_tell(sql!(retire, slot.vmid, slot.vm_token), discarded).await
+        let retire = query! {"UPDATE public.vm_pool_leases SET vm_state = 'dirty' WHERE vmid = $1 AND vm_token = $2 AND status <> 'leased'",
+        slot.vmid, slot.vm_token};
+        self.change_and_announce(retire, discarded).await
     }
 
     /// Gives up on the VM with this token, and returns whether the slot still had it. A stage that was handed it loses
@@ -241,15 +247,19 @@ impl Leader {
     /// Time spent on making the VM is no time in the queue, and a try that is paid for starts the queue's clock anew,
     /// once the pool has had its `rest`.
     pub async fn discard(&self, vmid: i32, token: Option<Uuid>, why: &Discard, rest: Duration) -> Result<bool> {
-        let discard = "
+        let Discard { message, costs_a_try, blocks, adopts, unused_only, never_made, breach } = why;
+        let loss = if *breach { Failure::IsolationBroken } else { Failure::VmLost }.name();
+        let (message, blocks, rest) = (storable(message), blocks.map(Reason::name), rest.as_secs_f64());
+        let (adopted, node) = adopts.clone().unzip();
+        let discard = query_scalar! {"
             WITH stage AS (
-                SELECT id, job_uid, state, pool, $4 AND tries_left = 0 AS last_try,
+                SELECT id, job_uid, state, pool, $4::boolean AND tries_left = 0 AS last_try,
                     CASE WHEN state <> 'granted' THEN $11 WHEN $4 THEN 'ProvisioningFailed' ELSE 'Requeued' END AS reason
                 FROM sandpool.stages WHERE id = (SELECT stage_id FROM public.vm_pool_leases WHERE vmid = $1) FOR UPDATE),
-            remains AS (SELECT coalesce($6, CASE WHEN NOT $9 THEN $2::uuid END) AS token),
+            remains AS (SELECT coalesce($6::uuid, CASE WHEN NOT $9 THEN $2::uuid END) AS token),
             slot AS (
                 UPDATE public.vm_pool_leases SET status = CASE status WHEN 'leased' THEN 'released' ELSE status END,
-                    end_reason = (SELECT reason FROM stage), end_message = (SELECT $3 FROM stage),
+                    end_reason = (SELECT reason FROM stage), end_message = (SELECT $3::text FROM stage),
                     vm_token = token, node = coalesce($7, node), vm_clone_open = vm_clone_open AND NOT $9,
                     lease_id = CASE WHEN token IS NOT NULL THEN lease_id END,
                     vm_memory = CASE WHEN NOT $9 THEN vm_memory END, vm_revision = CASE WHEN NOT $9 THEN vm_revision END,
@@ -269,21 +279,15 @@ impl Leader {
                 FROM stage, slot WHERE s.id = stage.id AND stage.state = 'granted')
             SELECT json_build_array(pool_uid, (
                 SELECT json_build_object('pool_uid', pool_uid, 'pool', pool, 'vmid', $1, 'job_uid', job_uid, 'reason', reason) FROM stage))
-            FROM slot";
-        let Discard { message, spends, blocks, adopts, unused_only, never_made, breach } = why;
-        let loss = if *breach { Failure::IsolationBroken } else { Failure::VmLost }.name();
-        let (message, blocks, rest) = (storable(message), blocks.map(Reason::name), rest.as_secs_f64());
-        let (adopted, node) = adopts.clone().unzip();
-        let discard =
-            sql!(discard, vmid, token, message, spends, blocks, adopted, node, unused_only, never_made, rest, loss);
-        let Some((pool, ended)) = self.first::<(Uuid, Option<Ended>)>(discard).await? else { return Ok(false) };
-        self.tell(ended.map(Change::LeaseEnded).into_iter().chain([Change::VmDiscarded { pool, vmid }]));
+            FROM slot", vmid, token, message, costs_a_try, blocks, adopted, node, unused_only, never_made, rest, loss};
+        let Some((pool, ended)) = self.first::<(Uuid, Option<EndedLease>)>(discard).await? else { return Ok(false) };
+        self.announce(ended.map(Change::LeaseEnded).into_iter().chain([Change::VmDiscarded { pool, vmid }]));
         Ok(true)
     }
 
     /// Proxmox has confirmed that nothing is on the vmid. Its VM has been stopped for at least `rested`.
     pub async fn vacate(&self, slot: &Slot, warning: Option<&str>, rested: Duration) -> Result<()> {
-        let vacate = "
+        let vacate = query_scalar! {"
             WITH was AS (
                 SELECT vmid, lease_id FROM public.vm_pool_leases
                 WHERE vmid = $1 AND vm_token IS NOT DISTINCT FROM $2 AND vm_state IN ('dirty', 'blocked') FOR UPDATE),
@@ -294,12 +298,10 @@ impl Leader {
                 vm_revision = NULL, vm_memory = NULL, vm_created_at = NULL, vm_cloned_at = NULL, vm_clone_open = false, vm_task = NULL,
                 vm_started_at = NULL, vm_ready = NULL, problem = NULL, problem_message = NULL,
                 resting_since = now() - $4 * interval '1 second'
-            FROM was WHERE l.vmid = was.vmid RETURNING to_json(array(SELECT id FROM sandpool.discs d WHERE d.lease_id = was.lease_id))";
-        if let Some(discs) = self
-            .first::<Vec<Uuid>>(sql!(vacate, slot.vmid, slot.vm_token, warning.map(storable), rested.as_secs_f64()))
-            .await?
-        {
-            self.tell(discs.into_iter().map(Change::DiscSpent).chain([Change::SlotEmptied(slot.pool.uid)]));
+            FROM was WHERE l.vmid = was.vmid RETURNING to_json(array(SELECT id FROM sandpool.discs d WHERE d.lease_id = was.lease_id))",
+        slot.vmid, slot.vm_token, warning.map(storable), rested.as_secs_f64()};
+        if let Some(discs) = self.first::<Vec<Uuid>>(vacate).await? {
+            self.announce(discs.into_iter().map(Change::DiscUnused).chain([Change::SlotEmptied(slot.pool.uid)]));
         }
         Ok(())
     }

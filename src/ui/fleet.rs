@@ -1,7 +1,7 @@
 //! The pools, their history and their sizes.
 
 use super::{Answer, Shared, name, parsed};
-use crate::store::census::Run;
+use crate::store::slot_states::SlotRun;
 use crate::views::fleet::{Summary, missing_pools};
 use axum::Json;
 use axum::extract::{Path, Query};
@@ -13,15 +13,13 @@ type Question = Query<Vec<(String, String)>>;
 pub async fn pools(ui: Shared) -> Answer<Json<Value>> {
     let pools = ui.pools().await?;
     let describe = async |pool: Summary| {
-        let slots = ui.access.ask::<Vec<Run>>(Method::GET, &format!("/vmpools/{}/slots", pool.name), &()).await;
+        let slots = ui.access.ask::<Vec<SlotRun>>(Method::GET, &format!("/vmpools/{}/slots", pool.name), &()).await;
         let slots = slots.unwrap_or_else(|_| pool.slots_by_count());
-        let terms = |namespace: &str| pool.shares.as_ref().map(|shares| shares.terms(namespace));
-        let terms = pool
-            .status
-            .namespaces
-            .iter()
-            .map(|used| terms(&used.name).map(|terms| json!({"max": terms.max, "weight": terms.weight})));
-        json!({"summary": pool, "problems": pool.problems(), "slots": slots, "terms": Vec::from_iter(terms)})
+        let entitlement = |namespace: &str| pool.shares.as_ref().map(|shares| shares.entitlement(namespace));
+        let entitlement = pool.status.namespaces.iter().map(|used| {
+            entitlement(&used.name).map(|entitlement| json!({"max": entitlement.max, "weight": entitlement.weight}))
+        });
+        json!({"summary": pool, "problems": pool.problems(), "slots": slots, "terms": Vec::from_iter(entitlement)})
     };
     let described = futures::future::join_all(pools.iter().map(Summary::of).map(describe)).await;
     let missing = missing_pools(parsed(&ui.known_jobs().unwrap_or_default()), &pools);

@@ -5,10 +5,11 @@ use crate::api::containment::{LONGEST_HOLD, hold_annotation};
 use crate::api::job::{AnalysisJob, finish_annotation};
 use crate::api::profile::AnalysisProfile;
 use crate::kubernetes::{annotate, call, list};
+use crate::model::finish;
 use crate::views::actions::{self, Action};
 use crate::views::search::{Found, Search};
-use crate::views::submission::Method;
-use crate::views::{fleet, holding, timeline, why};
+use crate::views::submission::JobTemplate;
+use crate::views::{fleet, hold_request, timeline, why};
 use crate::wire::{rfb, websocket::Offer};
 use axum::Json;
 use axum::extract::{Path, Query, Request};
@@ -68,7 +69,7 @@ pub async fn show(ui: Shared, Path((namespace, job)): JobPath) -> Answer<Json<Va
         "why": why::explain(&job, pools.as_deref(), others.as_deref()),
         "stages": stages,
         "timelines": Vec::from_iter(stages.iter().map(timeline::of)),
-        "hasScreen": fleet::holdings(&job).iter().any(|lease| lease.vmid.is_some()),
+        "hasScreen": fleet::live_leases(&job).iter().any(|lease| lease.vmid.is_some()),
         "actions": actions::open_to(&job),
     })))
 }
@@ -80,12 +81,12 @@ pub async fn act(ui: Shared, Path((namespace, job)): JobPath, Json(order): Json<
         return Err(Failure(StatusCode::CONFLICT, "the job has moved on, and nothing was done; look again".into()));
     }
     let (key, value) = match &order.action {
-        Action::Cancel { stage } => (finish_annotation(stage), "released".into()),
-        Action::Stop { stage } => (finish_annotation(stage), "stopped".into()),
+        Action::Cancel { stage } => (finish_annotation(stage), finish::RELEASED.into()),
+        Action::Stop { stage } => (finish_annotation(stage), finish::STOPPED.into()),
         Action::Release { stage } => (hold_annotation(stage), "0".into()),
         Action::Hold { stage } | Action::Retime { stage } => {
             let length = Duration::from_secs(order.seconds.clamp(1, LONGEST_HOLD.unsigned_abs()).into());
-            let request = holding::request(&job, Some(stage), length).map_err(refused)?;
+            let request = hold_request::request(&job, Some(stage), length).map_err(refused)?;
             if let Ok(pools) = ui.pools().await {
                 request.check(&pools).map_err(refused)?;
             }
@@ -102,8 +103,8 @@ pub async fn profiles(ui: Shared, Path(namespace): Path<String>) -> Answer<Json<
         list(Api::namespaced(ui.kube.clone(), name(&namespace)?), Default::default()).await?;
     let pools = ui.pools().await.ok();
     let describe = |profile: &AnalysisProfile| {
-        let checked =
-            Method::of(&profile.spec).and_then(|method| pools.as_ref().map(|pools| method.check(pools)).transpose());
+        let checked = JobTemplate::of(&profile.spec)
+            .and_then(|template| pools.as_ref().map(|pools| template.check(pools)).transpose());
         let fault = checked.err().map(|error| error.to_string());
         json!({"name": profile.name_any(), "description": profile.spec.description, "fault": fault})
     };
@@ -113,8 +114,8 @@ pub async fn profiles(ui: Shared, Path(namespace): Path<String>) -> Answer<Json<
 /// Returns the job's name.
 pub async fn submit(ui: Shared, Path(namespace): Path<String>, Json(file): Json<Submission>) -> Answer<Json<String>> {
     let profiles = Api::<AnalysisProfile>::namespaced(ui.kube.clone(), name(&namespace)?);
-    let method = Method::of(&call(profiles.get(name(&file.profile)?)).await?.spec).map_err(refused)?;
-    let job = method.job(&namespace, &file.name, &file.sha256, false);
+    let template = JobTemplate::of(&call(profiles.get(name(&file.profile)?)).await?.spec).map_err(refused)?;
+    let job = template.job(&namespace, &file.name, &file.sha256, false);
     Ok(Json(call(ui.jobs_in(&namespace)?.create(&Default::default(), &job)).await?.name_any()))
 }
 

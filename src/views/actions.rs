@@ -1,6 +1,6 @@
 //! What a person can do to a job as it stands.
 
-use super::fleet::holdings;
+use super::fleet::live_leases;
 use crate::api::job::{AnalysisJob, Phase};
 use serde::{Deserialize, Serialize};
 
@@ -30,7 +30,7 @@ pub enum Action {
 }
 
 pub fn open_to(job: &AnalysisJob) -> Vec<Action> {
-    let held = holdings(job).into_iter().filter(|lease| lease.held_until.is_some());
+    let held = live_leases(job).into_iter().filter(|lease| lease.held_until.is_some());
     let on_holds =
         held.flat_map(|lease| [Action::Retime { stage: lease.stage.clone() }, Action::Release { stage: lease.stage }]);
     let current = job.status.as_ref().and_then(|status| status.stage.clone()).filter(|_| !job.is_finished());

@@ -1,6 +1,6 @@
 //! What applying new pools over old ones would do.
 
-use super::fleet::Holding;
+use super::fleet::LiveLease;
 use crate::api::pool::{VmPool, VmidRange};
 use crate::model::identity::revision;
 use crate::model::ranges::Claim;
@@ -24,7 +24,7 @@ pub struct Change {
 pub struct Comparison<'a> {
     pub old: &'a [VmPool],
     pub new: &'a [VmPool],
-    pub leases: &'a [Holding],
+    pub leases: &'a [LiveLease],
 }
 
 pub fn named<'a>(pools: &'a [VmPool], like: &VmPool) -> Option<&'a VmPool> {

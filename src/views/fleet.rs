@@ -4,11 +4,11 @@ use crate::api::conditions::holding;
 use crate::api::containment::Console;
 use crate::api::job::{AnalysisJob, Phase};
 use crate::api::pool::{VmPool, VmPoolStatus, VmidRange};
+use crate::model::fair_share::Shares;
 use crate::model::lints;
 use crate::model::reasons::{PoolFault, PoolState, Reason, Wait};
-use crate::model::turns::Shares;
-use crate::store::census::{Run, SlotState};
 use crate::store::history::Record;
+use crate::store::slot_states::{SlotRun, SlotState};
 use jiff::Timestamp;
 use kube::ResourceExt;
 use serde::Serialize;
@@ -28,7 +28,7 @@ pub struct Summary {
 
 /// A lease, as its job's status shows it.
 #[derive(Serialize, PartialEq)]
-pub struct Holding {
+pub struct LiveLease {
     pub pool: String,
     /// Unknown until hand-over.
     pub vmid: Option<i32>,
@@ -45,7 +45,7 @@ pub struct Holding {
     pub consoles: Vec<Console>,
 }
 
-impl Holding {
+impl LiveLease {
     pub fn holder(&self) -> String {
         format!("{}/{}", self.namespace, self.job).trim_start_matches('/').into()
     }
@@ -68,7 +68,7 @@ impl Holding {
     }
 }
 
-pub fn holdings(job: &AnalysisJob) -> Vec<Holding> {
+pub fn live_leases(job: &AnalysisJob) -> Vec<LiveLease> {
     let shown = job.status.iter().flat_map(|status| &status.stages);
     let held = job.spec.stages.iter().zip(shown).filter_map(|(stage, shown)| {
         let state = match shown.phase? {
@@ -79,7 +79,7 @@ pub fn holdings(job: &AnalysisJob) -> Vec<Holding> {
             Phase::Succeeded if stage.keep && !shown.replayed => "kept",
             _ => return None,
         };
-        Some(Holding {
+        Some(LiveLease {
             pool: stage.pool.clone(),
             vmid: shown.vmid,
             node: shown.node.clone(),
@@ -115,7 +115,7 @@ impl Summary {
     }
 
     /// For those who may not see which slot is in which state.
-    pub fn slots_by_count(&self) -> Vec<Run> {
+    pub fn slots_by_count(&self) -> Vec<SlotRun> {
         let VmPoolStatus { leased, held, warm, free, cleaning, blocked, .. } = self.status;
         let counts = [
             (SlotState::Leased, leased - held),
@@ -128,7 +128,7 @@ impl Summary {
         counts
             .into_iter()
             .filter(|(_, count)| *count > 0)
-            .map(|(state, count)| Run { state, first: None, count })
+            .map(|(state, count)| SlotRun { state, first: None, count })
             .collect()
     }
 

@@ -5,7 +5,7 @@ mod replay;
 
 use crate::api::pool::{MAX_SLOTS, VmidRange};
 use crate::model::ranges::Claim;
-use crate::store::history::Use;
+use crate::store::history::LeaseUse;
 use crate::store::pools::Pool;
 use anyhow::{Result, ensure};
 use jiff::Timestamp;
@@ -69,7 +69,7 @@ pub struct Prediction {
 }
 
 /// `demand` is in order of arrival.
-pub fn advise(name: &str, pools: &[Pool], demand: &[Use], question: &Question) -> Result<Advice> {
+pub fn advise(name: &str, pools: &[Pool], demand: &[LeaseUse], question: &Question) -> Result<Advice> {
     let pool = super::find_pool(pools, |pool| pool.name.clone(), name)?;
     let target_wait = question.target_wait_seconds.filter(|seconds| (0.0..1e9).contains(seconds)).unwrap_or(60.0);
     let extra_sizes =
@@ -120,8 +120,8 @@ fn claim_of(pool: &Pool) -> Claim {
 }
 
 /// A job finds a warm VM unless the jobs that came during the making of one have taken them all.
-fn warm_for(demand: &[Use], making: f64) -> Option<i32> {
-    let crowd = |(index, lease): (usize, &Use)| {
+fn warm_for(demand: &[LeaseUse], making: f64) -> Option<i32> {
+    let crowd = |(index, lease): (usize, &LeaseUse)| {
         index + 1 - demand.partition_point(|earlier| earlier.arrival < lease.arrival - making.max(0.0))
     };
     percentile(demand.iter().enumerate().map(|lease| crowd(lease) as f64).collect(), 95).map(|crowd| crowd as i32)

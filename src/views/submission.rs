@@ -16,9 +16,9 @@ pub const BATCH: &str = "sandpool.dev/batch";
 
 /// A job's spec or a profile's, ready to be given a sample.
 #[derive(Clone)]
-pub struct Method(pub AnalysisJobSpec);
+pub struct JobTemplate(pub AnalysisJobSpec);
 
-impl Method {
+impl JobTemplate {
     pub fn of(spec: &impl serde::Serialize) -> Result<Self> {
         let spec: AnalysisJobSpec = serde_json::from_value(json!(spec))?;
         let takes_sample = spec.stages.iter().flat_map(|stage| &stage.inputs).any(|input| input.sample);

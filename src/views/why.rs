@@ -2,8 +2,9 @@
 
 use crate::api::job::{self, AnalysisJob, Phase, Stage, StageStatus, finish_annotation};
 use crate::api::pool::VmPool;
+use crate::model::fair_share::{Shares, rank};
+use crate::model::finish;
 use crate::model::reasons::{Failure, Reason, Wait};
-use crate::model::turns::{Shares, rank};
 use kube::ResourceExt;
 use serde::Serialize;
 use std::cmp::Ordering;
@@ -59,7 +60,7 @@ pub fn explain(job: &AnalysisJob, pools: Option<&[VmPool]>, jobs: Option<&[&Anal
         namespace: job.namespace().unwrap_or_default(),
         job: job.name_any(),
         advice: advice(job, stage),
-        gaps: super::gaps::of(job),
+        gaps: super::outputs::gaps(job),
         remarks,
         output: shown.and_then(|shown| shown.output),
         phase: status.phase,
@@ -76,18 +77,19 @@ pub fn explain(job: &AnalysisJob, pools: Option<&[VmPool]>, jobs: Option<&[&Anal
 fn share(job: &AnalysisJob, pool: &VmPool) -> Option<String> {
     let (shares, namespace, uses) =
         (Shares::of(pool.spec.sharing.as_ref()?), job.namespace()?, &pool.status.as_ref()?.namespaces);
-    let (terms, leased) =
-        (shares.terms(&namespace), uses.iter().find(|used| used.name == namespace).map_or(0, |used| used.leased));
-    let rivals = uses.iter().filter(|other| {
-        other.name != namespace && other.queued > 0 && !shares.terms(&other.name).is_at_max(other.leased)
+    let (entitlement, leased) =
+        (shares.entitlement(&namespace), uses.iter().find(|used| used.name == namespace).map_or(0, |used| used.leased));
+    let overlapping_pools = uses.iter().filter(|other| {
+        other.name != namespace && other.queued > 0 && !shares.entitlement(&other.name).is_at_max(other.leased)
     });
-    let ahead = rivals.filter(|other| other.leased * terms.weight < leased * shares.terms(&other.name).weight);
+    let ahead = overlapping_pools
+        .filter(|other| other.leased * entitlement.weight < leased * shares.entitlement(&other.name).weight);
     let ahead = ahead.map(|other| other.name.clone()).reduce(|names, name| format!("{names}, {name}"));
-    let limit = terms.max.map(|max| format!(" of at most {max}")).unwrap_or_default();
+    let limit = entitlement.max.map(|max| format!(" of at most {max}")).unwrap_or_default();
     let turn = ahead.map_or("no waiting namespace has fewer per weight".into(), |names| {
         format!("with fewer per weight, these go first: {names}")
     });
-    Some(format!("namespace {namespace} has {leased}{limit} VMs, at weight {}; {turn}", terms.weight))
+    Some(format!("namespace {namespace} has {leased}{limit} VMs, at weight {}; {turn}", entitlement.weight))
 }
 
 fn remarks(job: &AnalysisJob, shown: &StageStatus) -> Vec<String> {
@@ -165,7 +167,7 @@ fn advice(job: &AnalysisJob, stage: Option<&Stage>) -> String {
             format!("Mend what the message names: the program, the template, or the pool's spec.guest. {rerun}")
         }
         (_, _, Some(failure)) => format!("{} {rerun}", after_failure(failure, pool)),
-        (Some(Phase::Running), ..) if job.annotation(&finish_annotation(stage_name)) == Some("stopped") => {
+        (Some(Phase::Running), ..) if finish::is_asked(job, stage_name, finish::STOPPED) => {
             "Wait: the stage has been stopped, and its outputs are being read.".into()
         }
         (Some(Phase::Running), ..) if stage.is_some_and(|stage| stage.worker.is_some()) => format!(

@@ -1,8 +1,8 @@
 //! A WebSocket as a stream of bytes.
 
-use axum::extract::Request;
-use axum::http::{HeaderMap, HeaderValue, StatusCode, header};
-use axum::response::{IntoResponse, Response};
+use axum::http::{HeaderMap, HeaderValue, header};
+use axum::response::Response;
+use axum::{body::Body, extract::Request};
 use futures::{SinkExt, StreamExt};
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
@@ -11,7 +11,7 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, DuplexStream
 use tokio::time::timeout;
 use tokio_tungstenite::WebSocketStream;
 use tokio_tungstenite::tungstenite::Message;
-use tokio_tungstenite::tungstenite::handshake::{client::generate_key, derive_accept_key};
+use tokio_tungstenite::tungstenite::handshake::{client::generate_key, server::create_response_with_body};
 use tokio_tungstenite::tungstenite::protocol::{Role, WebSocketConfig};
 
 /// Proxmox takes frames of at most twice this.
@@ -40,14 +40,14 @@ pub async fn client(connection: impl AsyncRead + AsyncWrite + Unpin + Send + 'st
 
 /// A client's request for a WebSocket.
 pub struct Offer {
-    accept_key: String,
+    acceptance: Response,
     upgrade: OnUpgrade,
 }
 
 impl Offer {
     pub fn of(request: &mut Request) -> Option<Self> {
-        let accept_key = derive_accept_key(request.headers().get(header::SEC_WEBSOCKET_KEY)?.as_bytes());
-        Some(Self { accept_key, upgrade: request.extensions_mut().remove()? })
+        let acceptance = create_response_with_body(request, Body::empty).ok()?;
+        Some(Self { acceptance, upgrade: request.extensions_mut().remove()? })
     }
 
     /// `serve` runs once the response has been sent.
@@ -57,8 +57,7 @@ impl Offer {
                 serve(carry(TokioIo::new(connection), Role::Server).await).await;
             }
         });
-        let headers = [(header::CONNECTION, "Upgrade"), (header::UPGRADE, "websocket")];
-        (StatusCode::SWITCHING_PROTOCOLS, headers, [(header::SEC_WEBSOCKET_ACCEPT, self.accept_key)]).into_response()
+        self.acceptance
     }
 }
 

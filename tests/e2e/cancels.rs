@@ -60,7 +60,7 @@ async fn a_cancelled_stage_keeps_its_frames_for_as_long_as_its_job_exists() {
     let (mut w, store) = World::with_bare_pool(false).await;
     let filmed = json!({"screenshots": {"everySeconds": 1}, "outputs": [output("log", "/dev/zero")]});
     w.add(job("j", [worker("work", "p").with(filmed)])).await;
-    w.until_true("SELECT count(frames) = 1 FROM sandpool.stages").await;
+    w.until_true("SELECT count(*) > 0 FROM sandpool.evidence WHERE output IS NULL").await;
 
     // Its VM does not wait for the store.
     store.take_away();

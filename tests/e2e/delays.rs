@@ -159,7 +159,7 @@ async fn a_guest_that_its_host_has_halted_is_not_blamed_for_its_silence() {
 async fn frames_that_an_outage_has_cost_are_owned_up_to() {
     let (w, store) = World::with_bare_pool(false).await;
     w.add(job("j", [worker("work", "p").with(json!({"screenshots": {"everySeconds": 1}}))])).await;
-    w.until_true("SELECT count(frames) = 1 FROM sandpool.stages").await;
+    w.until_true("SELECT count(*) > 0 FROM sandpool.evidence WHERE output IS NULL").await;
     store.take_away();
     w.proxmox.configure(|settings| settings.screen.shade = 9);
     w.until_true("SELECT count(frames_gap) = 1 FROM sandpool.stages").await;

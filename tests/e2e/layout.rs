@@ -7,8 +7,8 @@ use std::path::Path;
 const LEVELS: [&[&str]; 6] = [
     &["api", "sync"],
     &["model", "wire"],
-    &["store", "proxmox", "objects", "kubernetes"],
-    &["fleet", "guest", "views", "runtime", "library", "namespaces"],
+    &["store", "proxmox", "bucket", "kubernetes"],
+    &["fleet", "guest", "views", "runtime", "file_store", "namespaces"],
     &["controller", "http"],
     &["cli", "ui", "server", "fuzz"],
 ];

@@ -54,7 +54,9 @@ async fn replay(w: &World, finished: &Value) -> Value {
     w.add(job(&format!("{name}-again"), []).with(finished["spec"].clone())).await;
     let stages = w.succeeded(&format!("{name}-again")).await["stages"].take();
     assert!(stages.as_array().unwrap().iter().all(|stage| stage["replayed"] == true), "{stages}");
-    assert_eq!(stages[0]["output"], finished["status"]["stages"][0]["output"]);
+    for field in ["output", "files", "missingFiles"] {
+        assert_eq!(stages[0][field], finished["status"]["stages"][0][field]);
+    }
     stages
 }
 
@@ -134,6 +136,14 @@ async fn format_2_migrates_and_loses_no_lease_history_replay_or_file() {
     let history: Vec<Value> =
         serde_json::from_str(&w.prints(&["history", "-n", "default", "-o", "json"], 0, &[]).await).unwrap();
     assert_eq!(history.len() as i64, ended + 7, "six leases were live, and one job was queued");
+
+    let evidence = "SELECT job, count(*) FILTER (WHERE output IS NULL) > 0, array_agg(output ORDER BY e.id) FILTER (WHERE output IS NOT NULL)
+        FROM sandpool.evidence e JOIN sandpool.stages s ON s.id = stage_id WHERE job LIKE 'with-files%' GROUP BY job ORDER BY job";
+    let listed = saved(&world, "with-files")["status"]["stages"][0].clone();
+    let names =
+        |list: &str| Vec::from_iter(listed[list].as_array().into_iter().flatten().map(|file| file["name"].clone()));
+    let outputs = [names("files"), names("missingFiles")].concat();
+    assert_eq!(w.rows(evidence).await, json!([["with-files", true, outputs], ["with-files-again", true, outputs]]));
 
     // No namespace had this name at the upgrade.
     w.add_namespace("gone").await;

@@ -100,7 +100,7 @@ async fn only_changed_frames_are_kept_and_always_the_last() {
     w.add(job("j", [watched(worker("work", "p"))])).await;
     for shade in [0, 1] {
         w.proxmox.configure(|settings| settings.screen.shade = shade);
-        w.until_true(&format!("SELECT jsonb_array_length(frames) = {shade} + 1 FROM sandpool.stages")).await;
+        w.until_true(&format!("SELECT count(*) = {shade} + 1 FROM sandpool.evidence WHERE output IS NULL")).await;
         w.resyncs().await;
         w.controller.restart();
     }

@@ -3,10 +3,10 @@
 use crate::api::pool::{ABANDON, FINALIZER, ReadyWhen, VmPool, VmidRange};
 use crate::api::sharing::NodeState;
 use crate::fleet::survey::{Fault, Survey};
+use crate::model::fair_share::Shares;
 use crate::model::identity;
 use crate::model::reasons::PoolFault;
-use crate::model::turns::Shares;
-use crate::model::workplace::Workplace;
+use crate::model::work_folder::WorkFolder;
 use crate::store::pools::{Counts, Pool, Recipe};
 use kube::ResourceExt;
 use kube::api::ObjectMeta;
@@ -71,7 +71,7 @@ fn record(uid: Uuid, pool: &VmPool, survey: &Survey, namespaces: Option<Vec<Stri
             wait_for_address: spec.readiness.until == ReadyWhen::Address,
             ready_timeout_seconds: spec.readiness.timeout_seconds,
             sources: survey.sources.clone(),
-            workplace: spec.guest.as_ref().and_then(Workplace::of),
+            work_folder: spec.guest.as_ref().and_then(WorkFolder::of),
             disc_storage: spec.disc_storage().cloned(),
             isolation: spec.isolation.clone(),
             holds: spec.holds,
@@ -147,7 +147,7 @@ pub fn steps(
 /// Whether the reason for which a job waits may have changed.
 pub fn concerns_waiting_jobs(old: &Pool, new: &Pool) -> bool {
     let offer =
-        |pool: &Pool| (pool.namespaces.clone(), pool.recipe.workplace.is_some(), pool.recipe.disc_storage.is_some());
+        |pool: &Pool| (pool.namespaces.clone(), pool.recipe.work_folder.is_some(), pool.recipe.disc_storage.is_some());
     let state = |pool: &Pool| (pool.paused, pool.deleting, pool.not_ready, pool.trouble);
     state(old) != state(new) || offer(old) != offer(new)
 }

@@ -9,7 +9,7 @@ use crate::kubernetes::{call, lacks_right, uid};
 use crate::model::identity::storable;
 use crate::model::reasons::Notice;
 use crate::store::pools::Pool;
-use crate::store::reaping::{Holder, Silent};
+use crate::store::reaping::{Holder, SilentLease};
 use anyhow::Result;
 use kube::api::{ObjectMeta, Patch};
 use kube::{Resource, ResourceExt};
@@ -26,7 +26,7 @@ enum Verdict<'a> {
 }
 
 /// `job` has been read live, since a heartbeat may not have reached the cache or the job reconciler yet.
-fn verdict<'a>(lease: &Silent, holder: &Holder, job: Option<&'a ObjectMeta>, writable: bool) -> Verdict<'a> {
+fn verdict<'a>(lease: &SilentLease, holder: &Holder, job: Option<&'a ObjectMeta>, writable: bool) -> Verdict<'a> {
     let annotation = |key: &str| job?.annotations.as_ref()?.get(key);
     match annotation(HEARTBEAT) {
         _ if job.is_none() || annotation(&finish_annotation(&holder.name)).is_some() => Verdict::Finished,
@@ -39,13 +39,13 @@ fn verdict<'a>(lease: &Silent, holder: &Holder, job: Option<&'a ObjectMeta>, wri
 
 impl Reconciler {
     pub(super) async fn reap(&self, pool: &Pool) -> Result<()> {
-        for lease in self.store.silent_leases(pool).await? {
+        for lease in self.ctx.store.silent_leases(pool).await? {
             let is_stale = match &lease.holder {
                 None => Ok(lease.overdue),
                 Some(holder) => self.is_stale(pool, &lease, holder).await,
             };
             match is_stale {
-                Ok(true) if self.store.orphan(pool, &lease).await? => {
+                Ok(true) if self.ctx.store.orphan(pool, &lease).await? => {
                     tracing::info!(vmid = lease.vmid, "reaped a stale lease")
                 }
                 Ok(_) => {}
@@ -58,14 +58,14 @@ impl Reconciler {
         Ok(())
     }
 
-    async fn is_stale(&self, pool: &Pool, lease: &Silent, holder: &Holder) -> Result<bool> {
+    async fn is_stale(&self, pool: &Pool, lease: &SilentLease, holder: &Holder) -> Result<bool> {
         let note = format!("for {} window since {}", if lease.overdue { "its whole" } else { "half its" }, lease.since);
-        let cached = self.objects.jobs.get(holder.job_uid);
+        let cached = self.ctx.objects.jobs.get(holder.job_uid);
         if !lease.overdue && cached.is_some_and(|job| job.annotations().get(SILENT) == Some(&note)) {
             return Ok(false);
         }
-        self.reporter.may_write()?;
-        let api = self.reporter.job_api(&holder.namespace);
+        self.ctx.reporter.may_write()?;
+        let api = self.ctx.reporter.job_api(&holder.namespace);
         let patch = Patch::Merge(json!({"metadata": {"uid": holder.job_uid, "annotations": {SILENT: note}}}));
         let (job, refusal) = match call(api.patch_metadata(&holder.job, &Default::default(), &patch)).await {
             Ok(job) => (Some(job), None),
@@ -78,16 +78,16 @@ impl Reconciler {
         match verdict(lease, holder, job.as_ref().map(Resource::meta), refusal.is_none()) {
             Verdict::Stale => return Ok(true),
             Verdict::NotYet => {}
-            Verdict::Finished => self.wakeups.jobs.wake(holder.job_uid),
-            Verdict::Heard(value) => self.store.heartbeat(holder.id, Some(value)).await?,
+            Verdict::Finished => self.ctx.wakeups.jobs.wake(holder.job_uid),
+            Verdict::Heard(value) => self.ctx.store.heartbeat(holder.id, Some(value)).await?,
             Verdict::Excused => {
-                self.store.heartbeat(holder.id, None).await?;
+                self.ctx.store.heartbeat(holder.id, None).await?;
                 let why = refusal.map(|error| error.to_string()).unwrap_or_default();
                 let note = format!(
                     "job {} cannot be written, so its silent lease on vmid {} stays: {why}",
                     holder.job, lease.vmid
                 );
-                self.reporter.warn_of_pool(pool, Notice::WritesRefused, &note);
+                self.ctx.reporter.warn_of_pool(pool, Notice::WritesRefused, &note);
             }
         }
         Ok(false)
@@ -110,7 +110,10 @@ mod tests {
             (json!({"finish.sandpool.dev/work": "failed"}), true, true, Verdict::Finished),
         ] {
             let job = serde_json::from_value(json!({"annotations": annotations})).unwrap();
-            assert_eq!(verdict(&Silent { overdue, ..Silent::default() }, &holder, Some(&job), writable), expected);
+            assert_eq!(
+                verdict(&SilentLease { overdue, ..SilentLease::default() }, &holder, Some(&job), writable),
+                expected
+            );
         }
     }
 }

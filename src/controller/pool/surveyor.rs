@@ -2,36 +2,28 @@
 //! It has a queue of its own, so that a slow Proxmox delays no reaping.
 
 use crate::api::pool::{VmPoolSpec, VmidRange};
-use crate::fleet::Fleet;
+use crate::controller::context::Context;
 use crate::fleet::connections::{Connection, Unusable};
-use crate::fleet::ownership::{Found, inspect};
 use crate::fleet::survey::{self, Fault, Inputs, Survey};
 use crate::kubernetes::lacks_right;
 use crate::model::reasons::{Notice, Obstacle, PoolFault};
 use crate::proxmox::Client;
 use crate::proxmox::cluster::Inventory;
-use crate::runtime::objects::Objects;
+use crate::proxmox::ownership::Found;
 use crate::runtime::queue::{Lane, Next};
-use crate::runtime::reporter::Reporter;
-use crate::runtime::wakeups::Wakeups;
 use crate::store::files::Disc;
+use crate::store::pools::Pool;
 use crate::store::slots::{InUse, VmState};
-use crate::store::{Leader, pools::Pool};
 use crate::sync::lock;
 use anyhow::Result;
 use kube::ResourceExt;
 use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 use uuid::Uuid;
 
 pub struct Surveyor {
-    pub store: Leader,
-    pub fleet: Arc<Fleet>,
-    pub objects: Arc<Objects>,
-    pub wakeups: Arc<Wakeups>,
-    pub reporter: Reporter,
-    pub resync: Duration,
+    pub ctx: Arc<Context>,
     pub results: Mutex<HashMap<Uuid, (Inputs, Survey)>>,
 }
 
@@ -40,7 +32,7 @@ impl Surveyor {
     pub(super) fn result(&self, uid: Uuid, spec: &VmPoolSpec) -> Option<Survey> {
         let known = lock(&self.results).get(&uid).filter(|(inputs, _)| *inputs == Inputs::of(spec)).cloned();
         if known.is_none() {
-            self.wakeups.surveys.wake_if_idle(Lane::Urgent, uid);
+            self.ctx.wakeups.surveys.wake_if_idle(Lane::Urgent, uid);
         }
         known.map(|(_, survey)| survey)
     }
@@ -50,15 +42,15 @@ impl Surveyor {
     }
 
     pub async fn survey(self: Arc<Self>, uid: Uuid) -> Result<Next> {
-        let Some(object) = self.objects.pools.get(uid) else { return Ok(Next::Idle) };
+        let Some(object) = self.ctx.objects.pools.get(uid) else { return Ok(Next::Idle) };
         let Ok(pool) = &object.0 else { return Ok(Next::Idle) };
         tracing::Span::current().record("pool", pool.name_any());
         let inputs = Inputs::of(&pool.spec);
         // A spec that has just changed may rest on a change in Proxmox that is just as new.
         let is_routine = lock(&self.results).get(&uid).is_some_and(|(known, _)| *known == inputs);
         let now = Instant::now();
-        let since = now.checked_sub(self.resync / 2).filter(|_| is_routine).unwrap_or(now);
-        let (survey, seen) = match self.fleet.connections.get_since(&inputs.secret, since).await {
+        let since = now.checked_sub(self.ctx.timers.resync / 2).filter(|_| is_routine).unwrap_or(now);
+        let (survey, seen) = match self.ctx.fleet.connections.get_since(&inputs.secret, since).await {
             Err(Unusable::Unread(error)) if lacks_right(&error) => {
                 let message = format!("the controller may not read the Secret ({error}); grant its account that");
                 (Fault::new(PoolFault::SecretInvalid, message).into(), None)
@@ -77,26 +69,27 @@ impl Surveyor {
         };
         let surveyed = (inputs, survey);
         if lock(&self.results).insert(uid, surveyed.clone()).as_ref() != Some(&surveyed) {
-            self.wakeups.pools.wake(uid);
+            self.ctx.wakeups.pools.wake(uid);
         }
         if let Some((connection, inventory)) = seen {
             connection.saw(inventory.clone());
-            if let Some(stored) = self.store.pool(uid).await? {
+            if let Some(stored) = self.ctx.store.pool(uid).await? {
                 self.sweep(&stored, &connection, &inventory).await?;
                 self.adopt_discs(&stored, &connection.client.sharing_since(since)).await?;
             }
         }
-        let inputs_now = self.objects.pools.get(uid).and_then(|object| Some(Inputs::of(&object.0.as_ref().ok()?.spec)));
+        let inputs_now =
+            self.ctx.objects.pools.get(uid).and_then(|object| Some(Inputs::of(&object.0.as_ref().ok()?.spec)));
         Ok(if inputs_now.is_some_and(|now| now != surveyed.0) { Next::Again } else { Next::Idle })
     }
 
     async fn sweep(&self, pool: &Pool, connection: &Connection, inventory: &Inventory) -> Result<()> {
-        let in_use = self.store.slots_in_use(pool.uid).await?;
+        let in_use = self.ctx.store.slots_in_use(pool.uid).await?;
         let first = lock(&connection.swept).insert(pool.uid);
-        suspects(pool.range(), &in_use, inventory, first).into_iter().for_each(|vmid| self.wakeups.suspect(vmid));
+        suspects(pool.range(), &in_use, inventory, first).into_iter().for_each(|vmid| self.ctx.wakeups.suspect(vmid));
         // The inventory does not show what a VM is connected to.
         let running = in_use.iter().filter(|slot| matches!(slot.vm_state, VmState::Starting | VmState::Ready));
-        running.for_each(|slot| self.wakeups.suspect(slot.vmid));
+        running.for_each(|slot| self.ctx.wakeups.suspect(slot.vmid));
         self.adopt_strays(pool, connection, inventory).await
     }
 
@@ -106,8 +99,8 @@ impl Surveyor {
         for node in pool.recipe.sources.iter().map(|source| &source.node) {
             // An upload finds out what is wrong with the storage, and has the pool say so.
             let names = client.images(node, storage).await.unwrap_or_default();
-            for id in names.iter().filter_map(|name| self.fleet.disc_id(name)) {
-                self.store.adopt_disc(&Disc { id, node: node.clone(), storage: storage.clone() }, pool).await?;
+            for id in names.iter().filter_map(|name| self.ctx.fleet.disc_id(name)) {
+                self.ctx.store.adopt_disc(&Disc { id, node: node.clone(), storage: storage.clone() }, pool).await?;
             }
         }
         Ok(())
@@ -122,12 +115,16 @@ impl Surveyor {
             strangers.retain(named_like_ours);
             inventory.guests.keys().copied().filter(|vmid| named_like_ours(vmid) && !strangers.contains(vmid)).collect()
         };
-        for vmid in self.store.without_row(&candidates).await? {
-            match inspect(&connection.client, self.fleet.installation, vmid, &inventory.guests[&vmid].node).await {
-                Ok(Found::Ours(own))
-                    if self.store.adopt_stray(pool.uid, vmid, &own.vm.node, own.marker.token).await? =>
+        for vmid in self.ctx.store.without_row(&candidates).await? {
+            match connection
+                .client
+                .inspect(self.ctx.fleet.installation, vmid, None, &inventory.guests[&vmid].node)
+                .await
+            {
+                Ok(Found::Leaked { token, node })
+                    if self.ctx.store.adopt_stray(pool.uid, vmid, &node, token).await? =>
                 {
-                    self.reporter.warn_of_pool(
+                    self.ctx.reporter.warn_of_pool(
                         pool,
                         Notice::LeakedVm,
                         &format!("VM {vmid} has our marker but is in no pool; destroying it"),

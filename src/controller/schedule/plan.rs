@@ -4,9 +4,9 @@
 
 use crate::controller::limits::{Limit, Shortage};
 use crate::fleet::capacity::{Figures, place};
-use crate::model::turns::{next_in_turn, rank};
+use crate::model::fair_share::{next_to_serve, rank};
 use crate::store::pools::Source;
-use crate::store::schedule::{DEPTH, Head, Line, Placed, Queues, SHARED_DEPTH};
+use crate::store::schedule::{DEPTH, Placed, PoolQueue, QueuedStage, Queues, SHARED_DEPTH};
 use std::time::Duration;
 
 /// Nothing announces that a node has more memory or storage free.
@@ -19,12 +19,12 @@ pub struct Supply {
     pub figures: Option<Figures>,
     /// How long each of the pool's sources is to be left alone.
     pub rests: Vec<Duration>,
-    pub shunned: Vec<String>,
+    pub avoided: Vec<String>,
 }
 
 #[derive(Debug, PartialEq)]
 pub struct Grant<'a> {
-    pub line: usize,
+    pub queue: usize,
     /// None for a warm VM.
     pub stage: Option<i64>,
     /// None for a stage that takes a spare VM.
@@ -43,10 +43,10 @@ pub struct Plan<'a> {
 
 /// What is left of a pool as the plan grows.
 struct Stock<'a, 'b> {
-    line: &'a Line,
+    queue: &'a PoolQueue,
     supply: &'b Supply,
     /// The stages that have not been served yet, last first.
-    front: Vec<Head>,
+    front: Vec<QueuedStage>,
     spares: usize,
     empty: usize,
     permits: usize,
@@ -54,51 +54,52 @@ struct Stock<'a, 'b> {
 }
 
 /// The front of a pool's queue, in the order in which it is to be served.
-fn front(line: &Line) -> Vec<Head> {
-    let Some((shares, tenants)) = line.pool.recipe.shares.as_ref().zip(line.tenants.as_ref()) else {
-        return line.heads.clone();
+fn front(queue: &PoolQueue) -> Vec<QueuedStage> {
+    let Some((shares, tenants)) = queue.pool.recipe.shares.as_ref().zip(queue.tenants.as_ref()) else {
+        return queue.front.clone();
     };
     let mut waiting = Vec::from_iter(
-        tenants.next.iter().map(|tenant| (shares.terms(&tenant.namespace), tenant.standing, &tenant.heads[..])),
+        tenants.next.iter().map(|tenant| (shares.entitlement(&tenant.namespace), tenant.standing, &tenant.front[..])),
     );
     let next = |turn: usize| {
-        let index =
-            next_in_turn(waiting.iter().map(|(terms, standing, heads)| heads.first().map(|_| (*terms, *standing))))?;
-        let (_, standing, heads) = &mut waiting[index];
+        let index = next_to_serve(
+            waiting.iter().map(|(entitlement, standing, front)| front.first().map(|_| (*entitlement, *standing))),
+        )?;
+        let (_, standing, front) = &mut waiting[index];
         *standing = standing.served(i64::MAX - (SHARED_DEPTH - turn) as i64);
-        heads.split_off_first().copied()
+        front.split_off_first().copied()
     };
     (0..SHARED_DEPTH).map_while(next).collect()
 }
 
 pub fn plan<'a>(queues: &'a Queues, supplies: &[Supply]) -> Plan<'a> {
-    let mut stocks: Vec<Stock> = queues.lines.iter().zip(supplies).map(Stock::new).collect();
+    let mut stocks: Vec<Stock> = queues.pools.iter().zip(supplies).map(Stock::new).collect();
     let mut placed = queues.placed.clone();
     let mut grants = serve_jobs(&mut stocks, &mut placed);
-    let may_be_longer = |line: &Line| {
-        line.heads.len() == DEPTH || line.tenants.as_ref().is_some_and(|tenants| !tenants.next.is_empty())
+    let may_be_longer = |queue: &PoolQueue| {
+        queue.front.len() == DEPTH || queue.tenants.as_ref().is_some_and(|tenants| !tenants.next.is_empty())
     };
-    let queue_goes_on = |stock: &Stock| may_be_longer(stock.line) && stock.shortage.for_jobs.is_none();
+    let queue_goes_on = |stock: &Stock| may_be_longer(stock.queue) && stock.shortage.for_jobs.is_none();
     let mut more = stocks.iter().any(queue_goes_on);
     if !more {
         grants.extend(refill(&mut stocks, &mut placed));
     }
-    more |= stocks.iter().any(|stock| stock.line.empty == DEPTH && stock.empty == 0);
+    more |= stocks.iter().any(|stock| stock.queue.empty == DEPTH && stock.empty == 0);
     let look_again = stocks.iter().filter_map(Stock::look_again).min();
     Plan { grants, shortages: stocks.iter().map(|stock| stock.shortage).collect(), more, look_again }
 }
 
 fn serve_jobs<'a>(stocks: &mut [Stock<'a, '_>], placed: &mut Vec<Placed>) -> Vec<Grant<'a>> {
     let (mut grants, mut promised) = (Vec::new(), Vec::new());
-    while let Some((line, head)) = take_first(stocks) {
-        let stock = &mut stocks[line];
+    while let Some((queue, head)) = take_first(stocks) {
+        let stock = &mut stocks[queue];
         if stock.spares > 0 {
             stock.spares -= 1;
-            grants.push(Grant { line, stage: Some(head.id), clone: None });
+            grants.push(Grant { queue, stage: Some(head.id), clone: None });
             continue;
         }
         match stock.take_clone(placed, true, &promised) {
-            Ok(source) => grants.push(Grant { line, stage: Some(head.id), clone: Some(source) }),
+            Ok(source) => grants.push(Grant { queue, stage: Some(head.id), clone: Some(source) }),
             Err(_) if stock.shortage.for_jobs.is_some() => {}
             Err(limit) => {
                 stock.shortage.for_jobs = Some(limit);
@@ -109,21 +110,21 @@ fn serve_jobs<'a>(stocks: &mut [Stock<'a, '_>], placed: &mut Vec<Placed>) -> Vec
     grants
 }
 
-fn take_first(stocks: &mut [Stock]) -> Option<(usize, Head)> {
-    let fronts = stocks.iter().enumerate().filter_map(|(line, stock)| Some((line, stock.front.last()?)));
-    let (line, _) = fronts.min_by_key(|(_, head)| rank(head.priority, (head.created_at, head.arrival)))?;
-    Some((line, stocks[line].front.pop()?))
+fn take_first(stocks: &mut [Stock]) -> Option<(usize, QueuedStage)> {
+    let fronts = stocks.iter().enumerate().filter_map(|(queue, stock)| Some((queue, stock.front.last()?)));
+    let (queue, _) = fronts.min_by_key(|(_, head)| rank(head.priority, (head.created_at, head.arrival)))?;
+    Some((queue, stocks[queue].front.pop()?))
 }
 
 fn refill<'a>(stocks: &mut [Stock<'a, '_>], placed: &mut Vec<Placed>) -> Vec<Grant<'a>> {
     let promised: Vec<&str> = stocks.iter().flat_map(|stock| stock.nodes_worth_waiting_for(placed)).collect();
     let mut grants = Vec::new();
-    for (line, stock) in stocks.iter_mut().enumerate() {
-        while stock.shortage == Shortage::default() && stock.spares < stock.line.pool.recipe.warm {
+    for (queue, stock) in stocks.iter_mut().enumerate() {
+        while stock.shortage == Shortage::default() && stock.spares < stock.queue.pool.recipe.warm {
             match stock.take_clone(placed, false, &promised) {
                 Ok(source) => {
                     stock.spares += 1;
-                    grants.push(Grant { line, stage: None, clone: Some(source) });
+                    grants.push(Grant { queue, stage: None, clone: Some(source) });
                 }
                 Err(limit) => stock.shortage.for_spares = Some(limit),
             }
@@ -133,12 +134,12 @@ fn refill<'a>(stocks: &mut [Stock<'a, '_>], placed: &mut Vec<Placed>) -> Vec<Gra
 }
 
 impl<'a, 'b> Stock<'a, 'b> {
-    fn new((line, supply): (&'a Line, &'b Supply)) -> Self {
-        let (spares, empty, permits) = (line.spares, line.empty, supply.permits);
+    fn new((queue, supply): (&'a PoolQueue, &'b Supply)) -> Self {
+        let (spares, empty, permits) = (queue.spares, queue.empty, supply.permits);
         Self {
-            line,
+            queue,
             supply,
-            front: front(line).into_iter().rev().collect(),
+            front: front(queue).into_iter().rev().collect(),
             spares,
             empty,
             permits,
@@ -147,12 +148,12 @@ impl<'a, 'b> Stock<'a, 'b> {
     }
 
     fn rested_sources(&self) -> Vec<&'a Source> {
-        let sources = self.line.pool.recipe.sources.iter().zip(&self.supply.rests);
+        let sources = self.queue.pool.recipe.sources.iter().zip(&self.supply.rests);
         sources.filter(|(_, rest)| rest.is_zero()).map(|(source, _)| source).collect()
     }
 
     fn with_storage(&self, mut sources: Vec<&'a Source>, figures: &Figures) -> Vec<&'a Source> {
-        sources.retain(|source| !figures.is_low_on_storage(source, self.line.pool.recipe.spare_storage_percent));
+        sources.retain(|source| !figures.is_low_on_storage(source, self.queue.pool.recipe.spare_storage_percent));
         sources
     }
 
@@ -168,8 +169,8 @@ impl<'a, 'b> Stock<'a, 'b> {
             return Err(Limit::Storage);
         }
         let open = sources.into_iter().filter(|source| !promised.contains(&&*source.node));
-        let is_shunned = |node: &str| self.supply.shunned.iter().any(|shunned| shunned == node);
-        let source = place(open, figures, placed, is_shunned).ok_or(Limit::Room)?;
+        let is_avoided = |node: &str| self.supply.avoided.iter().any(|avoided| avoided == node);
+        let source = place(open, figures, placed, is_avoided).ok_or(Limit::Room)?;
         // The first job that lacks only a permit keeps its room.
         if self.permits > 0 || (used && self.shortage.for_jobs.is_none()) {
             placed.push(Placed { node: source.node.clone(), memory: source.memory, used, ..Placed::default() });

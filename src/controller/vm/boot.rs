@@ -2,11 +2,11 @@
 
 use super::Driver;
 use super::plan::{self, Probe};
-use crate::fleet::health::Step;
-use crate::fleet::ownership::Own;
+use crate::fleet::health::Activity;
+use crate::proxmox::ownership::OwnedVm;
 use crate::proxmox::{self, Cause, Client};
 use crate::runtime::queue::Next;
-use crate::runtime::wakeups::Cue;
+use crate::runtime::wakeups::SchedulerEvent;
 use crate::store::slots::{Ready, Slot};
 use anyhow::Result;
 use std::ops::ControlFlow::{self, Break, Continue};
@@ -14,7 +14,7 @@ use std::time::Duration;
 
 impl Driver {
     pub(super) async fn boot(&self, slot: &Slot, suspect: bool) -> Result<Next> {
-        let delay = plan::start_delay(slot, self.timers);
+        let delay = plan::start_delay(slot, self.ctx.timers);
         if slot.vm_started_at.is_none() && !delay.is_zero() {
             // A slot that was read before its clone does not know how much time has passed.
             return Ok(if slot.cloned.is_some() { Next::Again } else { Next::After(delay) });
@@ -29,7 +29,7 @@ impl Driver {
             match self.breach(client, slot, &own).await {
                 Ok(None) => {}
                 Ok(Some(why)) => return self.discard(slot, &why).await,
-                Err(error) => return self.held_up(slot, Step::Start, error).await,
+                Err(error) => return self.delayed(slot, Activity::Start, error).await,
             }
         }
         match (slot.vm_started_at, plan::needs_agent(slot)) {
@@ -39,7 +39,7 @@ impl Driver {
         }
     }
 
-    async fn unused_vm(&self, client: &Client, slot: &Slot) -> Result<ControlFlow<Next, Own>> {
+    async fn unused_vm(&self, client: &Client, slot: &Slot) -> Result<ControlFlow<Next, OwnedVm>> {
         Ok(match self.inspect(client, slot).await.map(|found| plan::unused(slot, found)) {
             Ok(Ok(own)) => Continue(own),
             Ok(Err(why)) => Break(self.discard(slot, &why).await?),
@@ -47,19 +47,19 @@ impl Driver {
         })
     }
 
-    async fn start(&self, client: &Client, slot: &Slot, own: &Own) -> Result<Next> {
+    async fn start(&self, client: &Client, slot: &Slot, own: &OwnedVm) -> Result<Next> {
         if let Err(error) = power_on(client, slot, own).await {
             let Some(why) = plan::start_failed(slot, &error) else {
-                return self.held_up(slot, Step::Start, error).await;
+                return self.delayed(slot, Activity::Start, error).await;
             };
-            if !why.spends {
-                self.note_failure(slot, Step::Start, &error);
+            if !why.costs_a_try {
+                self.note_failure(slot, Activity::Start, &error);
             }
             return self.discard(slot, &why).await;
         }
-        self.fleet.health.worked(slot.pool.uid, Step::Start, &slot.node);
+        self.ctx.fleet.health.worked(slot.pool.uid, Activity::Start, &slot.node);
         if plan::needs_agent(slot) {
-            self.store.mark_started(slot, &own.vm.node).await?;
+            self.ctx.store.mark_started(slot, &own.vm.node).await?;
             return Ok(Next::Again);
         }
         // Starting can rewrite the config, and hand-over compares digests.
@@ -70,47 +70,50 @@ impl Driver {
     }
 
     /// Asks the agent once.
-    async fn probe(&self, client: &Client, slot: &Slot, own: Own) -> Result<Next> {
+    async fn probe(&self, client: &Client, slot: &Slot, own: OwnedVm) -> Result<Next> {
         let turn = tokio::select! {
-            turn = self.fleet.budget.probe(&own.vm.node) => turn,
-            () = self.wakeups.vms.woken(slot.vmid) => return Ok(Next::Again),
+            turn = self.ctx.fleet.budget.probe(&own.vm.node) => turn,
+            () = self.ctx.wakeups.vms.woken(slot.vmid) => return Ok(Next::Again),
         };
         let answer = match slot.pool.recipe.wait_for_address {
-            true => client.addresses(&own.vm, &own.config.cards()).await,
-            false => client.ping(&own.vm).await.map(|()| Vec::new()),
+            true => client.addresses(&own, &own.config.cards()).await,
+            false => client.ping(&own).await.map(|()| Vec::new()),
         };
         drop(turn);
         match plan::probed(slot, answer) {
             Probe::Ready(addresses) => {
-                self.fleet.health.worked(slot.pool.uid, Step::Probe, &slot.node);
+                self.ctx.fleet.health.worked(slot.pool.uid, Activity::Probe, &slot.node);
                 self.ready(slot, own, addresses).await
             }
             Probe::NotYet(pause) => Ok(Next::After(pause)),
             Probe::Discard(why) => self.discard(slot, &why).await,
-            Probe::HeldUp(error) => self.held_up(slot, Step::Probe, error).await,
+            Probe::Delayed(error) => self.delayed(slot, Activity::Probe, error).await,
         }
     }
 
-    async fn ready(&self, slot: &Slot, own: Own, addresses: Vec<(String, String)>) -> Result<Next> {
-        let ready = Ready { at: slot.now, digest: own.config.digest, agent: plan::needs_agent(slot), addresses };
-        let readied = self.store.mark_ready(slot, &own.vm.node, &ready).await?;
-        if self.fleet.health.mended(slot.pool.uid) {
-            self.wakeups.cue(Cue::Anything);
+    async fn ready(&self, slot: &Slot, own: OwnedVm, addresses: Vec<(String, String)>) -> Result<Next> {
+        let ready =
+            Ready { at: slot.now, digest: own.config.digest.clone(), agent: plan::needs_agent(slot), addresses };
+        let marked = self.ctx.store.mark_ready(slot, &own.vm.node, &ready).await?;
+        if self.ctx.fleet.health.recovered(slot.pool.uid) {
+            self.ctx.wakeups.wake_scheduler(SchedulerEvent::Anything);
         }
-        if slot.vm_ready.is_none() && readied.seconds > 0.0 {
-            self.fleet.forecasts.vm_made(slot.pool.uid, readied.seconds);
-            self.metrics.provisioned(&slot.pool.name, Duration::try_from_secs_f64(readied.seconds).unwrap_or_default());
+        if slot.vm_ready.is_none() && marked.seconds > 0.0 {
+            self.ctx.fleet.forecasts.vm_made(slot.pool.uid, marked.seconds);
+            self.ctx
+                .metrics
+                .provisioned(&slot.pool.name, Duration::try_from_secs_f64(marked.seconds).unwrap_or_default());
         }
-        Ok(if readied.settled { Next::Idle } else { Next::Again })
+        Ok(if marked.settled { Next::Idle } else { Next::Again })
     }
 }
 
-async fn power_on(client: &Client, slot: &Slot, own: &Own) -> proxmox::Result<()> {
+async fn power_on(client: &Client, slot: &Slot, own: &OwnedVm) -> proxmox::Result<()> {
     let changes = plan::before_start(slot, &own.config);
     if !changes.is_empty() {
-        client.configure(&own.vm, &own.config, &changes).await?;
+        client.configure(own, &changes).await?;
     }
-    match async { client.finish(&client.start(&own.vm).await?).await }.await {
+    match async { client.finish(&client.start(own).await?).await }.await {
         Err(error) if error.is(Cause::AlreadyRunning) => Ok(()),
         started => started,
     }

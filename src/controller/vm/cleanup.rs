@@ -2,9 +2,10 @@
 
 use super::Driver;
 use super::plan::{self, Cleanup};
-use crate::fleet::ownership::{Own, stuck_lock, stuck_stub};
+use crate::fleet::occupants::{stuck_lock, stuck_stub};
 use crate::model::reasons::{Notice, Obstacle};
-use crate::proxmox::{self, Cause, Client, Fate};
+use crate::proxmox::ownership::OwnedVm;
+use crate::proxmox::{self, Cause, Client, Delivery};
 use crate::runtime::queue::Next;
 use crate::store::pools::Source;
 use crate::store::slots::Slot;
@@ -39,8 +40,8 @@ impl Driver {
                 None => (Obstacle::CleanupFailing, failing()),
             };
             if slot.problem != Some(obstacle) {
-                self.store.note_obstacle(slot, obstacle, &message).await?;
-                self.reporter.warn_of_pool(&slot.pool, obstacle, &message);
+                self.ctx.store.note_obstacle(slot, obstacle, &message).await?;
+                self.ctx.reporter.warn_of_pool(&slot.pool, obstacle, &message);
             }
         }
         next
@@ -59,52 +60,52 @@ impl Driver {
             Cleanup::Locked(lock) => return Err(StuckLock(stuck_lock(slot.vmid, &lock)).into()),
             Cleanup::Stub(lock) => return Err(StuckLock(stuck_stub(slot.vmid, &lock)).into()),
             Cleanup::Pause(own) => {
-                client.ensure_paused(&own.vm).await?;
+                client.ensure_paused(&own).await?;
                 return Err(StuckLock(under_backup(slot.vmid)).into());
             }
             Cleanup::Discard(why) => return self.discard(slot, &why).await,
             Cleanup::TryClone(source) => return self.try_clone(client, slot, source).await,
-            Cleanup::CloseClone => self.store.close_clone(slot, false).await?,
-            Cleanup::EndTrial => self.store.end_trial(slot).await?,
+            Cleanup::CloseClone => self.ctx.store.close_clone(slot, false).await?,
+            Cleanup::EndTrial => self.ctx.store.end_trial(slot).await?,
         }
         Ok(Next::Again)
     }
 
     async fn assess<'a>(&self, client: &Client, slot: &'a Slot) -> proxmox::Result<Cleanup<'a>> {
-        Ok(plan::cleanup(slot, self.inspect(client, slot).await?, self.timers))
+        Ok(plan::cleanup(slot, self.inspect(client, slot).await?, self.ctx.timers))
     }
 
     async fn outlast_clone(&self, client: &Client, slot: &Slot, task: &str) -> Result<Next> {
         // The task's node may never come back.
-        let is_hopeless = |fate| matches!(fate, Fate::Refused(_)) && !plan::settling(slot, self.timers);
+        let is_hopeless = |delivery| matches!(delivery, Delivery::Refused(_)) && !plan::settling(slot, self.ctx.timers);
         match client.finish(task).await {
-            Err(error) if error.is(Cause::TaskUnknown) || is_hopeless(error.fate) => {
-                self.store.track_clone(slot, None).await?
+            Err(error) if error.is(Cause::TaskUnknown) || is_hopeless(error.delivery) => {
+                self.ctx.store.track_clone(slot, None).await?
             }
-            Err(error) if error.fate != Fate::TaskFailed => return Err(error.into()),
-            _ => self.store.close_clone(slot, false).await?,
+            Err(error) if error.delivery != Delivery::TaskFailed => return Err(error.into()),
+            _ => self.ctx.store.close_clone(slot, false).await?,
         }
         Ok(Next::Again)
     }
 
-    async fn destroy(&self, client: &Client, slot: &Slot, own: &Own) -> Result<Next> {
-        client.finish(&client.stop(&own.vm).await?).await?;
+    async fn destroy(&self, client: &Client, slot: &Slot, own: &OwnedVm) -> Result<Next> {
+        client.finish(&client.stop(own).await?).await?;
         let stopped_at = Instant::now();
 
-        let permit = self.fleet.operations.of(&slot.pool).in_turn().await;
+        let permit = self.ctx.fleet.operations.of(&slot.pool).in_turn().await;
         let Cleanup::Destroy(own) = self.assess(client, slot).await? else { return Ok(Next::Again) };
         let flags = plan::inherited_flags(&own.config);
         if !flags.is_empty() {
-            client.configure(&own.vm, &own.config, &flags).await?;
+            client.configure(&own, &flags).await?;
             return Ok(Next::Again);
         }
-        let warnings = client.finish_destroy(&client.destroy(&own.vm).await?).await?;
+        let warnings = client.finish_destroy(&client.destroy(&own).await?).await?;
         drop(permit);
         if let Some(warnings) = &warnings {
             let note =
                 format!("VM {} is destroyed, but may have left a disk on {}: {warnings}", slot.vmid, own.vm.node);
-            self.reporter.warn_of_pool(&slot.pool, Notice::LeakedDisk, &note);
-            self.metrics.destroy_warned(&slot.pool.name);
+            self.ctx.reporter.warn_of_pool(&slot.pool, Notice::LeakedDisk, &note);
+            self.ctx.metrics.destroy_warned(&slot.pool.name);
         }
         if client.is_free(slot.vmid).await? {
             return self.vacate(slot, warnings.as_deref(), stopped_at.elapsed()).await;
@@ -116,20 +117,20 @@ impl Driver {
     /// The token cannot list volumes, so only a clone can tell whether a leftover one has gone. If that works, the VM
     /// is destroyed like any other, and that frees the slot.
     async fn try_clone(&self, client: &Client, slot: &Slot, source: &Source) -> Result<Next> {
-        let (token, _permit) = (Uuid::new_v4(), self.fleet.operations.of(&slot.pool).in_turn().await);
-        if !self.store.intend_trial(slot, token).await? {
-            return Ok(Next::After(self.timers.resync));
+        let (token, _permit) = (Uuid::new_v4(), self.ctx.fleet.operations.of(&slot.pool).in_turn().await);
+        if !self.ctx.store.intend_trial(slot, token).await? {
+            return Ok(Next::After(self.ctx.timers.resync));
         }
         let slot = Slot { vm_token: Some(token), ..slot.clone() };
         let task = self.ask_for_clone(client, &slot, source).await?;
-        self.store.track_clone(&slot, Some(&task)).await?;
+        self.ctx.store.track_clone(&slot, Some(&task)).await?;
         // The next pass reads the verdict. This only keeps the permit until then.
         let _ = client.finish(&task).await;
         Ok(Next::Again)
     }
 
     async fn vacate(&self, slot: &Slot, warnings: Option<&str>, rested: Duration) -> Result<Next> {
-        self.store.vacate(slot, warnings, rested).await?;
+        self.ctx.store.vacate(slot, warnings, rested).await?;
         Ok(Next::Idle)
     }
 }

@@ -1,10 +1,11 @@
 //! What a slot needs next, and what to make of each answer from Proxmox. No I/O.
 
-use crate::fleet::ownership::{Found, Own};
-use crate::model::pace::{Poll, between, seconds};
+use crate::controller::context::Timers;
 use crate::model::reasons::{Class, Obstacle};
+use crate::model::timing::{Poll, between, seconds};
 use crate::proxmox::config::{Config, EMPTY_DRIVE};
-use crate::proxmox::{self, Cause, Error, Fate};
+use crate::proxmox::ownership::{Found, OwnedVm};
+use crate::proxmox::{self, Cause, Delivery, Error};
 use crate::store::pools::Source;
 use crate::store::slots::{Discard, Slot, VmState};
 use jiff::Timestamp;
@@ -13,15 +14,6 @@ use std::time::Duration;
 const BOOT_POLL: Poll = Poll { fraction: 8, millis: 100..=2000 };
 /// Proxmox loads firewall rules every 10 seconds, and needs a moment to compile them.
 const FIREWALL_CYCLE: Duration = Duration::from_secs(12);
-
-#[derive(Clone, Copy)]
-pub struct Timers {
-    pub resync: Duration,
-    /// How long a clone whose reply was lost may take to appear.
-    pub clone_settle: Duration,
-    /// From the stop of a vmid's last VM to the start of its next.
-    pub vmid_rest: Duration,
-}
 
 #[derive(Debug, PartialEq)]
 pub enum Work<'a, Order> {
@@ -51,7 +43,7 @@ pub fn work<Order>(slot: &Slot, suspect: bool, order: Option<Order>) -> Work<'_,
 
 pub enum Check {
     Sound,
-    Ours(Own),
+    Ours(OwnedVm),
     Discard(Discard),
 }
 
@@ -60,13 +52,13 @@ pub fn check(slot: &Slot, found: Found) -> Check {
     match found {
         Found::Nothing if slot.vm_state == VmState::Absent => Check::Sound,
         Found::Hidden if slot.handed_over => Check::Sound,
-        found => found.expect(slot.vmid, slot.vm_token).map_or_else(Check::Discard, Check::Ours),
+        found => found.or_discard(slot.vmid, slot.vm_token).map_or_else(Check::Discard, Check::Ours),
     }
 }
 
 /// Why there can be no clone onto a vmid that holds this.
 pub fn occupied(slot: &Slot, occupant: Found) -> Option<Discard> {
-    let why = Some(occupant).filter(|occupant| *occupant != Found::Nothing)?.expect(slot.vmid, None).err()?;
+    let why = Some(occupant).filter(|occupant| *occupant != Found::Nothing)?.or_discard(slot.vmid, None).err()?;
     Some(Discard { never_made: true, ..why })
 }
 
@@ -81,18 +73,20 @@ pub enum Blame {
 
 pub fn clone_failed(slot: &Slot, error: &Error) -> (Discard, Blame) {
     // A task may leave something behind. A refused call does not, nor a task that could not have the vmid.
-    let never_made = matches!(error.fate, Fate::NotSent | Fate::Refused(_)) || error.is(Cause::VmidTaken);
+    let never_made = matches!(error.delivery, Delivery::NotSent | Delivery::Refused(_)) || error.is(Cause::VmidTaken);
     let plain = Discard { never_made, ..Discard::because(format!("cannot clone: {}", error.advice())) };
-    match (error.fate, error.cause) {
-        (Fate::Unknown, _) => (Discard::because(format!("the clone's outcome is unknown: {error}")), Blame::Proxmox),
+    match (error.delivery, error.cause) {
+        (Delivery::Unknown, _) => {
+            (Discard::because(format!("the clone's outcome is unknown: {error}")), Blame::Proxmox)
+        }
         (_, Cause::NodeDown) => (plain, Blame::Node),
         (_, Cause::VolumeExists) => (
             Discard { blocks: Some(Obstacle::LeftoverVolume), message: leftover_volume(slot, error), ..plain },
             Blame::Vm,
         ),
         (_, cause) if cause.is_storage() => (plain, Blame::Storage),
-        (fate, _) if fate != Fate::NotSent && error.class() == Class::Definite => {
-            (Discard { spends: true, ..plain }, Blame::Vm)
+        (delivery, _) if delivery != Delivery::NotSent && error.class() == Class::Definite => {
+            (Discard { costs_a_try: true, ..plain }, Blame::Vm)
         }
         _ => (plain, Blame::Proxmox),
     }
@@ -111,11 +105,11 @@ pub fn needs_agent(slot: &Slot) -> bool {
 }
 
 /// The VM, if it is fit to be started and made ready.
-pub fn unused(slot: &Slot, found: Found) -> Result<Own, Discard> {
+pub fn unused(slot: &Slot, found: Found) -> Result<OwnedVm, Discard> {
     let unfit = |why: &str| Err(Discard::because(format!("VM {} {why}", slot.vmid)));
     // Whatever removes each new VM would otherwise be given new ones for ever.
-    let spends = found == Found::Nothing && slot.vm_ready.is_none();
-    let own = found.expect(slot.vmid, slot.vm_token).map_err(|why| Discard { spends, ..why })?;
+    let costs_a_try = found == Found::Nothing && slot.vm_ready.is_none();
+    let own = found.or_discard(slot.vmid, slot.vm_token).map_err(|why| Discard { costs_a_try, ..why })?;
     if own.marker.job.is_some() {
         return unfit("has been used");
     }
@@ -126,7 +120,7 @@ pub fn unused(slot: &Slot, found: Found) -> Result<Own, Discard> {
     if needs_agent(slot) && !own.config.has_agent() {
         let template = slot.vm_template.unwrap_or_default();
         let why = format!("template {template} has no guest agent; install one, and run: qm set {template} --agent 1");
-        return Err(Discard::spending(why));
+        return Err(Discard::costing_a_try(why));
     }
     Ok(own)
 }
@@ -156,10 +150,10 @@ pub fn start_delay(slot: &Slot, timers: Timers) -> Duration {
 
 /// `None` if the same VM is worth another try.
 pub fn start_failed(slot: &Slot, error: &Error) -> Option<Discard> {
-    let spends = error.class() == Class::Definite;
-    let why = Discard { spends, ..Discard::because(format!("cannot start VM {}: {}", slot.vmid, error.advice())) };
+    let costs_a_try = error.class() == Class::Definite;
+    let why = Discard { costs_a_try, ..Discard::because(format!("cannot start VM {}: {}", slot.vmid, error.advice())) };
     // Another node's storage may do.
-    (spends || error.cause.is_storage()).then_some(why)
+    (costs_a_try || error.cause.is_storage()).then_some(why)
 }
 
 #[derive(Debug)]
@@ -167,7 +161,7 @@ pub enum Probe {
     Ready(Vec<(String, String)>),
     NotYet(Duration),
     Discard(Discard),
-    HeldUp(Error),
+    Delayed(Error),
 }
 
 pub fn probed(slot: &Slot, answer: proxmox::Result<Vec<(String, String)>>) -> Probe {
@@ -180,12 +174,12 @@ pub fn probed(slot: &Slot, answer: proxmox::Result<Vec<(String, String)>>) -> Pr
         Err(error) if slot.vm_ready.is_some() && error.is(Cause::NotRunning) => {
             return Probe::Discard(Discard::because(format!("VM {vmid} is not running")));
         }
-        Err(error) if error.fate == Fate::Refused(500) => (error.is(Cause::NotRunning), error.to_string()),
-        Err(error) => return Probe::HeldUp(error),
+        Err(error) if error.delivery == Delivery::Refused(500) => (error.is(Cause::NotRunning), error.to_string()),
+        Err(error) => return Probe::Delayed(error),
     };
     let waited = slot.vm_started_at.map(|at| between(at, slot.now)).unwrap_or_default();
     if hopeless || waited >= seconds(recipe.ready_timeout_seconds) {
-        return Probe::Discard(Discard::spending(format!(
+        return Probe::Discard(Discard::costing_a_try(format!(
             "VM {vmid} was not ready after {} s: {cause}",
             waited.as_secs()
         )));
@@ -199,13 +193,13 @@ pub enum Cleanup<'a> {
     Vacate,
     /// Our clone has had its effect.
     CloseClone,
-    Destroy(Own),
+    Destroy(OwnedVm),
     /// Ours, under this lock.
     Locked(String),
     /// What a task that died has left of ours, under this lock.
     Stub(String),
     /// A backup's lock forbids a stop, but it is the one lock that allows a pause.
-    Pause(Own),
+    Pause(OwnedVm),
     Discard(Discard),
     /// To see whether a leftover volume is still there.
     TryClone(&'a Source),
@@ -228,7 +222,7 @@ pub fn cleanup(slot: &Slot, found: Found, timers: Timers) -> Cleanup<'_> {
     };
     let is_known =
         |why: &Discard| slot.vm_state == VmState::Blocked && slot.problem_message.as_ref() == Some(&why.message);
-    match found.expect(slot.vmid, slot.vm_token) {
+    match found.or_discard(slot.vmid, slot.vm_token) {
         // The sweep wakes the slot sooner if the guest goes.
         Err(why) if is_known(&why) => Cleanup::Wait(timers.resync * 6),
         Err(why) => Cleanup::Discard(why),

@@ -3,12 +3,12 @@
 use super::Driver;
 use super::plan::{self, Blame};
 use crate::controller::orders::Order;
-use crate::fleet::health::Step;
+use crate::fleet::health::Activity;
 use crate::fleet::operations::Permit;
-use crate::fleet::ownership::{Found, inspect};
 use crate::model::marker::Marker;
-use crate::proxmox::qemu::{CloneOrder, Vm};
-use crate::proxmox::{self, Cause, Client, Error, Fate};
+use crate::proxmox::ownership::Found;
+use crate::proxmox::{self, Cause, Client, Delivery, Error};
+use crate::proxmox::{Vm, qemu::CloneOrder};
 use crate::runtime::queue::Next;
 use crate::store::pools::Source;
 use crate::store::slots::{Discard, Slot};
@@ -24,7 +24,9 @@ impl Driver {
         let client = &connection.client;
         let occupant = match client.seems_free(slot.vmid).await {
             Ok(true) => Found::Nothing,
-            Ok(false) => inspect(client, self.fleet.installation, slot.vmid, "").await.unwrap_or(Found::Hidden),
+            Ok(false) => {
+                client.inspect(self.ctx.fleet.installation, slot.vmid, None, "").await.unwrap_or(Found::Hidden)
+            }
             Err(error) => return self.clone_failed(slot, error.before_the_call()).await,
         };
         if let Some(why) = plan::occupied(slot, occupant) {
@@ -32,7 +34,7 @@ impl Driver {
         }
         match self.ask_for_clone(client, slot, &source).await {
             Ok(task) => {
-                self.store.track_clone(slot, Some(&task)).await?;
+                self.ctx.store.track_clone(slot, Some(&task)).await?;
                 self.await_clone(client, slot, &task, permit).await
             }
             Err(error) => self.clone_failed(slot, error).await,
@@ -41,7 +43,7 @@ impl Driver {
 
     pub(super) async fn ask_for_clone(&self, client: &Client, slot: &Slot, source: &Source) -> proxmox::Result<String> {
         let token = slot.vm_token.unwrap_or_default();
-        let marker = Marker { installation: self.fleet.installation, vmid: slot.vmid, token, ..Marker::default() };
+        let marker = Marker { installation: self.ctx.fleet.installation, vmid: slot.vmid, token, ..Marker::default() };
         let order = CloneOrder {
             target: &Vm { node: source.node.clone(), vmid: slot.vmid },
             snapshot: source.snapshot.as_deref(),
@@ -54,7 +56,7 @@ impl Driver {
 
     /// Takes up a clone that an error or another leader left.
     pub(super) async fn resume_clone(&self, slot: &Slot, task: &str) -> Result<Next> {
-        let permit = self.fleet.operations.of(&slot.pool).in_turn().await;
+        let permit = self.ctx.fleet.operations.of(&slot.pool).in_turn().await;
         self.await_clone(&self.connection(slot).await?.client, slot, task, permit).await
     }
 
@@ -62,18 +64,18 @@ impl Driver {
         match client.finish(task).await {
             Ok(()) => drop(permit),
             Err(error) if error.is(Cause::TaskUnknown) => {
-                self.store.track_clone(slot, None).await?;
+                self.ctx.store.track_clone(slot, None).await?;
                 return Ok(Next::Again);
             }
-            Err(error) if error.fate == Fate::TaskFailed => return self.clone_failed(slot, error).await,
+            Err(error) if error.delivery == Delivery::TaskFailed => return self.clone_failed(slot, error).await,
             Err(error) => return self.lost_contact(slot, error).await,
         }
-        self.fleet.health.worked(slot.pool.uid, Step::Clone, &slot.node);
+        self.ctx.fleet.health.worked(slot.pool.uid, Activity::Clone, &slot.node);
         // The end of the clone is recorded together with the start. Until then, the task can be asked again.
         let slot = Slot { cloned: Some(Instant::now()), ..slot.clone() };
         let next = self.boot(&slot, false).await;
         if !matches!(next, Ok(Next::Idle)) {
-            self.store.close_clone(&slot, true).await?;
+            self.ctx.store.close_clone(&slot, true).await?;
         }
         next
     }
@@ -81,17 +83,17 @@ impl Driver {
     async fn clone_failed(&self, slot: &Slot, error: Error) -> Result<Next> {
         let (why, blame): (Discard, _) = plan::clone_failed(slot, &error);
         if matches!(blame, Blame::Storage | Blame::Proxmox) {
-            self.note_failure(slot, Step::Clone, &error);
+            self.note_failure(slot, Activity::Clone, &error);
         }
-        if blame == Blame::Node || error.fate == Fate::Unknown {
-            self.shun(slot);
+        if blame == Blame::Node || error.delivery == Delivery::Unknown {
+            self.avoid(slot);
         }
         // A node whose storage fails is rested by itself, and holds up no other.
         if matches!(blame, Blame::Node | Blame::Proxmox) {
-            self.fleet.health.back_off(slot.pool.uid, &why.message);
+            self.ctx.fleet.health.back_off(slot.pool.uid, &why.message);
         }
-        if error.fate == Fate::TaskFailed {
-            self.store.close_clone(slot, false).await?;
+        if error.delivery == Delivery::TaskFailed {
+            self.ctx.store.close_clone(slot, false).await?;
         }
         self.discard(slot, &why).await
     }

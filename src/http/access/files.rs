@@ -1,9 +1,9 @@
 //! `files/SHA256/proxy`. It is the subresource `proxy` because the API server cuts any other request after a minute.
 
 use super::{Access, Answer, Refusal, bad_request};
-use crate::library;
+use crate::bucket;
+use crate::file_store;
 use crate::model::digest::is_sha256;
-use crate::objects;
 use axum::body::Body;
 use axum::extract::{Path, State};
 use axum::http::{HeaderMap, StatusCode, header};
@@ -33,19 +33,19 @@ async fn file<'a>(access: &Access, Path((namespace, sha256)): &'a FilePath) -> A
 pub async fn look(State(access): State<Access>, path: FilePath) -> Response {
     let found = async {
         let (namespace, sha256) = file(&access, &path).await?;
-        let bytes = access.library.reserve(namespace, sha256).await?;
+        let bytes = access.file_store.reserve(namespace, sha256).await?;
         Answer::Ok((AS_A_DOWNLOAD, [(header::CONTENT_LENGTH, bytes)]))
     };
-    ([(crate::api::MAX_FILE_BYTES_HEADER, access.library.max_bytes)], found.await).into_response()
+    ([(crate::api::MAX_FILE_BYTES_HEADER, access.file_store.max_bytes)], found.await).into_response()
 }
 
 pub async fn read(State(access): State<Access>, path: FilePath, headers: HeaderMap) -> Answer<Response> {
     let (namespace, sha256) = file(&access, &path).await?;
-    let size = access.library.size(namespace, sha256).await?;
+    let size = access.file_store.size(namespace, sha256).await?;
     let beyond = || Refusal(StatusCode::RANGE_NOT_SATISFIABLE, format!("the file has only {size} bytes"));
     let asked = headers.typed_get().map(|asked| byte_range(&asked, size).ok_or_else(beyond)).transpose()?;
     let range = asked.clone().unwrap_or(0..size);
-    let chunks = access.library.read(namespace, sha256, range.clone()).await?;
+    let chunks = access.file_store.read(namespace, sha256, range.clone()).await?;
     let counted = chunks.inspect_ok(move |chunk| access.metrics.moved("downloaded", chunk.len() as u64));
     let whole = (AS_A_DOWNLOAD, [(header::CONTENT_LENGTH, range.end - range.start)], Body::from_stream(counted));
     Ok(match asked {
@@ -67,25 +67,25 @@ pub fn byte_range(asked: &headers::Range, size: u64) -> Option<Range<u64>> {
 }
 
 pub async fn write(State(access): State<Access>, path: FilePath, headers: HeaderMap, body: Body) -> Answer<StatusCode> {
-    let ((namespace, sha256), limit) = (file(&access, &path).await?, access.library.max_bytes);
+    let ((namespace, sha256), limit) = (file(&access, &path).await?, access.file_store.max_bytes);
     if headers.typed_get().is_some_and(|ContentLength(bytes)| bytes > limit) {
-        return Err(library::Error::from(objects::Error::TooLarge(limit)).into());
+        return Err(file_store::Error::from(bucket::Error::TooLarge(limit)).into());
     }
     let chunks = Box::pin(body.into_data_stream().map_err(std::io::Error::other));
-    access.metrics.moved("uploaded", access.library.upload(namespace, sha256, chunks).await?);
+    access.metrics.moved("uploaded", access.file_store.upload(namespace, sha256, chunks).await?);
     Ok(StatusCode::CREATED)
 }
 
-impl From<library::Error> for Refusal {
-    fn from(error: library::Error) -> Self {
-        use library::Error::*;
+impl From<file_store::Error> for Refusal {
+    fn from(error: file_store::Error) -> Self {
+        use file_store::Error::*;
         let code = match error {
             Database(error) => return error.into(),
             NotConfigured => StatusCode::NOT_IMPLEMENTED,
-            Store(objects::Error::Missing) => StatusCode::NOT_FOUND,
-            Store(objects::Error::TooLarge(_)) => StatusCode::PAYLOAD_TOO_LARGE,
-            Store(objects::Error::WrongHash(_) | objects::Error::BrokenOff(_)) => StatusCode::BAD_REQUEST,
-            Store(objects::Error::Unavailable(_)) | BeingRemoved => StatusCode::SERVICE_UNAVAILABLE,
+            Store(bucket::Error::Missing) => StatusCode::NOT_FOUND,
+            Store(bucket::Error::TooLarge(_)) => StatusCode::PAYLOAD_TOO_LARGE,
+            Store(bucket::Error::WrongHash(_) | bucket::Error::BrokenOff(_)) => StatusCode::BAD_REQUEST,
+            Store(bucket::Error::Unavailable(_)) | BeingRemoved => StatusCode::SERVICE_UNAVAILABLE,
         };
         Self(code, error.to_string())
     }

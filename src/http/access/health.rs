@@ -1,8 +1,8 @@
 //! Whether anyone is keeping the status of pools and jobs up. Kubernetes alone cannot tell a quiet controller from a dead one.
 
 use super::Access;
-use crate::model::pace::span;
-use crate::store::reaping::Pulse;
+use crate::model::timing::span;
+use crate::store::reaping::LeaderHealth;
 use std::time::Duration;
 
 const DEADLINE: Duration = Duration::from_secs(3);
@@ -11,7 +11,8 @@ const LONGEST_SILENCE: Duration = Duration::from_secs(15);
 
 /// Any user who can log in may ask, so it tells nothing of the database but its state.
 pub async fn staleness(access: &Access) -> Option<String> {
-    let Ok(Ok(Pulse { is_read_only, silent_seconds })) = tokio::time::timeout(DEADLINE, access.reader.pulse()).await
+    let Ok(Ok(LeaderHealth { is_read_only, silent_seconds })) =
+        tokio::time::timeout(DEADLINE, access.reader.leader_health()).await
     else {
         return Some(
             "the controller cannot reach its database; bring PostgreSQL back, and see the controller's log".into(),

@@ -1,8 +1,8 @@
 //! History, slots, sizing, and the release of a lease that no job holds.
 
 use super::{Access, Answer, Refusal, bad_request, group_version, name, parse};
-use crate::store::census::Run;
 use crate::store::history::{Cursor, Filter, Record};
+use crate::store::slot_states::SlotRun;
 use crate::views::sizing::{self, Advice, Question};
 use axum::Json;
 use axum::extract::{Path, RawQuery, State};
@@ -69,7 +69,7 @@ fn cursor(token: &str) -> Option<Cursor> {
     Some((Timestamp::from_microsecond(micros.parse().ok()?).ok()?, vmid.parse().ok()?))
 }
 
-pub async fn slots(State(access): State<Access>, Path(pool): Path<String>) -> Answer<Json<Vec<Run>>> {
+pub async fn slots(State(access): State<Access>, Path(pool): Path<String>) -> Answer<Json<Vec<SlotRun>>> {
     Ok(Json(access.reader.slot_runs(name(&pool)?).await?))
 }
 
@@ -84,7 +84,7 @@ pub async fn sizing(State(access): State<Access>, Path(pool): Path<String>, quer
 
 pub async fn release(State(access): State<Access>, Path(pool): Path<String>, query: RawQuery) -> Answer<Json<Value>> {
     let Granted { vmid, granted_at } = parse(&query)?;
-    match access.outsider.release(name(&pool)?, (granted_at, vmid)).await? {
+    match access.external_writer.release(name(&pool)?, (granted_at, vmid)).await? {
         true => Ok(Json(json!({"apiVersion": "v1", "kind": "Status", "status": "Success"}))),
         false => Err(Refusal(StatusCode::CONFLICT, "that lease has ended, or is a job's".into())),
     }

@@ -1,8 +1,8 @@
 //! `analysisjobs/NAME/screenshot` and `/console`. No credential of Proxmox's leaves the controller.
 
 use super::{Access, Answer, Refusal, bad_request, name, parse};
-use crate::guest::screen::{Camera, Display, Unseen};
-use crate::store::screens::Watchable;
+use crate::guest::screen::{Display, ScreenError, ScreenReader};
+use crate::store::screens::HandedOverVm;
 use crate::wire::{rfb, websocket::Offer};
 use axum::extract::{Path, RawQuery, Request, State};
 use axum::http::{StatusCode, header};
@@ -20,29 +20,34 @@ struct Which {
 }
 
 impl Access {
-    async fn watchable(&self, Path((namespace, job)): &JobPath, query: &RawQuery) -> Answer<Watchable> {
+    async fn handed_over_vm(&self, Path((namespace, job)): &JobPath, query: &RawQuery) -> Answer<HandedOverVm> {
         let Which { stage } = parse(query)?;
         let namespace = self.namespace(namespace).await?;
-        let vm = self.reader.watchable(namespace, name(job)?, stage.as_deref().map(name).transpose()?).await?;
+        let vm = self.reader.handed_over_vm(namespace, name(job)?, stage.as_deref().map(name).transpose()?).await?;
         let which = stage.map(|stage| format!(" at stage \"{stage}\"")).unwrap_or_default();
         let message = format!("job \"{job}\" has no VM that runs or is held{which}; see sandpool why {job}");
         vm.ok_or(Refusal(StatusCode::NOT_FOUND, message))
     }
 
-    async fn on_display<T>(&self, vm: &Watchable, look: impl AsyncFnOnce(&Display) -> Result<T, Unseen>) -> Answer<T> {
-        let connection = self.connections.get(&vm.secret).await;
+    async fn on_display<T>(
+        &self,
+        vm: &HandedOverVm,
+        look: impl AsyncFnOnce(&Display) -> Result<T, ScreenError>,
+    ) -> Answer<T> {
+        let connection = self.connections.get(&vm.lease.pool.recipe.secret).await;
         let connection = connection.map_err(|error| Refusal(StatusCode::BAD_GATEWAY, error.to_string()))?;
         let seen = look(&Display { client: &connection.client, installation: vm.installation, lease: &vm.lease }).await;
         seen.map_err(|unseen| {
-            let code = if matches!(unseen, Unseen::Absent(_)) { StatusCode::CONFLICT } else { StatusCode::BAD_GATEWAY };
+            let code =
+                if matches!(unseen, ScreenError::Absent(_)) { StatusCode::CONFLICT } else { StatusCode::BAD_GATEWAY };
             Refusal(code, unseen.to_string())
         })
     }
 }
 
 pub async fn screenshot(State(access): State<Access>, path: JobPath, query: RawQuery) -> Answer<Response> {
-    let vm = access.watchable(&path, &query).await?;
-    let png = access.on_display(&vm, async |display| Camera::default().shoot(display).await).await?;
+    let vm = access.handed_over_vm(&path, &query).await?;
+    let png = access.on_display(&vm, async |display| ScreenReader::default().screenshot(display).await).await?;
     Ok(([(header::CONTENT_TYPE, "image/png")], png).into_response())
 }
 
@@ -53,13 +58,13 @@ pub async fn console(
     mut request: Request,
 ) -> Answer<Response> {
     let offer = Offer::of(&mut request).ok_or_else(|| bad_request("a console is a WebSocket; use sandpool console"))?;
-    let vm = access.watchable(&path, &query).await?;
+    let vm = access.handed_over_vm(&path, &query).await?;
     let mut display = access.on_display(&vm, async |display| display.open().await).await?;
     let user = request
         .headers()
         .get("x-remote-user")
         .map_or("unknown".into(), |user| String::from_utf8_lossy(user.as_bytes()));
-    access.outsider.note_console(&vm, &user).await?;
+    access.external_writer.note_console(&vm, &user).await?;
     access.metrics.consoles.inc();
     Ok(offer.accept(move |mut viewer| async move {
         let session = async {

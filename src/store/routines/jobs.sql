@@ -25,60 +25,73 @@ BEGIN
 END $$;
 
 -- A file that the stage waits for.
-CREATE OR REPLACE FUNCTION sandpool.missing_file(stage sandpool.stages) RETURNS text LANGUAGE sql STABLE AS $$
+CREATE OR REPLACE FUNCTION sandpool.missing_input(stage sandpool.stages) RETURNS text LANGUAGE sql STABLE AS $$
     SELECT (SELECT wanted FROM unnest(stage.wanted_files) wanted WHERE NOT EXISTS (
     SELECT FROM sandpool.files WHERE namespace = stage.namespace AND sha256 = wanted AND bytes IS NOT NULL
     AND stored_at >= sandpool.namespace_since(stage.namespace)) LIMIT 1) $$;
 
 -- Why this stage cannot be served although its pool can serve others; null if it can.
-CREATE OR REPLACE FUNCTION sandpool.hold(stage sandpool.stages, pool sandpool.pools) RETURNS text LANGUAGE plpgsql STABLE AS $$
+CREATE OR REPLACE FUNCTION sandpool.deferral(stage sandpool.stages, pool sandpool.pools) RETURNS text LANGUAGE plpgsql STABLE AS $$
 BEGIN
     IF stage.namespace <> ALL (pool.namespaces) THEN
         RETURN 'NamespaceNotAllowed';
     ELSIF EXISTS (SELECT FROM public.vm_pool_leases
                   WHERE status = 'leased' AND analysis_id = stage.analysis_id AND guest_type = pool.guest_type)
-       OR EXISTS (SELECT FROM sandpool.stages twin
-                  WHERE (twin.analysis_id, twin.attempt, twin.name) = (stage.analysis_id, stage.attempt, stage.name)
-                    AND (twin.state = 'granted' OR (twin.handed_over_at IS NOT NULL AND NOT twin.replayed))) THEN
+       OR EXISTS (SELECT FROM sandpool.stages other
+                  WHERE (other.analysis_id, other.attempt, other.name) = (stage.analysis_id, stage.attempt, stage.name)
+                    AND (other.state = 'granted' OR (other.handed_over_at IS NOT NULL AND NOT other.replayed))) THEN
         RETURN 'AnalysisBusy';
     ELSIF sandpool.refusal(stage) IS NOT NULL THEN
         RETURN 'InvalidSpec';
     ELSIF sandpool.closed_pool(stage) IS NOT NULL THEN
         RETURN sandpool.closed_pool(stage) ->> 1;
-    ELSIF stage.needs_store THEN
-        RETURN coalesce((SELECT files_fault FROM sandpool.installation),
-                        CASE WHEN sandpool.missing_file(stage) IS NOT NULL THEN 'InputMissing' END);
+    ELSIF stage.needs_file_store THEN
+        RETURN coalesce((SELECT file_store_fault FROM sandpool.installation),
+                        CASE WHEN sandpool.missing_input(stage) IS NOT NULL THEN 'InputMissing' END);
     END IF;
     RETURN NULL;
 END $$;
 
--- Each stage that a job has reached, with all that bears on it. It is volatile, so that a statement that has changed
--- the job can return what it has become.
+-- Each stage that a job has reached, in the form that store/phases.rs reads. The function is volatile, so that a statement
+-- that has changed the job can return what the job has become.
 CREATE OR REPLACE FUNCTION sandpool.job(wanted uuid) RETURNS json LANGUAGE plpgsql AS $$
 BEGIN
-    RETURN (SELECT coalesce(json_agg(r ORDER BY position), '[]') FROM (
-        SELECT s.*, now(), to_json(p) AS target, p.held_up_at,
-            CASE WHEN s.state = 'waiting' THEN sandpool.hold(s, p) END AS due_hold,
+    RETURN (SELECT coalesce(json_strip_nulls(json_agg(r ORDER BY position)), '[]') FROM (
+        SELECT s.*, now(), evidence.*, p.stuck_since,
+            CASE WHEN s.state = 'granted' THEN CASE l.vm_state WHEN 'ready' THEN 'preparing' ELSE 'provisioning' END
+                 WHEN s.verdict IS NOT NULL THEN 'collecting' ELSE s.state END AS phase,
+            (SELECT to_json(lease) FROM (SELECT l.*, p AS pool) lease WHERE l.vmid IS NOT NULL) AS lease,
+            CASE WHEN l.vmid IS NULL THEN coalesce((SELECT json_build_object('reason', reason, 'message', message)
+                FROM sandpool.lease_history WHERE lease_id = s.lease_id AND s.closed_at IS NULL), '{}') END AS lease_end,
+            -- These are for the phases before the hand-over.
+            CASE WHEN s.state IN ('waiting', 'granted') THEN to_json(p) END AS target,
             CASE WHEN s.state IN ('waiting', 'granted') THEN sandpool.refusal(s) END AS refusal,
-            CASE WHEN s.hold IS NOT NULL THEN sandpool.closed_pool(s) END AS closed_pool,
-            CASE WHEN s.hold = 'InputMissing' THEN sandpool.missing_file(s) END AS missing_file,
-            CASE WHEN s.verdict IS NOT NULL THEN (SELECT files_fault FROM sandpool.installation) END AS files_fault,
+            CASE WHEN s.state = 'waiting' THEN sandpool.deferral(s, p) END AS due_deferral,
+            CASE WHEN s.deferral IS NOT NULL THEN sandpool.closed_pool(s) END AS closed_pool,
+            CASE WHEN s.deferral = 'InputMissing' THEN sandpool.missing_input(s) END AS missing_input,
+            CASE WHEN s.state = 'waiting' THEN
+                (SELECT json_build_object('id', id, 'job', job, 'is_alike', fingerprint = s.fingerprint, 'has_ended', state = 'ended')
+                 FROM sandpool.stages WHERE (analysis_id, attempt, name) = (s.analysis_id, s.attempt, s.name)
+                 AND handed_over_at IS NOT NULL AND NOT replayed) END AS earlier_run,
             CASE WHEN s.has_inputs AND s.state = 'granted' THEN
                 (SELECT to_json(d) FROM sandpool.discs d WHERE lease_id = s.lease_id AND uploaded AND node = l.node) END AS disc,
-            CASE WHEN l.vmid IS NOT NULL THEN to_json(l) END AS lease,
-            -- That function is planned anew at each call.
-            CASE WHEN s.handed_over_at IS NOT NULL AND (SELECT true FROM sandpool.consoles WHERE lease_id = s.lease_id LIMIT 1)
-                 THEN sandpool.consoles_of(s.lease_id) END AS consoles,
-            CASE WHEN l.vmid IS NULL AND s.closed_at IS NULL THEN
-                (SELECT json_build_array(reason, message) FROM sandpool.lease_history WHERE lease_id = s.lease_id) END AS lease_end,
-            CASE WHEN s.state = 'waiting' THEN
-                (SELECT json_build_object('id', id, 'job', job, 'alike', fingerprint = s.fingerprint, 'ended', state = 'ended')
-                 FROM sandpool.stages WHERE (analysis_id, attempt, name) = (s.analysis_id, s.attempt, s.name)
-                 AND handed_over_at IS NOT NULL AND NOT replayed) END AS twin
+            -- These are for the phases after it. consoles_of is planned anew at each call, so it is called only if it has work.
+            CASE WHEN s.handed_over_at IS NOT NULL THEN json_build_object('at', s.handed_over_at, 'vmid', s.vmid,
+                'node', coalesce(l.node, s.node), 'addresses', s.addresses, 'provisioning', s.provisioning, 'stale_seconds', s.stale_seconds,
+                'consoles', (SELECT sandpool.consoles_of(s.lease_id) FROM sandpool.consoles WHERE lease_id = s.lease_id LIMIT 1)) END AS hand_over,
+            json_build_object('tries', command_tries, 'sent', command_sent, 'pid', command_pid, 'ticket', command_ticket) AS command,
+            CASE WHEN s.verdict IS NOT NULL THEN (SELECT file_store_fault FROM sandpool.installation) END AS file_store_fault
         FROM sandpool.stages s
         LEFT JOIN public.vm_pool_leases l ON l.vmid = s.vmid AND l.lease_id = s.lease_id AND l.status = 'leased'
         LEFT JOIN LATERAL (SELECT * FROM sandpool.pools WHERE (s.state <> 'ended' OR l.vmid IS NOT NULL)
-            AND coalesce(uid = l.pool_uid, name = s.pool) ORDER BY deleting LIMIT 1) p ON true
+            AND coalesce(uid = l.pool_uid, name = s.pool) ORDER BY deleting LIMIT 1) p ON true,
+        LATERAL (
+            SELECT json_agg(json_build_object('name', output, 'sha256', sha256, 'bytes', bytes, 'truncated', state <> 'whole', 'incomplete', cause))
+                    FILTER (WHERE output IS NOT NULL AND state <> 'missing') AS files,
+                json_agg(json_build_object('name', output, 'message', cause)) FILTER (WHERE state = 'missing') AS missing_files,
+                json_agg(json_build_object('time', taken_at, 'sha256', sha256, 'bytes', bytes)) FILTER (WHERE output IS NULL) AS frames
+            FROM (SELECT * FROM sandpool.evidence WHERE s.handed_over_at IS NOT NULL AND stage_id = s.id
+                  AND (output IS NOT NULL OR s.state <> 'ended') ORDER BY id) in_order) evidence
         WHERE job_uid = wanted) r);
 END $$;
 
@@ -115,11 +128,11 @@ BEGIN
     END IF;
     INSERT INTO sandpool.stages (job_uid, position, namespace, job, name, pool, analysis_id, attempt, sample_sha256, sample_name,
         fingerprint, priority, created_at, arrival, needs_agent, needs, tries_left, state, outcome, reason, message, ended_at,
-        has_inputs, needs_store, wanted_files, later_pools, named_files)
+        has_inputs, needs_file_store, wanted_files, later_pools, input_files)
     VALUES (stage.job_uid, stage.position, stage.namespace, stage.job, stage.name, stage.pool, stage.analysis_id, stage.attempt,
         stage.sample_sha256, stage.sample_name, sha256(convert_to(identity, 'UTF8')), stage.priority, stage.created_at, stage.arrival,
         stage.needs_agent, stage.needs, stage.tries_left, coalesce(stage.state, 'waiting'), stage.outcome, stage.reason,
-        stage.message, stage.ended_at, stage.has_inputs, stage.needs_store, nullif(stage.wanted_files, '{}'), nullif(stage.later_pools, '{}'),
+        stage.message, stage.ended_at, stage.has_inputs, stage.needs_file_store, nullif(stage.wanted_files, '{}'), nullif(stage.later_pools, '{}'),
         nullif(array_remove(stage.wanted_files || stage.sample_sha256, NULL), '{}'));
     RETURN true;
 END $$;
@@ -155,11 +168,11 @@ BEGIN
         RETURN;
     END IF;
     SELECT * INTO slot FROM public.vm_pool_leases WHERE vmid = stage.vmid AND stage_id = stage.id FOR UPDATE;
-    UPDATE sandpool.stages SET state = 'ended', hold = NULL, verdict = NULL, outcome = ending ->> 'outcome', reason = ending ->> 'reason',
+    UPDATE sandpool.stages SET state = 'ended', deferral = NULL, verdict = NULL, outcome = ending ->> 'outcome', reason = ending ->> 'reason',
         message = ending ->> 'message', result = ending ->> 'result', kept = (ending -> 'keep')::boolean, ended_at = now(),
         handed_over_at = coalesce(handed_over_at, (forgotten ->> 'at')::timestamptz),
         vmid = coalesce((forgotten ->> 'vmid')::integer, vmid), node = coalesce(forgotten ->> 'node', slot.node, node),
-        addresses = coalesce(forgotten -> 'addresses', addresses), frames = NULL, hold_message = ending ->> 'hold_message',
+        addresses = coalesce(forgotten -> 'addresses', addresses), hold_message = ending ->> 'hold_message',
         closed_at = CASE WHEN closes THEN now() END, held_until = now() + (ending ->> 'hold_seconds')::integer * interval '1 second'
     WHERE id = wanted RETURNING * INTO stage;
 

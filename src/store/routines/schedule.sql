@@ -15,7 +15,7 @@ BEGIN
 END $$;
 
 -- For a pool that shares: the namespaces that are at their max, and the `depth` that are next in turn, each with the front of
--- its queue. The first `depth` grants all come from those. The order is that of model/turns.rs.
+-- its queue. The first `depth` grants all come from those. The order is that of model/fair_share.rs.
 CREATE OR REPLACE FUNCTION sandpool.tenants(target sandpool.pools, depth integer) RETURNS json LANGUAGE plpgsql STABLE
 SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = on SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
@@ -25,28 +25,28 @@ BEGIN
     RETURN (
         -- One step through the index for each namespace, however many of its jobs wait.
         WITH RECURSIVE waiting (name) AS (
-            (SELECT namespace FROM sandpool.stages WHERE pool = target.name AND state = 'waiting' AND hold IS NULL ORDER BY namespace LIMIT 1)
+            (SELECT namespace FROM sandpool.stages WHERE pool = target.name AND state = 'waiting' AND deferral IS NULL ORDER BY namespace LIMIT 1)
             UNION ALL
-            SELECT (SELECT namespace FROM sandpool.stages WHERE pool = target.name AND state = 'waiting' AND hold IS NULL
+            SELECT (SELECT namespace FROM sandpool.stages WHERE pool = target.name AND state = 'waiting' AND deferral IS NULL
                     AND namespace > waiting.name ORDER BY namespace LIMIT 1) FROM waiting WHERE name IS NOT NULL),
         standing AS (
-            SELECT name, sum(waits) > 0 AS waits, sum(leases) AS leases, sum(slots) AS slots, max(turn) AS last_turn FROM (
-                SELECT name, 1 AS waits, 0 AS leases, 0 AS slots, 0 AS turn FROM waiting WHERE name IS NOT NULL
+            SELECT name, sum(waits) > 0 AS waits, sum(leases) AS leases, sum(slots) AS slots, max(micros) AS last_grant FROM (
+                SELECT name, 1 AS waits, 0 AS leases, 0 AS slots, 0 AS micros FROM waiting WHERE name IS NOT NULL
                 UNION ALL
                 SELECT vm_namespace, 0, (status = 'leased')::integer, 1, 0 FROM public.vm_pool_leases
                 WHERE pool_uid = target.uid AND vm_state <> 'absent' AND vm_namespace IS NOT NULL AND problem IS NULL
                 UNION ALL
-                SELECT namespace, 0, 0, 0, turn FROM sandpool.turns WHERE pool_uid = target.uid) parts
+                SELECT namespace, 0, 0, 0, micros FROM sandpool.last_grants WHERE pool_uid = target.uid) parts
             GROUP BY name),
         judged AS (
             SELECT *, coalesce(leases >= (coalesce(named -> name, usual) ->> 'max')::integer, false) AS at_max FROM standing),
         next AS (
-            SELECT name, leases, slots, last_turn FROM judged WHERE waits AND NOT at_max
-            ORDER BY slots / (coalesce(named -> name, usual) -> 'weight')::float8, last_turn, name LIMIT depth)
+            SELECT name, leases, slots, last_grant FROM judged WHERE waits AND NOT at_max
+            ORDER BY slots / (coalesce(named -> name, usual) -> 'weight')::float8, last_grant, name LIMIT depth)
         SELECT json_build_object('at_max', array(SELECT name FROM judged WHERE at_max), 'next', array(
-            SELECT json_build_object('namespace', name, 'standing', to_json(next), 'heads', array(
+            SELECT json_build_object('namespace', name, 'standing', to_json(next), 'front', array(
                 SELECT json_build_object('id', id, 'priority', priority, 'created_at', created_at, 'arrival', arrival)
-                FROM sandpool.stages WHERE pool = target.name AND namespace = next.name AND state = 'waiting' AND hold IS NULL
+                FROM sandpool.stages WHERE pool = target.name AND namespace = next.name AND state = 'waiting' AND deferral IS NULL
                 ORDER BY priority DESC, created_at, arrival LIMIT depth)) FROM next)));
 END $$;
 
@@ -55,23 +55,23 @@ CREATE OR REPLACE FUNCTION sandpool.queues(depth integer) RETURNS json LANGUAGE 
 SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off SET plan_cache_mode = force_generic_plan AS $$
 BEGIN
     RETURN (
-        WITH line AS MATERIALIZED (
+        WITH queue AS MATERIALIZED (
             SELECT to_json(p) AS pool, greatest((recipe -> 'warm')::integer, (recipe #> '{autoscale,max}')::integer, 0) AS warm,
                 CASE WHEN recipe ->> 'shares' IS NOT NULL THEN sandpool.tenants(p, depth / 4) END AS tenants,
                 array(SELECT json_build_object('id', id, 'priority', priority, 'created_at', created_at, 'arrival', arrival)
-                      FROM sandpool.stages WHERE pool = p.name AND state = 'waiting' AND hold IS NULL AND recipe ->> 'shares' IS NULL
-                      ORDER BY priority DESC, created_at, arrival LIMIT depth) AS heads,
+                      FROM sandpool.stages WHERE pool = p.name AND state = 'waiting' AND deferral IS NULL AND recipe ->> 'shares' IS NULL
+                      ORDER BY priority DESC, created_at, arrival LIMIT depth) AS front,
                 (SELECT count(*) FROM public.vm_pool_leases WHERE pool_uid = p.uid AND status <> 'leased'
                  AND vm_state IN ('cloning', 'starting', 'ready') AND NOT draining AND vm_revision = p.revision
                  AND NOT sandpool.is_paused(p.recipe, node)) AS spares,
                 (SELECT count(*) FROM (SELECT FROM public.vm_pool_leases WHERE pool_uid = p.uid AND status <> 'leased'
                  AND NOT draining AND vm_state = 'absent' ORDER BY greatest(released_at, resting_since) NULLS FIRST, vmid LIMIT depth) first) AS empty
             FROM sandpool.pools p WHERE NOT deleting AND NOT paused AND not_ready IS NULL)
-        SELECT json_build_object('lines', array(SELECT to_json(line) FROM line), 'placed', array(
+        SELECT json_build_object('pools', array(SELECT to_json(queue) FROM queue), 'placed', array(
             SELECT json_build_object('vmid', vmid, 'node', node, 'memory', vm_memory, 'used', status = 'leased' OR vm_state = 'dirty',
                 'age', extract(epoch FROM now() - coalesce(vm_started_at, now())))
             FROM public.vm_pool_leases WHERE vm_state <> 'absent' AND vm_memory IS NOT NULL
-            AND EXISTS (SELECT FROM line WHERE empty > 0 AND (cardinality(heads) + warm > spares OR json_array_length(tenants -> 'next') > 0)))));
+            AND EXISTS (SELECT FROM queue WHERE empty > 0 AND (cardinality(front) + warm > spares OR json_array_length(tenants -> 'next') > 0)))));
 END $$;
 
 -- Locks the slot that has rested longest, and returns it with the intent to clone. Its vmid is null if there is none.
@@ -111,7 +111,7 @@ BEGIN
 END $$;
 
 -- Carries out one decision: a spare VM or a clone for a stage, or a clone for no stage yet. Returns the slot, or null if
--- the decision no longer applies. A stage that turns out not to be eligible is put on hold, and its job is returned.
+-- the decision no longer applies. A stage that turns out not to be eligible is deferred, and its job is returned.
 CREATE OR REPLACE FUNCTION sandpool.carry_out(decision jsonb) RETURNS json LANGUAGE plpgsql
 SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off AS $$
 DECLARE
@@ -132,9 +132,9 @@ BEGIN
     IF head.state IS DISTINCT FROM 'waiting' THEN
         RETURN NULL;
     END IF;
-    head.hold := sandpool.hold(head, target);
-    IF head.hold IS NOT NULL THEN
-        UPDATE sandpool.stages SET hold = head.hold WHERE id = head.id;
+    head.deferral := sandpool.deferral(head, target);
+    IF head.deferral IS NOT NULL THEN
+        UPDATE sandpool.stages SET deferral = head.deferral WHERE id = head.id;
         RETURN json_build_object('deferred', head.job_uid);
     END IF;
     PERFORM FROM public.analysis_jobs WHERE id = head.analysis_id FOR KEY SHARE;
@@ -175,10 +175,10 @@ BEGIN
             slot.vm_state := 'starting';
         END IF;
     END IF;
-    UPDATE sandpool.stages SET state = 'granted', hold = NULL, lease_id = slot.lease_id, vmid = slot.vmid WHERE id = head.id;
+    UPDATE sandpool.stages SET state = 'granted', deferral = NULL, lease_id = slot.lease_id, vmid = slot.vmid WHERE id = head.id;
     IF target.recipe ->> 'shares' IS NOT NULL THEN
-        INSERT INTO sandpool.turns VALUES (target.uid, head.namespace, extract(epoch FROM slot.acquired_at) * 1e6)
-        ON CONFLICT (pool_uid, namespace) DO UPDATE SET turn = excluded.turn;
+        INSERT INTO sandpool.last_grants VALUES (target.uid, head.namespace, extract(epoch FROM slot.acquired_at) * 1e6)
+        ON CONFLICT (pool_uid, namespace) DO UPDATE SET micros = excluded.micros;
     END IF;
     RETURN sandpool.write_slot(slot);
 END $$;

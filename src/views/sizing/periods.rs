@@ -1,7 +1,7 @@
 //! A pool's waits and use over time.
 
 use super::percentile;
-use crate::store::history::Use;
+use crate::store::history::LeaseUse;
 use serde::{Deserialize, Serialize};
 
 const PERIODS: usize = 48;
@@ -17,8 +17,9 @@ pub struct Period {
 }
 
 /// `demand` is in order of arrival.
-pub fn of(demand: &[Use]) -> Vec<Period> {
-    let taken_and_freed = |used: &Use| [(used.arrival + used.wait, 1), (used.arrival + used.wait + used.length, -1)];
+pub fn of(demand: &[LeaseUse]) -> Vec<Period> {
+    let taken_and_freed =
+        |used: &LeaseUse| [(used.arrival + used.wait, 1), (used.arrival + used.wait + used.length, -1)];
     let mut changes = Vec::from_iter(demand.iter().flat_map(taken_and_freed));
     changes.sort_by(|a, b| a.0.total_cmp(&b.0).then(a.1.cmp(&b.1)));
     let (Some(first), Some(&(end, _))) = (demand.first(), changes.last()) else { return Vec::new() };
@@ -42,7 +43,7 @@ mod tests {
 
     #[test]
     fn a_slot_that_passes_from_one_lease_to_the_next_counts_once() {
-        let lease = |arrival, wait, length| Use { arrival, wait, length, ..Use::default() };
+        let lease = |arrival, wait, length| LeaseUse { arrival, wait, length, ..LeaseUse::default() };
         let periods = of(&[lease(0.0, 0.0, 10.5), lease(1.0, 9.5, 37.5), lease(20.2, 0.0, 1.0)]);
         let at = |second: usize| (periods[second].most_slots_used, periods[second].p95_wait_seconds);
         assert_eq!([0, 1, 10, 20, 22].map(at), [(1, 0.0), (1, 9.5), (1, 0.0), (2, 0.0), (1, 0.0)]);

@@ -1,8 +1,8 @@
 //! A pool's history, served again at another size in the scheduler's order.
 
 use super::{Prediction, percentile};
-use crate::model::turns::{Shares, Standing, Terms, next_in_turn, rank};
-use crate::store::history::Use;
+use crate::model::fair_share::{Entitlement, Shares, Standing, next_to_serve, rank};
+use crate::store::history::LeaseUse;
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, HashMap};
 
@@ -17,18 +17,18 @@ struct Lease {
 pub struct History {
     leases: Vec<Lease>,
     /// Of each queue: one for each namespace if the pool shares, and otherwise one for all.
-    terms: Vec<Terms>,
+    entitlement: Vec<Entitlement>,
 }
 
 impl History {
-    pub fn of(demand: &[Use], shares: Option<&Shares>) -> Self {
-        let (mut queues, mut terms) = (HashMap::new(), Vec::new());
+    pub fn of(demand: &[LeaseUse], shares: Option<&Shares>) -> Self {
+        let (mut queues, mut entitlement) = (HashMap::new(), Vec::new());
         let micros = |seconds: f64| (seconds * 1e6) as i64;
         let mut leases = Vec::with_capacity(demand.len());
         for used in demand {
             let queue = *queues.entry(shares.map(|_| &used.namespace)).or_insert_with(|| {
-                terms.push(shares.map_or(Terms::EQUAL, |shares| shares.terms(&used.namespace)));
-                terms.len() - 1
+                entitlement.push(shares.map_or(Entitlement::EQUAL, |shares| shares.entitlement(&used.namespace)));
+                entitlement.len() - 1
             });
             leases.push(Lease {
                 arrival: micros(used.arrival),
@@ -37,7 +37,7 @@ impl History {
                 queue,
             });
         }
-        Self { leases, terms }
+        Self { leases, entitlement }
     }
 
     pub fn replay(&self, size: i32) -> Prediction {
@@ -46,7 +46,7 @@ impl History {
 
     /// Also gives the most slots in use at once. A namespace that may now have no VM at all is left out.
     pub fn replay_with_peak(&self, size: i32) -> (Prediction, i32) {
-        let mut queues = vec![(Standing::default(), BinaryHeap::new()); self.terms.len()];
+        let mut queues = vec![(Standing::default(), BinaryHeap::new()); self.entitlement.len()];
         let (mut endings, mut peak) = (BinaryHeap::<Reverse<(i64, usize)>>::new(), 0);
         let (mut coming, mut waits) =
             (self.leases.iter().enumerate().peekable(), Vec::with_capacity(self.leases.len()));
@@ -62,11 +62,11 @@ impl History {
                 endings.pop();
             }
             while endings.len() < size as usize
-                && let Some(queue) = next_in_turn(
+                && let Some(queue) = next_to_serve(
                     queues
                         .iter()
-                        .zip(&self.terms)
-                        .map(|((standing, waiting), terms)| waiting.peek().map(|_| (*terms, *standing))),
+                        .zip(&self.entitlement)
+                        .map(|((standing, waiting), entitlement)| waiting.peek().map(|_| (*entitlement, *standing))),
                 )
                 && let Some(Reverse((_, index))) = queues[queue].1.pop()
             {
@@ -86,8 +86,8 @@ mod tests {
     use super::*;
     use serde_json::json;
 
-    fn lease(length: f64, priority: i32, namespace: &str) -> Use {
-        Use { arrival: 100.0, length, priority, namespace: namespace.into(), ..Use::default() }
+    fn lease(length: f64, priority: i32, namespace: &str) -> LeaseUse {
+        LeaseUse { arrival: 100.0, length, priority, namespace: namespace.into(), ..LeaseUse::default() }
     }
 
     #[test]
@@ -101,7 +101,7 @@ mod tests {
     #[test]
     fn the_peak_is_the_most_slots_that_are_of_use() {
         let demand = [(0.0, "a"), (1.0, "a"), (2.0, "b"), (50.0, "b")]
-            .map(|(arrival, namespace)| Use { arrival, ..lease(10.0, 0, namespace) });
+            .map(|(arrival, namespace)| LeaseUse { arrival, ..lease(10.0, 0, namespace) });
         for (sharing, expected) in [(json!({}), 3), (json!({"default": {"max": 1}}), 2)] {
             let history = History::of(&demand, Some(&Shares::of(&serde_json::from_value(sharing).unwrap())));
             let (unlimited, peak) = history.replay_with_peak(500);

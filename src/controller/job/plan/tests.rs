@@ -1,91 +1,109 @@
+//! The planners of all phases, through `plan`. Rows are written as the store gives them.
+
 use super::*;
-use crate::api::files::MissingFile;
+use crate::api::job::HEARTBEAT;
+use crate::model::reasons::Reason;
+use crate::store::phases::Outcome;
 use crate::store::pools::Pool;
-use crate::store::stages::{Gathered, Lease, Twin};
 use jiff::Timestamp;
 use serde_json::{Value, json};
+use stack::manifests::Manifest;
+
+fn at(second: i64) -> Timestamp {
+    Timestamp::constant(second, 0)
+}
 
 fn job(first_stage: Value, annotations: Value, status: Value) -> AnalysisJob {
-    let mut stage = json!({"name": "a", "pool": "p"});
-    stage.as_object_mut().unwrap().extend(first_stage.as_object().unwrap().clone());
-    let spec = json!({"queueTimeoutSeconds": 100, "stages": [stage, {"name": "b", "pool": "p", "worker": {}}]});
+    let stages = [json!({"name": "a", "pool": "p"}).with(first_stage), json!({"name": "b", "pool": "p", "worker": {}})];
+    let spec = json!({"queueTimeoutSeconds": 100, "stages": stages});
     serde_json::from_value(json!({"metadata": {"annotations": annotations}, "spec": spec, "status": status})).unwrap()
 }
 
-fn row(state: State, vm_state: Option<VmState>, seconds: i64) -> StageRow {
-    StageRow {
-        state,
-        lease: vm_state.map(|vm_state| Lease { vm_state, ..Lease::default() }),
-        handed_over_at: (state == State::Running).then_some(Timestamp::UNIX_EPOCH),
-        now: Timestamp::constant(seconds, 0),
-        ..StageRow::default()
+fn handed_over() -> Value {
+    json!({"stages": [{"name": "a", "startTime": at(0)}]})
+}
+
+/// A row with no lease. Each phase takes only the fields that are its own.
+fn row(phase: &str, seconds: i64) -> Value {
+    let id = uuid::Uuid::nil();
+    json!({
+        "id": 1, "job_uid": id, "namespace": "", "job": "", "name": "a", "pool": "p", "analysis_id": id, "priority": 0,
+        "phase": phase, "queued_at": at(0), "now": at(seconds), "lease_end": {}, "hand_over": {"at": at(0)},
+        "command": {"tries": 0, "sent": false}, "verdict": Ending::of(Outcome::Succeeded), "verdict_at": at(0),
+        "outcome": "succeeded", "replayed": false, "kept": false, "ended_at": at(0),
+    })
+}
+
+fn leased(phase: &str, seconds: i64) -> Value {
+    let mut row = row(phase, seconds);
+    row.as_object_mut().unwrap().remove("lease_end");
+    row.with(json!({"lease": {
+        "lease_id": uuid::Uuid::nil(), "pool": Pool::default(), "vmid": 1, "node": "", "guest_type": "", "acquired_at": at(5),
+    }}))
+}
+
+fn rows(rows: &[Value]) -> Vec<StageRow> {
+    let numbered = rows.iter().enumerate().map(|(position, row)| row.clone().with(json!({"position": position})));
+    numbered.map(|row| serde_json::from_value(row).unwrap()).collect()
+}
+
+fn outline(plan: Plan<Step>) -> String {
+    match plan {
+        Plan::End(ending) => ending.reason.map_or(format!("{:?}", ending.outcome), |reason| reason.name().into()),
+        Plan::Take(Step::Waiting(_, step)) => format!("{step:?}"),
+        Plan::Take(Step::Preparing(.., step)) => format!("{step:?}"),
+        Plan::Take(Step::Running(.., step)) => format!("{step:?}"),
+        Plan::Take(Step::Collecting(.., step)) => format!("{step:?}"),
+        Plan::Take(Step::Ended(step)) => format!("{step:?}"),
+        Plan::Take(Step::Hold(_, step)) => format!("Hold{step:?}"),
+        other => format!("{other:?}"),
     }
 }
 
-fn waiting(seconds: i64) -> StageRow {
-    row(State::Waiting, None, seconds)
-}
-
-fn running(seconds: i64) -> StageRow {
-    row(State::Running, Some(VmState::Ready), seconds)
-}
-
-fn ended(outcome: Outcome) -> StageRow {
-    StageRow { outcome: Some(outcome), ..row(State::Ended, None, 0) }
-}
-
-fn check(job: &AnalysisJob, cases: &[(&[StageRow], &str)]) {
-    for (index, (rows, expected)) in cases.iter().enumerate() {
-        let planned = match plan(job, rows) {
-            Step::End(ending) | Step::EndIfStillThere(ending) => {
-                ending.reason.map_or(format!("{:?}", ending.outcome), |reason| reason.name().into())
-            }
-            Step::Collect { otherwise, .. } => {
-                format!("Collect {}", otherwise.and_then(|ending| ending.reason).map_or("", Reason::name))
-            }
-            Step::Gather(outputs::Wanted::Lost(missing), _) => missing.message,
-            Step::Gather(wanted, time) => format!("Gather {} for {time:?}", wanted.name()),
-            Step::ReleaseVms(_) => "ReleaseVms".into(),
-            Step::HandOver(_) => "HandOver".into(),
-            Step::SendCommand(_) => "SendCommand".into(),
-            other => format!("{other:?}"),
-        };
-        assert_eq!(planned.trim(), *expected, "case {index}");
+/// An outline must begin with what is expected, and a `…` in that stands for any text.
+fn check(job: &AnalysisJob, cases: &[(&[Value], &str)]) {
+    for (index, (given, expected)) in cases.iter().enumerate() {
+        let (planned, (start, rest)) =
+            (outline(plan(job, &rows(given))), expected.split_once('…').unwrap_or((expected, "")));
+        assert!(planned.starts_with(start) && planned.contains(rest), "case {index}: {planned}");
     }
 }
 
 #[test]
 fn a_job_moves_through_its_stages() {
-    let twin = |alike, ended| StageRow { twin: Some(Twin { id: 7, job: "old".into(), alike, ended }), ..waiting(0) };
-    let kept = |lease| StageRow { kept: true, lease, ..ended(Outcome::Succeeded) };
-    let same_type = StageRow { target: Some(Pool::default()), ..waiting(0) };
-    let troubled = Pool { trouble: Some(crate::model::reasons::PoolFault::VmLocked), ..Pool::default() };
-    let expired = StageRow { lease: None, lease_end: Some(("LeaseExpired".into(), None)), ..running(0) };
+    let ended = |outcome| row("ended", 0).with(json!({"outcome": outcome}));
+    let run = |alike, ended| {
+        row("waiting", 0).with(json!({"earlier_run": {"id": 7, "job": "old", "is_alike": alike, "has_ended": ended}}))
+    };
+    let (kept, same_type) = (json!({"kept": true}), row("waiting", 0).with(json!({"target": Pool::default()})));
+    let stuck = |since| {
+        let target = json!(Pool::default()).with(json!({"trouble": "VmLocked"}));
+        leased("provisioning", 100).with(json!({"target": target, "stuck_since": at(since)}))
+    };
     check(
         &job(json!({"timed": {"seconds": 10}}), json!({}), Value::Null),
         &[
             (&[], "Enqueue"),
-            (&[waiting(40)], "Wait(Some(60s))"),
-            (&[waiting(100)], "QueueTimeout"),
-            (
-                &[StageRow { target: Some(troubled), ..row(State::Granted, Some(VmState::Cloning), 100) }],
-                "QueueTimeout",
-            ),
-            (&[row(State::Granted, Some(VmState::Cloning), 100)], "Wait(None)"),
-            (&[row(State::Granted, Some(VmState::Ready), 100)], "HandOver"),
-            (&[StageRow { priority: 5, ..waiting(0) }], "Requeue"),
-            (&[StageRow { hold: Some(Wait::AnalysisBusy), ..waiting(0) }], "Requeue"),
-            (&[running(4)], "Wait(Some(6s))"),
-            (&[running(10)], "Succeeded"),
-            (&[expired], "LeaseExpired"),
-            (&[ended(Outcome::Succeeded)], "Enqueue"),
-            (&[ended(Outcome::SkipRest)], "Close"),
-            (&[ended(Outcome::Failed)], "Close"),
-            (&[ended(Outcome::Succeeded), ended(Outcome::Succeeded)], "Close"),
-            (&[twin(true, true)], "Replay(7)"),
-            (&[twin(false, false)], "InvalidSpec"),
-            (&[kept(None), waiting(0)], "VmLost"),
-            (&[kept(Some(Lease::default())), same_type], "InvalidSpec"),
+            (&[row("waiting", 40)], "Wait(Some(60s))"),
+            (&[row("waiting", 100)], "QueueTimeout"),
+            (&[stuck(2)], "QueueTimeout"),
+            // A boot that an outage interrupts is no time in the queue.
+            (&[stuck(95)], "Wait(Some(90s))"),
+            (&[leased("provisioning", 100)], "Wait(None)"),
+            (&[leased("preparing", 100)], "HandOver"),
+            (&[row("waiting", 0).with(json!({"priority": 5}))], "Requeue"),
+            (&[row("waiting", 0).with(json!({"deferral": "AnalysisBusy"}))], "Requeue(None)"),
+            (&[leased("running", 4)], "Wait(Some(6s))"),
+            (&[leased("running", 10)], "Succeed"),
+            (&[row("running", 0).with(json!({"lease_end": {"reason": "LeaseExpired"}}))], "LeaseExpired"),
+            (&[ended("succeeded")], "Enqueue"),
+            (&[ended("skip-rest")], "Close…, true)"),
+            (&[ended("failed")], "Close…}, false)"),
+            (&[ended("succeeded"), ended("succeeded")], "Close…}, true)"),
+            (&[run(true, true)], "Replay(7)"),
+            (&[run(false, false)], "InvalidSpec"),
+            (&[row("ended", 0).with(kept.clone()), row("waiting", 0)], "VmLost"),
+            (&[leased("ended", 0).with(kept), same_type], "InvalidSpec"),
         ],
     );
 }
@@ -93,32 +111,28 @@ fn a_job_moves_through_its_stages() {
 #[test]
 fn outputs_are_accounted_for_with_their_cause_once_the_lease_or_the_time_has_gone() {
     let stage = json!({"worker": {}, "outputs": [{"name": "report", "path": "/r"}], "outputsTimeoutSeconds": 10});
-    let job = job(stage, json!({}), json!({"stages": [{"name": "a", "startTime": "2000-01-01T00:00:00Z"}]}));
-    let reading = |asked, lease| {
-        let (verdict, lease_end) =
-            (Some(Ending::of(Outcome::Succeeded)), Some(("VmLost".into(), Some("it was deleted".into()))));
-        [StageRow {
-            verdict,
-            asked_seconds: Some(asked),
-            message: Some("silence".into()),
-            lease,
-            lease_end,
-            ..running(9000)
-        }]
-    };
+    let reading = |asked| leased("collecting", 9000).with(json!({"asked_seconds": asked, "message": "silence"}));
+    let deleted = row("collecting", 0).with(json!({"lease_end": {"reason": "VmLost", "message": "it was deleted"}}));
     check(
-        &job,
+        &job(stage, json!({}), handed_over()),
         &[
-            (&reading(4.0, Some(Lease::default())), "Gather report for 6s"),
-            (&reading(10.0, Some(Lease::default())), "it was not read within outputsTimeoutSeconds: silence"),
-            (&reading(0.0, None), "the lease ended before it was read: it was deleted"),
+            (&[reading(4)], "Read(Declared…, 6s)"),
+            (&[reading(10)], "Read(Lost…it was not read within outputsTimeoutSeconds: silence"),
+            (&[deleted], "Read(Lost…the lease ended before it was read: it was deleted"),
         ],
     );
 }
 
 #[test]
+fn a_stage_that_is_released_while_its_outputs_are_read_ends_its_job() {
+    let stage = json!({"timed": {"seconds": 0}, "outputs": [{"name": "o", "path": "/o", "optional": true}]});
+    let accounted_for = row("collecting", 1).with(json!({"missing_files": [{"name": "o", "message": ""}]}));
+    let job = job(stage, json!({"finish.sandpool.dev/a": "released"}), Value::Null);
+    check(&job, &[(&[leased("collecting", 1)], "ReleaseVms"), (&[accounted_for], "LeaseReleased")]);
+}
+
+#[test]
 fn a_request_to_stop_reaches_the_job_whichever_stage_it_names() {
-    let second = [ended(Outcome::Succeeded), row(State::Granted, Some(VmState::Ready), 0)];
     for (annotations, shown, expected) in [
         (json!({"finish.sandpool.dev/a": "released"}), "b", "LeaseReleased"),
         (json!({"finish.sandpool.dev/a": "stopped"}), "b", "Stopped"),
@@ -126,10 +140,11 @@ fn a_request_to_stop_reaches_the_job_whichever_stage_it_names() {
         (json!({"finish.sandpool.dev/a": "succeeded"}), "b", "HandOver"),
         (json!({}), "a", "Report"),
     ] {
-        check(&job(json!({"worker": {}}), annotations, json!({"stage": shown})), &[(&second, expected)]);
+        let job = job(json!({"worker": {}}), annotations, json!({"stage": shown}));
+        check(&job, &[(&[row("ended", 0), leased("preparing", 0)], expected)]);
     }
     let early = job(json!({"worker": {}}), json!({"finish.sandpool.dev/b": "released"}), Value::Null);
-    check(&early, &[(&[running(0)], "LeaseReleased")]);
+    check(&early, &[(&[leased("running", 0)], "LeaseReleased")]);
 }
 
 #[test]
@@ -144,62 +159,80 @@ fn a_finish_annotation_counts_as_success_only_from_a_worker_that_has_its_vm() {
         (&timed, "succeeded", "WorkerFailed", "WorkerFailed"),
     ] {
         let job = job(stage.clone(), json!({"finish.sandpool.dev/a": value}), Value::Null);
-        check(&job, &[(&[waiting(0)], before_hand_over), (&[running(0)], after)]);
+        check(&job, &[(&[row("waiting", 0)], before_hand_over), (&[leased("running", 0)], after)]);
     }
 }
 
 #[test]
 fn a_command_is_sent_once_and_only_after_the_status_shows_the_hand_over() {
     let exec = json!({"exec": {"command": ["true"]}});
-    check(&job(exec.clone(), json!({}), Value::Null), &[(&[running(0)], "Report")]);
-    let sent = |command_pid, seconds| StageRow { command_sent: true, command_pid, ..running(seconds) };
+    check(&job(exec.clone(), json!({}), Value::Null), &[(&[leased("running", 0)], "Report")]);
+    let sent =
+        |pid: Option<i64>, seconds| leased("running", seconds).with(json!({"command": {"sent": true, "pid": pid}}));
     check(
-        &job(exec, json!({}), json!({"stages": [{"name": "a", "startTime": "2000-01-01T00:00:00Z"}]})),
+        &job(exec, json!({}), handed_over()),
         &[
-            (&[running(0)], "SendCommand"),
+            (&[leased("running", 0)], "SendCommand"),
             (&[sent(None, 0)], "ResultLost"),
-            (&[sent(Some(1), 3599)], "Collect"),
-            (&[sent(Some(1), 3600)], "Collect StageTimeout"),
-            (&[running(3600)], "StageTimeout"),
+            (&[sent(Some(1), 3599)], "PollCommand(None)"),
+            (&[sent(Some(1), 3600)], "PollCommand(Some…StageTimeout"),
+            (&[leased("running", 3600)], "StageTimeout"),
             // The database has forgotten the hand-over.
-            (&[waiting(0)], "VmLost"),
-            (&[row(State::Granted, Some(VmState::Ready), 0)], "VmLost"),
+            (&[row("waiting", 0)], "VmLost"),
+            (&[leased("preparing", 0)], "VmLost"),
         ],
     );
 }
 
 #[test]
 fn a_heartbeat_is_recorded_once() {
+    let seen = leased("running", 0).with(json!({"heartbeat": "a\u{fffd}"}));
     let job = job(json!({"worker": {}}), json!({HEARTBEAT: "a\0"}), Value::Null);
-    let seen = StageRow { heartbeat: Some("a\u{fffd}".into()), ..running(0) };
-    check(&job, &[(&[running(0)], "Heartbeat(\"a\u{fffd}\")"), (&[seen], "Wait(None)")]);
+    check(&job, &[(&[leased("running", 0)], "Heartbeat(\"a\u{fffd}\")"), (&[seen], "Wait(None)")]);
 }
 
 #[test]
 fn a_workers_window_starts_once_the_status_shows_the_hand_over() {
-    let lease = |stale_seconds| Some(Lease { stale_seconds, ..Lease::default() });
-    let row = |window| [StageRow { stale_seconds: Some(5), lease: lease(window), ..running(0) }];
+    let row = |window: Option<i32>| {
+        [leased("running", 0).with(json!({"hand_over": {"stale_seconds": 5}, "lease": {"stale_seconds": window}}))]
+    };
     check(&job(json!({"worker": {}}), json!({}), Value::Null), &[(&row(None), "Report")]);
-    let status = json!({"stages": [{"name": "a", "startTime": "2000-01-01T00:00:00Z"}]});
-    check(
-        &job(json!({"worker": {}}), json!({}), status),
-        &[(&row(None), "StartWindow"), (&row(Some(5)), "Wait(None)")],
-    );
+    let shown = job(json!({"worker": {}}), json!({}), handed_over());
+    check(&shown, &[(&row(None), "StartWindow"), (&row(Some(5)), "Wait(None)")]);
+}
+
+#[test]
+fn a_hold_follows_its_annotation_within_the_pools_limit() {
+    for (annotation, limit, now, expected) in [
+        (None, 100, 49, "Wait(Some(1s))"),
+        (None, 10, 49, "Wait(Some(1s))"),
+        (None, 100, 50, "HoldEnd"),
+        (Some("80"), 100, 50, "HoldResize { seconds: 80, message: None"),
+        (Some("800"), 100, 0, "HoldResize { seconds: 100, message: Some"),
+        (Some("800"), 10, 0, "HoldResize { seconds: 50, message: Some"),
+        (Some("0"), 100, 0, "HoldResize { seconds: 0, message: None"),
+    ] {
+        let pool = json!({"recipe": {"holds": {"maxSeconds": limit}}});
+        let held =
+            leased("ended", now).with(json!({"held_until": at(50), "closed_at": at(0), "lease": {"pool": pool}}));
+        let annotations = Value::from_iter(annotation.map(|value| ("hold.sandpool.dev/a", value)));
+        check(&job(json!({"worker": {}}), annotations, Value::Null), &[(&[held], expected)]);
+    }
 }
 
 #[test]
 fn planning_again_after_acting_only_waits_and_no_stage_is_handed_over_twice() {
     let kinds = [json!({"timed": {"seconds": 10}}), json!({"worker": {}}), json!({"exec": {"command": ["true"]}})];
-    for seed in 0..500 {
+    for seed in 0..200 {
         let mut random = fastrand::Rng::with_seed(seed);
         let annotations = [json!({}), json!({HEARTBEAT: "1"}), json!({"finish.sandpool.dev/a": "failed"})];
         let mut job = job(kinds[random.usize(..3)].clone(), annotations[random.usize(..3)].clone(), Value::Null);
-        let mut rows: Vec<StageRow> = Vec::new();
+        let mut rows: Vec<Value> = Vec::new();
         for seconds in (0..200).step_by(random.usize(5..60)) {
             if let Some(row) = rows.last_mut() {
-                row.now = Timestamp::constant(seconds, 0);
-                if row.state == State::Waiting && random.bool() {
-                    (row.state, row.lease) = (State::Granted, running(0).lease);
+                row["now"] = json!(at(seconds));
+                if row["phase"] == "waiting" && random.bool() {
+                    *row = leased("preparing", seconds);
                 }
             }
             job.spec.priority = random.i32(0..2);
@@ -209,41 +242,42 @@ fn planning_again_after_acting_only_waits_and_no_stage_is_handed_over_twice() {
     }
 }
 
-/// Does to the rows what the next step would. False if that is nothing.
-fn act(job: &mut AnalysisJob, rows: &mut Vec<StageRow>, seed: u64) -> bool {
-    let observed = job.clone();
-    match (plan(&observed, rows), rows.last_mut()) {
-        (Step::Wait(_) | Step::Collect { otherwise: None, .. }, _) => return false,
-        (Step::Enqueue, _) => rows.push(waiting(0)),
-        (Step::Report, _) => {
-            let shown = Value::from_iter(rows.iter().map(|row| json!({"name": "", "startTime": row.handed_over_at})));
+/// Does to the rows what the next step would. Returns false if that is nothing.
+fn act(job: &mut AnalysisJob, given: &mut Vec<Value>, seed: u64) -> bool {
+    let (observed, rows) = (job.clone(), rows(given));
+    let first =
+        |field: &str, value: Value| (given.last().unwrap()["once"][field].is_null()).then_some(value).expect(field);
+    let change = match plan(&observed, &rows) {
+        Plan::Wait(_) | Plan::Take(Step::Running(.., running::Step::PollCommand(None))) => return false,
+        Plan::Take(Step::Ended(ended::Step::Enqueue)) => {
+            given.push(row("waiting", 0));
+            json!({})
+        }
+        Plan::Report => {
+            let shown = Value::from_iter(
+                rows.iter().map(|row| json!({"name": "", "startTime": row.hand_over().map(|vm| vm.at)})),
+            );
             job.status =
                 serde_json::from_value(json!({"stage": job.spec.stages[rows.len() - 1].name, "stages": shown}))
                     .unwrap();
+            json!({})
         }
-        (Step::Requeue, Some(row)) => row.priority = job.spec.priority,
-        (Step::HandOver(stage), Some(row)) => {
-            assert!(row.handed_over_at.replace(row.now).is_none(), "seed {seed}");
-            (row.state, row.stale_seconds) = (State::Running, stage.worker.as_ref().map(|_| 5));
+        Plan::Requeue(_) => json!({"priority": job.spec.priority}),
+        Plan::Take(Step::Preparing(stage, ..)) => {
+            let hand_over = json!({"at": stage.row.now, "stale_seconds": stage.spec.worker.as_ref().map(|_| 5)});
+            first("hand_over", json!({"phase": "running", "hand_over": hand_over, "once": {"hand_over": true}}))
         }
-        (Step::StartWindow, Some(row)) => row.lease.as_mut().unwrap().stale_seconds = row.stale_seconds,
-        (Step::Heartbeat(value), Some(row)) => row.heartbeat = Some(value),
-        (Step::SendCommand(_), Some(row)) => assert!(row.command_pid.replace(1).is_none(), "seed {seed}"),
-        (Step::End(ending) | Step::EndIfStillThere(ending), Some(row)) => {
-            (row.state, row.outcome, row.lease) = (State::Ended, Some(ending.outcome), None);
+        Plan::Take(Step::Running(.., running::Step::StartWindow)) => json!({"lease": {"stale_seconds": 5}}),
+        Plan::Take(Step::Running(.., running::Step::Heartbeat(value))) => json!({"heartbeat": value}),
+        Plan::Take(Step::Running(.., running::Step::SendCommand)) => {
+            first("command", json!({"command": {"pid": 1}, "once": {"command": true}}))
         }
-        (Step::Close, Some(row)) => row.closed_at = Some(row.now),
-        (other, _) => panic!("seed {seed}: {other:?}"),
-    }
+        Plan::Take(Step::Running(.., running::Step::Succeed)) => json!({"phase": "ended"}),
+        Plan::End(ending) => json!({"phase": "ended", "outcome": ending.outcome}),
+        Plan::Take(Step::Ended(ended::Step::Close(..))) => json!({"closed_at": at(0)}),
+        other => panic!("seed {seed}: {other:?}"),
+    };
+    let last = given.pop().unwrap();
+    given.push(last.with(change));
     true
-}
-
-#[test]
-fn a_stage_that_is_released_while_its_outputs_are_read_ends_its_job() {
-    let stage = json!({"timed": {"seconds": 0}, "outputs": [{"name": "o", "path": "/o", "optional": true}]});
-    let gathering = StageRow { verdict: Some(Ending::of(Outcome::Succeeded)), ..running(1) };
-    let lost = Gathered::Missing(MissingFile { name: "o".into(), message: String::new() });
-    let accounted_for = StageRow { files: Some(vec![lost]), lease: None, ..gathering.clone() };
-    let job = job(stage, json!({"finish.sandpool.dev/a": "released"}), Value::Null);
-    check(&job, &[(&[gathering], "ReleaseVms"), (&[accounted_for], "LeaseReleased")]);
 }

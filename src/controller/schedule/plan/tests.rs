@@ -1,28 +1,29 @@
 use super::*;
 use crate::proxmox::cluster::{Inventory, Resource};
-use crate::store::schedule::Head;
+use crate::store::schedule::QueuedStage;
 
 /// A pool of VMs of this size on one node, whose waiting jobs have these priorities. A job's id is its priority.
-fn line(memory: i64, priorities: &[i32], spares: usize, empty: usize, warm: usize) -> Line {
-    let heads = priorities.iter().map(|&priority| Head { id: priority.into(), priority, ..Head::default() });
-    let mut line = Line { heads: heads.collect(), spares, empty, ..Line::default() };
-    line.pool.recipe.sources = vec![Source { node: "pve1".into(), memory, ..Source::default() }];
-    line.pool.recipe.warm = warm;
-    line
+fn queue(memory: i64, priorities: &[i32], spares: usize, empty: usize, warm: usize) -> PoolQueue {
+    let front =
+        priorities.iter().map(|&priority| QueuedStage { id: priority.into(), priority, ..QueuedStage::default() });
+    let mut queue = PoolQueue { front: front.collect(), spares, empty, ..PoolQueue::default() };
+    queue.pool.recipe.sources = vec![Source { node: "pve1".into(), memory, ..Source::default() }];
+    queue.pool.recipe.warm = warm;
+    queue
 }
 
 fn supply(memory: i64, permits: usize) -> Supply {
     let node = Resource { maxmem: Some(memory), mem: Some(0), ..Resource::default() };
     let inventory = Inventory { nodes: [("pve1".into(), node)].into(), ..Inventory::default() };
     let figures = Some(Figures { inventory: inventory.into(), age: Duration::ZERO });
-    Supply { permits, figures, rests: vec![Duration::ZERO], shunned: Vec::new() }
+    Supply { permits, figures, rests: vec![Duration::ZERO], avoided: Vec::new() }
 }
 
 fn outline(plan: &Plan) -> String {
     let grants = plan.grants.iter().map(|grant| match (grant.stage, grant.clone) {
         (Some(stage), Some(_)) => format!("clone:{stage}"),
         (Some(stage), None) => format!("spare:{stage}"),
-        (None, _) => format!("warm:{}", grant.line),
+        (None, _) => format!("warm:{}", grant.queue),
     });
     let limits = plan.shortages.iter().flat_map(|shortage| shortage.for_jobs.or(shortage.for_spares));
     Vec::from_iter(grants.chain(limits.map(|limit| format!("{limit:?}")))).join(" ")
@@ -32,24 +33,24 @@ fn outline(plan: &Plan) -> String {
 fn only_what_can_start_now_is_granted() {
     let resting = Supply { rests: vec![Duration::from_secs(1)], ..supply(99, 9) };
     let in_use = |memory| vec![Placed { node: "pve1".into(), memory, used: true, ..Placed::default() }];
-    for (lines, placed, supply, expected) in [
-        (vec![line(1, &[3, 2, 1], 1, 9, 0)], vec![], supply(99, 1), "spare:3 clone:2 Permits"),
-        (vec![line(1, &[2, 1], 0, 1, 0)], vec![], supply(99, 9), "clone:2 Slots"),
-        (vec![line(1, &[2, 1], 1, 9, 0)], vec![], resting, "spare:2 Rest"),
-        (vec![line(1, &[1], 0, 9, 0)], vec![], Supply { figures: None, ..supply(99, 9) }, "Rest"),
-        (vec![line(1, &[1], 1, 9, 2)], vec![], supply(99, 9), "spare:1 warm:0 warm:0"),
-        (vec![line(1, &[2, 1], 0, 9, 5)], vec![], supply(99, 1), "clone:2 Permits"),
+    for (pools, placed, supply, expected) in [
+        (vec![queue(1, &[3, 2, 1], 1, 9, 0)], vec![], supply(99, 1), "spare:3 clone:2 Permits"),
+        (vec![queue(1, &[2, 1], 0, 1, 0)], vec![], supply(99, 9), "clone:2 Slots"),
+        (vec![queue(1, &[2, 1], 1, 9, 0)], vec![], resting, "spare:2 Rest"),
+        (vec![queue(1, &[1], 0, 9, 0)], vec![], Supply { figures: None, ..supply(99, 9) }, "Rest"),
+        (vec![queue(1, &[1], 1, 9, 2)], vec![], supply(99, 9), "spare:1 warm:0 warm:0"),
+        (vec![queue(1, &[2, 1], 0, 9, 5)], vec![], supply(99, 1), "clone:2 Permits"),
         // Priority holds across the pools that share a node.
-        (vec![line(4, &[1], 0, 9, 0), line(4, &[2], 0, 9, 0)], vec![], supply(6, 9), "clone:2 Room"),
+        (vec![queue(4, &[1], 0, 9, 0), queue(4, &[2], 0, 9, 0)], vec![], supply(6, 9), "clone:2 Room"),
         // A job that cannot fit holds up no warm VM. One that soon will keeps its room.
-        (vec![line(7, &[1], 0, 9, 0), line(1, &[], 0, 9, 1)], vec![], supply(6, 9), "warm:1 Room"),
-        (vec![line(7, &[1], 0, 9, 0), line(1, &[], 0, 9, 1)], in_use(2), supply(8, 9), "Room Room"),
-        (vec![line(7, &[9], 0, 9, 0), line(1, &[1], 0, 9, 0)], in_use(2), supply(8, 9), "Room Room"),
+        (vec![queue(7, &[1], 0, 9, 0), queue(1, &[], 0, 9, 1)], vec![], supply(6, 9), "warm:1 Room"),
+        (vec![queue(7, &[1], 0, 9, 0), queue(1, &[], 0, 9, 1)], in_use(2), supply(8, 9), "Room Room"),
+        (vec![queue(7, &[9], 0, 9, 0), queue(1, &[1], 0, 9, 0)], in_use(2), supply(8, 9), "Room Room"),
         // So does one that waits for a permit.
-        (vec![line(4, &[9], 0, 9, 0), line(4, &[], 0, 9, 1)], vec![], supply(6, 0), "Permits Room"),
+        (vec![queue(4, &[9], 0, 9, 0), queue(4, &[], 0, 9, 1)], vec![], supply(6, 0), "Permits Room"),
     ] {
-        let supplies = vec![supply; lines.len()];
-        assert_eq!(outline(&plan(&Queues { lines, placed }, &supplies)), expected);
+        let supplies = vec![supply; pools.len()];
+        assert_eq!(outline(&plan(&Queues { pools, placed }, &supplies)), expected);
     }
 }
 
@@ -61,7 +62,7 @@ fn planning_again_after_acting_grants_nothing_and_nothing_is_overdrawn() {
         let (mut queues, mut supplies) = (Queues::default(), Vec::new());
         for _ in 0..random.usize(1..4) {
             let priorities = Vec::from_iter((0..random.i32(0..10)).rev());
-            queues.lines.push(line(
+            queues.pools.push(queue(
                 random.i64(1..9),
                 &priorities,
                 random.usize(..4),
@@ -71,14 +72,14 @@ fn planning_again_after_acting_grants_nothing_and_nothing_is_overdrawn() {
             supplies.push(supply(memory, random.usize(..8)));
         }
         let before = queues.clone();
-        for Grant { line: index, stage, clone } in plan(&before, &supplies).grants {
-            let line = &mut queues.lines[index];
+        for Grant { queue: index, stage, clone } in plan(&before, &supplies).grants {
+            let queue = &mut queues.pools[index];
             if stage.is_some() {
-                assert_eq!(stage, Some(line.heads.remove(0).id), "seed {seed}: out of order");
+                assert_eq!(stage, Some(queue.front.remove(0).id), "seed {seed}: out of order");
             }
-            line.spares = line.spares + usize::from(stage.is_none()) - usize::from(clone.is_none());
+            queue.spares = queue.spares + usize::from(stage.is_none()) - usize::from(clone.is_none());
             if let Some(Source { node, memory, .. }) = clone.cloned() {
-                (line.empty, supplies[index].permits) = (line.empty - 1, supplies[index].permits - 1);
+                (queue.empty, supplies[index].permits) = (queue.empty - 1, supplies[index].permits - 1);
                 queues.placed.push(Placed { node, memory, used: stage.is_some(), ..Placed::default() });
             }
         }
@@ -89,12 +90,12 @@ fn planning_again_after_acting_grants_nothing_and_nothing_is_overdrawn() {
 
 #[test]
 fn a_pool_that_shares_serves_by_weight_up_to_each_max_whatever_the_priorities() {
-    use crate::model::turns::{Shares, Standing};
+    use crate::model::fair_share::{Shares, Standing};
     use crate::store::schedule::{Tenant, Tenants};
     let tenant = |name: &str, slots, priorities: &[i32]| Tenant {
         namespace: name.into(),
-        standing: Standing { leases: slots, slots, last_turn: 0 },
-        heads: line(1, priorities, 0, 0, 0).heads,
+        standing: Standing { leases: slots, slots, last_grant: 0 },
+        front: queue(1, priorities, 0, 0, 0).front,
     };
     for (sharing, b_has, expected) in [
         (serde_json::json!({}), 0, "spare:4 spare:14 spare:3 spare:13"),
@@ -107,8 +108,8 @@ fn a_pool_that_shares_serves_by_weight_up_to_each_max_whatever_the_priorities() 
         ),
     ] {
         let next = vec![tenant("a", 0, &[4, 3, 2, 1]), tenant("b", b_has, &[14, 13, 12, 11])];
-        let mut line = Line { tenants: Some(Tenants { next, at_max: Vec::new() }), ..line(1, &[], 9, 0, 0) };
-        line.pool.recipe.shares = Some(Shares::of(&serde_json::from_value(sharing).unwrap()));
-        assert_eq!(outline(&plan(&Queues { lines: vec![line], placed: Vec::new() }, &[supply(99, 9)])), expected);
+        let mut queue = PoolQueue { tenants: Some(Tenants { next, at_max: Vec::new() }), ..queue(1, &[], 9, 0, 0) };
+        queue.pool.recipe.shares = Some(Shares::of(&serde_json::from_value(sharing).unwrap()));
+        assert_eq!(outline(&plan(&Queues { pools: vec![queue], placed: Vec::new() }, &[supply(99, 9)])), expected);
     }
 }

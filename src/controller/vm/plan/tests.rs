@@ -1,5 +1,4 @@
 use super::*;
-use crate::model::marker::Marker;
 use crate::model::reasons::Reason;
 use jiff::Timestamp;
 use uuid::Uuid;
@@ -17,10 +16,7 @@ fn only_a_vm_with_the_recorded_token_is_destroyed() {
         now: Timestamp::constant(age, 0),
         ..Slot::default()
     };
-    let ours = |token, lock: Option<&str>| {
-        let config = Config { lock: lock.map(Into::into), ..Config::default() };
-        Found::Ours(Own { config, marker: Marker { token, ..Marker::default() }, ..Own::default() })
-    };
+    let ours = |actual, lock| Found::marked(Some(token), actual, lock);
     let stub = || Found::Stub("clone".into());
     for (slot, found, expected) in [
         (slot(false, 0), ours(token, None), "destroy"),
@@ -75,31 +71,35 @@ fn only_an_order_lets_a_slot_clone() {
 
 #[test]
 fn only_a_definite_failure_costs_a_try_and_only_a_refusal_leaves_nothing() {
-    for (fate, cause, spends, never_made, blame) in [
-        (Fate::Refused(500), Cause::Other, true, true, Blame::Vm),
-        (Fate::TaskFailed, Cause::Other, true, false, Blame::Vm),
-        (Fate::TaskFailed, Cause::VolumeExists, false, false, Blame::Vm),
-        (Fate::TaskFailed, Cause::VmidTaken, false, true, Blame::Proxmox),
-        (Fate::TaskFailed, Cause::StorageFull, false, false, Blame::Storage),
-        (Fate::Refused(403), Cause::Forbidden, false, true, Blame::Proxmox),
-        (Fate::Refused(595), Cause::NodeDown, false, true, Blame::Node),
-        (Fate::NotSent, Cause::Other, false, true, Blame::Proxmox),
-        (Fate::Unknown, Cause::Unreachable, false, false, Blame::Proxmox),
+    for (delivery, cause, costs_a_try, never_made, blame) in [
+        (Delivery::Refused(500), Cause::Other, true, true, Blame::Vm),
+        (Delivery::TaskFailed, Cause::Other, true, false, Blame::Vm),
+        (Delivery::TaskFailed, Cause::VolumeExists, false, false, Blame::Vm),
+        (Delivery::TaskFailed, Cause::VmidTaken, false, true, Blame::Proxmox),
+        (Delivery::TaskFailed, Cause::StorageFull, false, false, Blame::Storage),
+        (Delivery::Refused(403), Cause::Forbidden, false, true, Blame::Proxmox),
+        (Delivery::Refused(595), Cause::NodeDown, false, true, Blame::Node),
+        (Delivery::NotSent, Cause::Other, false, true, Blame::Proxmox),
+        (Delivery::Unknown, Cause::Unreachable, false, false, Blame::Proxmox),
     ] {
-        let (why, blamed) = clone_failed(&Slot::default(), &Error::of(fate, cause));
-        assert_eq!((why.spends, why.never_made, blamed), (spends, never_made, blame), "{fate:?} {cause:?}");
+        let (why, blamed) = clone_failed(&Slot::default(), &Error::of(delivery, cause));
+        assert_eq!(
+            (why.costs_a_try, why.never_made, blamed),
+            (costs_a_try, never_made, blame),
+            "{delivery:?} {cause:?}"
+        );
     }
 }
 
 #[test]
 fn a_guest_has_its_time_to_get_ready_only_while_proxmox_answers() {
-    let silent = || Err(Error::of(Fate::Refused(500), Cause::AgentSilent));
+    let silent = || Err(Error::of(Delivery::Refused(500), Cause::AgentSilent));
     for (seconds, answer, expected) in [
         (999, Ok(Vec::new()), "Ready"),
         (299, silent(), "NotYet"),
         (300, silent(), "Discard"),
-        (1, Err(Error::of(Fate::Refused(500), Cause::NotRunning)), "Discard"),
-        (999, Err(Error::of(Fate::Unknown, Cause::Unreachable)), "HeldUp"),
+        (1, Err(Error::of(Delivery::Refused(500), Cause::NotRunning)), "Discard"),
+        (999, Err(Error::of(Delivery::Unknown, Cause::Unreachable)), "HeldUp"),
     ] {
         let mut slot = Slot {
             vm_started_at: Some(Timestamp::UNIX_EPOCH),
@@ -117,8 +117,8 @@ fn clean_up_comes_to_rest_and_destroys_nothing_that_is_not_ours() {
     for seed in 0..500 {
         let mut random = fastrand::Rng::with_seed(seed);
         let [recorded, actual] = [(); 2].map(|()| Uuid::from_u128(random.u128(..2)));
-        let ours = Own { marker: Marker { token: actual, ..Marker::default() }, ..Own::default() };
-        let guests = [Found::Nothing, Found::Hidden, Found::Foreign("a VM".into()), Found::Ours(ours)];
+        let guests =
+            [Found::Nothing, Found::Hidden, Found::Foreign("a VM".into()), Found::marked(Some(recorded), actual, None)];
         let mut found = guests[random.usize(..guests.len())].clone();
         let mut slot = Slot {
             vm_state: VmState::Dirty,
@@ -135,12 +135,14 @@ fn clean_up_comes_to_rest_and_destroys_nothing_that_is_not_ours() {
                     assert_eq!(std::mem::replace(&mut found, Found::Nothing), Found::Ours(own), "seed {seed}");
                     assert_eq!(slot.vm_token, Some(actual), "seed {seed}");
                 }
-                Cleanup::Discard(Discard { adopts: Some((token, _)), .. }) => slot.vm_token = Some(token),
+                Cleanup::Discard(Discard { adopts: Some((token, _)), .. }) => {
+                    (slot.vm_token, found) = (Some(token), Found::marked(Some(token), actual, None))
+                }
                 Cleanup::Discard(why) => (slot.vm_state, slot.problem_message) = (VmState::Blocked, Some(why.message)),
                 other => panic!("seed {seed}: {other:?}"),
             }
             work::<()>(&slot, false, None) == Work::Rest
         });
-        assert!(rests && !matches!(found, Found::Ours(_)), "seed {seed}");
+        assert!(rests && !matches!(found, Found::Ours(_) | Found::Leaked { .. }), "seed {seed}");
     }
 }

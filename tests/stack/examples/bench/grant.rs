@@ -112,7 +112,7 @@ async fn fill(stack: &Stack, slots: i32, eligible: i32, ineligible: i32) -> Resu
          WITH analysis AS (INSERT INTO analysis_jobs (id, sample_hash_sha256, status)
                            SELECT gen_random_uuid(), '', 'queued' FROM generate_series(1, {eligible} + {ineligible}) RETURNING id)
          INSERT INTO sandpool.stages (job_uid, position, namespace, job, name, pool, analysis_id, attempt, fingerprint, priority,
-             created_at, arrival, needs_agent, tries_left, hold)
+             created_at, arrival, needs_agent, tries_left, deferral)
          SELECT id, 0, CASE WHEN held THEN 'other' ELSE 'default' END, id, 'run', 'bench', id, 1, '', held::integer, now(), n, false, 3,
              CASE WHEN held THEN 'NamespaceNotAllowed' END
          FROM (SELECT id, row_number() OVER () AS n FROM analysis) numbered, LATERAL (SELECT n <= {ineligible} AS held) eligibility;
@@ -127,9 +127,9 @@ async fn grant(db: &PgPool) -> Result<f64> {
     let mut connection = db.acquire().await?;
     let look_and_grant = async {
         let queues: Value = sqlx::query_scalar("SELECT sandpool.queues(16)").fetch_one(&mut *connection).await?;
-        let (line, source) = (&queues["lines"][0], json!({"node": "pve1", "template": 9000, "memory": 1}));
+        let (line, source) = (&queues["pools"][0], json!({"node": "pve1", "template": 9000, "memory": 1}));
         let clone = json!({"token": uuid::Uuid::new_v4(), "source": source});
-        let heads = line["tenants"]["next"][0].get("heads").unwrap_or(&line["heads"]);
+        let heads = line["tenants"]["next"][0].get("front").unwrap_or(&line["front"]);
         let decision = json!({"pool": line["pool"]["uid"], "revision": "1", "stage": heads[0]["id"], "clone": clone});
         sqlx::query_scalar::<_, Value>("SELECT sandpool.carry_out($1)").bind(decision).fetch_one(&mut *connection).await
     };

@@ -1,0 +1,6 @@
+//! Sending files in, and getting their results back.
+
+pub mod get;
+mod results;
+pub mod submit;
+pub mod upload;

@@ -1,0 +1,72 @@
+//! `sandpool get`
+
+use super::results::{save, tell_of_gaps};
+use crate::cli::shared::options::Cluster;
+use crate::cli::shared::terminal::{Output, note, table};
+use crate::views::outputs::{Evidence, evidence};
+use anyhow::{Result, bail, ensure};
+use indicatif::HumanBytes;
+use kube::ResourceExt;
+use std::path::PathBuf;
+
+/// List or download a job's outputs
+#[derive(clap::Args)]
+#[command(
+    after_help = "The files come from a guest that ran malware. They are saved as DIR/STAGE/NAME, never unpacked and never executable.
+Nothing is overwritten, and a folder that has the results of another run is refused.
+
+Examples:
+  sandpool get invoice-exe
+  sandpool get invoice-exe static/report
+  sandpool get invoice-exe --output-dir out/
+  sandpool get invoice-exe --zip"
+)]
+pub struct Arguments {
+    /// The job's name
+    job: String,
+    /// An output to download: its name, or STAGE/NAME
+    #[arg(value_name = "OUTPUT")]
+    wanted: Option<String>,
+    /// Download into this folder [default: the current one, if OUTPUT or --zip is given]
+    #[arg(long, value_name = "DIR")]
+    output_dir: Option<PathBuf>,
+    /// Save one JOB.zip instead, with the password "infected"
+    #[arg(long)]
+    zip: bool,
+    #[command(flatten)]
+    output: Output,
+}
+
+pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
+    let (kube, access) = cluster.connect_with_access().await?;
+    let job = cluster.job(&kube, &arguments.job).await?;
+    let mut files = evidence(&job);
+    tell_of_gaps(&job);
+    if !job.is_finished() {
+        note(&format!("{} has not finished, so more may come.", job.name_any()));
+    }
+    if let Some(wanted) = &arguments.wanted {
+        let titles: Vec<String> = files.iter().map(Evidence::title).collect();
+        files.retain(|evidence| evidence.title() == *wanted || evidence.file.name == *wanted);
+        let stages = job.status.iter().flat_map(|status| &status.stages);
+        let missing = stages.flat_map(|stage| stage.missing_files.iter().map(|file| (&stage.name, &file.name)));
+        for (stage, name) in missing.filter(|_| files.is_empty()) {
+            ensure!(*name != *wanted && format!("{stage}/{name}") != *wanted, "{stage}/{name} is missing");
+        }
+        match (files.len(), titles.is_empty()) {
+            (0, true) => bail!("the job has no outputs"),
+            (0, false) => bail!("the job has no output \"{wanted}\"; it has {}", titles.join(", ")),
+            _ => {}
+        }
+    }
+    let here = (arguments.zip || arguments.wanted.is_some()).then(|| PathBuf::from("."));
+    if let Some(folder) = arguments.output_dir.or(here) {
+        let saved = save(&access, &job, &files, &folder, arguments.zip).await?;
+        saved.iter().for_each(|path| note(&format!("Saved {}", path.display())));
+    }
+    let row = |evidence: &Evidence| {
+        let file = evidence.file;
+        [evidence.title(), HumanBytes(file.bytes.unsigned_abs()).to_string(), file.state().into(), file.sha256.clone()]
+    };
+    arguments.output.print(&files, || table(["OUTPUT", "SIZE", "STATE", "SHA256"], files.iter().map(row)))
+}

@@ -1,0 +1,189 @@
+//! Saving a job's outputs on this machine. Nothing is overwritten, and no folder gets the results of two runs.
+
+use crate::api::files::File;
+use crate::api::job::AnalysisJob;
+use crate::cli::shared::terminal::{counted, note};
+use crate::cli::shared::transfer::{LocalFile, download};
+use crate::kubernetes::access::Access;
+use crate::model::files::{SCREENSHOTS, safe_name};
+use crate::model::frames::{Frame, Index, MOST_FRAMES};
+use crate::model::text::{abridged, brief};
+use crate::views::outputs::{Evidence, gaps};
+use anyhow::{Context, Result, ensure};
+use kube::ResourceExt;
+use rustix::fs::{Mode, OFlags};
+use std::io::{ErrorKind, Seek};
+use std::path::{Path, PathBuf};
+use zip::unstable::write::FileOptionsExt;
+use zip::write::SimpleFileOptions;
+
+/// No secret: it only keeps scanners and careless clicks away.
+const PASSWORD: &[u8] = b"infected";
+/// The file in each stage's folder that says which run it is of. The Python package reads and writes it too.
+const LABEL: &str = ".sandpool-run";
+const CURE: &str = "move it away, or choose another --output-dir";
+
+pub fn tell_of_gaps(job: &AnalysisJob) {
+    gaps(job).iter().for_each(|gap| note(&format!("{}: {gap}", job.name_any())));
+}
+
+/// A replay has the label of the run that it shows.
+fn label(job: &AnalysisJob) -> String {
+    let status = job.status.clone().unwrap_or_default();
+    let began = status.stages.first().and_then(|stage| Some(format!("{:.0}", stage.start_time.as_ref()?.0)));
+    format!("{} {}\n", status.analysis_id.unwrap_or_default(), began.unwrap_or_default())
+}
+
+/// The folders of stages within this one, each with its label.
+fn labelled(folder: &Path) -> impl Iterator<Item = (PathBuf, String)> {
+    let entries = folder.read_dir().into_iter().flatten().flatten();
+    entries.filter_map(|entry| Some((entry.path(), std::fs::read_to_string(entry.path().join(LABEL)).ok()?)))
+}
+
+/// A folder in `parent` for this run alone. It is named after the sample, unless that name is taken.
+pub fn folder_for(job: &AnalysisJob, parent: &Path) -> Result<PathBuf> {
+    let name = safe_name(job.spec.sample.as_ref().and_then(|sample| sample.name.as_deref()).unwrap_or_default());
+    std::fs::create_dir_all(parent).with_context(|| format!("cannot create {}", parent.display()))?;
+    for folder in [parent.join(name), parent.join(job.name_any())] {
+        match std::fs::create_dir(&folder) {
+            Ok(()) => return Ok(folder),
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
+            Err(error) => return Err(error).with_context(|| format!("cannot create {}", folder.display())),
+        }
+        if !folder.is_symlink() && labelled(&folder).any(|(_, found)| found == label(job)) {
+            return Ok(folder);
+        }
+    }
+    anyhow::bail!("{} is there already; {CURE}", parent.join(job.name_any()).display())
+}
+
+/// Returns the paths that have the files.
+pub async fn save(
+    access: &Access,
+    job: &AnalysisJob,
+    files: &[Evidence<'_>],
+    folder: &Path,
+    zip: bool,
+) -> Result<Vec<PathBuf>> {
+    std::fs::create_dir_all(folder).with_context(|| format!("cannot create {}", folder.display()))?;
+    let namespace = job.namespace().unwrap_or_default();
+    let (mut frames, mut failures) = (Vec::new(), Vec::new());
+    for index in files.iter().filter(|evidence| evidence.file.name == SCREENSHOTS) {
+        match frames_in(access, &namespace, index.file).await {
+            Ok(found) => frames.extend(found.into_iter().map(|frame| (index.stage, frame))),
+            Err(error) => failures.push(format!("cannot list the frames of {}: {error:#}", index.title())),
+        }
+    }
+    let files =
+        &Vec::from_iter(files.iter().copied().chain(frames.iter().map(|(stage, file)| Evidence { stage, file })));
+    if zip {
+        let path = folder.join(format!("{}.zip", job.name_any()));
+        ensure!(path.symlink_metadata().is_err(), "{} is there already; {CURE}", path.display());
+        save_zip(access, job, files, folder, &path, &mut failures).await?;
+        ensure!(failures.is_empty(), "{}; the other files are in {}", failures.join("; "), path.display());
+        return Ok(vec![path]);
+    }
+    let label = label(job);
+    if let Some((other, _)) = labelled(folder).find(|(_, found)| *found != label) {
+        anyhow::bail!("{} has the results of another run; {CURE}", other.display());
+    }
+    for evidence in files {
+        claim(&folder.join(evidence.stage), &label)?;
+    }
+    let mut saved = Vec::new();
+    for evidence in files {
+        match save_one(access, &namespace, evidence.file, &folder.join(evidence.stage)).await {
+            Ok(path) => saved.push(path),
+            Err(error) => failures.push(format!("cannot download {}: {error:#}", evidence.title())),
+        }
+    }
+    ensure!(
+        failures.is_empty(),
+        "{}; {} saved in {}",
+        failures.join("; "),
+        counted(saved.len(), "other file"),
+        folder.display()
+    );
+    Ok(saved)
+}
+
+async fn frames_in(access: &Access, namespace: &str, index: &File) -> Result<Vec<File>> {
+    let mut content = tempfile::tempfile()?;
+    download(access, namespace, index, &mut content).await?;
+    content.rewind()?;
+    let Index { frames } = serde_json::from_reader(std::io::BufReader::new(content))?;
+    let file = |(frame, number): (Frame, usize)| File {
+        name: format!("{SCREENSHOTS}.{number:03}.png"),
+        sha256: frame.sha256,
+        bytes: frame.bytes,
+        ..File::default()
+    };
+    Ok(frames.into_iter().zip(1..=MOST_FRAMES).map(file).collect())
+}
+
+/// Makes a stage's folder this run's, unless it holds anything else. A link could lead out of the user's folder.
+fn claim(folder: &Path, label: &str) -> Result<()> {
+    ensure!(!folder.is_symlink(), "{} is a link; remove it, or choose another --output-dir", folder.display());
+    std::fs::create_dir_all(folder).with_context(|| format!("cannot create {}", folder.display()))?;
+    if folder.read_dir()?.next().is_none() {
+        // Of two commands that race for the folder, only one can create the label.
+        if let Ok(mut file) = std::fs::File::create_new(folder.join(LABEL)) {
+            std::io::Write::write_all(&mut file, label.as_bytes())?;
+        }
+    }
+    let is_ours = std::fs::read_to_string(folder.join(LABEL)).is_ok_and(|found| found == label);
+    ensure!(is_ours, "{} has files that are not of this run; {CURE}", folder.display());
+    Ok(())
+}
+
+async fn save_one(access: &Access, namespace: &str, file: &File, folder: &Path) -> Result<PathBuf> {
+    let (path, part) = (folder.join(&file.name), folder.join(format!("{}.part", file.name)));
+    if path.symlink_metadata().is_ok() {
+        ensure!(
+            LocalFile::read(&path)?.sha256 == file.sha256,
+            "{} has been changed since it was saved; {CURE}",
+            path.display()
+        );
+        return Ok(path);
+    }
+    let flags = OFlags::RDWR | OFlags::CREATE | OFlags::APPEND | OFlags::NOFOLLOW;
+    let mut target = std::fs::File::from(rustix::fs::open(&part, flags, Mode::from_raw_mode(0o644))?);
+    let downloaded = download(access, namespace, file, &mut target).await;
+    if downloaded.is_err() && target.metadata()?.len() == 0 {
+        std::fs::remove_file(&part)?;
+    }
+    downloaded?;
+    std::fs::rename(part, &path)?;
+    Ok(path)
+}
+
+/// No file is ever on disk in the clear under a name. Whoever is sent the zip finds what it lacks in its comment.
+async fn save_zip(
+    access: &Access,
+    job: &AnalysisJob,
+    files: &[Evidence<'_>],
+    folder: &Path,
+    path: &Path,
+    failures: &mut Vec<String>,
+) -> Result<()> {
+    let mut archive = zip::ZipWriter::new(tempfile::NamedTempFile::new_in(folder)?);
+    let (namespace, mut saved) = (&job.namespace().unwrap_or_default(), 0);
+    for evidence in files {
+        let mut content = tempfile::tempfile_in(folder)?;
+        if let Err(error) = download(access, namespace, evidence.file, &mut content).await {
+            failures.push(format!("cannot download {}: {error:#}", evidence.title()));
+            continue;
+        }
+        content.rewind()?;
+        let options = SimpleFileOptions::default().unix_permissions(0o644).large_file(evidence.file.bytes >= 1 << 31);
+        archive.start_file(evidence.title(), options.with_deprecated_encryption(PASSWORD)?)?;
+        std::io::copy(&mut content, &mut archive)?;
+        saved += 1;
+    }
+    ensure!(saved > 0 || failures.is_empty(), "{}", failures.join("; "));
+    // A viewer may print the comment as it is, and it holds only 64 KiB.
+    let comment = Vec::from_iter(failures.iter().chain(&gaps(job)).map(|gap| brief(gap))).join("\n");
+    archive.set_comment(abridged(&comment, 16_000))?;
+    archive.finish()?.persist_noclobber(path)?;
+    Ok(())
+}

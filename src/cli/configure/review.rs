@@ -1,0 +1,221 @@
+//! Judging a set of manifests: each by its CRD, and then all together.
+
+use crate::api::job::{AnalysisJob, AnalysisJobSpec, Sample, Stage};
+use crate::api::pool::{VmPool, VmPoolSpec};
+use crate::cli::shared::manifest::{Rules, objects, read_text};
+use crate::cli::shared::terminal::{Line, Tone};
+use crate::model::ranges::Claim;
+use crate::model::{lints, needs};
+use anyhow::Result;
+use kube::ResourceExt;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+
+#[derive(Serialize)]
+pub struct Finding {
+    severity: &'static str,
+    file: String,
+    object: Option<String>,
+    pub message: String,
+}
+
+impl Finding {
+    pub fn is_error(&self) -> bool {
+        self.severity == "error"
+    }
+
+    pub fn line(&self) -> Line {
+        let Self { severity, file, object, message } = self;
+        let object = object.as_ref().map(|object| format!("{object}: ")).unwrap_or_default();
+        (if self.is_error() { Tone::Bad } else { Tone::Warning }, format!("{file}: {severity}: {object}{message}"))
+    }
+}
+
+#[derive(Clone)]
+struct Place {
+    file: String,
+    object: Option<String>,
+}
+
+impl Place {
+    fn finding(&self, severity: &'static str, message: String) -> Finding {
+        Finding { severity, file: self.file.clone(), object: self.object.clone(), message }
+    }
+}
+
+/// What tells one object from another.
+type Key = [String; 3];
+
+#[derive(Default)]
+pub struct Review {
+    pub findings: Vec<Finding>,
+    pub files: usize,
+    /// Pools, and the others, sound or not.
+    pub seen: (usize, usize),
+    /// Those that the manifests replace.
+    earlier: HashMap<Key, Value>,
+    /// For an object that names none.
+    namespace: String,
+    pools: Vec<(VmPool, Place)>,
+    jobs: Vec<(AnalysisJob, Place)>,
+    /// Each as a client would copy it.
+    profiles: Vec<(AnalysisJobSpec, Place)>,
+}
+
+impl Review {
+    /// For manifests that are applied on top of these objects.
+    pub fn after(pools: &[VmPool], jobs: &[AnalysisJob], namespace: &str) -> Self {
+        let review = Self { namespace: namespace.into(), ..Self::default() };
+        let objects =
+            pools.iter().map(|pool| serde_json::json!(pool)).chain(jobs.iter().map(|job| serde_json::json!(job)));
+        Self { earlier: objects.map(|object| (review.key(&object), object)).collect(), ..review }
+    }
+
+    fn key(&self, object: &Value) -> Key {
+        let namespace =
+            object["metadata"]["namespace"].as_str().filter(|_| object["kind"] != "VmPool").unwrap_or(&self.namespace);
+        [object["kind"].as_str().unwrap_or("?"), namespace, object["metadata"]["name"].as_str().unwrap_or("?")]
+            .map(Into::into)
+    }
+
+    pub fn read(mut self, paths: &[PathBuf]) -> Result<Self> {
+        let (mut files, mut rules) = (Vec::new(), Rules::new());
+        paths.iter().for_each(|path| collect(path, &mut files));
+        for path in &files {
+            let file = if path == "-" { "stdin".into() } else { path.display().to_string() };
+            let mut objects = read_text(path).and_then(|text| objects(&text)).unwrap_or_else(|error| {
+                self.findings.push(Place { file: file.clone(), object: None }.finding("error", format!("{error:#}")));
+                Vec::new()
+            });
+            objects.retain(|object| rules.concern(object));
+            objects.into_iter().try_for_each(|object| self.add(&mut rules, &file, object))?;
+        }
+        Ok(Self { files: files.len(), ..self })
+    }
+
+    pub fn add(&mut self, rules: &mut Rules, file: &str, mut object: Value) -> Result<()> {
+        let key = self.key(&object);
+        let [kind, _, name] = &key;
+        let place = Place { file: file.into(), object: Some(format!("{kind} {name}")) };
+        *(if kind == "VmPool" { &mut self.seen.0 } else { &mut self.seen.1 }) += 1;
+        let faults = rules.apply(&mut object, self.earlier.get(&key))?;
+        let spec = &object["spec"];
+        if !faults.is_empty() {
+            self.findings.extend(faults.into_iter().map(|fault| place.finding("error", fault)));
+        } else if kind == "VmPool" {
+            if let Some(earlier) = self.pools.iter().position(|(pool, _)| pool.name_any() == *name) {
+                let (_, other) = self.pools.remove(earlier);
+                self.findings
+                    .push(place.finding("warning", format!("replaces the pool of this name in {}", other.file)));
+            }
+            let status = Deserialize::deserialize(&object["status"]).ok();
+            self.pools.push((VmPool { status, ..VmPool::new(name, Deserialize::deserialize(spec)?) }, place));
+        } else if kind == "AnalysisProfile" {
+            let sample = Some(Sample { sha256: Some(String::new()), name: None });
+            self.profiles.push((
+                AnalysisJobSpec { sample, ttl_seconds_after_finished: None, ..Deserialize::deserialize(spec)? },
+                place,
+            ));
+        } else {
+            let mut job = AnalysisJob::new(name, Deserialize::deserialize(spec)?);
+            job.metadata.namespace = object["metadata"]["namespace"].as_str().map(Into::into);
+            self.jobs.push((job, place));
+        }
+        Ok(())
+    }
+
+    pub fn pools(&self) -> Vec<VmPool> {
+        self.pools.iter().map(|(pool, _)| pool.clone()).collect()
+    }
+
+    pub fn jobs(&self) -> Vec<AnalysisJob> {
+        self.jobs.iter().map(|(job, _)| job.clone()).collect()
+    }
+
+    /// Of the jobs and the profiles.
+    pub fn stages(&self) -> Vec<&Stage> {
+        let specs = self.jobs.iter().map(|(job, _)| &job.spec).chain(self.profiles.iter().map(|(spec, _)| spec));
+        specs.flat_map(|spec| &spec.stages).collect()
+    }
+
+    /// The rules that hold between these pools.
+    pub fn compare_pools(&mut self) {
+        let claims = Vec::from_iter(self.pools.iter().map(|(pool, _)| Claim::of(&pool.name_any(), &pool.spec)));
+        for (index, (claim, (pool, place))) in claims.iter().zip(&self.pools).enumerate() {
+            let others = [&claims[..index], &claims[index + 1..]].concat();
+            let mut faults = claim.faults(Some(claim.range), &others).join("; ");
+            for (other, Place { file, .. }) in self.pools.iter().filter(|(_, other)| other.file != place.file) {
+                let name = format!("pool \"{}\"", other.name_any());
+                faults = faults.replace(&name, &format!("{name} in {file}"));
+            }
+            self.findings.extend((!faults.is_empty()).then(|| place.finding("error", faults)));
+            let withheld = others.iter().filter(|other| claim.take_from.contains(&other.pool)).filter_map(|giver| {
+                let vmids = giver.range.shared_with(claim.range)?;
+                Some(format!(
+                    "does not get vmids {vmids} while they are in the range of pool \"{}\"; shrink that",
+                    giver.pool
+                ))
+            });
+            let warnings = lints::of_pool(&claim.pool, &pool.spec).into_iter().chain(withheld);
+            self.findings.extend(warnings.map(|warning| place.finding("warning", warning)));
+        }
+    }
+
+    /// The rules that hold between these jobs and their pools, which may also be among `others`.
+    pub fn compare_jobs(&mut self, others: &[VmPool]) {
+        let pools = others.iter().chain(self.pools.iter().map(|(pool, _)| pool));
+        let pools: HashMap<String, &VmPoolSpec> = pools.map(|pool| (pool.name_any(), &pool.spec)).collect();
+        let jobs = self.jobs.iter().map(|(job, place)| (&job.spec, place));
+        for (spec, place) in jobs.chain(self.profiles.iter().map(|(spec, place)| (spec, place))) {
+            self.findings.extend(
+                judge_job(spec, &pools).into_iter().map(|(severity, message)| place.finding(severity, message)),
+            );
+        }
+    }
+}
+
+fn judge_job(spec: &AnalysisJobSpec, pools: &HashMap<String, &VmPoolSpec>) -> Vec<(&'static str, String)> {
+    let pool_named = |name: &str| pools.get(name).copied();
+    let mut findings = Vec::from_iter(lints::of_job(spec, pool_named).into_iter().map(|lint| ("warning", lint)));
+    if spec.ttl_seconds_after_finished.is_some() && spec.analysis_id.is_none() {
+        let message = "has a TTL but no analysisId: under GitOps it would run again, so there the TTL is not applied; set spec.analysisId";
+        findings.push(("warning", message.into()));
+    }
+    for stage in spec.stages.iter().filter(|stage| !pools.is_empty() && !pools.contains_key(&stage.pool)) {
+        let unknown = format!("stage \"{}\" names pool \"{}\", which is not among these", stage.name, stage.pool);
+        findings.push(match lints::likely_meant(&stage.pool, pools.keys().map(String::as_str)) {
+            Some(meant) => ("error", format!("{unknown}; write \"{meant}\", or include the pool's own manifest")),
+            None => ("warning", format!("{unknown}; the job waits until there is one")),
+        });
+    }
+    for need in needs::needs(spec, 0) {
+        match need.is_met(pool_named) {
+            Some(false) => findings.push(("error", need.refusal)),
+            None if need.kept_pool.is_none() => {
+                findings.push(("warning", format!("{}, which is not among these files", need.refusal)))
+            }
+            _ => {}
+        }
+    }
+    findings
+}
+
+/// Passes over hidden entries, such as `.git`, and links to folders, which could form a loop.
+/// A folder that cannot be listed counts as a file, so that it is reported with the others.
+fn collect(path: &Path, files: &mut Vec<PathBuf>) {
+    let Ok(mut entries) = path.read_dir().and_then(Iterator::collect::<Result<Vec<_>, _>>) else {
+        return files.extend((!files.iter().any(|file| file == path)).then(|| path.into()));
+    };
+    entries.sort_by_key(|entry| entry.file_name());
+    for entry in entries.iter().filter(|entry| !entry.file_name().as_encoded_bytes().starts_with(b".")) {
+        let path = entry.path();
+        let is_manifest = ["yaml", "yml", "json"]
+            .iter()
+            .any(|wanted| path.extension().is_some_and(|end| end.eq_ignore_ascii_case(wanted)));
+        if entry.file_type().is_ok_and(|kind| kind.is_dir()) || (is_manifest && !path.is_dir()) {
+            collect(&path, files);
+        }
+    }
+}

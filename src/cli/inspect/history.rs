@@ -1,0 +1,98 @@
+//! `sandpool history`
+
+use crate::cli::shared::options::{Cluster, DatabaseUrl, moment};
+use crate::cli::shared::terminal::{Output, cell, note, table, viewers};
+use crate::store::history::{Filter, Record};
+use crate::views::history::records;
+use anyhow::Result;
+use jiff::Timestamp;
+use uuid::Uuid;
+
+/// Show who had which VM, and when
+#[derive(clap::Args)]
+#[command(
+    after_help = "A time is 2026-03-01T14:05:00Z, \"2026-03-01 14:05\" (local), or a duration before now. Times are shown in UTC.
+
+Examples:
+  sandpool history --vmid 9103 --at 2026-03-01T14:05:00Z
+  sandpool history --sample 9f86d081 --since 7d"
+)]
+pub struct Arguments {
+    /// Only the leases on this vmid
+    #[arg(long)]
+    vmid: Option<i32>,
+    /// Only this pool's
+    #[arg(long)]
+    pool: Option<String>,
+    /// Only those whose lease or VM was there at this time
+    #[arg(long, value_parser = moment, conflicts_with = "since")]
+    at: Option<Timestamp>,
+    /// Only those that lasted until this time or later
+    #[arg(long, value_parser = moment)]
+    since: Option<Timestamp>,
+    /// Only this sample's: its name, or the start of its SHA-256
+    #[arg(long)]
+    sample: Option<String>,
+    /// Only this analysisId's
+    #[arg(long)]
+    analysis: Option<Uuid>,
+    /// Show only the latest so many
+    #[arg(long, default_value_t = 100, value_parser = clap::value_parser!(u32).range(1..))]
+    limit: u32,
+    #[command(flatten)]
+    output: Output,
+    #[command(flatten)]
+    database: DatabaseUrl,
+}
+
+pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
+    let Arguments { vmid, pool, at, since, sample, analysis, limit, output, database } = arguments;
+    // A time in whole seconds, such as one from the table, stands for that whole second.
+    let until = at.and_then(|at| {
+        at.checked_add(jiff::SignedDuration::from_micros(if at.subsec_nanosecond() == 0 { 999_999 } else { 0 })).ok()
+    });
+    let filter = Filter {
+        vmid,
+        pool,
+        namespace: cluster.only_namespace().map(Into::into),
+        analysis,
+        sample,
+        since: at.or(since),
+        until,
+        live: false,
+    };
+    let mut records = match database.open()? {
+        Some(database) => database.reader().await?.history(&filter, None, i64::from(limit) + 1).await?,
+        None => records(&cluster.connect_with_access().await?.1, &filter, limit as usize + 1).await?,
+    };
+    if records.len() > limit as usize {
+        note(&format!("Only the latest {limit} are shown; raise --limit for more."));
+        records.pop();
+    } else if records.is_empty() {
+        note(&format!("No lease matches{}.", at.map(|at| format!(" at {at:.0}")).unwrap_or_default()));
+    }
+    records.reverse();
+    let heading = ["VMID", "POOL", "GRANTED", "ENDED", "REASON", "HOLDER", "SAMPLE"];
+    output.print(&records, || if records.is_empty() { Vec::new() } else { table(heading, records.iter().map(row)) })
+}
+
+fn row(lease: &Record) -> [String; 7] {
+    let time = |time: Timestamp| format!("{time:.0}");
+    let job = [&lease.namespace, &lease.job, &lease.stage]
+        .into_iter()
+        .flatten()
+        .cloned()
+        .reduce(|path, part| path + "/" + &part);
+    let held = lease.held_at.map(|at| format!(", held from {}", time(at))).unwrap_or_default();
+    let viewers = viewers(lease.consoles.as_deref().unwrap_or_default());
+    let hash = lease.sample_sha256.as_ref().map(|hash| hash.chars().take(12).collect::<String>());
+    [
+        lease.vmid.to_string(),
+        cell(lease.pool.as_ref()),
+        time(lease.granted_at),
+        cell(lease.ended_at.map(time)),
+        format!("{}{held}{viewers}", lease.reason.as_deref().unwrap_or("(live)")),
+        cell(job.or(lease.analysis_id.map(|id| id.to_string()))),
+        cell(hash.into_iter().chain(lease.sample_name.clone()).reduce(|hash, name| hash + " " + &name)),
+    ]
+}

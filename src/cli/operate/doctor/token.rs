@@ -1,0 +1,85 @@
+//! Whether the token has what a pool needs, and whether it has too much.
+
+use super::Findings;
+use crate::api::pool::VmPoolSpec;
+use crate::model::privileges::{self, CLONES, LOCAL_ZONE, NeededRole, Surroundings};
+use crate::proxmox::Vm;
+use crate::proxmox::{Client, Result};
+use crate::store::pools::Source;
+use std::collections::BTreeSet;
+
+const USE_A_RESOURCE_POOL: &str = "set spec.proxmox.resourcePool, and run what sandpool grants prints for the pool";
+
+pub async fn check(
+    client: &Client,
+    spec: &VmPoolSpec,
+    sources: &[Source],
+    subject: &str,
+    findings: &mut Findings,
+) -> Result<()> {
+    let (around, unlisted) = surroundings(client, sources).await?;
+    let mut needs = privileges::needs(spec, &around);
+    // Whether its jobs run commands is not known.
+    let for_commands = privileges::needs(spec, &Surroundings { commands: true, ..around });
+    let only_for_commands =
+        Vec::from_iter(for_commands.into_iter().filter(|need| needs.iter().all(|known| known.role != need.role)));
+    needs.extend(only_for_commands.into_iter().map(|need| NeededRole { is_advice: true, ..need }));
+
+    let mut is_enough = true;
+    for need in &needs {
+        let lacking = need.lacking(&client.privileges(&need.path).await?);
+        if lacking.is_empty() {
+            continue;
+        }
+        let cure = match &*need.path {
+            "/vms" => format!("do not grant that, but {USE_A_RESOURCE_POOL}"),
+            _ => format!("as root on a node: {}", privileges::commands([need], client.token_id()).join("; ")),
+        };
+        let message = format!("{} needs {} on {}; {cure}", need.purpose, lacking.join(", "), need.path);
+        findings.add(if need.is_advice { "warning" } else { "fault" }, subject, message);
+        is_enough &= need.is_advice;
+    }
+    for bridge in unlisted.iter().filter(|_| is_enough) {
+        let cure = "if it is an SDN vnet, run what sandpool grants --zone ZONE prints";
+        findings.add(
+            "fault",
+            subject,
+            format!("the template's bridge {bridge} is missing or closed to the token; {cure}"),
+        );
+    }
+    if is_enough && unlisted.is_empty() {
+        findings.add("ok", subject, "the token may clone, start, stop and destroy");
+    }
+    if client.privileges("/vms").await?.contains(CLONES.privileges[0]) {
+        let cure = if spec.proxmox.resource_pool.is_some() {
+            "use one that has only what sandpool grants prints"
+        } else {
+            USE_A_RESOURCE_POOL
+        };
+        findings.add("warning", subject, format!("the token can destroy every VM of the cluster; {cure}"));
+    }
+    Ok(())
+}
+
+/// Also returns the templates' bridges that the token is not shown, each with its node.
+async fn surroundings(client: &Client, sources: &[Source]) -> Result<(Surroundings, BTreeSet<String>)> {
+    let mut unlisted = BTreeSet::new();
+    let mut around = Surroundings { version: client.version().await?, ..Surroundings::default() };
+    for Source { node, template, template_node, snapshot, .. } in sources {
+        let config = client.config(&Vm { node: template_node.clone(), vmid: *template }, snapshot.as_deref()).await?;
+        around.storages.extend(config.storages());
+        around.mappings.extend(config.mappings());
+        // The listing has only the vnets that the token may use, and does not name their zones.
+        let bridges = client.bridges(node).await?;
+        for network in config.networks() {
+            let listed = bridges.iter().find(|bridge| bridge.iface == network.bridge);
+            unlisted.extend(listed.is_none().then(|| format!("{} on {node}", network.bridge)));
+            let is_vnet = listed.is_some_and(|bridge| bridge.kind == "vnet");
+            let place = (LOCAL_ZONE.to_owned(), network);
+            if !is_vnet && !around.networks.contains(&place) {
+                around.networks.push(place);
+            }
+        }
+    }
+    Ok((around, unlisted))
+}

@@ -1,0 +1,137 @@
+//! `sandpool release`
+
+use crate::api::containment::hold_annotation;
+use crate::api::job::{AnalysisJob, finish_annotation};
+use crate::cli::inspect::status::leases_table;
+use crate::cli::shared::options::{self, Cluster};
+use crate::cli::shared::terminal::{self, Output, counted, note};
+use crate::kubernetes::{annotate, code};
+use crate::model::finish;
+use crate::views::actions::unread_outputs;
+use crate::views::fleet::{LiveLease, live_leases};
+use crate::views::history::leases_through_sql;
+use anyhow::{Result, bail, ensure};
+use kube::{Api, ResourceExt};
+
+/// End leases and holds at once: their VMs are destroyed unread, and jobs that were using them fail
+#[derive(clap::Args)]
+#[command(group = clap::ArgGroup::new("which").required(true))]
+#[command(
+    after_help = "To end a stage and keep its evidence, use sandpool stop.\n\nExamples:\n  sandpool release invoice-exe\n  sandpool release --vmid 9103\n  sandpool release --pool windows --dry-run"
+)]
+pub struct Arguments {
+    /// The leases of this job
+    #[arg(group = "which")]
+    job: Option<String>,
+    /// The lease on this vmid
+    #[arg(long, group = "which")]
+    vmid: Option<i32>,
+    /// Every lease of this pool, in every namespace unless -n names one
+    #[arg(long, group = "which")]
+    pool: Option<String>,
+    /// Only show what would end
+    #[arg(long)]
+    dry_run: bool,
+    /// Do not ask first
+    #[arg(long, short)]
+    yes: bool,
+    #[command(flatten)]
+    output: Output,
+}
+
+pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
+    let (kube, access) = cluster.connect_with_access().await?;
+    let pool = match &arguments.pool {
+        Some(name) => Some(options::find_pool(&options::pools(&kube).await?, name)?.name_any()),
+        None => None,
+    };
+    let mut jobs = match &arguments.job {
+        Some(name) => vec![cluster.job(&kube, name).await?],
+        None => cluster.jobs_of_pools(&kube).await?,
+    };
+    let selected = |lease: &LiveLease| {
+        pool.as_ref().is_none_or(|pool| lease.pool == *pool)
+            && arguments.vmid.is_none_or(|vmid| lease.vmid == Some(vmid))
+    };
+    let is_held = |lease: &LiveLease| lease.held_until.is_some();
+    let held_by = |job: &AnalysisJob| {
+        let held = live_leases(job).into_iter().filter(|lease| is_held(lease) && selected(lease));
+        Vec::from_iter(held.map(|lease| (job.clone(), lease)))
+    };
+    let holds: Vec<(AnalysisJob, LiveLease)> = jobs.iter().flat_map(held_by).collect();
+    jobs.retain(|job| live_leases(job).iter().any(|lease| !is_held(lease) && selected(lease)));
+    let mut others = if arguments.job.is_none() {
+        leases_through_sql(&access, cluster.only_namespace(), pool.as_deref()).await
+    } else {
+        Vec::new()
+    };
+    others.retain(selected);
+    ensure!(
+        jobs.len() + holds.len() + others.len() > 0,
+        "no job holds such a lease; sandpool status POOL lists the leases, and kubectl delete removes a job that waits"
+    );
+
+    // A job that fails loses all its leases, so all are shown.
+    let of_jobs: Vec<LiveLease> = jobs.iter().flat_map(live_leases).filter(|lease| !is_held(lease)).collect();
+    let leases: Vec<&LiveLease> = of_jobs.iter().chain(holds.iter().map(|(_, lease)| lease)).chain(&others).collect();
+    arguments.output.print(&leases, || leases_table(leases.iter().copied()))?;
+    let mut effect =
+        format!("{} and destroy {}", counted(jobs.len(), "job"), counted(of_jobs.len() + holds.len(), "VM"));
+    if !others.is_empty() {
+        effect += &format!(", and end {} taken through SQL, whose VMs stay", counted(others.len(), "lease"));
+    }
+    jobs.iter().for_each(tell_of_loss);
+    if arguments.dry_run {
+        note(&format!("This would fail {effect}."));
+        return Ok(());
+    }
+    if !arguments.yes {
+        note(&format!("Fail {effect}? [y/N]"));
+        let answer = std::io::stdin().lines().next().transpose()?.unwrap_or_default();
+        ensure!(matches!(&*answer.trim().to_lowercase(), "y" | "yes"), "nothing was released; answer y, or pass --yes");
+    }
+    let mut failures = 0;
+    for job in &jobs {
+        let stage = job.status.as_ref().and_then(|status| status.stage.as_deref()).unwrap_or_default();
+        let api = Api::<AnalysisJob>::namespaced(kube.clone(), &job.namespace().unwrap_or_default());
+        match annotate(&api, job, &finish_annotation(stage), finish::RELEASED).await {
+            Ok(now) if now.is_finished() => note(&format!("{}: had already finished", job.name_any())),
+            Ok(_) => note(&format!("{}: released", job.name_any())),
+            Err(error) if code(&error) == Some(404) => note(&format!("{}: already deleted", job.name_any())),
+            Err(error) => {
+                terminal::note(&format!("{}: {error}", job.name_any()));
+                failures += 1;
+            }
+        }
+    }
+    for (job, lease) in &holds {
+        let ended =
+            annotate(&Api::namespaced(kube.clone(), &lease.namespace), job, &hold_annotation(&lease.stage), "0").await;
+        failures += usize::from(ended.is_err());
+        note(&format!("{}: {}", lease.job, ended.map_or_else(|error| error.to_string(), |_| "hold ended".into())));
+    }
+    for LiveLease { pool, vmid, since, .. } in &others {
+        let (path, query) = (format!("/vmpools/{pool}/release"), serde_json::json!({"vmid": vmid, "grantedAt": since}));
+        let released = access.ask::<serde::de::IgnoredAny>(hyper::Method::POST, &path, &query).await;
+        failures += usize::from(released.is_err());
+        note(&format!(
+            "vmid {}: {}",
+            terminal::cell(*vmid),
+            released.map_or_else(|error| error.to_string(), |_| "released".into())
+        ));
+    }
+    if failures > 0 {
+        bail!("{} could not be released", counted(failures, "holder"));
+    }
+    Ok(())
+}
+
+fn tell_of_loss(job: &AnalysisJob) {
+    let (name, namespace, unread) = (job.name_any(), job.namespace().unwrap_or_default(), unread_outputs(job));
+    if !unread.is_empty() {
+        let unread = unread.join(", ");
+        note(&format!(
+            "{name}: the evidence in its VM would be lost ({unread}). To have it read first: sandpool -n {namespace} stop {name}"
+        ));
+    }
+}

@@ -1,0 +1,149 @@
+//! Clearing away what transfers leave: discs in Proxmox, and files that nothing names. It also watches the file store.
+
+use super::context::Context;
+use crate::api::files::File;
+use crate::api::job::AnalysisJob;
+use crate::api::profile::AnalysisProfile;
+use crate::bucket;
+use crate::file_store::{self};
+use crate::kubernetes::list;
+use crate::model::files;
+use crate::model::frames::{Frame, Index};
+use crate::model::reasons::{Notice, Wait};
+use crate::proxmox::Cause;
+use crate::runtime::cache::Form;
+use crate::runtime::queue::Next;
+use crate::store::files::UnusedDisc;
+use anyhow::Result;
+use futures::TryStreamExt;
+use kube::{Api, ResourceExt};
+use std::sync::Arc;
+use std::time::Duration;
+use uuid::Uuid;
+
+/// Failures in a row after which a disc that cannot be deleted is told of.
+const PATIENCE: u32 = 5;
+const LONGEST_INDEX: u64 = 1 << 20;
+
+pub struct GarbageCollector {
+    pub ctx: Arc<Context>,
+}
+
+impl GarbageCollector {
+    pub async fn delete_disc(self: Arc<Self>, id: Uuid, failures: u32) -> Result<Next> {
+        let Some(spent) = self.ctx.store.unused_discs(Some(id)).await?.pop() else { return Ok(Next::Idle) };
+        let (UnusedDisc { disc, pool, .. }, name) = (&spent, self.ctx.fleet.disc_name(id));
+        tracing::Span::current().record("pool", &pool.name);
+        let connection = self.ctx.fleet.connections.get(&pool.recipe.secret).await?;
+        let deleted = connection.client.delete_image(&disc.node, &disc.storage, &name).await;
+        // A storage that refuses this has most likely refused the upload too. So it must not hold up the pool's deletion.
+        let was_refused = |cause| !spent.uploaded && matches!(cause, Cause::StorageUnsuitable | Cause::Forbidden);
+        let refusal = deleted.as_ref().err().filter(|error| error.is(Cause::Forbidden)).map(|error| error.to_string());
+        if let Some(error) = deleted.err().filter(|error| !was_refused(error.cause)) {
+            if failures == PATIENCE {
+                let note = format!(
+                    "cannot delete {name} from {} on {}, and will keep trying: {}",
+                    disc.storage,
+                    disc.node,
+                    error.advice()
+                );
+                self.ctx.reporter.warn_of_pool(pool, Notice::LeakedDisk, &note);
+            }
+            return Err(error.into());
+        }
+        if !spent.uploaded && spent.age_seconds < self.ctx.timers.clone_settle.as_secs_f64() {
+            return Ok(Next::After(self.ctx.timers.clone_settle));
+        }
+        if let Some(refusal) = refusal {
+            let note =
+                format!("{name} may be left on {} on {}, and cannot be deleted: {refusal}", disc.storage, disc.node);
+            self.ctx.reporter.warn_of_pool(pool, Notice::LeakedDisk, &note);
+        }
+        self.ctx.store.forget_disc(&spent).await?;
+        Ok(Next::Idle)
+    }
+
+    /// Says whether jobs that need the store must wait. A store that is thought to be sound is left alone.
+    pub async fn check_file_store(&self) -> Result<()> {
+        let fault = match &self.ctx.file_store.bucket {
+            None => Some(Wait::FilesNotConfigured),
+            Some(_) if self.ctx.store.file_store_fault().await?.is_none() => return Ok(()),
+            Some(bucket) => bucket
+                .probe()
+                .await
+                .inspect_err(|error| tracing::warn!("{error}"))
+                .err()
+                .map(|_| Wait::FilesUnavailable),
+        };
+        Ok(self.ctx.store.set_file_store_fault(fault).await.map(drop)?)
+    }
+
+    /// Removes a batch of the files that are a day old and that nothing names. Returns whether there may be more.
+    pub async fn remove_unused_files(&self) -> Result<bool> {
+        let Some(bucket) = &self.ctx.file_store.bucket else { return Ok(false) };
+        let (doomed, more) = match self.ctx.store.has_idle_files().await? {
+            true => {
+                let named = [self.named_by_jobs_alone().await?, self.named_by_profiles().await?].concat();
+                self.ctx.store.mark_unused_files(&named).await?
+            }
+            false => (Vec::new(), false),
+        };
+        for (namespace, sha256) in doomed {
+            self.ctx.file_store.remove(&namespace, &sha256).await?;
+        }
+        if !more {
+            bucket.remove_parts(Duration::from_secs(600)).await;
+        }
+        Ok(more)
+    }
+
+    /// The files, as `NAMESPACE/SHA256`, of the few jobs that have no rows to name them, as after a restore.
+    async fn named_by_jobs_alone(&self) -> Result<Vec<String>> {
+        let mut named = Vec::new();
+        for uid in self.ctx.store.jobs_without_rows(&self.ctx.objects.job_uids().await).await? {
+            let Some(kept) = self.ctx.objects.jobs.cached(uid) else { continue };
+            let object = match kept.finished() {
+                Some(finished) => finished.fetch(&self.ctx.reporter.kube, uid).await?,
+                None => kept.object(),
+            };
+            if let Some(job) = object.as_ref().and_then(|object| object.0.as_ref().ok()) {
+                let namespace = job.namespace().unwrap_or_default();
+                named
+                    .extend(self.files_of(job, &namespace).await?.iter().map(|sha256| format!("{namespace}/{sha256}")));
+            }
+        }
+        Ok(named)
+    }
+
+    async fn named_by_profiles(&self) -> Result<Vec<String>> {
+        let mut named = Vec::new();
+        for profile in list::<AnalysisProfile>(Api::all(self.ctx.reporter.kube.clone()), Default::default()).await? {
+            let namespace = profile.namespace().unwrap_or_default();
+            let inputs = profile.spec.stages.into_iter().flat_map(|stage| stage.inputs);
+            named.extend(inputs.filter_map(|input| Some(format!("{namespace}/{}", input.sha256?.to_lowercase()))));
+        }
+        Ok(named)
+    }
+
+    async fn files_of(&self, job: &AnalysisJob, namespace: &str) -> Result<Vec<String>> {
+        let mut hashes = files::stored_inputs(&job.spec, &job.spec.stages, |_| Vec::new());
+        for file in job.status.iter().flat_map(|status| &status.stages).flat_map(|stage| &stage.files) {
+            hashes.push(file.sha256.clone());
+            if file.name == files::SCREENSHOTS {
+                hashes.extend(self.frames_in(namespace, file).await?.into_iter().map(|frame| frame.sha256));
+            }
+        }
+        Ok(hashes)
+    }
+
+    /// An index is the controller's own work, and not a guest's.
+    async fn frames_in(&self, namespace: &str, index: &File) -> Result<Vec<Frame>> {
+        let length = index.bytes.unsigned_abs().min(LONGEST_INDEX);
+        let chunks = match self.ctx.file_store.read(namespace, &index.sha256, 0..length).await {
+            Err(file_store::Error::Store(bucket::Error::Missing)) => return Ok(Vec::new()),
+            chunks => chunks?,
+        };
+        let content = chunks.map_ok(Vec::from).try_concat().await?;
+        Ok(serde_json::from_slice(&content).map(|Index { frames }| frames).unwrap_or_default())
+    }
+}

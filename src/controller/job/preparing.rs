@@ -1,0 +1,82 @@
+//! Preparing: the VM is ready. It is checked, stamped with the stage, and given its inputs. Then it is handed over.
+
+mod claim;
+mod fitness;
+mod inputs;
+
+use super::step::{AfterStep, Current, Plan};
+use super::{Reconciler, SOON, queue_entry};
+use crate::api::job::HEARTBEAT;
+use crate::fleet::health::Activity;
+use crate::model::timing::between;
+use crate::store::phases::Preparing;
+use crate::sync::lock;
+use anyhow::Result;
+use std::time::Instant;
+
+#[derive(Debug)]
+pub enum Step {
+    MakeDisc,
+    HandOver,
+}
+
+pub fn plan(stage: Current, preparing: &Preparing) -> Plan<Step> {
+    let shown_stage = stage.job.status.as_ref().and_then(|status| status.stage.as_ref());
+    match queue_entry::check(stage, &preparing.entry) {
+        Some(plan) => plan,
+        // The reply to this write shows every cancel that was accepted while the status still had an earlier stage.
+        None if stage.row.position > 0 && shown_stage != Some(&stage.spec.name) => Plan::Report,
+        None if !stage.spec.inputs.is_empty() && preparing.disc.is_none() => Plan::Take(Step::MakeDisc),
+        None => Plan::Take(Step::HandOver),
+    }
+}
+
+impl Reconciler {
+    pub(super) async fn prepare(&self, stage: Current<'_>, preparing: &Preparing, step: Step) -> Result<AfterStep> {
+        match step {
+            Step::MakeDisc => {
+                self.unless_called_off(stage.row, self.make_disc(stage)).await.unwrap_or(Ok(AfterStep::Reread))
+            }
+            // The job may have been deleted or cancelled unseen, and its status could not record the hand-over.
+            Step::HandOver if !self.api_server.answers() => Ok(AfterStep::Wait(Some(SOON))),
+            Step::HandOver => self.hand_over(stage, preparing).await,
+        }
+    }
+
+    async fn hand_over(&self, stage: Current<'_>, preparing: &Preparing) -> Result<AfterStep> {
+        let (Current { job, spec, row, .. }, Preparing { lease, disc, .. }) = (stage, preparing);
+        let (ctx, began, leased) = (&self.ctx, Instant::now(), self.leased(row).await?);
+        let candidate = fitness::Candidate { row, lease, disc: disc.as_ref() };
+        let own = match leased.claim(&candidate).await {
+            Ok(own) => own,
+            Err(error) => return leased.recover(Activity::HandOver, error).await,
+        };
+        if let Some(disc) = disc {
+            match self.unless_called_off(row, leased.deliver(stage, disc)).await {
+                None => return Ok(AfterStep::Reread),
+                Some(Err(error)) => return leased.recover(Activity::HandOver, error).await,
+                Some(Ok(())) if lease.pool.recipe.work_folder.is_some() => ctx.store.retire_discs(lease.id).await?,
+                // A guest with no shell reads its inputs from the disc, which therefore stays in the drive.
+                Some(Ok(())) => {}
+            }
+        }
+        let addresses = match leased.addresses_now(&candidate).await {
+            Ok(addresses) => addresses,
+            Err(error) => return leased.recover(Activity::HandOver, error).await,
+        };
+        if self.is_called_off(row) {
+            return Ok(AfterStep::Reread);
+        }
+        lock(&self.stamped).remove(&lease.id);
+        ctx.fleet.health.worked(lease.pool.uid, Activity::HandOver, &lease.node);
+        let window =
+            spec.worker.as_ref().map(|_| spec.stale_lease_seconds.unwrap_or(i32::MAX).min(lease.pool.stale_seconds));
+        let rows =
+            ctx.store.hand_over(row, &own.vm.node, window, job.annotation(HEARTBEAT), addresses.as_deref()).await?;
+        if rows.last().is_some_and(|row| row.hand_over().is_some()) {
+            tracing::debug!(stage = row.name, vmid = lease.vmid, "handed over");
+            ctx.metrics.waited(&row.pool, between(row.queued_at, row.now) + began.elapsed());
+        }
+        Ok(AfterStep::Replan(rows))
+    }
+}

@@ -1,0 +1,110 @@
+//! The files of each namespace: their content in the file store, and their catalogue in the database.
+//!
+//! A file's row is written before its content and removed after it, so no content is ever forgotten.
+
+mod uploads;
+
+use crate::bucket::{self, Bucket, Chunks};
+use crate::store;
+use crate::store::files::{Catalogue, FileUse};
+use crate::sync::Turn;
+use std::ops::Range;
+use std::sync::Arc;
+use uploads::Uploads;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("the controller has no file store; set the chart's files.s3 or files.volume, or --files-url")]
+    NotConfigured,
+    #[error("the file is being removed as unused; try again in a moment")]
+    BeingRemoved,
+    #[error(transparent)]
+    Store(#[from] bucket::Error),
+    #[error(transparent)]
+    Database(#[from] store::Error),
+}
+
+#[derive(Clone)]
+pub struct FileStore {
+    pub bucket: Option<Bucket>,
+    pub max_bytes: u64,
+    catalogue: Catalogue,
+    uploads: Arc<Uploads>,
+}
+
+impl FileStore {
+    pub fn new(bucket: Option<Bucket>, catalogue: Catalogue, max_bytes: u64) -> Self {
+        Self { bucket, max_bytes, catalogue, uploads: Arc::default() }
+    }
+
+    fn bucket(&self) -> Result<&Bucket, Error> {
+        self.bucket.as_ref().ok_or(Error::NotConfigured)
+    }
+
+    /// Stores a user's file, which may come at any pace.
+    pub async fn upload(&self, namespace: &str, sha256: &str, chunks: Chunks) -> Result<u64, Error> {
+        self.bucket()?;
+        let (turn, chunks) = self.uploads.of_user(namespace, chunks, self.max_bytes).await?;
+        self.put(namespace, sha256, chunks, turn).await
+    }
+
+    /// Stores what the controller has at hand.
+    pub async fn put_evidence(&self, namespace: &str, sha256: &str, chunks: Chunks) -> Result<u64, Error> {
+        self.put(namespace, sha256, chunks, self.uploads.of_evidence().await).await
+    }
+
+    pub async fn put_bytes(&self, namespace: &str, content: Vec<u8>) -> Result<String, Error> {
+        let sha256 = crate::model::digest::sha256(&content);
+        self.put_evidence(namespace, &sha256, Box::pin(futures::stream::iter([Ok(content.into())]))).await?;
+        Ok(sha256)
+    }
+
+    async fn put(&self, namespace: &str, sha256: &str, chunks: Chunks, turn: Turn) -> Result<u64, Error> {
+        let (this, namespace, sha256) = (self.clone(), namespace.to_owned(), sha256.to_owned());
+        // In a task of its own, which cleans up after itself even if the caller goes away.
+        let put = tokio::spawn(async move {
+            let (bucket, _turn) = (this.bucket()?, turn);
+            this.note(&namespace, &sha256, FileUse::BeganToSend).await?;
+            let bytes = bucket.put(&namespace, &sha256, chunks, this.max_bytes).await?;
+            this.note(&namespace, &sha256, FileUse::Sent(bytes)).await?;
+            Ok(bytes)
+        });
+        put.await.map_err(|error| bucket::Error::Unavailable(error.to_string()))?
+    }
+
+    async fn note(&self, namespace: &str, sha256: &str, how: FileUse) -> Result<(), Error> {
+        self.catalogue.note(namespace, sha256, how).await?.then_some(()).ok_or(Error::BeingRemoved)
+    }
+
+    /// To a namespace, the file of an earlier one of its name is missing. Every read begins with this.
+    pub async fn size(&self, namespace: &str, sha256: &str) -> Result<u64, Error> {
+        let bytes = self.bucket()?.size(namespace, sha256).await?;
+        if self.catalogue.is_inherited(namespace, sha256).await? {
+            Err(bucket::Error::Missing.into())
+        } else {
+            Ok(bytes)
+        }
+    }
+
+    /// The size of a file that someone is about to use, and which is therefore kept for another day.
+    pub async fn reserve(&self, namespace: &str, sha256: &str) -> Result<u64, Error> {
+        self.bucket()?;
+        // A store may remember that it was asked for a file that was absent, and this one is about to be sent.
+        if !self.catalogue.has(namespace, sha256).await? {
+            return Err(bucket::Error::Missing.into());
+        }
+        let bytes = self.size(namespace, sha256).await?;
+        self.note(namespace, sha256, FileUse::Found(bytes)).await?;
+        Ok(bytes)
+    }
+
+    pub async fn read(&self, namespace: &str, sha256: &str, range: Range<u64>) -> Result<Chunks, Error> {
+        Ok(self.bucket()?.read(namespace, sha256, range).await?)
+    }
+
+    /// For a file that is unused, or whose content has turned out to be gone or spoilt.
+    pub async fn remove(&self, namespace: &str, sha256: &str) -> Result<(), Error> {
+        self.bucket()?.delete(namespace, sha256).await?;
+        Ok(self.catalogue.forget(namespace, sha256).await?)
+    }
+}

@@ -1,0 +1,345 @@
+//! A stage as the store hands it out: what every stage has, and the data of the one phase that it is in.
+//!
+//! `sandpool.job` in `routines/jobs.sql` reads all of this in one statement. It leaves out whatever is null.
+
+use super::files::Disc;
+use super::pools::Pool;
+use super::slots::Ready;
+use crate::api::containment::Console;
+use crate::api::files::{File, MissingFile};
+use crate::model::frames::Frame;
+use crate::model::identity::storable;
+use crate::model::reasons::{Failure, Wait};
+use crate::model::work_folder::Ticket;
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+/// A job has one row for each stage that it has reached, in order. All but the last have ended.
+pub type Rows = Vec<StageRow>;
+
+#[derive(Deserialize, Clone, Debug)]
+pub struct StageRow {
+    pub id: i64,
+    pub job_uid: Uuid,
+    pub position: usize,
+    pub namespace: String,
+    pub job: String,
+    pub name: String,
+    pub pool: String,
+    pub analysis_id: Uuid,
+    /// The lease that the stage has, or that it had when it ended.
+    pub lease_id: Option<Uuid>,
+    pub queued_at: Timestamp,
+    /// The time of this reading, by the database's clock.
+    pub now: Timestamp,
+    #[serde(flatten)]
+    pub phase: StagePhase,
+}
+
+#[derive(Deserialize, Clone, Debug)]
+#[serde(tag = "phase", rename_all = "lowercase")]
+pub enum StagePhase {
+    Waiting(Waiting),
+    Provisioning(Provisioning),
+    Preparing(Preparing),
+    Running(Running),
+    Collecting(Collecting),
+    Ended(Ended),
+}
+
+/// The stage is in its pool's queue.
+#[derive(Deserialize, Clone, Debug)]
+pub struct Waiting {
+    #[serde(flatten)]
+    pub entry: QueueEntry,
+    /// Why the scheduler passes over the stage, as last recorded.
+    pub deferral: Option<Wait>,
+    /// What `deferral` should be now.
+    pub due_deferral: Option<Wait>,
+    pub earlier_run: Option<EarlierRun>,
+    /// The pool of a later stage that cannot serve the job, and the reason.
+    pub closed_pool: Option<(String, Wait)>,
+    /// The SHA-256 of an input that has not been uploaded.
+    pub missing_input: Option<String>,
+}
+
+/// The stage has a lease, and the VM loop is making its VM.
+#[derive(Deserialize, Clone, Debug)]
+pub struct Provisioning {
+    #[serde(flatten)]
+    pub entry: QueueEntry,
+    #[serde(flatten)]
+    pub lease: LeaseState,
+}
+
+/// The VM is ready, and is being checked, stamped and given its inputs.
+#[derive(Deserialize, Clone, Debug)]
+pub struct Preparing {
+    #[serde(flatten)]
+    pub entry: QueueEntry,
+    pub lease: Lease,
+    /// The disc with the stage's inputs, once it has been uploaded.
+    pub disc: Option<Disc>,
+}
+
+/// The VM has been handed over, and the stage does its work.
+#[derive(Deserialize, Clone, Debug)]
+pub struct Running {
+    pub hand_over: HandOver,
+    #[serde(flatten)]
+    pub lease: LeaseState,
+    /// The last value of the worker's heartbeat annotation that was recorded.
+    pub heartbeat: Option<String>,
+    pub command: Command,
+    #[serde(flatten)]
+    pub screen: Screen,
+}
+
+/// The stage's verdict is known, and its outputs are being read.
+#[derive(Deserialize, Clone, Debug)]
+pub struct Collecting {
+    pub hand_over: HandOver,
+    #[serde(flatten)]
+    pub lease: LeaseState,
+    pub verdict: Ending,
+    pub verdict_at: Timestamp,
+    pub command: Command,
+    /// For how long the guest has been asked for its outputs.
+    #[serde(default)]
+    pub asked_seconds: f64,
+    #[serde(default)]
+    pub may_be_paused: bool,
+    /// Why the next output has not been read yet.
+    #[serde(rename = "message")]
+    pub delay: Option<String>,
+    pub file_store_fault: Option<Wait>,
+    #[serde(flatten)]
+    pub outputs: Outputs,
+    #[serde(flatten)]
+    pub screen: Screen,
+}
+
+/// The stage is over. Its lease has ended too, unless its VM is kept or held.
+#[derive(Deserialize, Clone, Debug)]
+pub struct Ended {
+    pub hand_over: Option<HandOver>,
+    #[serde(flatten)]
+    pub lease: LeaseState,
+    pub outcome: Outcome,
+    pub reason: Option<Failure>,
+    pub message: Option<String>,
+    /// The command's result, as JSON.
+    pub result: Option<String>,
+    #[serde(flatten)]
+    pub outputs: Outputs,
+    pub replayed: bool,
+    pub ended_at: Timestamp,
+    /// When the whole job was over.
+    pub closed_at: Option<Timestamp>,
+    /// Whether the VM is to run on until the job is over.
+    pub kept: bool,
+    held_until: Option<Timestamp>,
+    pub hold_message: Option<String>,
+    /// Whether a console has had the held VM resumed.
+    #[serde(default)]
+    pub hold_woken: bool,
+}
+
+/// What a stage has from joining the queue until its hand-over. It returns to its place if its VM fails.
+#[derive(Deserialize, Clone, Debug)]
+pub struct QueueEntry {
+    pub priority: i32,
+    /// What the queue timeout counts from, if not from the time of queueing.
+    pub waiting_since: Option<Timestamp>,
+    /// The pool of the lease, or else the one that the stage names, if it exists.
+    pub target: Option<Pool>,
+    /// Since when that pool has been unable to finish a VM.
+    pub stuck_since: Option<Timestamp>,
+    /// Why a pool can never serve this stage or a later one.
+    pub refusal: Option<String>,
+    /// Why the stage's previous VM was given up.
+    #[serde(rename = "message")]
+    pub last_failure: Option<String>,
+}
+
+/// A lease can be ended under its stage: by the reaper, by the loss of its VM, or through SQL.
+#[derive(Deserialize, Clone, Debug)]
+pub enum LeaseState {
+    #[serde(rename = "lease")]
+    Live(Box<Lease>),
+    /// The reason and the message are those in history.
+    #[serde(rename = "lease_end")]
+    Ended { reason: Option<String>, message: Option<String> },
+}
+
+#[derive(Deserialize, Clone, Debug)]
+pub struct Lease {
+    #[serde(rename = "lease_id")]
+    pub id: Uuid,
+    pub pool: Pool,
+    pub vmid: i32,
+    pub node: String,
+    pub guest_type: String,
+    pub acquired_at: Timestamp,
+    /// The stale window in force. There is none while the controller heartbeats the lease.
+    pub stale_seconds: Option<i32>,
+    pub vm_token: Option<Uuid>,
+    pub vm_revision: Option<String>,
+    pub vm_ready: Option<Ready>,
+    /// The lease that was granted on this slot when its pool had no isolation.
+    pub unchecked_lease: Option<Uuid>,
+}
+
+/// Another job's stage that got a VM under the same `analysisId`, attempt and stage name.
+#[derive(Deserialize, Clone, Debug)]
+pub struct EarlierRun {
+    pub id: i64,
+    pub job: String,
+    /// Whether it had the same sample and did the same work.
+    pub is_alike: bool,
+    pub has_ended: bool,
+}
+
+/// The moment from which a stage never runs again, and the VM that it got.
+#[derive(Serialize, Deserialize, Clone, Debug, Default, PartialEq)]
+#[serde(default)]
+pub struct HandOver {
+    pub at: Timestamp,
+    pub vmid: Option<i32>,
+    pub node: Option<String>,
+    /// Pairs of an IP address and a MAC address.
+    pub addresses: Vec<(String, String)>,
+    /// When the VM began to be cloned, started and booted, and when it was ready.
+    pub provisioning: Option<[Timestamp; 4]>,
+    /// The stale window of a worker stage.
+    pub stale_seconds: Option<i32>,
+    /// The consoles that have been opened on the VM since.
+    pub consoles: Vec<Console>,
+}
+
+/// How far an `exec` stage's command has got.
+#[derive(Deserialize, Clone, Debug)]
+pub struct Command {
+    pub tries: i32,
+    /// Whether the command may have reached the guest.
+    pub sent: bool,
+    pub pid: Option<i64>,
+    /// A command that a script runs has a ticket from the moment that it counts as sent.
+    pub ticket: Option<Ticket>,
+}
+
+/// What has been seen of the VM's screen.
+#[derive(Deserialize, Clone, Debug)]
+pub struct Screen {
+    #[serde(default)]
+    pub frames: Vec<Frame>,
+    pub looked_at: Option<Timestamp>,
+    /// Why the screen first went unseen for a while.
+    pub frames_gap: Option<String>,
+}
+
+/// The outputs that are accounted for, in the order of their collection.
+#[derive(Deserialize, Clone, Debug, Default)]
+#[serde(default)]
+pub struct Outputs {
+    pub files: Vec<File>,
+    pub missing_files: Vec<MissingFile>,
+}
+
+#[derive(Serialize, Deserialize, Clone, Copy, Debug, PartialEq)]
+#[serde(rename_all = "kebab-case")]
+pub enum Outcome {
+    Succeeded,
+    SkipRest,
+    Failed,
+}
+
+/// How a stage is to end. It is stored while the stage collects, so a field that is added needs a default.
+#[derive(Serialize, Deserialize, Clone, Debug, PartialEq)]
+pub struct Ending {
+    pub outcome: Outcome,
+    pub reason: Option<Failure>,
+    pub message: Option<String>,
+    /// The command's result, as JSON.
+    pub result: Option<String>,
+    /// Whether the lease goes on until the job is over.
+    pub keep: bool,
+    /// A hand-over that a restored database has forgotten. Recording it keeps the stage from running again.
+    pub forgotten_hand_over: Option<HandOver>,
+    /// If the VM has been unplugged and paused for a hold, the lease goes on for this long.
+    pub hold_seconds: Option<i32>,
+    pub hold_message: Option<String>,
+}
+
+impl Ending {
+    pub fn of(outcome: Outcome) -> Self {
+        let (reason, message, result, forgotten_hand_over, hold_seconds, hold_message) = Default::default();
+        Self { outcome, reason, message, result, keep: false, forgotten_hand_over, hold_seconds, hold_message }
+    }
+
+    pub fn failure(reason: Failure, message: impl AsRef<str>) -> Self {
+        Self { reason: Some(reason), message: Some(storable(message.as_ref())), ..Self::of(Outcome::Failed) }
+    }
+}
+
+impl StageRow {
+    pub fn ended(&self) -> Option<&Ended> {
+        if let StagePhase::Ended(ended) = &self.phase { Some(ended) } else { None }
+    }
+
+    /// The stage's lease, while that is live.
+    pub fn lease(&self) -> Option<&Lease> {
+        match &self.phase {
+            StagePhase::Waiting(_) => None,
+            StagePhase::Preparing(preparing) => Some(&preparing.lease),
+            StagePhase::Provisioning(Provisioning { lease, .. })
+            | StagePhase::Running(Running { lease, .. })
+            | StagePhase::Collecting(Collecting { lease, .. })
+            | StagePhase::Ended(Ended { lease, .. }) => lease.live(),
+        }
+    }
+
+    pub fn queue_entry(&self) -> Option<&QueueEntry> {
+        match &self.phase {
+            StagePhase::Waiting(Waiting { entry, .. })
+            | StagePhase::Provisioning(Provisioning { entry, .. })
+            | StagePhase::Preparing(Preparing { entry, .. }) => Some(entry),
+            _ => None,
+        }
+    }
+
+    pub fn hand_over(&self) -> Option<&HandOver> {
+        match &self.phase {
+            StagePhase::Waiting(_) | StagePhase::Provisioning(_) | StagePhase::Preparing(_) => None,
+            StagePhase::Running(Running { hand_over, .. }) | StagePhase::Collecting(Collecting { hand_over, .. }) => {
+                Some(hand_over)
+            }
+            StagePhase::Ended(ended) => ended.hand_over.as_ref(),
+        }
+    }
+
+    /// Whether the stage's job is over, and the stage holds no VM.
+    pub fn is_settled(&self) -> bool {
+        self.ended().is_some_and(|ended| ended.closed_at.is_some() && ended.hold().is_none())
+    }
+}
+
+impl Ended {
+    /// The lease of a VM that is held, and when the hold ends.
+    pub fn hold(&self) -> Option<(&Lease, Timestamp)> {
+        self.lease.live().zip(self.held_until)
+    }
+}
+
+impl LeaseState {
+    pub fn live(&self) -> Option<&Lease> {
+        if let Self::Live(lease) = self { Some(lease) } else { None }
+    }
+}
+
+impl Outputs {
+    pub fn has(&self, name: &str) -> bool {
+        self.files.iter().any(|file| file.name == name) || self.missing_files.iter().any(|file| file.name == name)
+    }
+}
