@@ -75,7 +75,7 @@ enum Command {
     Watchdog,
 }
 
-// The work is waiting on servers, and passing tasks between threads would cost more than it gains.
+// Commands mostly wait on servers, so passing tasks between threads would cost more than it gains.
 #[tokio::main(flavor = "current_thread")]
 pub async fn main() -> ExitCode {
     let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
@@ -120,8 +120,9 @@ pub async fn main() -> ExitCode {
     result.map_or_else(|error| fail(&error, 1), |()| ExitCode::SUCCESS)
 }
 
+/// Prints the error, and returns the code to exit with.
 fn fail(error: &anyhow::Error, code: u8) -> ExitCode {
-    // The reader, such as `head`, has seen enough.
+    // A broken pipe means that the reader, such as `head`, has seen enough. 141 is the exit code for SIGPIPE.
     if error.downcast_ref::<std::io::Error>().is_some_and(|error| error.kind() == ErrorKind::BrokenPipe) {
         return ExitCode::from(141);
     }

@@ -1,10 +1,10 @@
-//! `sandpool get`
+//! `sandpool get` lists or downloads a job's outputs.
 
-use super::results::{save, tell_of_gaps};
+use super::results::{save, report_gaps};
 use crate::cli::shared::options::Cluster;
 use crate::cli::shared::terminal::{Output, note, table};
 use crate::views::outputs::{Evidence, evidence};
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, ensure};
 use indicatif::HumanBytes;
 use kube::ResourceExt;
 use std::path::PathBuf;
@@ -41,7 +41,7 @@ pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
     let (kube, access) = cluster.connect_with_access().await?;
     let job = cluster.job(&kube, &arguments.job).await?;
     let mut files = evidence(&job);
-    tell_of_gaps(&job);
+    report_gaps(&job);
     if !job.is_finished() {
         note(&format!("{} has not finished, so more may come.", job.name_any()));
     }
@@ -53,11 +53,8 @@ pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
         for (stage, name) in missing.filter(|_| files.is_empty()) {
             ensure!(*name != *wanted && format!("{stage}/{name}") != *wanted, "{stage}/{name} is missing");
         }
-        match (files.len(), titles.is_empty()) {
-            (0, true) => bail!("the job has no outputs"),
-            (0, false) => bail!("the job has no output \"{wanted}\"; it has {}", titles.join(", ")),
-            _ => {}
-        }
+        ensure!(!titles.is_empty(), "the job has no outputs");
+        ensure!(!files.is_empty(), "the job has no output \"{wanted}\"; it has {}", titles.join(", "));
     }
     let here = (arguments.zip || arguments.wanted.is_some()).then(|| PathBuf::from("."));
     if let Some(folder) = arguments.output_dir.or(here) {

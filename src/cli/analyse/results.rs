@@ -17,30 +17,30 @@ use std::path::{Path, PathBuf};
 use zip::unstable::write::FileOptionsExt;
 use zip::write::SimpleFileOptions;
 
-/// No secret: it only keeps scanners and careless clicks away.
+/// The zip's password. It is no secret, and only keeps scanners and careless clicks away.
 const PASSWORD: &[u8] = b"infected";
-/// The file in each stage's folder that says which run it is of. The Python package reads and writes it too.
-const LABEL: &str = ".sandpool-run";
+/// The file in each stage's folder that names the run that it came from. The Python package reads and writes it too.
+const LABEL_FILE: &str = ".sandpool-run";
 const CURE: &str = "move it away, or choose another --output-dir";
 
-pub fn tell_of_gaps(job: &AnalysisJob) {
+pub fn report_gaps(job: &AnalysisJob) {
     gaps(job).iter().for_each(|gap| note(&format!("{}: {gap}", job.name_any())));
 }
 
-/// A replay has the label of the run that it shows.
+/// Returns the text that identifies the job's run. A replay has the label of the earlier run that it shows.
 fn label(job: &AnalysisJob) -> String {
     let status = job.status.clone().unwrap_or_default();
     let began = status.stages.first().and_then(|stage| Some(format!("{:.0}", stage.start_time.as_ref()?.0)));
     format!("{} {}\n", status.analysis_id.unwrap_or_default(), began.unwrap_or_default())
 }
 
-/// The folders of stages within this one, each with its label.
-fn labelled(folder: &Path) -> impl Iterator<Item = (PathBuf, String)> {
+/// Lists the stage folders within `folder`, each with its label.
+fn stage_folders(folder: &Path) -> impl Iterator<Item = (PathBuf, String)> {
     let entries = folder.read_dir().into_iter().flatten().flatten();
-    entries.filter_map(|entry| Some((entry.path(), std::fs::read_to_string(entry.path().join(LABEL)).ok()?)))
+    entries.filter_map(|entry| Some((entry.path(), std::fs::read_to_string(entry.path().join(LABEL_FILE)).ok()?)))
 }
 
-/// A folder in `parent` for this run alone. It is named after the sample, unless that name is taken.
+/// Returns a folder in `parent` for this run alone. It is named after the sample, or the job if that name is taken.
 pub fn folder_for(job: &AnalysisJob, parent: &Path) -> Result<PathBuf> {
     let name = safe_name(job.spec.sample.as_ref().and_then(|sample| sample.name.as_deref()).unwrap_or_default());
     std::fs::create_dir_all(parent).with_context(|| format!("cannot create {}", parent.display()))?;
@@ -50,14 +50,14 @@ pub fn folder_for(job: &AnalysisJob, parent: &Path) -> Result<PathBuf> {
             Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
             Err(error) => return Err(error).with_context(|| format!("cannot create {}", folder.display())),
         }
-        if !folder.is_symlink() && labelled(&folder).any(|(_, found)| found == label(job)) {
+        if !folder.is_symlink() && stage_folders(&folder).any(|(_, found)| found == label(job)) {
             return Ok(folder);
         }
     }
     anyhow::bail!("{} is there already; {CURE}", parent.join(job.name_any()).display())
 }
 
-/// Returns the paths that have the files.
+/// Downloads `files` and their screenshots into `folder`, or into one zip there. Returns the paths of what is saved.
 pub async fn save(
     access: &Access,
     job: &AnalysisJob,
@@ -84,7 +84,7 @@ pub async fn save(
         return Ok(vec![path]);
     }
     let label = label(job);
-    if let Some((other, _)) = labelled(folder).find(|(_, found)| *found != label) {
+    if let Some((other, _)) = stage_folders(folder).find(|(_, found)| *found != label) {
         anyhow::bail!("{} has the results of another run; {CURE}", other.display());
     }
     for evidence in files {
@@ -121,17 +121,18 @@ async fn frames_in(access: &Access, namespace: &str, index: &File) -> Result<Vec
     Ok(frames.into_iter().zip(1..=MOST_FRAMES).map(file).collect())
 }
 
-/// Makes a stage's folder this run's, unless it holds anything else. A link could lead out of the user's folder.
+/// Labels a stage's folder as this run's, unless it has other files. A link is refused, since it could lead out of
+/// the user's folder.
 fn claim(folder: &Path, label: &str) -> Result<()> {
     ensure!(!folder.is_symlink(), "{} is a link; remove it, or choose another --output-dir", folder.display());
     std::fs::create_dir_all(folder).with_context(|| format!("cannot create {}", folder.display()))?;
     if folder.read_dir()?.next().is_none() {
         // Of two commands that race for the folder, only one can create the label.
-        if let Ok(mut file) = std::fs::File::create_new(folder.join(LABEL)) {
+        if let Ok(mut file) = std::fs::File::create_new(folder.join(LABEL_FILE)) {
             std::io::Write::write_all(&mut file, label.as_bytes())?;
         }
     }
-    let is_ours = std::fs::read_to_string(folder.join(LABEL)).is_ok_and(|found| found == label);
+    let is_ours = std::fs::read_to_string(folder.join(LABEL_FILE)).is_ok_and(|found| found == label);
     ensure!(is_ours, "{} has files that are not of this run; {CURE}", folder.display());
     Ok(())
 }
@@ -157,7 +158,8 @@ async fn save_one(access: &Access, namespace: &str, file: &File, folder: &Path) 
     Ok(path)
 }
 
-/// No file is ever on disk in the clear under a name. Whoever is sent the zip finds what it lacks in its comment.
+/// Saves `files` in an encrypted zip, so that none is ever on disk unencrypted under a name. The zip's comment lists
+/// what is missing, for whoever is sent the zip.
 async fn save_zip(
     access: &Access,
     job: &AnalysisJob,
@@ -181,7 +183,7 @@ async fn save_zip(
         saved += 1;
     }
     ensure!(saved > 0 || failures.is_empty(), "{}", failures.join("; "));
-    // A viewer may print the comment as it is, and it holds only 64 KiB.
+    // The comment is sanitised and cut short, since a viewer may print it as it is and a zip allows only 64 KiB.
     let comment = Vec::from_iter(failures.iter().chain(&gaps(job)).map(|gap| brief(gap))).join("\n");
     archive.set_comment(abridged(&comment, 16_000))?;
     archive.finish()?.persist_noclobber(path)?;

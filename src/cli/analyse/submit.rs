@@ -1,4 +1,4 @@
-//! `sandpool submit`
+//! `sandpool submit` uploads files and makes a job for each. It can also wait for the jobs and download their outputs.
 
 use super::results;
 use crate::api::containment::{Hold, HoldWhen};
@@ -92,11 +92,9 @@ pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
     template.0.priority = arguments.priority.unwrap_or(template.0.priority);
     if let Some(length) = arguments.hold {
         let hold = Hold { when: HoldWhen::Failed, seconds: length.as_secs() as i32 };
-        template
-            .0
-            .stages
-            .iter_mut()
-            .for_each(|stage| stage.hold = Some(Hold { seconds: hold.seconds, ..stage.hold.unwrap_or(hold) }));
+        for stage in &mut template.0.stages {
+            stage.hold = Some(Hold { seconds: hold.seconds, ..stage.hold.unwrap_or(hold) });
+        }
     }
     // A user may have no right to see pools.
     if let Ok(pools) = options::pools(&kube).await {
@@ -114,7 +112,7 @@ pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
     let mut jobs = transfer::for_each(&paths, submit).await?;
     if arguments.wait || arguments.output_dir.is_some() {
         wait(api, &batch, jobs.iter_mut().flatten().collect()).await;
-        jobs.iter().flatten().for_each(results::tell_of_gaps);
+        jobs.iter().flatten().for_each(results::report_gaps);
     }
     let mut summary: Vec<Submitted> = paths.iter().zip(&jobs).map(|(path, result)| summarise(path, result)).collect();
     if let Some(folder) = &arguments.output_dir {
@@ -130,7 +128,7 @@ pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
 
 async fn template(arguments: &Arguments, kube: &kube::Client) -> Result<JobTemplate> {
     if let Some(path) = &arguments.filename {
-        return method_in(path).with_context(|| format!("cannot use {}", path.display()));
+        return template_in(path).with_context(|| format!("cannot use {}", path.display()));
     }
     let Some(name) = &arguments.profile else {
         let pool = arguments.pool.as_deref().map(options::pool_name).transpose()?;
@@ -149,7 +147,7 @@ async fn template(arguments: &Arguments, kube: &kube::Client) -> Result<JobTempl
     JobTemplate::of(&profile.spec).with_context(|| format!("cannot use profile \"{name}\""))
 }
 
-fn method_in(path: &Path) -> Result<JobTemplate> {
+fn template_in(path: &Path) -> Result<JobTemplate> {
     let mut found = objects(&read_text(path)?)?;
     found.retain(|object| matches!(object["kind"].as_str(), Some("AnalysisJob" | "AnalysisProfile")));
     let [object] = &mut found[..] else { bail!("it has {} jobs and profiles, and must have one", found.len()) };
@@ -159,7 +157,7 @@ fn method_in(path: &Path) -> Result<JobTemplate> {
     JobTemplate::of(&object["spec"])
 }
 
-/// Keeps the jobs up to date, and tells of each change, until all have finished or gone.
+/// Updates `jobs` from a watch, and reports each change, until all have finished or been deleted.
 async fn wait(api: Api<AnalysisJob>, batch: &str, jobs: Vec<&mut AnalysisJob>) {
     let mut unfinished: HashMap<String, &mut AnalysisJob> = jobs.into_iter().map(|job| (job.name_any(), job)).collect();
     let (total, mut listed) = (unfinished.len(), HashSet::new());
@@ -229,26 +227,19 @@ fn summarise(path: &Path, result: &Result<AnalysisJob>) -> Submitted {
 fn row(submitted: &Submitted) -> [String; 5] {
     let result =
         submitted.reason.clone().or(submitted.phase.map(|phase| format!("{phase:?}"))).unwrap_or("Submitted".into());
+    let gaps = submitted.gaps.len();
     let remarks = [
         submitted.message.clone().or(submitted.replayed.then(|| "from an earlier run".into())),
-        Some(submitted.gaps.len())
-            .filter(|gaps| *gaps > 0)
-            .map(|gaps| format!("{} missing or not whole", counted(gaps, "output"))),
+        (gaps > 0).then(|| format!("{} missing or not whole", counted(gaps, "output"))),
         submitted.folder.as_ref().map(|folder| format!("saved in {folder}")),
     ];
-    [
-        submitted.path.clone(),
-        cell(submitted.job.as_ref()),
-        result,
-        submitted.outputs.to_string(),
-        Vec::from_iter(remarks.into_iter().flatten()).join("; "),
-    ]
+    let remarks = Vec::from_iter(remarks.into_iter().flatten()).join("; ");
+    [submitted.path.clone(), cell(submitted.job.as_ref()), result, submitted.outputs.to_string(), remarks]
 }
 
 async fn download(access: &Access, jobs: &[Result<AnalysisJob>], summary: &mut [Submitted], parent: &Path, zip: bool) {
-    for (job, submitted) in
-        jobs.iter().zip(summary).filter_map(|(job, submitted)| Some((job.as_ref().ok()?, submitted)))
-    {
+    for (job, submitted) in jobs.iter().zip(summary) {
+        let Ok(job) = job else { continue };
         let save = async {
             let folder = if zip { parent.into() } else { results::folder_for(job, parent)? };
             anyhow::Ok((results::save(access, job, &outputs::evidence(job), &folder, zip).await?, folder))

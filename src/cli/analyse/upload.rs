@@ -1,4 +1,4 @@
-//! `sandpool upload`
+//! `sandpool upload` puts files in the file store, for jobs that name them by SHA-256.
 
 use crate::cli::shared::options::Cluster;
 use crate::cli::shared::terminal::{Output, counted, plain};
@@ -26,7 +26,7 @@ struct Uploaded {
     path: String,
     sha256: String,
     bytes: u64,
-    /// False if the store had it already.
+    /// Whether the file was sent, which it is not if the file store had it already.
     sent: bool,
 }
 

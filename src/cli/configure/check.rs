@@ -1,4 +1,4 @@
-//! `sandpool check`
+//! `sandpool check` validates manifests of pools, jobs and profiles as the cluster would, with no cluster.
 
 use super::review::{Finding, Review};
 use crate::cli::shared::terminal::{Output, counted, note};
@@ -25,7 +25,8 @@ pub fn run(arguments: Arguments) -> Result<()> {
     review.compare_pools();
     review.compare_jobs(&[]);
     arguments.output.print(&review.findings, || review.findings.iter().map(Finding::line).collect())?;
-    let (errors, (pools, jobs)) = (review.findings.iter().filter(|finding| finding.is_error()).count(), review.seen);
+    let errors = review.findings.iter().filter(|finding| finding.is_error()).count();
+    let (pools, jobs) = (review.pools_seen, review.jobs_seen);
     let checked =
         format!("{} and {} in {}", counted(pools, "pool"), counted(jobs, "job"), counted(review.files, "file"));
     ensure!(errors == 0, "{} among {checked}", counted(errors, "fault"));

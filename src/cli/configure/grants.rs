@@ -1,4 +1,4 @@
-//! `sandpool grants`
+//! `sandpool grants` prints the Proxmox commands that give a token the privileges that some pools need, and no more.
 
 use super::review::Review;
 use crate::api::job::Stage;
@@ -79,8 +79,8 @@ pub fn run(arguments: Arguments) -> Result<()> {
     let mut lines = vec![format!("pveum user add {user}"), format!("pveum user token add {user} {token}")];
     // A nested resource pool needs its parents.
     let resource_pools = pools.iter().filter_map(|pool| pool.spec.proxmox.resource_pool.as_deref());
-    let lineage = resource_pools.flat_map(|name| name.match_indices('/').map(|(at, _)| &name[..at]).chain([name]));
-    lines.extend(BTreeSet::from_iter(lineage).iter().map(|name| format!("pveum pool add {name}")));
+    let with_parents = resource_pools.flat_map(|name| name.match_indices('/').map(|(at, _)| &name[..at]).chain([name]));
+    lines.extend(BTreeSet::from_iter(with_parents).iter().map(|name| format!("pveum pool add {name}")));
     let disc_storages = BTreeSet::from_iter(pools.iter().filter_map(|pool| pool.spec.disc_storage()));
     lines.extend(disc_storages.iter().map(|name| format!("pvesm add dir {name} --path /var/lib/{name} --content iso")));
     lines.extend(privileges::commands(needs.iter().flatten(), &arguments.token));

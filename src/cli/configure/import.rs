@@ -1,4 +1,4 @@
-//! `sandpool import`
+//! `sandpool import` turns SandGNAT's `.env` into a Windows pool and a Linux pool, and prints the next steps.
 
 use super::review::Review;
 use crate::api::containment::Network;
@@ -32,11 +32,12 @@ pub struct Arguments {
     output: String,
 }
 
-/// Only the lines of the variables that are asked for are parsed, so no other can fail the import or be shown.
+/// The text of a `.env` file. Only the lines of the variables that are asked for are parsed, so no other line can
+/// fail the import or be shown.
 struct Env(String);
 
 impl Env {
-    /// The last assignment counts, and an empty one is as good as none.
+    /// Returns a variable's value. The last assignment counts, and an empty one counts as none.
     fn text(&self, name: &str) -> Result<Option<String>> {
         let sets_it = |line: &&str| {
             let mut words =
@@ -47,7 +48,7 @@ impl Env {
             return Ok(None);
         };
         let number = index + 1;
-        // The parser would fill it in from our own environment, or with nothing.
+        // dotenvy would expand a `$VARIABLE` from this process's environment, or to nothing.
         if line.split('#').next().is_some_and(|assignment| assignment.contains('$')) {
             bail!("line {number}: {name} refers to another variable; write its value there");
         }
@@ -98,7 +99,7 @@ pub fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
 
 fn pools(env: &Env, snapshots: bool, network: Option<&Network>) -> Result<Vec<Value>> {
     let (mut pools, mut review, mut rules) = (Vec::new(), Review::default(), Rules::new());
-    for (name, of_range, of_source, first, template, window, name_prefix) in [
+    for (name, of_range, of_source, first, template, stale_seconds, name_prefix) in [
         ("windows", "", "PROXMOX_", 9100, 9000, 1800, "sandgnat"),
         ("linux", "LINUX_", "LINUX_", 9200, 9001, 600, "sandgnat-static"),
     ] {
@@ -107,7 +108,7 @@ fn pools(env: &Env, snapshots: bool, network: Option<&Network>) -> Result<Vec<Va
             "guestType": name,
             "vmidRange": {"min": setting("VMID_MIN", first)?, "max": setting("VMID_MAX", first + 99)?},
             "template": {"vmid": env.number(&format!("{of_source}TEMPLATE_VMID"), template)?},
-            "staleLeaseSeconds": setting("STALE_LEASE_SECONDS", window)?,
+            "staleLeaseSeconds": setting("STALE_LEASE_SECONDS", stale_seconds)?,
             // SandGNAT's guests take any job as soon as they boot.
             "warm": 0,
             "readiness": {"timeoutSeconds": env.number("PROXMOX_CLONE_BOOT_TIMEOUT_SECONDS", 120)?},
@@ -143,7 +144,7 @@ fn pools(env: &Env, snapshots: bool, network: Option<&Network>) -> Result<Vec<Va
 
 fn next_steps(env: &Env, namespace: &str, snapshots: bool) -> Result<String> {
     let quoted = |text: String| crate::model::text::posix_quoted(&text);
-    // What comes before an @ would be a password.
+    // Anything before an @ in the host would be a password, so it is dropped.
     let host = env.text("PROXMOX_HOST")?.and_then(|host| Some(host.rsplit('@').next()?.to_owned()));
     let url = quoted(host.unwrap_or("YOUR-NODE".into()));
     let verifies = env

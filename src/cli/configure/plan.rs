@@ -1,4 +1,4 @@
-//! `sandpool plan`
+//! `sandpool plan` says what applying manifests would change, and whether they would be refused.
 
 use super::review::{Finding, Review};
 use crate::api::job::AnalysisJob;
@@ -34,6 +34,7 @@ pub struct Arguments {
     output: Option<String>,
 }
 
+/// What the manifests are compared with: the cluster, or the manifests of `--from`.
 struct Before {
     pools: Vec<VmPool>,
     jobs: Vec<AnalysisJob>,
@@ -52,15 +53,12 @@ async fn before(from: &[PathBuf], cluster: &Cluster) -> Result<Before> {
     if from.is_empty() {
         let (kube, access) = cluster.connect_with_access().await?;
         let (pools, jobs) = (options::pools(&kube).await?, cluster.visible_jobs(&kube).await);
-        let leases = jobs
-            .iter()
-            .flat_map(live_leases)
-            .chain(leases_through_sql(&access, cluster.only_namespace(), None).await)
-            .collect();
+        let mut leases: Vec<LiveLease> = jobs.iter().flat_map(live_leases).collect();
+        leases.extend(leases_through_sql(&access, cluster.only_namespace(), None).await);
         return Ok(Before { pools, jobs, leases, namespace: access.namespace });
     }
     let old = Review::default().read(from)?;
-    // What could not be applied then is not there now.
+    // An old manifest with a fault could not have been applied, so it is reported and its object counts as absent.
     old.findings.iter().for_each(|finding| terminal::note(&format!("--from {}", finding.line().1)));
     Ok(Before { pools: old.pools(), jobs: old.jobs(), leases: Vec::new(), namespace: "default".into() })
 }
@@ -69,7 +67,7 @@ pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
     let before = before(&arguments.from, &cluster).await?;
     let mut review = Review::after(&before.pools, &before.jobs, &before.namespace).read(&arguments.paths)?;
     ensure!(
-        review.seen != (0, 0) || !review.findings.is_empty(),
+        review.pools_seen + review.jobs_seen > 0 || !review.findings.is_empty(),
         "found no pool and no job; each needs apiVersion: sandpool.dev/v1alpha1 and a kind"
     );
     // A manifest that is refused leaves its pool as it is.
@@ -100,15 +98,12 @@ fn text(plan: &Plan) -> Vec<Line> {
         lines.extend(effects.iter().map(|effect| plain(format!("  {effect}"))));
     }
     lines.extend(plan.changes.is_empty().then(|| plain("No pool changes.")));
-    lines.push(plain(
-        plan.memory
-            .as_deref()
-            .unwrap_or("The RAM is not known: only a pool's status has its template's and its nodes'."),
-    ));
+    let unknown = "The RAM is not known: only a pool's status has its template's and its nodes'.";
+    lines.push(plain(plan.memory.as_deref().unwrap_or(unknown)));
     lines
 }
 
-/// The same lines, with nothing in them left to be read as markup.
+/// Returns the lines of `text` as Markdown, with every character escaped that could be read as markup.
 fn markdown(plan: &Plan) -> Vec<Line> {
     let escape = |c: char| if r"\`*_[]<>&|~@#!".contains(c) { format!("\\{c}") } else { c.into() };
     let mut lines = vec![plain("### sandpool plan")];

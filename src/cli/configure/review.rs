@@ -33,39 +33,42 @@ impl Finding {
     }
 }
 
+/// The file and the object that a finding is about.
 #[derive(Clone)]
-struct Place {
+struct Location {
     file: String,
     object: Option<String>,
 }
 
-impl Place {
+impl Location {
     fn finding(&self, severity: &'static str, message: String) -> Finding {
         Finding { severity, file: self.file.clone(), object: self.object.clone(), message }
     }
 }
 
-/// What tells one object from another.
+/// An object's kind, namespace and name.
 type Key = [String; 3];
 
 #[derive(Default)]
 pub struct Review {
     pub findings: Vec<Finding>,
     pub files: usize,
-    /// Pools, and the others, sound or not.
-    pub seen: (usize, usize),
-    /// Those that the manifests replace.
+    /// The number of pools that were read, valid or not.
+    pub pools_seen: usize,
+    /// The number of jobs and profiles that were read, valid or not.
+    pub jobs_seen: usize,
+    /// The existing objects, which manifests with the same key replace.
     earlier: HashMap<Key, Value>,
-    /// For an object that names none.
+    /// The namespace of an object whose manifest names none.
     namespace: String,
-    pools: Vec<(VmPool, Place)>,
-    jobs: Vec<(AnalysisJob, Place)>,
-    /// Each as a client would copy it.
-    profiles: Vec<(AnalysisJobSpec, Place)>,
+    pools: Vec<(VmPool, Location)>,
+    jobs: Vec<(AnalysisJob, Location)>,
+    /// Each profile, as the job spec that a client would make from it.
+    profiles: Vec<(AnalysisJobSpec, Location)>,
 }
 
 impl Review {
-    /// For manifests that are applied on top of these objects.
+    /// Starts a review of manifests that are applied on top of these existing objects.
     pub fn after(pools: &[VmPool], jobs: &[AnalysisJob], namespace: &str) -> Self {
         let review = Self { namespace: namespace.into(), ..Self::default() };
         let objects =
@@ -82,14 +85,15 @@ impl Review {
 
     pub fn read(mut self, paths: &[PathBuf]) -> Result<Self> {
         let (mut files, mut rules) = (Vec::new(), Rules::new());
-        paths.iter().for_each(|path| collect(path, &mut files));
+        paths.iter().for_each(|path| find_manifests(path, &mut files));
         for path in &files {
             let file = if path == "-" { "stdin".into() } else { path.display().to_string() };
             let mut objects = read_text(path).and_then(|text| objects(&text)).unwrap_or_else(|error| {
-                self.findings.push(Place { file: file.clone(), object: None }.finding("error", format!("{error:#}")));
+                let location = Location { file: file.clone(), object: None };
+                self.findings.push(location.finding("error", format!("{error:#}")));
                 Vec::new()
             });
-            objects.retain(|object| rules.concern(object));
+            objects.retain(|object| rules.is_ours(object));
             objects.into_iter().try_for_each(|object| self.add(&mut rules, &file, object))?;
         }
         Ok(Self { files: files.len(), ..self })
@@ -98,30 +102,28 @@ impl Review {
     pub fn add(&mut self, rules: &mut Rules, file: &str, mut object: Value) -> Result<()> {
         let key = self.key(&object);
         let [kind, _, name] = &key;
-        let place = Place { file: file.into(), object: Some(format!("{kind} {name}")) };
-        *(if kind == "VmPool" { &mut self.seen.0 } else { &mut self.seen.1 }) += 1;
+        let location = Location { file: file.into(), object: Some(format!("{kind} {name}")) };
+        *(if kind == "VmPool" { &mut self.pools_seen } else { &mut self.jobs_seen }) += 1;
         let faults = rules.apply(&mut object, self.earlier.get(&key))?;
         let spec = &object["spec"];
         if !faults.is_empty() {
-            self.findings.extend(faults.into_iter().map(|fault| place.finding("error", fault)));
+            self.findings.extend(faults.into_iter().map(|fault| location.finding("error", fault)));
         } else if kind == "VmPool" {
             if let Some(earlier) = self.pools.iter().position(|(pool, _)| pool.name_any() == *name) {
                 let (_, other) = self.pools.remove(earlier);
                 self.findings
-                    .push(place.finding("warning", format!("replaces the pool of this name in {}", other.file)));
+                    .push(location.finding("warning", format!("replaces the pool of this name in {}", other.file)));
             }
             let status = Deserialize::deserialize(&object["status"]).ok();
-            self.pools.push((VmPool { status, ..VmPool::new(name, Deserialize::deserialize(spec)?) }, place));
+            self.pools.push((VmPool { status, ..VmPool::new(name, Deserialize::deserialize(spec)?) }, location));
         } else if kind == "AnalysisProfile" {
             let sample = Some(Sample { sha256: Some(String::new()), name: None });
-            self.profiles.push((
-                AnalysisJobSpec { sample, ttl_seconds_after_finished: None, ..Deserialize::deserialize(spec)? },
-                place,
-            ));
+            let spec = AnalysisJobSpec { sample, ttl_seconds_after_finished: None, ..Deserialize::deserialize(spec)? };
+            self.profiles.push((spec, location));
         } else {
             let mut job = AnalysisJob::new(name, Deserialize::deserialize(spec)?);
             job.metadata.namespace = object["metadata"]["namespace"].as_str().map(Into::into);
-            self.jobs.push((job, place));
+            self.jobs.push((job, location));
         }
         Ok(())
     }
@@ -134,23 +136,23 @@ impl Review {
         self.jobs.iter().map(|(job, _)| job.clone()).collect()
     }
 
-    /// Of the jobs and the profiles.
+    /// Returns the stages of all the jobs and profiles.
     pub fn stages(&self) -> Vec<&Stage> {
         let specs = self.jobs.iter().map(|(job, _)| &job.spec).chain(self.profiles.iter().map(|(spec, _)| spec));
         specs.flat_map(|spec| &spec.stages).collect()
     }
 
-    /// The rules that hold between these pools.
+    /// Checks the pools against each other, such as for overlapping ranges, and lints each one.
     pub fn compare_pools(&mut self) {
         let claims = Vec::from_iter(self.pools.iter().map(|(pool, _)| Claim::of(&pool.name_any(), &pool.spec)));
-        for (index, (claim, (pool, place))) in claims.iter().zip(&self.pools).enumerate() {
+        for (index, (claim, (pool, location))) in claims.iter().zip(&self.pools).enumerate() {
             let others = [&claims[..index], &claims[index + 1..]].concat();
             let mut faults = claim.faults(Some(claim.range), &others).join("; ");
-            for (other, Place { file, .. }) in self.pools.iter().filter(|(_, other)| other.file != place.file) {
+            for (other, Location { file, .. }) in self.pools.iter().filter(|(_, other)| other.file != location.file) {
                 let name = format!("pool \"{}\"", other.name_any());
                 faults = faults.replace(&name, &format!("{name} in {file}"));
             }
-            self.findings.extend((!faults.is_empty()).then(|| place.finding("error", faults)));
+            self.findings.extend((!faults.is_empty()).then(|| location.finding("error", faults)));
             let withheld = others.iter().filter(|other| claim.take_from.contains(&other.pool)).filter_map(|giver| {
                 let vmids = giver.range.shared_with(claim.range)?;
                 Some(format!(
@@ -159,18 +161,18 @@ impl Review {
                 ))
             });
             let warnings = lints::of_pool(&claim.pool, &pool.spec).into_iter().chain(withheld);
-            self.findings.extend(warnings.map(|warning| place.finding("warning", warning)));
+            self.findings.extend(warnings.map(|warning| location.finding("warning", warning)));
         }
     }
 
-    /// The rules that hold between these jobs and their pools, which may also be among `others`.
+    /// Checks the jobs and profiles against their pools, which may also be among `others`.
     pub fn compare_jobs(&mut self, others: &[VmPool]) {
         let pools = others.iter().chain(self.pools.iter().map(|(pool, _)| pool));
         let pools: HashMap<String, &VmPoolSpec> = pools.map(|pool| (pool.name_any(), &pool.spec)).collect();
-        let jobs = self.jobs.iter().map(|(job, place)| (&job.spec, place));
-        for (spec, place) in jobs.chain(self.profiles.iter().map(|(spec, place)| (spec, place))) {
+        let jobs = self.jobs.iter().map(|(job, location)| (&job.spec, location));
+        for (spec, location) in jobs.chain(self.profiles.iter().map(|(spec, location)| (spec, location))) {
             self.findings.extend(
-                judge_job(spec, &pools).into_iter().map(|(severity, message)| place.finding(severity, message)),
+                judge_job(spec, &pools).into_iter().map(|(severity, message)| location.finding(severity, message)),
             );
         }
     }
@@ -202,9 +204,10 @@ fn judge_job(spec: &AnalysisJobSpec, pools: &HashMap<String, &VmPoolSpec>) -> Ve
     findings
 }
 
-/// Passes over hidden entries, such as `.git`, and links to folders, which could form a loop.
+/// Adds the manifests under `path` to `files`, passing over hidden entries, such as `.git`, and links to folders,
+/// which could form a loop.
 /// A folder that cannot be listed counts as a file, so that it is reported with the others.
-fn collect(path: &Path, files: &mut Vec<PathBuf>) {
+fn find_manifests(path: &Path, files: &mut Vec<PathBuf>) {
     let Ok(mut entries) = path.read_dir().and_then(Iterator::collect::<Result<Vec<_>, _>>) else {
         return files.extend((!files.iter().any(|file| file == path)).then(|| path.into()));
     };
@@ -215,7 +218,7 @@ fn collect(path: &Path, files: &mut Vec<PathBuf>) {
             .iter()
             .any(|wanted| path.extension().is_some_and(|end| end.eq_ignore_ascii_case(wanted)));
         if entry.file_type().is_ok_and(|kind| kind.is_dir()) || (is_manifest && !path.is_dir()) {
-            collect(&path, files);
+            find_manifests(&path, files);
         }
     }
 }

@@ -1,4 +1,4 @@
-//! `sandpool history`
+//! `sandpool history` shows who had which VM, and when.
 
 use crate::cli::shared::options::{Cluster, DatabaseUrl, moment};
 use crate::cli::shared::terminal::{Output, cell, note, table, viewers};
@@ -51,16 +51,8 @@ pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
     let until = at.and_then(|at| {
         at.checked_add(jiff::SignedDuration::from_micros(if at.subsec_nanosecond() == 0 { 999_999 } else { 0 })).ok()
     });
-    let filter = Filter {
-        vmid,
-        pool,
-        namespace: cluster.only_namespace().map(Into::into),
-        analysis,
-        sample,
-        since: at.or(since),
-        until,
-        live: false,
-    };
+    let namespace = cluster.only_namespace().map(Into::into);
+    let filter = Filter { vmid, pool, namespace, analysis, sample, since: at.or(since), until, live: false };
     let mut records = match database.open()? {
         Some(database) => database.reader().await?.history(&filter, None, i64::from(limit) + 1).await?,
         None => records(&cluster.connect_with_access().await?.1, &filter, limit as usize + 1).await?,
@@ -78,11 +70,8 @@ pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
 
 fn row(lease: &Record) -> [String; 7] {
     let time = |time: Timestamp| format!("{time:.0}");
-    let job = [&lease.namespace, &lease.job, &lease.stage]
-        .into_iter()
-        .flatten()
-        .cloned()
-        .reduce(|path, part| path + "/" + &part);
+    let parts = [&lease.namespace, &lease.job, &lease.stage];
+    let job = parts.into_iter().flatten().cloned().reduce(|path, part| path + "/" + &part);
     let held = lease.held_at.map(|at| format!(", held from {}", time(at))).unwrap_or_default();
     let viewers = viewers(lease.consoles.as_deref().unwrap_or_default());
     let hash = lease.sample_sha256.as_ref().map(|hash| hash.chars().take(12).collect::<String>());

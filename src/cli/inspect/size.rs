@@ -1,4 +1,4 @@
-//! `sandpool size`
+//! `sandpool size` replays a pool's history at other sizes, to find the size that the pool needs.
 
 use crate::api::pool::MAX_SLOTS;
 use crate::cli::shared::options::{Cluster, DatabaseUrl, duration, moment, pool_name};
@@ -49,12 +49,8 @@ pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
             advise(pool, &store.pools_in_service().await?, &store.demand(pool, arguments.since).await?, &question)?
         }
         None => {
-            cluster
-                .connect_with_access()
-                .await?
-                .1
-                .ask(hyper::Method::GET, &format!("/vmpools/{pool}/sizing"), &question)
-                .await?
+            let (_, access) = cluster.connect_with_access().await?;
+            access.ask(hyper::Method::GET, &format!("/vmpools/{pool}/sizing"), &question).await?
         }
     };
     if advice.period_seconds < 86_400.0 {
@@ -85,10 +81,8 @@ fn text(advice: &Advice) -> Vec<Line> {
     lines.extend(table(["SLOTS", "MEAN", "P95", ""], advice.predictions.iter().map(row)));
     let size = counted(advice.recommended_size as usize, "slot");
     let at_that_size = advice.predictions.iter().find(|prediction| prediction.size == advice.recommended_size);
-    let verdict = match at_that_size
-        .map(|prediction| prediction.p95_wait_seconds)
-        .filter(|wait| *wait > advice.target_wait_seconds)
-    {
+    let p95_wait = at_that_size.map(|prediction| prediction.p95_wait_seconds);
+    let verdict = match p95_wait.filter(|wait| *wait > advice.target_wait_seconds) {
         None => (Tone::Good, format!("With {size}, 95% of jobs wait at most {}.", time(advice.target_wait_seconds))),
         Some(wait) => (
             Tone::Warning,
@@ -105,13 +99,11 @@ fn text(advice: &Advice) -> Vec<Line> {
             time(making)
         ))
     }));
-    lines.extend(
-        advice
-            .memory_bytes
-            .map(|bytes| plain(format!("In full use they take {:.1} GiB of RAM.", bytes as f64 / f64::from(1 << 30)))),
-    );
-    lines.extend(
-        advice.vmid_range.map(|r| plain(format!("No other pool uses vmidRange: {{min: {}, max: {}}}", r.min, r.max))),
-    );
+    if let Some(bytes) = advice.memory_bytes {
+        lines.push(plain(format!("In full use they take {:.1} GiB of RAM.", bytes as f64 / f64::from(1 << 30))));
+    }
+    if let Some(range) = &advice.vmid_range {
+        lines.push(plain(format!("No other pool uses vmidRange: {{min: {}, max: {}}}", range.min, range.max)));
+    }
     lines
 }

@@ -1,4 +1,4 @@
-//! `sandpool status`
+//! `sandpool status` shows every pool, or one pool with its leases.
 
 use crate::api::pool::VmPoolStatus;
 use crate::api::sharing::{NamespaceUse, NodeUse};
@@ -26,7 +26,7 @@ pub struct Arguments {
 
 #[derive(Serialize, PartialEq)]
 struct Report {
-    /// Why the rest may be out of date.
+    /// The reason why the other fields may be out of date.
     #[serde(skip_serializing_if = "Option::is_none")]
     stale: Option<String>,
     pools: Vec<Summary>,
@@ -48,15 +48,15 @@ pub fn leases_table<'a>(leases: impl IntoIterator<Item = &'a LiveLease>) -> Vec<
 
 pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
     let (kube, access) = cluster.connect_with_access().await?;
-    // This takes a list of every job, so a watch does not ask each time.
-    let mut strays: Option<(Instant, Vec<String>)> = None;
+    // Finding missing pools takes a list of every job, so --watch caches the answer.
+    let mut cached_missing: Option<(Instant, Vec<String>)> = None;
     let mut observe = async || {
         let (pools, stale) = (options::pools(&kube).await?, access.staleness().await);
         let Some(name) = &arguments.pool else {
-            if strays.as_ref().is_none_or(|(at, _)| at.elapsed() > Duration::from_secs(30)) {
-                strays = Some((Instant::now(), missing_pools(&cluster.visible_jobs(&kube).await, &pools)));
+            if cached_missing.as_ref().is_none_or(|(at, _)| at.elapsed() > Duration::from_secs(30)) {
+                cached_missing = Some((Instant::now(), missing_pools(&cluster.visible_jobs(&kube).await, &pools)));
             }
-            let missing_pools = strays.iter().flat_map(|(_, found)| found.clone()).collect();
+            let missing_pools = cached_missing.iter().flat_map(|(_, found)| found.clone()).collect();
             return Ok(Report { stale, pools: pools.iter().map(Summary::of).collect(), leases: None, missing_pools });
         };
         let pool = Summary::of(options::find_pool(&pools, name)?);
@@ -97,15 +97,8 @@ fn text(report: &Report) -> Vec<Line> {
     let row = |Summary { name, vmid_range, status, .. }: &Summary| {
         let state = cell(status.conditions.iter().find(|c| c.type_ == "Ready").map(|ready| &ready.reason));
         let leased = format!("{}/{}", status.leased, vmid_range.size());
-        [
-            name.clone(),
-            vmid_range.to_string(),
-            bar(status),
-            leased,
-            status.warm.to_string(),
-            status.queued.to_string(),
-            state,
-        ]
+        let (warm, queued) = (status.warm.to_string(), status.queued.to_string());
+        [name.clone(), vmid_range.to_string(), usage_bar(status), leased, warm, queued, state]
     };
     let mut lines =
         table(["POOL", "VMIDS", "USAGE", "LEASED", "WARM", "QUEUED", "STATE"], report.pools.iter().map(row));
@@ -119,7 +112,7 @@ fn text(report: &Report) -> Vec<Line> {
         lines.extend([plain("")].into_iter().chain(problems));
     }
     if let Some((leases, pool)) = report.leases.as_ref().zip(report.pools.first()) {
-        lines.extend(uses(pool));
+        lines.extend(usage_tables(pool));
         lines.push(plain(""));
         lines.extend(if leases.is_empty() { vec![plain("No job here holds a VM.")] } else { leases_table(leases) });
         if pool.status.leased as usize > leases.len() {
@@ -129,7 +122,8 @@ fn text(report: &Report) -> Vec<Line> {
     lines
 }
 
-fn uses(pool: &Summary) -> Vec<Line> {
+/// Returns the tables of a pool's use by node and by namespace, leaving out an empty one.
+fn usage_tables(pool: &Summary) -> Vec<Line> {
     let node = |node: &NodeUse| {
         [node.name.clone(), format!("{:?}", node.state), node.vms.to_string(), node.leased.to_string()]
     };
@@ -146,8 +140,8 @@ fn uses(pool: &Summary) -> Vec<Line> {
     tables.into_iter().filter(|table| table.len() > 1).flat_map(|table| [plain("")].into_iter().chain(table)).collect()
 }
 
-/// `#` leased, `!` blocked, `+` warm, `.` the rest. Whatever there is gets at least one character.
-fn bar(status: &VmPoolStatus) -> String {
+/// Draws a pool's slots: `#` leased, `!` blocked, `+` warm, `.` the rest. A count above zero gets at least one mark.
+fn usage_bar(status: &VmPoolStatus) -> String {
     let share = |count: i32| (count.max(0) as usize * 16).div_ceil(status.capacity.max(1) as usize).min(16);
     let used = [("#", status.leased), ("!", status.blocked), ("+", status.warm)]
         .map(|(mark, count)| mark.repeat(share(count)));

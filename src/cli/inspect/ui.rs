@@ -1,4 +1,4 @@
-//! `sandpool ui`
+//! `sandpool ui` serves the web view on 127.0.0.1, and opens it in a browser.
 
 use crate::cli::shared::options::Cluster;
 use crate::cli::shared::terminal::{self, note, plain};
@@ -29,7 +29,8 @@ pub struct Arguments {
 
 pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
     let (kube, access) = cluster.connect_with_access().await?;
-    // Another user could wait on a known port with a page of their own, and read the next secret from its storage.
+    // The default is a random port, since another user could listen on a known one with a page of their own, and read
+    // the next session key from the browser's storage for that port.
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, arguments.port.unwrap_or_default())).await;
     let listener = listener.context("cannot listen on that port; choose another --port")?;
     let session_key = SessionKey::new(listener.local_addr()?.port());
@@ -48,7 +49,7 @@ pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
     }
 }
 
-/// Other users can read a program's arguments, so the browser gets the address from a private file.
+/// Opens the web view in a browser. The address goes in a private file, since other users can read arguments.
 fn open(session_key: &SessionKey) -> Result<NamedTempFile> {
     let mut page = NamedTempFile::with_suffix(".html")?;
     write!(page, r#"<!doctype html><meta http-equiv="refresh" content="0; url={}">"#, session_key.address())?;

@@ -1,4 +1,4 @@
-//! `sandpool why`
+//! `sandpool why` explains why a job waits or has failed, and what to do about it.
 
 use crate::api::job::{AnalysisJob, Phase};
 use crate::cli::shared::options::{self, Cluster};
@@ -20,7 +20,7 @@ pub struct Arguments {
 pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
     let (kube, access) = cluster.connect_with_access().await?;
     let job = cluster.job(&kube, &arguments.job).await?;
-    // Both need rights beyond the job's namespace, and the answer stands without them.
+    // Listing pools and jobs needs rights beyond the job's namespace, so the explanation can do without either.
     let (mut pools, mut jobs) = (None, None);
     if why::is_in_line(&job) {
         pools = options::pools(&kube).await.ok();

@@ -1,4 +1,4 @@
-//! `sandpool console`
+//! `sandpool console` relays the screen, keyboard and mouse of a job's VM to a local VNC viewer.
 
 use crate::cli::shared::options::Cluster;
 use crate::cli::shared::terminal::{self, note, plain};
@@ -14,6 +14,7 @@ use tokio::io::AsyncReadExt;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::process::{Child, Command};
 
+/// The number of wrong passwords after which the command gives up.
 const GUESSES: usize = 5;
 
 /// Use the screen, keyboard and mouse of a job's VM, in a VNC viewer
@@ -46,10 +47,8 @@ pub struct ViewerOptions {
 pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
     let (kube, access) = cluster.connect_with_access().await?;
     let job = cluster.job(&kube, &arguments.job).await?;
-    arguments
-        .viewing
-        .serve(&access, &job.namespace().unwrap_or_default(), &job.name_any(), arguments.stage.as_deref())
-        .await
+    let namespace = job.namespace().unwrap_or_default();
+    arguments.viewing.serve(&access, &namespace, &job.name_any(), arguments.stage.as_deref()).await
 }
 
 impl ViewerOptions {
@@ -57,7 +56,7 @@ impl ViewerOptions {
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, self.port.unwrap_or(0))).await;
         let listener = listener.context("cannot listen on that port; choose another --port")?;
         let mut display = access.console(namespace, job, stage).await?;
-        // VNC uses eight characters.
+        // A VNC password has eight characters, which is six bytes in base64.
         let (port, password) =
             (listener.local_addr()?.port(), BASE64_URL_SAFE.encode(&uuid::Uuid::new_v4().as_bytes()[..6]));
         terminal::print(&[plain(format!("Address:  vnc://127.0.0.1:{port}")), plain(format!("Password: {password}"))])?;
@@ -76,7 +75,7 @@ impl ViewerOptions {
     }
 }
 
-/// Other users of this machine can reach the port too.
+/// Returns the first viewer that gives the password, which is needed since other local users can reach the port too.
 async fn admit_one(listener: TcpListener, password: &str) -> Result<TcpStream> {
     let mut guesses = 0;
     while guesses < GUESSES {
@@ -90,22 +89,17 @@ async fn admit_one(listener: TcpListener, password: &str) -> Result<TcpStream> {
     bail!("a wrong password was given {GUESSES} times; run the command again")
 }
 
-/// The password goes in a variable, which TigerVNC reads and other users cannot. Other viewers ask for it.
+/// Starts a VNC viewer, if one is installed. The password goes in an environment variable, which TigerVNC reads and
+/// other users cannot. Other viewers ask for the password.
 fn start_viewer(port: u16, password: &str) -> Option<Child> {
     let is_mac = cfg!(target_os = "macos");
     let has_desktop = is_mac || ["DISPLAY", "WAYLAND_DISPLAY"].iter().any(|name| std::env::var_os(name).is_some());
     let (address, url) = (format!("127.0.0.1::{port}"), format!("vnc://127.0.0.1:{port}"));
     let viewers =
         [("vncviewer", &address), ("remote-viewer", &url)].into_iter().chain(is_mac.then_some(("open", &url)));
-    viewers.filter(|_| has_desktop).find_map(|(program, place)| {
+    viewers.filter(|_| has_desktop).find_map(|(program, target)| {
         let mut viewer = Command::new(program);
-        viewer
-            .arg(place)
-            .env("VNC_PASSWORD", password)
-            .stdin(Stdio::null())
-            .stdout(Stdio::null())
-            .kill_on_drop(true)
-            .spawn()
-            .ok()
+        viewer.arg(target).env("VNC_PASSWORD", password);
+        viewer.stdin(Stdio::null()).stdout(Stdio::null()).kill_on_drop(true).spawn().ok()
     })
 }

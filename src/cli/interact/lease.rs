@@ -1,4 +1,4 @@
-//! A lease that this process holds, as the worker of a job of one stage.
+//! The lease behind `sandpool run` and `sandpool shell`: a job of one stage, whose worker is this process.
 
 use crate::api::files::Input;
 use crate::api::job::{AnalysisJob, AnalysisJobStatus, HEARTBEAT, Phase, finish_annotation};
@@ -49,17 +49,15 @@ pub struct Lease {
     pub job: AnalysisJob,
 }
 
+/// Returns a job's message, with its reason in brackets.
 pub fn verdict(status: &AnalysisJobStatus) -> String {
-    format!(
-        "{} ({})",
-        status.message.as_deref().unwrap_or("the stage was ended"),
-        status.reason.as_deref().unwrap_or("Succeeded")
-    )
+    let message = status.message.as_deref().unwrap_or("the stage was ended");
+    format!("{} ({})", message, status.reason.as_deref().unwrap_or("Succeeded"))
 }
 
 impl Lease {
-    /// Also returns the signals that should end it.
-    pub async fn ask(
+    /// Creates the job that asks for a VM. Also returns the signals that should end the lease.
+    pub async fn request(
         kube: kube::Client,
         lease_options: &LeaseOptions,
         prefix: &str,
@@ -84,7 +82,7 @@ impl Lease {
                 }],
             },
         });
-        // Before the job exists, so that no signal can leave it behind.
+        // The handlers are installed before the job exists, so that no signal can leave the job behind.
         let signals = Signals([
             unix::signal(SignalKind::interrupt())?,
             unix::signal(SignalKind::terminate())?,
@@ -97,7 +95,7 @@ impl Lease {
     }
 
     /// Reports progress until the job has its VM.
-    pub async fn hand_over(&self) -> Result<AnalysisJobStatus> {
+    pub async fn wait_for_vm(&self) -> Result<AnalysisJobStatus> {
         let (name, began, mut shown) = (self.job.name_any(), Instant::now(), String::new());
         loop {
             sleep(Poll { fraction: 8, millis: 30..=500 }.pause(began.elapsed())).await;
@@ -122,7 +120,8 @@ impl Lease {
         }
     }
 
-    /// Returns when the lease is lost, or may be: after a silent window the vmid could be another job's.
+    /// Sends heartbeats until the lease is lost, or may be: once none has arrived for the stage's `staleLeaseSeconds`,
+    /// the vmid could be another job's.
     pub async fn heartbeat(&self, status: &AnalysisJobStatus) -> anyhow::Error {
         let window = timing::seconds(status.stages.first().and_then(|stage| stage.stale_lease_seconds).unwrap_or(2));
         let mut good_until = Instant::now() + window;
@@ -142,11 +141,10 @@ impl Lease {
         anyhow!("no heartbeat has reached Kubernetes for {} seconds", window.as_secs())
     }
 
-    /// Fails only if the lease turns out to have been lost before a command that succeeded had ended.
+    /// Ends the lease. Fails only if the command succeeded but the lease turns out to have been lost before it ended.
     pub async fn end(&self, succeeded: bool) -> Result<()> {
-        match annotate(&self.jobs, &self.job, &finish_annotation(STAGE), if succeeded { "succeeded" } else { "failed" })
-            .await
-        {
+        let outcome = if succeeded { "succeeded" } else { "failed" };
+        match annotate(&self.jobs, &self.job, &finish_annotation(STAGE), outcome).await {
             Ok(AnalysisJob { status: Some(status), .. }) if succeeded && status.phase == Some(Phase::Failed) => {
                 bail!("the lease was lost before the command ended: {}", verdict(&status))
             }

@@ -10,13 +10,13 @@ use tokio::time::{sleep, timeout};
 
 const GRACE: Duration = Duration::from_secs(5);
 
-/// A process that stops a command once this one is gone. It learns of that by the end of a pipe.
+/// A helper process that stops a command once sandpool is gone, which it learns when its standard input closes.
 pub struct Watchdog(Child);
 
 impl Watchdog {
     pub fn start() -> Result<Self> {
         let mut command = Command::new(std::env::current_exe()?);
-        // A group of its own, so that what a terminal sends to ours spares it.
+        // The watchdog gets its own process group, so that a terminal's signals to sandpool do not reach it.
         command.arg("watchdog").process_group(0).kill_on_drop(true);
         Ok(Self(command.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?))
     }
@@ -29,7 +29,7 @@ impl Watchdog {
     }
 }
 
-/// `sandpool watchdog`
+/// Runs `sandpool watchdog`, which reads a pid until its standard input closes, and then stops that process's tree.
 pub async fn watch() -> Result<()> {
     stop_tree(std::io::read_to_string(std::io::stdin())?.parse()?, Signal::TERM, async {}).await;
     Ok(())
@@ -43,18 +43,12 @@ pub async fn stop(child: &mut Child, signal: Signal) {
 
 /// Signals a process and all that it started, and kills those that are still there after a grace period.
 async fn stop_tree(pid: i32, signal: Signal, reap: impl Future<Output = ()>) {
-    let process_tree = with_descendants(pid);
-    let send = |signal| {
-        process_tree
-            .iter()
-            .filter_map(|pid| Pid::from_raw(*pid))
-            .filter(|pid| kill_process(*pid, signal).is_ok())
-            .count()
-    };
+    let pids = Vec::from_iter(with_descendants(pid).into_iter().filter_map(Pid::from_raw));
+    let send = |signal| pids.iter().filter(|pid| kill_process(**pid, signal).is_ok()).count();
     send(signal);
     let ended = async {
         reap.await;
-        // Continuing a process that runs does nothing but tell that it is there.
+        // SIGCONT does nothing to a running process, so it serves to count those that still exist.
         while send(Signal::CONT) > 0 {
             sleep(Duration::from_millis(50)).await;
         }
@@ -64,7 +58,8 @@ async fn stop_tree(pid: i32, signal: Signal, reap: impl Future<Output = ()>) {
     }
 }
 
-/// Not a process group, since the command must stay in the terminal's foreground one. Only Linux lists children.
+/// Returns a pid and its descendants, which only Linux lists. A process group would not do, since the command must
+/// stay in the terminal's foreground group.
 fn with_descendants(pid: i32) -> Vec<i32> {
     let threads = std::fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
     let children: String =

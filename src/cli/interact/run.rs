@@ -1,4 +1,4 @@
-//! `sandpool run`
+//! `sandpool run` leases a VM for as long as a local command runs.
 
 use super::lease::{Lease, LeaseOptions, Signals};
 use super::process_tree::{Watchdog, stop};
@@ -14,7 +14,7 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::ExitCode;
 use tokio::process::Command;
 
-/// As `docker run` and `timeout` do, so that it can be told from the command's own codes.
+/// The exit code for sandpool's own failure. As in `docker run` and `timeout`, it differs from a command's usual codes.
 pub const OWN_FAILURE: u8 = 125;
 
 /// Lease a VM for as long as a local command runs
@@ -35,21 +35,24 @@ pub struct Arguments {
 }
 
 pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<ExitCode> {
-    let (lease, mut signals) = Lease::ask(cluster.connect().await?, &arguments.lease_options, "run-", &[]).await?;
+    let (lease, mut signals) = Lease::request(cluster.connect().await?, &arguments.lease_options, "run-", &[]).await?;
     let outcome = tokio::select! {
-        status = lease.hand_over() => async { hold(&lease, &status?, &arguments.command, &mut signals).await }.await,
-        signal = signals.next() => Ok(by_signal(signal.as_raw())),
+        status = lease.wait_for_vm() => async {
+            execute(&lease, &status?, &arguments.command, &mut signals).await
+        }.await,
+        signal = signals.next() => Ok(exit_code_for(signal.as_raw())),
     };
     let ended = lease.end(matches!(outcome, Ok(0))).await;
     let code = outcome?;
     ended.map(|()| code.into())
 }
 
-fn by_signal(signal: i32) -> u8 {
+fn exit_code_for(signal: i32) -> u8 {
     128u8.wrapping_add(signal as u8)
 }
 
-async fn hold(lease: &Lease, status: &AnalysisJobStatus, command: &[OsString], signals: &mut Signals) -> Result<u8> {
+/// Runs the command while sending heartbeats, and returns its exit code. The command is stopped if the lease is lost.
+async fn execute(lease: &Lease, status: &AnalysisJobStatus, command: &[OsString], signals: &mut Signals) -> Result<u8> {
     let stage = status.stages.first().context("the job's status has no stage")?;
     let (vmid, node) = (status.vmid.unwrap_or_default().to_string(), status.node.as_deref().unwrap_or_default());
     let ip = stage.addresses.first().map(|address| &*address.ip).unwrap_or_default();
@@ -70,7 +73,10 @@ async fn hold(lease: &Lease, status: &AnalysisJobStatus, command: &[OsString], s
     tokio::pin!(lost);
     loop {
         tokio::select! {
-            exit = child.wait() => return Ok(exit.map(|exit| exit.code().map_or_else(|| by_signal(exit.signal().unwrap_or(0)), |code| code as u8))?),
+            exit = child.wait() => {
+                let exit = exit?;
+                return Ok(exit.code().map_or_else(|| exit_code_for(exit.signal().unwrap_or(0)), |code| code as u8));
+            }
             error = &mut lost => {
                 stop(&mut child, Signal::TERM).await;
                 return Err(error.context("the lease is lost, so the command was stopped"));

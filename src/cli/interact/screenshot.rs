@@ -1,4 +1,4 @@
-//! `sandpool screenshot`
+//! `sandpool screenshot` saves the screen of a job's VM as a PNG.
 
 use crate::cli::shared::options::Cluster;
 use crate::cli::shared::terminal::note;

@@ -1,4 +1,4 @@
-//! `sandpool shell`
+//! `sandpool shell` leases a VM, gives it files, and opens its console.
 
 use super::console::ViewerOptions;
 use super::lease::{Lease, LeaseOptions};
@@ -37,10 +37,10 @@ pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
         note(&format!("{} will be {name} in the VM.", path.display()));
         inputs.push(Input { name: Some(name), sha256: Some(file.sha256), ..Input::default() });
     }
-    let (lease, mut signals) = Lease::ask(kube, &arguments.lease_options, "shell-", &inputs).await?;
+    let (lease, mut signals) = Lease::request(kube, &arguments.lease_options, "shell-", &inputs).await?;
     let mut had_vm = false;
     let session = async {
-        let (status, job) = (lease.hand_over().await?, lease.job.name_any());
+        let (status, job) = (lease.wait_for_vm().await?, lease.job.name_any());
         had_vm = true;
         note(&format!("{job}: VM {}", status.vmid.unwrap_or_default()));
         tokio::select! {

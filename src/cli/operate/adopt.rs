@@ -1,4 +1,4 @@
-//! `sandpool adopt`
+//! `sandpool adopt` gives a namespace the files, history and replay records of earlier namespaces of its name.
 
 use crate::cli::shared::options::{Cluster, DatabaseUrl, object_name};
 use crate::cli::shared::terminal::{Output, counted, plain};
@@ -32,7 +32,7 @@ pub async fn run(Arguments { heir, dry_run, output, database }: Arguments, clust
     let (name, (kube, access)) = (object_name(&heir, &["namespace/", "ns/"])?, cluster.connect_with_access().await?);
     let adopted: Inheritance = match database.open()? {
         Some(database) => {
-            // This fails at once, and with the cause, if the database is the wrong one.
+            // Opening a reader fails at once, and with the cause, if the database is the wrong one.
             database.reader().await?;
             let adopted = Namespaces::new(kube, database.bindings()).adopt(name, dry_run).await?;
             adopted.with_context(|| absent(name))?
@@ -50,10 +50,9 @@ pub async fn run(Arguments { heir, dry_run, output, database }: Arguments, clust
         },
     };
     let Inheritance { files, leases, analyses } = adopted;
-    let (gets, what) = (
-        if dry_run { "would get" } else { "now has" },
-        format!("{}, {} and {}", counted(files, "file"), counted(leases, "lease"), counted(analyses, "analysisId")),
-    );
+    let gets = if dry_run { "would get" } else { "now has" };
+    let what =
+        format!("{}, {} and {}", counted(files, "file"), counted(leases, "lease"), counted(analyses, "analysisId"));
     let text = match adopted == Inheritance::default() {
         true => format!("No earlier namespace \"{name}\" has left anything to adopt."),
         false => format!("Namespace \"{name}\" {gets} {what} from earlier ones of its name."),

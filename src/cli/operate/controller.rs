@@ -1,4 +1,4 @@
-//! `sandpool controller`
+//! `sandpool controller` sets up logging, and runs the controller and its admission webhook.
 
 use crate::cli::shared::options::{Cluster, DatabaseUrl};
 use crate::server;
@@ -29,24 +29,20 @@ pub struct Arguments {
 
 pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
     start_logging(&arguments);
-    let database = arguments
-        .database
-        .open()?
-        .context("no database is given; set --database-url, SANDPOOL_DATABASE_URL or DATABASE_URL")?;
+    let database = arguments.database.open()?;
+    let database = database.context("no database is given; set --database-url, SANDPOOL_DATABASE_URL or DATABASE_URL")?;
     let kube = cluster.connect().await?;
     let namespace = arguments.namespace.unwrap_or(kube.default_namespace().into());
     server::run(arguments.settings, kube, namespace, database).await
 }
 
-/// Only our own lines: a library's debug output could hold a request, and with it a Secret.
+/// Logs only sandpool's own lines, since a library's debug output could contain a request, and with it a Secret.
 fn start_logging(arguments: &Arguments) {
     let format = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_target(false);
     let format = match &*arguments.log_format {
         "json" => format.json().flatten_event(true).boxed(),
         _ => format.with_ansi(std::io::stderr().is_terminal()).boxed(),
     };
-    tracing_subscriber::registry()
-        .with(format)
-        .with(Targets::new().with_target("sandpool", arguments.log_level))
-        .init();
+    let own_lines = Targets::new().with_target("sandpool", arguments.log_level);
+    tracing_subscriber::registry().with(format).with(own_lines).init();
 }

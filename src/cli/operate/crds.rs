@@ -1,4 +1,4 @@
-//! `sandpool crds`
+//! `sandpool crds` prints the CustomResourceDefinitions as YAML.
 
 use std::io::Write;
 

@@ -1,5 +1,7 @@
-//! `sandpool database-password`, which the chart runs before the controller. A template that made up a
-//! password would render differently each time, and a Secret that Helm owned would go before the volume does.
+//! `sandpool database-password` creates a Secret with a random password, unless the Secret exists.
+//!
+//! The chart runs it before the controller. A Helm template that made up a password would render differently each
+//! time, and a Secret that Helm owned would be deleted before the database's volume is.
 
 use crate::cli::shared::options::Cluster;
 use crate::kubernetes::{call, code};

@@ -1,4 +1,4 @@
-//! `sandpool doctor`
+//! `sandpool doctor` checks an installation, from the CRDs to each pool's Proxmox, and says how to mend each fault.
 
 mod features;
 mod token;
@@ -64,12 +64,18 @@ impl Findings {
         self.0.push(Finding { verdict, subject: subject.into(), message: message.into() });
     }
 
-    /// What the user may not look at is not thereby broken.
+    /// Records a check that could not be made. A 403 counts as skipped, since it does not show that anything is broken.
     fn cannot_tell(&mut self, subject: &str, error: &anyhow::Error) {
         self.add(if code(error) == Some(403) { "skipped" } else { "fault" }, subject, error.to_string());
     }
 }
 
+/// Returns the subject under which the findings about a pool are listed.
+fn subject_of(pool: &VmPool) -> String {
+    format!("pool {}", pool.name_any())
+}
+
+/// Forbids the Proxmox client to change anything.
 struct ReadOnly;
 
 impl Supervisor for ReadOnly {
@@ -94,16 +100,13 @@ pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
             let namespace = cluster.namespace.or(namespace);
             let jobs = options::list(Api::all(kube.clone()), ListParams::default()).await.unwrap_or_default();
             missing_pools(&jobs, &pools).into_iter().for_each(|problem| findings.add("fault", "jobs", problem));
-            let has_store = features::check_access(&access, &pools, &mut findings).await;
-            if has_store {
+            let has_file_store = features::check_access(&access, &pools, &mut findings).await;
+            if has_file_store {
                 features::check_file_policy(&kube, &mut findings).await;
             }
             if pools.is_empty() {
-                findings.add(
-                    "warning",
-                    "pools",
-                    "there are none; apply a VmPool, such as those in examples/pools.yaml",
-                );
+                let message = "there are none; apply a VmPool, such as those in examples/pools.yaml";
+                findings.add("warning", "pools", message);
             }
             for pool in &pools {
                 check_pool(&kube, namespace.as_deref(), pool, &mut findings).await;
@@ -113,9 +116,9 @@ pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
                 let mut access = access.clone();
                 access.namespace = arguments.job_namespace.clone().unwrap_or(access.namespace);
                 let jobs = Api::namespaced(kube.clone(), options::object_name(&access.namespace, &[])?);
-                // Why there is none has been reported above.
-                let proxmox = connect(&kube, namespace.as_deref(), pool, "", &mut Findings::default()).await;
-                trial::run(&jobs, pool, proxmox.as_ref(), has_store.then_some(&access), &mut findings).await;
+                // These findings are dropped, since `check_pool` has already reported any failure to connect.
+                let proxmox = connect(&kube, namespace.as_deref(), pool, &mut Findings::default()).await;
+                trial::run(&jobs, pool, proxmox.as_ref(), has_file_store.then_some(&access), &mut findings).await;
             }
         }
     }
@@ -130,7 +133,7 @@ pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
     Ok(())
 }
 
-/// Returns the namespace of the webhook's Service.
+/// Checks that the webhook is registered and answers a dry run. Returns the namespace of the webhook's Service.
 async fn check_webhook(kube: &kube::Client, findings: &mut Findings) -> Option<String> {
     let configurations = call(Api::<ValidatingWebhookConfiguration>::all(kube.clone()).list(&Default::default())).await;
     let configurations = configurations.inspect_err(|error| findings.cannot_tell("webhook", error)).ok()?;
@@ -138,11 +141,8 @@ async fn check_webhook(kube: &kube::Client, findings: &mut Findings) -> Option<S
     let Some(webhook) = webhooks.find(|webhook| {
         webhook.rules.iter().flatten().flat_map(|rule| rule.resources.iter().flatten()).any(|r| r == "vmpools")
     }) else {
-        findings.add(
-            "fault",
-            "webhook",
-            "none is registered, so overlapping pools are not refused; install sandpool's chart",
-        );
+        let message = "none is registered, so overlapping pools are not refused; install sandpool's chart";
+        findings.add("fault", "webhook", message);
         return None;
     };
     let spec = json!({"guestType": "probe", "vmidRange": {"min": MAX_VMID, "max": MAX_VMID}, "template": {"vmid": MAX_VMID - 1}});
@@ -150,11 +150,8 @@ async fn check_webhook(kube: &kube::Client, findings: &mut Findings) -> Option<S
     match call(Api::all(kube.clone()).create(&PostParams { dry_run: true, field_manager: None }, &probe)).await {
         Err(error) if code(&error) == Some(403) => findings.cannot_tell("webhook", &error),
         Err(error) if !error.to_string().contains("of pool") && !error.to_string().contains("overlaps") => {
-            findings.add(
-                "fault",
-                "webhook",
-                format!("{error}; see whether the controller's pods are ready, and read their logs"),
-            );
+            let message = format!("{error}; see whether the controller's pods are ready, and read their logs");
+            findings.add("fault", "webhook", message);
         }
         _ => findings.add("ok", "webhook", "answers"),
     }
@@ -162,26 +159,23 @@ async fn check_webhook(kube: &kube::Client, findings: &mut Findings) -> Option<S
 }
 
 async fn check_pool(kube: &kube::Client, namespace: Option<&str>, pool: &VmPool, findings: &mut Findings) {
-    let (subject, status) = (&format!("pool {}", pool.name_any()), pool.status.clone().unwrap_or_default());
+    let (subject, status) = (&subject_of(pool), pool.status.clone().unwrap_or_default());
     let before = findings.0.len();
     lints::of_pool(&pool.name_any(), &pool.spec).into_iter().for_each(|lint| findings.add("warning", subject, lint));
-    if let Some(client) = connect(kube, namespace, pool, subject, findings).await {
+    if let Some(client) = connect(kube, namespace, pool, findings).await {
         check_proxmox(&client, pool, subject, findings).await;
     }
 
-    // The controller's own account, where it adds something.
+    // The controller's own status is reported only where it adds to the findings above.
     if Some(status.observed_generation) != pool.metadata.generation {
-        findings.add(
-            "fault",
-            subject,
-            "the controller has not seen its latest spec; see whether a replica leads, in the pods' logs",
-        );
+        let message = "the controller has not seen its latest spec; see whether a replica leads, in the pods' logs";
+        findings.add("fault", subject, message);
     }
-    let sound_from_here = findings.0[before..].iter().all(|finding| finding.verdict != "fault");
+    let found_no_fault = findings.0[before..].iter().all(|finding| finding.verdict != "fault");
     let unready = status.conditions.iter().find(|c| c.type_ == "Ready" && c.status != "True");
     let failing =
         holding(&status.conditions, "Degraded").filter(|c| !["NodeDown", "SlotsBlocked"].contains(&&*c.reason));
-    for condition in unready.filter(|_| sound_from_here).into_iter().chain(failing) {
+    for condition in unready.filter(|_| found_no_fault).into_iter().chain(failing) {
         findings.add("fault", subject, format!("the controller reports: {}", condition.message));
     }
     for slot in &status.blocked_slots {
@@ -189,18 +183,19 @@ async fn check_pool(kube: &kube::Client, namespace: Option<&str>, pool: &VmPool,
     }
 }
 
+/// Makes a read-only Proxmox client from the pool's Secret, or records why it cannot.
 async fn connect(
     kube: &kube::Client,
     known_namespace: Option<&str>,
     pool: &VmPool,
-    subject: &str,
     findings: &mut Findings,
 ) -> Option<Client> {
+    let subject = &subject_of(pool);
     let name = pool.spec.proxmox.secret_ref.name.clone();
     let namespace = known_namespace.unwrap_or(kube.default_namespace());
     let secret = call(Api::<Secret>::namespaced(kube.clone(), namespace).get_opt(&name)).await;
     let client = match secret.inspect_err(|error| findings.cannot_tell(subject, error)).ok()? {
-        // Advice to create it here could put the token in a namespace that others can read.
+        // Advice to create the Secret in a guessed namespace could put the token where others can read it.
         None if known_namespace.is_none() => {
             let message =
                 format!("namespace {namespace:?} has no Secret {name:?}; name the controller's namespace with -n");
@@ -229,15 +224,15 @@ async fn check_proxmox(client: &Client, pool: &VmPool, subject: &str, findings: 
         findings.add("warning", subject, format!("node {node} is down; start it, or take it out of spec.nodes"));
     }
     let Some(inventory) = inventory else { return };
-    if let Err(error) = token::check(client, &pool.spec, &survey.sources, subject, findings).await {
+    if let Err(error) = token::check(client, pool, &survey.sources, findings).await {
         findings.add("fault", subject, format!("cannot read the token's privileges: {error}"));
     }
-    features::check_disc_storage(client, pool, &survey.sources, subject, findings).await;
-    features::check_isolation(client, pool, &survey.sources, subject, findings).await;
+    features::check_disc_storage(client, pool, &survey.sources, findings).await;
+    features::check_isolation(client, pool, &survey.sources, findings).await;
     check_guests(client, pool, &inventory, subject, findings).await;
 }
 
-/// Guests in the range that have no marker and that the controller has not reported.
+/// Warns of guests in the pool's range that have no marker and that the controller has not reported.
 async fn check_guests(client: &Client, pool: &VmPool, inventory: &Inventory, subject: &str, findings: &mut Findings) {
     let reported =
         |vmid: i32| pool.status.iter().flat_map(|status| &status.blocked_slots).any(|slot| slot.vmid == vmid);
@@ -249,7 +244,7 @@ async fn check_guests(client: &Client, pool: &VmPool, inventory: &Inventory, sub
             Ok(config) => {
                 !config.template && Marker::find(&config.description).is_some_and(|marker| marker.vmid == vmid)
             }
-            // It has just been destroyed, or its node is down.
+            // An unreadable guest has just been destroyed, or its node is down.
             Err(_) => true,
         };
         if !reported(vmid) && (guest.kind != "qemu" || !is_ours().await) {

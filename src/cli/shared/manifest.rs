@@ -11,7 +11,7 @@ use std::path::Path;
 
 const LARGEST_FILE: u64 = 16 << 20;
 
-/// `-` is standard input.
+/// Reads a file that must be UTF-8. The path `-` is standard input.
 pub fn read_text(path: &Path) -> Result<String> {
     let (text, has_errors) = read_lossily(path)?;
     let line = || text.split('\u{fffd}').next().unwrap_or_default().matches('\n').count() + 1;
@@ -19,7 +19,7 @@ pub fn read_text(path: &Path) -> Result<String> {
     Ok(text)
 }
 
-/// Also returns whether any bytes had to be replaced with U+FFFD.
+/// Reads a file as text, and also returns whether any bytes had to be replaced with U+FFFD.
 pub fn read_lossily(path: &Path) -> Result<(String, bool)> {
     let mut bytes = Vec::new();
     let source: Box<dyn Read> =
@@ -30,7 +30,7 @@ pub fn read_lossily(path: &Path) -> Result<(String, bool)> {
     Ok((text.into_owned(), has_errors))
 }
 
-/// The objects in YAML or JSON text, with each List unpacked.
+/// Parses the objects in YAML or JSON text, with each List unpacked.
 pub fn objects(text: &str) -> Result<Vec<Value>> {
     // The limits are those of a file with no aliases; the other options are kubectl's.
     let most = LARGEST_FILE as usize / 8;
@@ -64,6 +64,7 @@ fn explain(error: serde_saphyr::Error) -> anyhow::Error {
     }
 }
 
+/// The CRDs' schemas and CEL rules, for validating manifests with no cluster.
 pub struct Rules {
     crds: [Value; 3],
     cel: Validator,
@@ -75,8 +76,8 @@ impl Rules {
         Self { crds: crate::api::crds(), cel: Validator::new(), patterns: HashMap::new() }
     }
 
-    /// Whether the object is, or is meant to be, a pool or a job.
-    pub fn concern(&self, object: &Value) -> bool {
+    /// Returns whether the object is, or is meant to be, a pool, a job or a profile.
+    pub fn is_ours(&self, object: &Value) -> bool {
         let group = object["apiVersion"].as_str().unwrap_or_default().split('/').next().unwrap_or_default();
         let has_our_kind = self.crds.iter().any(|crd| crd["spec"]["names"]["kind"] == object["kind"]);
         // Another group may have a kind of the same name.
@@ -92,7 +93,7 @@ impl Rules {
             ]);
         };
         let mut schema = crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"].clone();
-        // A status is ignored when it is applied.
+        // Any status is accepted, since the API server ignores the status of a manifest.
         let outside_spec =
             [("apiVersion", json!({})), ("kind", json!({})), ("metadata", metadata_schema()), ("status", json!({}))];
         schema["properties"]
@@ -111,6 +112,7 @@ impl Rules {
         Ok(faults)
     }
 
+    /// Checks `value` and all within it against an OpenAPI schema, and fills in defaults.
     fn walk(&mut self, schema: &Value, value: &mut Value, path: &str, faults: &mut Vec<String>) -> Result<()> {
         let mut fault = |text: String| faults.push(format!("{path}: {text}"));
         if let Some(whole) = value.as_f64().filter(|number| value.is_f64() && number.fract() == 0.0) {
@@ -137,14 +139,12 @@ impl Rules {
             fault(format!("must be of type {expected}, not {actual}{cure}"));
             return Ok(());
         }
-        let [least, most] = [bounds[0], bounds[1]].map(|bound| schema[bound].as_f64().zip(size));
-        least
-            .filter(|(least, size)| (*size as f64) < *least)
-            .into_iter()
-            .for_each(|(n, _)| fault(format!("must be at least {n}{}", bounds[2])));
-        most.filter(|(most, size)| *size as f64 > *most)
-            .into_iter()
-            .for_each(|(n, _)| fault(format!("must be at most {n}{}", bounds[2])));
+        if let Some(n) = schema[bounds[0]].as_f64().filter(|min| size.is_some_and(|size| (size as f64) < *min)) {
+            fault(format!("must be at least {n}{}", bounds[2]));
+        }
+        if let Some(n) = schema[bounds[1]].as_f64().filter(|max| size.is_some_and(|size| (size as f64) > *max)) {
+            fault(format!("must be at most {n}{}", bounds[2]));
+        }
         if schema["enum"].as_array().is_some_and(|choices| !choices.contains(value)) {
             fault(format!("must be one of {}", schema["enum"]));
         }
@@ -171,11 +171,9 @@ impl Rules {
                     fields.entry(key).or_insert(default.clone());
                 }
                 let required = schema["required"].as_array().into_iter().flatten().filter_map(Value::as_str);
-                faults.extend(
-                    required
-                        .filter(|key| !fields.contains_key(*key))
-                        .map(|key| format!("{}: is required", path_of(key))),
-                );
+                for key in required.filter(|key| !fields.contains_key(*key)) {
+                    faults.push(format!("{}: is required", path_of(key)));
+                }
                 for (key, value) in fields {
                     self.walk(&schema["propertyNames"], &mut json!(key), &format!("{path}: the key {key:?}"), faults)?;
                     match known.get(key).or(schema.get("additionalProperties")) {
@@ -194,7 +192,7 @@ impl Rules {
     }
 }
 
-/// What the API server demands of any object's metadata. A CRD does not say it.
+/// Returns the schema that the API server demands of any object's metadata, which a CRD does not state.
 fn metadata_schema() -> Value {
     use crate::api::{DNS_LABEL, DNS_NAME};
     let text = |pattern: &str, longest: u32| json!({"type": "string", "pattern": pattern, "maxLength": longest});

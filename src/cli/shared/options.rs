@@ -32,7 +32,7 @@ pub struct Cluster {
 }
 
 impl Cluster {
-    /// The client's default namespace is the one that is selected.
+    /// Connects to Kubernetes. The client's default namespace is the one that the flags or the context select.
     pub async fn connect(&self) -> Result<Client> {
         Ok(self.transport().await?.client())
     }
@@ -52,12 +52,12 @@ impl Cluster {
         Transport::open(route).await
     }
 
-    /// The namespace to which a question about the whole fleet is narrowed.
+    /// Returns the namespace to which -n narrows a question about the whole fleet, or `None` for every namespace.
     pub fn only_namespace(&self) -> Option<&str> {
         self.namespace.as_deref().filter(|_| !self.all_namespaces)
     }
 
-    /// For questions about a pool, whose jobs can be anywhere: every namespace, unless one is named.
+    /// Lists the jobs of every namespace, since a pool's jobs can be anywhere, unless -n names one.
     pub async fn jobs_of_pools(&self, kube: &Client) -> Result<Vec<AnalysisJob>> {
         let api = if self.only_namespace().is_some() { Api::default_namespaced } else { Api::all };
         let jobs = list(api(kube.clone()), ListParams::default()).await;
@@ -66,7 +66,7 @@ impl Cluster {
         })
     }
 
-    /// As many of them as the user may see, which may be none.
+    /// Lists as many jobs as the user may see, which may be none.
     pub async fn visible_jobs(&self, kube: &Client) -> Vec<AnalysisJob> {
         match self.jobs_of_pools(kube).await {
             Ok(jobs) => jobs,
@@ -75,7 +75,7 @@ impl Cluster {
     }
 
     pub async fn job(&self, kube: &Client, name: &str) -> Result<AnalysisJob> {
-        // As `kubectl get -o name` prints it.
+        // The name may have a prefix for its kind, as `kubectl get -o name` prints it.
         let name = object_name(name, &["analysisjob.sandpool.dev/", "analysisjob/", "aj/"])?;
         let api = if self.all_namespaces { Api::all } else { Api::default_namespaced };
         let mut found: Vec<AnalysisJob> =
@@ -92,6 +92,7 @@ impl Cluster {
     }
 }
 
+/// Strips one of `prefixes`, such as `vmpool/`, and checks that the rest is a valid Kubernetes name.
 pub fn object_name<'a>(text: &'a str, prefixes: &[&str]) -> Result<&'a str> {
     let name = prefixes.iter().find_map(|prefix| text.strip_prefix(prefix)).unwrap_or(text);
     anyhow::ensure!(
@@ -127,7 +128,7 @@ impl DatabaseUrl {
     }
 }
 
-/// Such as `90s`, `1h30m` or `7d`. A bare number is seconds.
+/// Parses a duration such as `90s`, `1h30m` or `7d`. A bare number is seconds.
 pub fn duration(text: &str) -> Result<Duration, String> {
     let span = text.parse::<Span>().and_then(|span| span.to_duration(SpanRelativeTo::days_are_24_hours()));
     let duration = text.parse().map(Duration::from_secs).ok().or(span.ok().and_then(|span| span.try_into().ok()));
@@ -136,12 +137,12 @@ pub fn duration(text: &str) -> Result<Duration, String> {
         .ok_or("write a duration such as 90s, 15m, 2h or 7d".into())
 }
 
-/// A time with its offset, a local time, or a duration before now.
+/// Parses a time with its offset, a local time, or a duration before now.
 pub fn moment(text: &str) -> Result<Timestamp, String> {
     let local = || {
         text.parse::<civil::DateTime>().ok().map(|time| TimeZone::system().to_ambiguous_timestamp(time).unambiguous())
     };
-    // A bare number could be seconds ago, a date or a Unix time.
+    // A bare number is refused, since it could be seconds ago, a date or a Unix time.
     let ago = || duration(text.trim_end_matches(" ago")).ok().filter(|_| text.parse::<u64>().is_err());
     match (text.parse(), local(), ago()) {
         (Ok(time), ..) | (_, Some(Ok(time)), _) => Ok(time),

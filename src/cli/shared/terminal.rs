@@ -24,7 +24,7 @@ impl Output {
         self.output.is_none()
     }
 
-    /// The line between two reports.
+    /// Returns the line to print between two reports.
     pub fn separator(&self) -> &'static str {
         if self.output.as_deref() == Some("yaml") { "---" } else { "" }
     }
@@ -39,7 +39,8 @@ impl Output {
     }
 }
 
-/// Each string that `printable` would change is in double quotes, the only place where YAML reads escapes.
+/// Serialises `data` as YAML. Each string that `printable` would change is put in double quotes, the only place
+/// where YAML reads escapes.
 pub fn to_yaml(data: &impl Serialize) -> Result<String> {
     struct Quoted<'a>(&'a Value);
     impl Serialize for Quoted<'_> {
@@ -59,20 +60,21 @@ pub fn to_yaml(data: &impl Serialize) -> Result<String> {
     Ok(serde_saphyr::to_string(&Quoted(&serde_yaml::to_value(data)?))?)
 }
 
-/// For JSON, or for what `to_yaml` has made. The escapes are those of both, so data stays what it was.
+/// Prints JSON, or YAML from `to_yaml`. Both formats read the escapes that `printable` adds, so the data is unchanged.
 pub fn print_data(text: &str) -> Result<()> {
     Ok(text.lines().try_for_each(|line| writeln!(std::io::stdout(), "{}", printable(line)))?)
 }
 
 /// Escapes control characters, and those that reorder or break a line.
 pub fn printable(text: &str) -> String {
-    let acts = |c: char| {
+    let needs_escape = |c: char| {
         c.is_control()
             || matches!(c, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
     };
-    text.chars().map(|c| if acts(c) { format!("\\u{:04x}", c as u32) } else { c.into() }).collect()
+    text.chars().map(|c| if needs_escape(c) { format!("\\u{:04x}", c as u32) } else { c.into() }).collect()
 }
 
+/// The style of a line. Each value is its ANSI SGR code.
 #[derive(Clone, Copy)]
 pub enum Tone {
     Plain = 0,
@@ -100,7 +102,7 @@ pub fn print(lines: &[Line]) -> Result<()> {
     Ok(())
 }
 
-/// Progress, advice and errors.
+/// Prints progress, advice or an error on stderr.
 pub fn note(text: &str) {
     // With stderr closed there is nobody to tell.
     let _ = text.lines().try_for_each(|line| writeln!(std::io::stderr(), "{}", printable(line)));
@@ -131,7 +133,7 @@ pub fn counted(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
-/// Who has opened a VM's console, as the end of a cell.
+/// Returns who has opened a VM's console, as text to append to a table cell.
 pub fn viewers(consoles: &[Console]) -> String {
     let users = std::collections::BTreeSet::from_iter(consoles.iter().map(|console| &*console.user));
     if users.is_empty() { String::new() } else { format!(", console by {}", Vec::from_iter(users).join(" and ")) }

@@ -1,4 +1,4 @@
-//! Files to and from the access API, with progress, resumption and checked hashes.
+//! Uploads and downloads through the access API, with progress, resumption and checked hashes.
 
 use crate::api::files::File;
 use crate::cli::shared::terminal::{note, printable};
@@ -17,9 +17,9 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 use tokio_util::io::ReaderStream;
 
-/// With their pauses, these outlast a controller's restart.
-const TRIES: u32 = 10;
-const BUFFER: usize = 256 << 10;
+/// How often a transfer is retried. With the pauses between them, the retries outlast a controller's restart.
+const MAX_RETRIES: u32 = 10;
+const BUFFER_BYTES: usize = 256 << 10;
 
 /// A file on this machine, as it was when it was read.
 #[derive(Clone)]
@@ -37,7 +37,7 @@ impl LocalFile {
                 path.read_dir()?;
             }
             ensure!(path.metadata()?.is_file(), "it is not a regular file");
-            Ok(Digest::read(BufReader::with_capacity(BUFFER, std::fs::File::open(path)?))?)
+            Ok(Digest::read(BufReader::with_capacity(BUFFER_BYTES, std::fs::File::open(path)?))?)
         };
         let digest = read().with_context(|| format!("cannot read {}", path.display()))?;
         let name = path.file_name().unwrap_or_default().to_string_lossy().into();
@@ -45,9 +45,9 @@ impl LocalFile {
     }
 }
 
-/// The files that are named, and the regular files in the folders that are named. Links within a folder are passed over,
-/// since a folder of samples may have come from an attacker.
-/// One that cannot be listed is returned itself, so that it fails as a file would.
+/// Returns the files that are named, and the regular files in the folders that are named. Links within a folder are
+/// passed over, since a folder of samples may have come from an attacker.
+/// A folder that cannot be listed is itself returned, so that it fails as an unreadable file would.
 pub fn find(paths: &[PathBuf]) -> Vec<PathBuf> {
     let mut files = Vec::new();
     for path in paths {
@@ -63,8 +63,8 @@ pub fn find(paths: &[PathBuf]) -> Vec<PathBuf> {
     files
 }
 
-/// Does `work` for each file, and tells of each failure at once. What is wrong with the installation or the rights is
-/// wrong for every file, so the rest are not tried after that. It fails as a whole only if it has nothing else to show.
+/// Does `work` for each file, and reports each failure at once. A fault in the installation or the user's rights would
+/// fail every file, so the rest are not tried after one. The call itself fails only if it has no other result to show.
 pub async fn for_each<T>(paths: &[PathBuf], mut work: impl AsyncFnMut(&Path) -> Result<T>) -> Result<Vec<Result<T>>> {
     ensure!(!paths.is_empty(), "there are no files there");
     let mut results = Vec::new();
@@ -76,13 +76,13 @@ pub async fn for_each<T>(paths: &[PathBuf], mut work: impl AsyncFnMut(&Path) -> 
             }
             Err(error) => error,
         };
-        let dooms_all = lacks_right(&error) || error.is::<Lasting>() || matches!(code(&error), Some(401 | 404 | 501));
-        if paths.len() == 1 || dooms_all && results.iter().all(Result::is_err) {
+        let affects_all = lacks_right(&error) || error.is::<GaveUp>() || matches!(code(&error), Some(401 | 404 | 501));
+        if paths.len() == 1 || affects_all && results.iter().all(Result::is_err) {
             return Err(error);
         }
         note(&format!("{error:#}"));
         results.push(Err(error));
-        if dooms_all {
+        if affects_all {
             break;
         }
     }
@@ -93,29 +93,29 @@ pub async fn for_each<T>(paths: &[PathBuf], mut work: impl AsyncFnMut(&Path) -> 
     Ok(results)
 }
 
-fn progress(name: &str, bytes: u64) -> ProgressBar {
+fn progress_bar(name: &str, bytes: u64) -> ProgressBar {
     let style = ProgressStyle::with_template("{msg:30!} [{bar:30}] {bytes}/{total_bytes} {bytes_per_sec}");
     let bar = ProgressBar::new(bytes).with_message(printable(name)).with_finish(indicatif::ProgressFinish::AndClear);
     bar.with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()).progress_chars("#> "))
 }
 
-/// What no other try can mend.
+/// A failure that no retry can mend.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
-struct Final(String);
+struct Permanent(String);
 
-/// A failure on the way to the store that is not going to pass soon.
+/// Marks a failure to reach the file store that is not going to pass soon.
 #[derive(Debug, thiserror::Error)]
 #[error("giving up")]
-struct Lasting;
+struct GaveUp;
 
-async fn persist<T>(access: &Access, mut attempt: impl AsyncFnMut() -> Result<T>) -> Result<T> {
+async fn with_retries<T>(access: &Access, mut attempt: impl AsyncFnMut() -> Result<T>) -> Result<T> {
     let mut failures = 0;
     loop {
         match attempt().await {
-            Err(error) if !error.is::<Final>() && matches!(code(&error), None | Some(429 | 500 | 502..)) => {
-                if failures == TRIES || !access.has_answered() {
-                    return Err(error.context(Lasting));
+            Err(error) if !error.is::<Permanent>() && matches!(code(&error), None | Some(429 | 500 | 502..)) => {
+                if failures == MAX_RETRIES || !access.has_answered() {
+                    return Err(error.context(GaveUp));
                 }
                 if failures == 0 {
                     note(&format!("Trying again: {error:#}"));
@@ -128,7 +128,7 @@ async fn persist<T>(access: &Access, mut attempt: impl AsyncFnMut() -> Result<T>
     }
 }
 
-/// Returns whether the file had to be sent.
+/// Uploads a file unless the file store has it already. Returns whether the file had to be sent.
 pub async fn upload(access: &Access, file: &LocalFile) -> Result<bool> {
     let request = |method| Access::file_request(method, &access.namespace, &file.sha256);
     let attempt = async || {
@@ -136,10 +136,10 @@ pub async fn upload(access: &Access, file: &LocalFile) -> Result<bool> {
         match (known.status(), Access::max_file_bytes(&known)) {
             (StatusCode::OK, _) => return Ok(false),
             (StatusCode::NOT_FOUND, Some(limit)) if file.bytes > limit => {
-                return Err(Final(crate::bucket::Error::TooLarge(limit).to_string()).into());
+                return Err(Permanent(crate::bucket::Error::TooLarge(limit).to_string()).into());
             }
             (StatusCode::NOT_FOUND, Some(_)) => {}
-            // Only an answer with a body says why.
+            // The answer to a HEAD has no body, so a GET is needed to learn the reason.
             (status, _) => {
                 let refusal = access.send(request(Method::GET).body(Body::empty())?).await.err();
                 return Err(refusal
@@ -147,23 +147,24 @@ pub async fn upload(access: &Access, file: &LocalFile) -> Result<bool> {
                     .unwrap_or(anyhow!("the access API answered {status}")));
             }
         }
-        let bar = progress(&file.name, file.bytes);
-        let content = ReaderStream::with_capacity(tokio::fs::File::open(&file.path).await?, BUFFER);
+        let bar = progress_bar(&file.name, file.bytes);
+        let content = ReaderStream::with_capacity(tokio::fs::File::open(&file.path).await?, BUFFER_BYTES);
         let body = Body::from_stream(content.inspect_ok(move |chunk| bar.inc(chunk.len() as u64)));
         access.send(request(Method::PUT).header(header::CONTENT_LENGTH, file.bytes).body(body)?).await?;
         Ok(true)
     };
-    persist(access, attempt).await.with_context(|| format!("cannot upload {}", file.path.display()))
+    with_retries(access, attempt).await.with_context(|| format!("cannot upload {}", file.path.display()))
 }
 
-/// Completes `target`, which may hold the start of the file already. If that proves wrong, it is fetched whole.
+/// Downloads `file` into `target`, resuming after what `target` has already. If the hash then proves wrong, the
+/// whole file is fetched again.
 pub async fn download(access: &Access, namespace: &str, file: &File, target: &mut std::fs::File) -> Result<()> {
     ensure!(is_sha256(&file.sha256), "the job's status has no valid hash for it");
-    let (bytes, bar) = (file.bytes.unsigned_abs(), progress(&file.name, file.bytes.unsigned_abs()));
-    let local = |error: std::io::Error| Final(format!("cannot write it: {error}"));
+    let (bytes, bar) = (file.bytes.unsigned_abs(), progress_bar(&file.name, file.bytes.unsigned_abs()));
+    let local = |error: std::io::Error| Permanent(format!("cannot write it: {error}"));
     let attempt = async || {
         target.rewind().map_err(local)?;
-        let mut digest = Digest::read(BufReader::with_capacity(BUFFER, &*target)).map_err(local)?;
+        let mut digest = Digest::read(BufReader::with_capacity(BUFFER_BYTES, &*target)).map_err(local)?;
         let is_resumed = digest.bytes > 0;
         if digest.bytes < bytes {
             let rest = Access::file_request(Method::GET, namespace, &file.sha256)
@@ -180,7 +181,7 @@ pub async fn download(access: &Access, namespace: &str, file: &File, target: &mu
         }
         target.set_len(0).map_err(local)?;
         let why = "what the store sent has another hash than the job's status";
-        Err(if is_resumed { anyhow!(why) } else { Final(why.into()).into() })
+        Err(if is_resumed { anyhow!(why) } else { Permanent(why.into()).into() })
     };
-    persist(access, attempt).await
+    with_retries(access, attempt).await
 }

@@ -1,4 +1,4 @@
-//! `sandpool hold`
+//! `sandpool hold` asks for a job's VM to be held after its stage, unplugged and paused, or resets the time of a hold.
 
 use crate::cli::shared::options::{self, Cluster, duration};
 use crate::cli::shared::terminal::{note, span};
@@ -29,7 +29,7 @@ pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
     let kube = cluster.connect().await?;
     let job = cluster.job(&kube, &arguments.job).await?;
     let request = hold_request::request(&job, arguments.stage.as_deref(), arguments.length)?;
-    // A user may have no right to see pools. The job's status then tells of a refusal.
+    // A user may have no right to see pools. A refusal then shows only in the job's status.
     if let Ok(pools) = options::pools(&kube).await {
         request.check(&pools)?;
     }

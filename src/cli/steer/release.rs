@@ -1,4 +1,4 @@
-//! `sandpool release`
+//! `sandpool release` ends leases and holds at once. The VMs of jobs are destroyed with their outputs unread.
 
 use crate::api::containment::hold_annotation;
 use crate::api::job::{AnalysisJob, finish_annotation};
@@ -10,7 +10,7 @@ use crate::model::finish;
 use crate::views::actions::unread_outputs;
 use crate::views::fleet::{LiveLease, live_leases};
 use crate::views::history::leases_through_sql;
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, ensure};
 use kube::{Api, ResourceExt};
 
 /// End leases and holds at once: their VMs are destroyed unread, and jobs that were using them fail
@@ -54,33 +54,33 @@ pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
             && arguments.vmid.is_none_or(|vmid| lease.vmid == Some(vmid))
     };
     let is_held = |lease: &LiveLease| lease.held_until.is_some();
-    let held_by = |job: &AnalysisJob| {
+    let holds_of = |job: &AnalysisJob| {
         let held = live_leases(job).into_iter().filter(|lease| is_held(lease) && selected(lease));
         Vec::from_iter(held.map(|lease| (job.clone(), lease)))
     };
-    let holds: Vec<(AnalysisJob, LiveLease)> = jobs.iter().flat_map(held_by).collect();
+    let holds: Vec<(AnalysisJob, LiveLease)> = jobs.iter().flat_map(holds_of).collect();
     jobs.retain(|job| live_leases(job).iter().any(|lease| !is_held(lease) && selected(lease)));
-    let mut others = if arguments.job.is_none() {
+    let mut sql_leases = if arguments.job.is_none() {
         leases_through_sql(&access, cluster.only_namespace(), pool.as_deref()).await
     } else {
         Vec::new()
     };
-    others.retain(selected);
+    sql_leases.retain(selected);
     ensure!(
-        jobs.len() + holds.len() + others.len() > 0,
+        jobs.len() + holds.len() + sql_leases.len() > 0,
         "no job holds such a lease; sandpool status POOL lists the leases, and kubectl delete removes a job that waits"
     );
 
     // A job that fails loses all its leases, so all are shown.
-    let of_jobs: Vec<LiveLease> = jobs.iter().flat_map(live_leases).filter(|lease| !is_held(lease)).collect();
-    let leases: Vec<&LiveLease> = of_jobs.iter().chain(holds.iter().map(|(_, lease)| lease)).chain(&others).collect();
+    let job_leases: Vec<LiveLease> = jobs.iter().flat_map(live_leases).filter(|lease| !is_held(lease)).collect();
+    let leases = Vec::from_iter(job_leases.iter().chain(holds.iter().map(|(_, lease)| lease)).chain(&sql_leases));
     arguments.output.print(&leases, || leases_table(leases.iter().copied()))?;
     let mut effect =
-        format!("{} and destroy {}", counted(jobs.len(), "job"), counted(of_jobs.len() + holds.len(), "VM"));
-    if !others.is_empty() {
-        effect += &format!(", and end {} taken through SQL, whose VMs stay", counted(others.len(), "lease"));
+        format!("{} and destroy {}", counted(jobs.len(), "job"), counted(job_leases.len() + holds.len(), "VM"));
+    if !sql_leases.is_empty() {
+        effect += &format!(", and end {} taken through SQL, whose VMs stay", counted(sql_leases.len(), "lease"));
     }
-    jobs.iter().for_each(tell_of_loss);
+    jobs.iter().for_each(warn_of_unread_outputs);
     if arguments.dry_run {
         note(&format!("This would fail {effect}."));
         return Ok(());
@@ -95,11 +95,11 @@ pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
         let stage = job.status.as_ref().and_then(|status| status.stage.as_deref()).unwrap_or_default();
         let api = Api::<AnalysisJob>::namespaced(kube.clone(), &job.namespace().unwrap_or_default());
         match annotate(&api, job, &finish_annotation(stage), finish::RELEASED).await {
-            Ok(now) if now.is_finished() => note(&format!("{}: had already finished", job.name_any())),
+            Ok(updated) if updated.is_finished() => note(&format!("{}: had already finished", job.name_any())),
             Ok(_) => note(&format!("{}: released", job.name_any())),
             Err(error) if code(&error) == Some(404) => note(&format!("{}: already deleted", job.name_any())),
             Err(error) => {
-                terminal::note(&format!("{}: {error}", job.name_any()));
+                note(&format!("{}: {error}", job.name_any()));
                 failures += 1;
             }
         }
@@ -110,23 +110,18 @@ pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
         failures += usize::from(ended.is_err());
         note(&format!("{}: {}", lease.job, ended.map_or_else(|error| error.to_string(), |_| "hold ended".into())));
     }
-    for LiveLease { pool, vmid, since, .. } in &others {
+    for LiveLease { pool, vmid, since, .. } in &sql_leases {
         let (path, query) = (format!("/vmpools/{pool}/release"), serde_json::json!({"vmid": vmid, "grantedAt": since}));
         let released = access.ask::<serde::de::IgnoredAny>(hyper::Method::POST, &path, &query).await;
         failures += usize::from(released.is_err());
-        note(&format!(
-            "vmid {}: {}",
-            terminal::cell(*vmid),
-            released.map_or_else(|error| error.to_string(), |_| "released".into())
-        ));
+        let outcome = released.map_or_else(|error| error.to_string(), |_| "released".into());
+        note(&format!("vmid {}: {}", terminal::cell(*vmid), outcome));
     }
-    if failures > 0 {
-        bail!("{} could not be released", counted(failures, "holder"));
-    }
+    ensure!(failures == 0, "{} could not be released", counted(failures, "holder"));
     Ok(())
 }
 
-fn tell_of_loss(job: &AnalysisJob) {
+fn warn_of_unread_outputs(job: &AnalysisJob) {
     let (name, namespace, unread) = (job.name_any(), job.namespace().unwrap_or_default(), unread_outputs(job));
     if !unread.is_empty() {
         let unread = unread.join(", ");

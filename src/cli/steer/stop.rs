@@ -1,4 +1,4 @@
-//! `sandpool stop`
+//! `sandpool stop` ends a job's current stage early. The stage's outputs are still collected.
 
 use crate::api::job::{Phase, finish_annotation};
 use crate::cli::shared::options::Cluster;

@@ -1,6 +1,6 @@
-//! What doctor checks only for those who use it.
+//! Doctor's checks of optional features: the access API, the file store, disc storage and network isolation.
 
-use super::Findings;
+use super::{Findings, subject_of};
 use crate::api::pool::VmPool;
 use crate::kubernetes::access::Access;
 use crate::kubernetes::{call, code};
@@ -14,11 +14,11 @@ use kube::api::ListParams;
 use serde::de::IgnoredAny;
 use std::collections::BTreeSet;
 
-/// Returns whether files can be used.
+/// Checks the access API and the file store. Returns whether files can be used.
 pub async fn check_access(access: &Access, pools: &[VmPool], findings: &mut Findings) -> bool {
     let is_needed = pools.iter().any(|pool| pool.spec.disc_storage().is_some());
-    let nothing = [(); 0];
-    match access.ask::<IgnoredAny>(Method::GET, "", &nothing).await {
+    let no_query = [(); 0];
+    match access.ask::<IgnoredAny>(Method::GET, "", &no_query).await {
         Ok(_) => {
             findings.add("ok", "access API", "answers");
             access.staleness().await.into_iter().for_each(|why| findings.add("fault", "controller", why));
@@ -26,16 +26,13 @@ pub async fn check_access(access: &Access, pools: &[VmPool], findings: &mut Find
         Err(error) if code(&error) == Some(404) && !is_needed => return false,
         Err(error) => {
             let cure = "see kubectl describe apiservice v1alpha1.access.sandpool.dev";
-            findings.add(
-                "fault",
-                "access API",
-                format!("{}; {cure}", error.to_string().trim_end_matches("; try sandpool doctor")),
-            );
+            let message = format!("{}; {cure}", error.to_string().trim_end_matches("; try sandpool doctor"));
+            findings.add("fault", "access API", message);
             return false;
         }
     }
     let no_file = format!("/namespaces/{}/files/{:064}/proxy", access.namespace, 0);
-    let Err(error) = access.ask::<IgnoredAny>(Method::GET, &no_file, &nothing).await else { return true };
+    let Err(error) = access.ask::<IgnoredAny>(Method::GET, &no_file, &no_query).await else { return true };
     match code(&error) {
         Some(404) => findings.add("ok", "file store", "answers"),
         Some(501) if !is_needed => findings.add("ok", "file store", "none is configured, and no pool takes inputs"),
@@ -44,7 +41,8 @@ pub async fn check_access(access: &Access, pools: &[VmPool], findings: &mut Find
     code(&error) == Some(404)
 }
 
-/// Without the chart's policy, whoever may create a job can have it print any stored file.
+/// Checks that the chart's admission policy is bound. Without it, whoever may create a job can have that job print
+/// any stored file.
 pub async fn check_file_policy(kube: &kube::Client, findings: &mut Findings) {
     let bindings = Api::<ValidatingAdmissionPolicyBinding>::all(kube.clone());
     match call(bindings.list_metadata(&ListParams::default().labels("sandpool.dev/policy=stored-files"))).await {
@@ -58,13 +56,9 @@ pub async fn check_file_policy(kube: &kube::Client, findings: &mut Findings) {
     }
 }
 
-pub async fn check_disc_storage(
-    client: &Client,
-    pool: &VmPool,
-    sources: &[Source],
-    subject: &str,
-    findings: &mut Findings,
-) {
+/// Checks that the pool's disc storage is usable on each node, and has nothing else that the token could delete.
+pub async fn check_disc_storage(client: &Client, pool: &VmPool, sources: &[Source], findings: &mut Findings) {
+    let subject = &subject_of(pool);
     let Some(storage) = pool.spec.disc_storage() else { return };
     for Source { node, .. } in sources {
         if let Ok(Some(row)) = client.storage(node, storage).await
@@ -77,11 +71,10 @@ pub async fn check_disc_storage(
             findings.add("warning", subject, message);
         }
         match async { client.room_for_images(node, storage).await.and(client.images(node, storage).await) }.await {
-            Err(error) => findings.add(
-                "fault",
-                subject,
-                format!("cannot use spec.guest.discStorage on {node}: {}", error.advice()),
-            ),
+            Err(error) => {
+                let message = format!("cannot use spec.guest.discStorage on {node}: {}", error.advice());
+                findings.add("fault", subject, message);
+            }
             Ok(names) if names.iter().all(|name| name.starts_with("sandpool-")) => {}
             Ok(_) => {
                 let message = format!(
@@ -93,13 +86,9 @@ pub async fn check_disc_storage(
     }
 }
 
-pub async fn check_isolation(
-    client: &Client,
-    pool: &VmPool,
-    sources: &[Source],
-    subject: &str,
-    findings: &mut Findings,
-) {
+/// Checks each bridge that the pool allows, on each node, for ways in which a guest could reach beyond it.
+pub async fn check_isolation(client: &Client, pool: &VmPool, sources: &[Source], findings: &mut Findings) {
+    let subject = &subject_of(pool);
     let isolation = pool.spec.isolation.clone().unwrap_or_default();
     for Source { node, .. } in sources.iter().filter(|_| !isolation.networks.is_empty()) {
         let bridges = match client.bridges(node).await {

@@ -1,7 +1,7 @@
-//! Whether the token has what a pool needs, and whether it has too much.
+//! Doctor's check that the Proxmox token has the privileges that a pool needs, and not too many.
 
-use super::Findings;
-use crate::api::pool::VmPoolSpec;
+use super::{Findings, subject_of};
+use crate::api::pool::VmPool;
 use crate::model::privileges::{self, CLONES, LOCAL_ZONE, NeededRole, Surroundings};
 use crate::proxmox::Vm;
 use crate::proxmox::{Client, Result};
@@ -10,16 +10,11 @@ use std::collections::BTreeSet;
 
 const USE_A_RESOURCE_POOL: &str = "set spec.proxmox.resourcePool, and run what sandpool grants prints for the pool";
 
-pub async fn check(
-    client: &Client,
-    spec: &VmPoolSpec,
-    sources: &[Source],
-    subject: &str,
-    findings: &mut Findings,
-) -> Result<()> {
+pub async fn check(client: &Client, pool: &VmPool, sources: &[Source], findings: &mut Findings) -> Result<()> {
+    let (spec, subject) = (&pool.spec, &subject_of(pool));
     let (around, unlisted) = surroundings(client, sources).await?;
     let mut needs = privileges::needs(spec, &around);
-    // Whether its jobs run commands is not known.
+    // The pool's jobs may or may not run commands, so a privilege that only commands need is advice, not a fault.
     let for_commands = privileges::needs(spec, &Surroundings { commands: true, ..around });
     let only_for_commands =
         Vec::from_iter(for_commands.into_iter().filter(|need| needs.iter().all(|known| known.role != need.role)));
@@ -41,11 +36,8 @@ pub async fn check(
     }
     for bridge in unlisted.iter().filter(|_| is_enough) {
         let cure = "if it is an SDN vnet, run what sandpool grants --zone ZONE prints";
-        findings.add(
-            "fault",
-            subject,
-            format!("the template's bridge {bridge} is missing or closed to the token; {cure}"),
-        );
+        let message = format!("the template's bridge {bridge} is missing or closed to the token; {cure}");
+        findings.add("fault", subject, message);
     }
     if is_enough && unlisted.is_empty() {
         findings.add("ok", subject, "the token may clone, start, stop and destroy");
@@ -61,7 +53,8 @@ pub async fn check(
     Ok(())
 }
 
-/// Also returns the templates' bridges that the token is not shown, each with its node.
+/// Reads the storages, mappings and networks that the templates use. Also returns the templates' bridges that the
+/// token is not shown, each with its node.
 async fn surroundings(client: &Client, sources: &[Source]) -> Result<(Surroundings, BTreeSet<String>)> {
     let mut unlisted = BTreeSet::new();
     let mut around = Surroundings { version: client.version().await?, ..Surroundings::default() };

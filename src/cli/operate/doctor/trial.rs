@@ -1,4 +1,5 @@
-//! `sandpool doctor --try`: one VM's whole life. It goes through a real job, so it tries what jobs will meet.
+//! `sandpool doctor --try` takes one VM through its whole life and times each step. It uses a real job, so it meets
+//! what other jobs will meet.
 
 use super::Findings;
 use crate::api::job::{AnalysisJob, AnalysisJobStatus, Phase, StageStatus};
@@ -19,14 +20,14 @@ use serde_json::json;
 use std::time::{Duration, Instant};
 use tokio::time::sleep;
 
-/// For a slot, for the command and for the destroy, each.
-const PATIENCE: Duration = Duration::from_secs(120);
+/// The time limit for each of three waits: for a slot, for the command and for the destroy.
+const MAX_WAIT: Duration = Duration::from_secs(120);
 const POLL: Duration = Duration::from_millis(100);
 
 struct Trial<'a> {
     subject: String,
     findings: &'a mut Findings,
-    /// The way to the store, and the hash of the file that goes there and back.
+    /// The access API's client, and the hash of the test file that goes into the VM and back.
     files: Option<(&'a Access, String)>,
 }
 
@@ -45,9 +46,9 @@ pub async fn run(
 
 fn job_for(pool: &VmPool, file: Option<&str>) -> Result<AnalysisJob> {
     let has_shell = Feature::Shell.is_in(&pool.spec);
-    let mut stage = json!({"name": "try", "pool": pool.name_any(), "timeoutSeconds": PATIENCE.as_secs()});
+    let mut stage = json!({"name": "try", "pool": pool.name_any(), "timeoutSeconds": MAX_WAIT.as_secs()});
     match has_shell || pool.spec.readiness.until != ReadyWhen::Started {
-        // Every system has this program.
+        // Every operating system has `hostname`.
         true => stage["exec"] = json!({"command": ["hostname"]}),
         false => stage["timed"] = json!({"seconds": 0}),
     }
@@ -56,7 +57,7 @@ fn job_for(pool: &VmPool, file: Option<&str>) -> Result<AnalysisJob> {
         stage["outputs"] = json!([{"name": "back", "path": "doctor.bin"}]);
     }
     let spec = json!({
-        "backoffLimit": 0, "queueTimeoutSeconds": PATIENCE.as_secs(), "ttlSecondsAfterFinished": 600, "stages": [stage],
+        "backoffLimit": 0, "queueTimeoutSeconds": MAX_WAIT.as_secs(), "ttlSecondsAfterFinished": 600, "stages": [stage],
     });
     Ok(serde_json::from_value(json!({"metadata": {"generateName": "doctor-"}, "spec": spec}))?)
 }
@@ -80,12 +81,12 @@ impl<'a> Trial<'a> {
             tried = self.follow(jobs, &job, proxmox) => tried,
             _ = tokio::signal::ctrl_c() => Err(anyhow::anyhow!("interrupted")),
         };
-        // This ends its lease if it still has one. Should it fail, the job's own limits do.
+        // Deleting the job ends any lease that it still has. If the delete fails, the job's own time limits do that.
         let _ = call(jobs.delete(&job.name_any(), &Default::default())).await;
         tried
     }
 
-    fn step(&mut self, name: &str, took: Duration, detail: &str) {
+    fn record_step(&mut self, name: &str, took: Duration, detail: &str) {
         let line = format!("{name:8} {:>6}  {detail}", span(took));
         self.findings.add("ok", &self.subject, line.trim_end());
     }
@@ -95,7 +96,7 @@ impl<'a> Trial<'a> {
         std::fs::write(&file, Vec::from_iter((0..65_536).flat_map(|_| uuid::Uuid::new_v4().into_bytes())))?;
         let local = LocalFile::read(file.path())?;
         transfer::upload(access, &local).await?;
-        self.step("upload", began.elapsed(), "1 MiB of random bytes");
+        self.record_step("upload", began.elapsed(), "1 MiB of random bytes");
         Ok(local.sha256)
     }
 
@@ -104,28 +105,28 @@ impl<'a> Trial<'a> {
         let (began, mut files) = (Instant::now(), status.stages.iter().flat_map(|stage| &stage.files));
         let Some(file) = files.find(|file| file.sha256 == *sent) else { bail!("the file came back changed") };
         transfer::download(access, &access.namespace, file, &mut tempfile::tempfile()?).await?;
-        self.step("download", began.elapsed(), "the file went into the VM and came back whole");
+        self.record_step("download", began.elapsed(), "the file went into the VM and came back whole");
         Ok(())
     }
 
     async fn follow(&mut self, jobs: &Api<AnalysisJob>, job: &AnalysisJob, proxmox: Option<&Client>) -> Result<()> {
         let created = Instant::now();
-        let status = until(jobs, job, |status| status.stages.iter().any(|stage| stage.start_time.is_some())).await?;
+        let status = wait_for(jobs, job, |status| status.stages.iter().any(|stage| stage.start_time.is_some())).await?;
         let handed_over = Instant::now();
         let stage = status.stages.first().cloned().unwrap_or_default();
         let Some(vm) = stage.vmid.zip(stage.node.clone()).map(|(vmid, node)| Vm { node, vmid }) else {
             bail!("got no VM: {}", verdict(&status));
         };
-        self.provisioning(&stage, &vm);
-        self.step("lease", handed_over - created, "from the job's creation until it had the VM");
+        self.record_provisioning(&stage, &vm);
+        self.record_step("lease", handed_over - created, "from the job's creation until it had the VM");
 
-        let status = until(jobs, job, |_| false).await?;
+        let status = wait_for(jobs, job, |_| false).await?;
         let finished = Instant::now();
         match status.stages.first().and_then(|stage| stage.output.as_ref()) {
             _ if status.phase == Some(Phase::Failed) => self.findings.add("fault", &self.subject, verdict(&status)),
             Some(output) => {
                 let printed = output.stdout.lines().next().unwrap_or_default();
-                self.step("command", finished - handed_over, &format!("hostname printed \"{printed}\""));
+                self.record_step("command", finished - handed_over, &format!("hostname printed \"{printed}\""));
             }
             None => self.findings.add("skipped", &self.subject, "command: the pool does not ask for a guest agent"),
         }
@@ -137,29 +138,29 @@ impl<'a> Trial<'a> {
             return Ok(());
         };
         while !is_gone(proxmox, &vm, job).await {
-            if finished.elapsed() > PATIENCE {
-                bail!("VM {} is still there after {}; see sandpool status", vm.vmid, span(PATIENCE));
+            if finished.elapsed() > MAX_WAIT {
+                bail!("VM {} is still there after {}; see sandpool status", vm.vmid, span(MAX_WAIT));
             }
             sleep(POLL).await;
         }
-        self.step("destroy", finished.elapsed(), &format!("VM {} is gone", vm.vmid));
+        self.record_step("destroy", finished.elapsed(), &format!("VM {} is gone", vm.vmid));
         Ok(())
     }
 
-    fn provisioning(&mut self, stage: &StageStatus, vm: &Vm) {
+    fn record_provisioning(&mut self, stage: &StageStatus, vm: &Vm) {
         let Some(times) = &stage.provisioning else { return };
         let was_warm = stage.queue_time.as_ref().is_some_and(|queued| times.ready_time.0 < queued.0);
         let place =
             format!("VM {} on {}{}", vm.vmid, vm.node, if was_warm { ", made earlier and kept warm" } else { "" });
         let address = stage.addresses.first().map(|address| format!("at {}", address.ip)).unwrap_or_default();
-        self.step("clone", between(times.clone_time.0, times.power_on_time.0), &place);
-        self.step("start", between(times.power_on_time.0, times.boot_time.0), "");
-        self.step("boot", between(times.boot_time.0, times.ready_time.0), &address);
+        self.record_step("clone", between(times.clone_time.0, times.power_on_time.0), &place);
+        self.record_step("start", between(times.power_on_time.0, times.boot_time.0), "");
+        self.record_step("boot", between(times.boot_time.0, times.ready_time.0), &address);
     }
 }
 
 /// Waits for a status that is `wanted` or final. A wait that only a person can end is an error.
-async fn until(
+async fn wait_for(
     jobs: &Api<AnalysisJob>,
     job: &AnalysisJob,
     wanted: impl Fn(&AnalysisJobStatus) -> bool,
@@ -172,7 +173,7 @@ async fn until(
             return Ok(status);
         }
         match status.reason.as_deref().and_then(Wait::named) {
-            None if status.phase.is_none() && began.elapsed() > PATIENCE / 4 => {
+            None if status.phase.is_none() && began.elapsed() > MAX_WAIT / 4 => {
                 bail!("the controller has not seen the job; see whether a replica leads, in the pods' logs")
             }
             Some(Wait::NamespaceNotAllowed) => bail!("{}; name another with --job-namespace", verdict(&status)),
@@ -182,7 +183,7 @@ async fn until(
     }
 }
 
-/// Its vmid may have the next VM by now.
+/// Returns whether the job's VM has been destroyed. The vmid may already have the next VM, so the stamp is compared.
 async fn is_gone(proxmox: &Client, vm: &Vm, job: &AnalysisJob) -> bool {
     let stamp = format!("{}/{}/try", job.namespace().unwrap_or_default(), job.name_any());
     match proxmox.config(vm, None).await {
