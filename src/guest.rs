@@ -29,13 +29,13 @@ pub struct Guest<'a> {
 }
 
 impl<'a> Guest<'a> {
-    /// `own` has only just been read.
+    /// Begins work in a VM. The proof `own` must have been read only just now.
     pub fn new(client: &'a Client, budget: &'a Budget, own: &'a OwnedVm) -> Self {
         let (proven_at, clock) = (Mutex::new(Instant::now()), calls::Clock::default());
         Self { client, budget, own, proven_at, clock }
     }
 
-    /// The right to make one call that changes something in the guest. The wait for it can be long.
+    /// Waits for a turn to make one call that changes something in the guest. The wait can be long.
     pub async fn turn(&self) -> proxmox::Result<Turn> {
         let turn = self.budget.call(&self.own.vm.node).await;
         self.confirm().await.map(|()| turn)

@@ -32,12 +32,12 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-/// Just over Proxmox's own 30 s limit for a forwarded call, so that its verdict reaches us.
+/// The time limit of a call. It is just over Proxmox's own 30 s for a forwarded call, so that Proxmox's verdict arrives.
 const DEADLINE: Duration = Duration::from_secs(35);
 
-/// What a client's owner has to say about its calls.
+/// The hooks by which a client's owner allows and observes its calls.
 pub trait Supervisor: Send + Sync {
-    /// Asked right before each call that changes something.
+    /// Returns whether writes are allowed. The client asks right before each call that changes something.
     fn may_write(&self) -> bool {
         true
     }
@@ -45,7 +45,7 @@ pub trait Supervisor: Send + Sync {
     fn called(&self, _call: &'static str, _outcome: &'static str, _took: Duration) {}
 }
 
-/// Its clones share their connections and all that they have learnt.
+/// A client of one Proxmox cluster. Copies of it share their connections and all that they have learnt.
 #[derive(Clone)]
 pub struct Client {
     http: reqwest::Client,
@@ -55,7 +55,7 @@ pub struct Client {
     switches: Arc<AtomicUsize>,
     quorum: Arc<quorum::Proof>,
     supervisor: Arc<dyn Supervisor>,
-    /// A read may be answered with the reply to the same one, if that was asked at this time or later.
+    /// A read may be answered with the reply to the same one, if that was sent at this time or later.
     since: Option<Instant>,
     replies: Arc<Recent<String, Result<Bytes>>>,
     inventories: Arc<Recent<(), Result<Arc<cluster::Inventory>>>>,
@@ -104,12 +104,12 @@ impl Client {
         })
     }
 
-    /// The token's id if it is fit for a command line, and else a stand-in for it.
+    /// Returns the token's id if it is safe on a command line, and otherwise a placeholder.
     pub fn token_id(&self) -> &str {
         if is_plain(&self.token_id, "@!") { &self.token_id } else { "USER@REALM!TOKEN" }
     }
 
-    /// A client for surveys, which share what they have read since this time. Nothing that it reads is proof.
+    /// Returns a client for surveys, which reuses replies from `since` onwards. Nothing that it reads counts as proof.
     pub fn sharing_since(&self, since: Instant) -> Self {
         Self { since: Some(since), ..self.clone() }
     }
@@ -134,7 +134,7 @@ impl Client {
     }
 
     async fn send(&self, call: &Call<'_>) -> Result<Response> {
-        // A body on GET or DELETE is refused.
+        // Proxmox refuses a body on GET or DELETE.
         let has_body = matches!(call.method, Method::POST | Method::PUT);
         self.send_as(
             call,
@@ -143,7 +143,7 @@ impl Client {
         .await
     }
 
-    /// Tries each URL in turn, but repeats a call only if it certainly was not sent.
+    /// Tries one URL after another, but repeats a call only if it certainly was not sent.
     async fn send_as(&self, call: &Call<'_>, fill: impl Fn(RequestBuilder) -> RequestBuilder) -> Result<Response> {
         let started = Instant::now();
         let mut result = Err(Error::not_sent("no URL is configured"));
@@ -199,7 +199,7 @@ fn data<T: DeserializeOwned>(body: &[u8]) -> Result<T> {
     Ok(reply.data)
 }
 
-/// Proxmox does not check its replies against its schema: a number may come as a string or a boolean.
+/// Reads a number that may come as a string or a boolean, since Proxmox does not check its replies against its schema.
 fn number<'de, D: Deserializer<'de>>(deserializer: D) -> std::result::Result<Option<i64>, D::Error> {
     Ok(match Value::deserialize(deserializer)? {
         Value::Bool(flag) => Some(flag.into()),

@@ -1,5 +1,5 @@
 //! All SQL. Each method of [`Leader`] is a named transition. Where an outdated observation could do harm, the
-//! precondition is part of the statement. One that another loop waits for announces what it has changed.
+//! precondition is part of the statement. A transition that another loop waits for announces what it has changed.
 //!
 //! The compiler checks each statement and the types of its parameters against the schema, as `.sqlx/` describes it.
 //! After a change to any SQL, run `scripts/sql` to bring that folder up to date.
@@ -7,7 +7,7 @@
 //! `migrations/` has the tables, and the triggers that bind every writer. `routines/` has the functions that only the
 //! leader calls, which each leader installs as its term begins.
 
-/// A statement that makes a change to a stage, and then reads its job's rows. In the SQL, `$1` is the job's uid and `$2`
+/// Builds a statement that makes a change to a stage, and then reads its job's rows. In the SQL, `$1` is the job's uid and `$2`
 /// the stage's id. Named steps, as in a `WITH` clause, may come before the change.
 macro_rules! change_job {
     ($change:literal, $row:ident $(, $parameter:expr)*) => {
@@ -21,7 +21,7 @@ macro_rules! change_job {
     };
 }
 
-/// A statement that ends leases, each of which it returns as JSON in the column `lease`, and then reads the job's rows.
+/// Builds a statement that ends leases, returns each as JSON in the column `lease`, and then reads the job's rows.
 /// `$1` and `$2` are as for `change_job!`.
 macro_rules! end_leases {
     ($end:literal, $row:ident $(, $parameter:expr)*) => {
@@ -72,7 +72,7 @@ pub enum Error {
     Sql(sqlx::Error),
     #[error("PostgreSQL did not answer in time")]
     Timeout,
-    /// Retrying cannot help.
+    /// The database is unfit for sandpool in a way that retrying cannot cure.
     #[error("cannot use this database, and changed nothing in it: {0}")]
     Unusable(String),
 }
@@ -94,7 +94,7 @@ type Query<'a> = sqlx::query::Query<'a, Postgres, PgArguments>;
 /// A statement that returns one JSON value per row, which lets a row nest others.
 type JsonQuery<'a> = sqlx::query::QueryScalar<'a, Postgres, Option<serde_json::Value>, PgArguments>;
 
-/// Where the database is. Deliberately not `Debug`: it holds the password.
+/// The database's address and login. The type is deliberately not `Debug`, since it contains the password.
 #[derive(Clone)]
 pub struct Database(PgConnectOptions);
 
@@ -124,14 +124,14 @@ impl Database {
         .await
     }
 
-    /// A pooler that lends a server for each transaction would pass the leader's lock from client to client.
-    /// It gives itself away by serving one client from two processes, or two clients from one.
+    /// Fails behind a pooler that lends a server per transaction, which would pass the leader's lock from client to client.
+    /// Such a pooler gives itself away by serving one client from two processes, or two clients from one.
     async fn refuse_transaction_pooling(&self) -> Result<()> {
         let served_by = within(Duration::from_secs(10), async {
             let mut clients = [self.0.connect().await?, self.0.connect().await?];
             let mut served_by = [BTreeSet::new(), BTreeSet::new()];
             for client in [0, 0, 1, 1, 0, 1, 0] {
-                // Not prepared, so that nothing is left on a server that others share.
+                // The statement is not prepared, so that nothing is left on a server that others share.
                 let row = sqlx::raw_sql("SELECT pg_backend_pid()").fetch_one(&mut clients[client]).await?;
                 served_by[client].insert(row.try_get::<i32, _>(0)?);
             }
@@ -153,7 +153,7 @@ impl Database {
         Reader(self.open(4, None))
     }
 
-    /// Connections for a command, which fails at once and with the cause where a controller would wait.
+    /// Connects for a CLI command. It fails at once and with the cause, where a controller would wait.
     pub async fn reader(&self) -> Result<Reader> {
         self.refuse_transaction_pooling().await?;
         let migrated = query_scalar!("SELECT to_json(to_regclass('sandpool.lease_history') IS NOT NULL)");
@@ -174,7 +174,8 @@ impl Database {
     }
 }
 
-/// A URL cannot turn off the check that `PGSSLMODE` asks for. As in libpq, `require` checks a CA that it is given.
+/// Picks the TLS mode. A URL cannot turn off the check that `PGSSLMODE` asks for.
+/// As in libpq, `require` checks the certificate if a CA is given.
 fn ssl_mode(of_url: PgSslMode, of_environment: PgSslMode, has_authority: bool) -> PgSslMode {
     match (of_url, of_environment) {
         (PgSslMode::VerifyFull, _) | (_, PgSslMode::VerifyFull) => PgSslMode::VerifyFull,
@@ -184,7 +185,7 @@ fn ssl_mode(of_url: PgSslMode, of_environment: PgSslMode, has_authority: bool) -
     }
 }
 
-/// The timeouts keep a frozen process from holding locks.
+/// Applies sandpool's session settings. The timeouts stop a frozen process from blocking others with its locks.
 async fn configure(connection: &mut PgConnection, epoch: Option<i64>) -> sqlx::Result<()> {
     let settings = query! {"
         SELECT FROM set_config('idle_in_transaction_session_timeout', '5s', false) a, set_config('lock_timeout', '3s', false) b,
@@ -194,11 +195,11 @@ async fn configure(connection: &mut PgConnection, epoch: Option<i64>) -> sqlx::R
     settings.execute(connection).await.map(drop)
 }
 
-/// What any replica, or a command, may do.
+/// The queries that any replica, or a CLI command, may run.
 #[derive(Clone)]
 pub struct Reader(PgPool);
 
-/// What only the leader may do. Its writes are refused once a later term has begun.
+/// The transitions that only the leader may make. They are refused once a later term has begun.
 #[derive(Clone)]
 pub struct Leader {
     reader: Reader,

@@ -7,12 +7,12 @@ use crate::sync::lock;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-/// A call is given up only after it has failed this often, and for this long.
+/// A call is given up only after it has failed `TRIES` times, and for as long as `PERSISTENCE`.
 const TRIES: u32 = 4;
 const PERSISTENCE: Duration = Duration::from_secs(20);
-/// An outage is waited out with the VM paused, which is for the caller to do.
+/// A call is given up sooner in an outage of Proxmox, which the caller waits out with the VM paused.
 const PERSISTENCE_IN_OUTAGE: Duration = Duration::from_secs(3);
-/// Proxmox waits no longer for an agent, so the rest of a longer call was spent in Proxmox.
+/// The longest that Proxmox waits for an agent. The rest of a longer call was spent in Proxmox.
 const LONGEST_ANSWER: Duration = Duration::from_secs(5);
 
 /// Why work in a guest was not done.
@@ -42,7 +42,7 @@ pub struct Clock {
 }
 
 impl Clock {
-    /// From now on.
+    /// Allows the guest this much more time, in place of any earlier limit.
     pub fn allow(&self, time: Duration) {
         *lock(&self.limit) = self.spent() + time;
     }
@@ -60,7 +60,7 @@ impl Clock {
     }
 }
 
-fn may_pass(error: &Error, was_garbled: bool) -> bool {
+fn is_worth_retrying(error: &Error, was_garbled: bool) -> bool {
     match error.cause {
         Cause::Unreachable | Cause::Busy | Cause::AgentSilent | Cause::AgentTimeout => true,
         // A worker of Proxmox's that dies looks the same, but not twice in a row.
@@ -70,17 +70,15 @@ fn may_pass(error: &Error, was_garbled: bool) -> bool {
     }
 }
 
-/// Whether it is certain that the call waited for the guest.
+/// Returns whether it is certain that the call waited for the guest.
 fn reached_the_guest<T>(answer: &proxmox::Result<T>) -> bool {
     use Cause::*;
-    answer
-        .as_ref()
-        .err()
-        .is_none_or(|error| matches!(error.cause, AgentSilent | AgentTimeout | PidUnknown | Guest | Garbled))
+    let Err(error) = answer else { return true };
+    matches!(error.cause, AgentSilent | AgentTimeout | PidUnknown | Guest | Garbled)
 }
 
 impl Guest<'_> {
-    /// Makes a call, and again for a while if it fails in a way that may pass. Busy guests miss many.
+    /// Makes a call, and repeats it for a while if the failure may be transient. A busy guest misses many calls.
     pub(super) async fn ask<T, F>(&self, purpose: Purpose, mut call: impl FnMut() -> F) -> Result<T, GuestError>
     where
         F: Future<Output = proxmox::Result<T>>,
@@ -102,7 +100,7 @@ impl Guest<'_> {
             };
             drop(turn);
             let error = match answer {
-                Err(error) if may_pass(&error, was_garbled) && !self.clock.is_up() => error,
+                Err(error) if is_worth_retrying(&error, was_garbled) && !self.clock.is_up() => error,
                 answer => return Ok(answer?),
             };
             was_garbled = error.is(Cause::Garbled);

@@ -21,16 +21,16 @@ const PREPARE: Script =
     Script { posix: include_str!("scripts/prepare.sh"), powershell: include_str!("scripts/prepare.ps1") };
 const RUN: Script = Script { posix: include_str!("scripts/run.sh"), powershell: include_str!("scripts/run.ps1") };
 
-/// Even when form-encoded, this fits the 64 KiB to which Proxmox VE 8 limits a request.
+/// The size of each part of a command. Even form-encoded, it fits the 64 KiB to which Proxmox VE 8 limits a request.
 const PART_BYTES: usize = 24 << 10;
 
-/// PowerShell can take this long to start in a guest that has just booted.
+/// The time allowed for each part. PowerShell can take this long to start in a guest that has just booted.
 const PATIENCE: Duration = Duration::from_secs(120);
 
 impl Guest<'_> {
-    /// Leaves the command in the guest. It does not run.
-    pub async fn prepare(&self, place: &WorkFolder, lease: Uuid, exec: &Exec) -> Result<Ticket, GuestError> {
-        let (payload, state) = (payload(place.shell, exec), place.state_folder(lease));
+    /// Leaves the command in the guest without running it, and returns the ticket with which it can be run.
+    pub async fn prepare(&self, work: &WorkFolder, lease: Uuid, exec: &Exec) -> Result<Ticket, GuestError> {
+        let (payload, state) = (payload(work.shell, exec), work.state_folder(lease));
         let parts: Vec<&[u8]> = payload.as_bytes().chunks(PART_BYTES).collect();
         let mut number = Uuid::nil();
         for (index, part) in parts.iter().enumerate() {
@@ -39,16 +39,16 @@ impl Guest<'_> {
                 // Each try has a ticket of its own, so that one that arrives late cannot renew the one in use.
                 number = Uuid::new_v4();
                 let ticket = if index + 1 == parts.len() { number.to_string() } else { String::new() };
-                PREPARE.command(place.shell, &[("state", &state), ("part", &name), ("ticket", &ticket)])
+                PREPARE.command(work.shell, &[("state", &state), ("part", &name), ("ticket", &ticket)])
             };
             self.clock.allow(PATIENCE);
             self.run_script(command, part).await?;
         }
-        Ok(Ticket { place: place.clone(), state, number })
+        Ok(Ticket { place: work.clone(), state, number })
     }
 }
 
-/// The script that runs the prepared command, or waits for it, and then prints a report.
+/// Returns the script that runs the prepared command, or waits for it, and then prints a report.
 pub fn runner(ticket: &Ticket) -> Vec<String> {
     let Ticket { place, state, number } = ticket;
     let (ticket, limit) = (number.to_string(), DEFAULT_MAX_BYTES.to_string());
@@ -60,11 +60,11 @@ pub struct Report {
     pub exit: Exit,
     /// The SHA-256 of all of stdout and of stderr, where that is known.
     pub hashes: [Option<String>; 2],
-    /// Whether a child of the command still had each open.
+    /// Whether a child of the command still had stdout and stderr open.
     pub still_open: [bool; 2],
 }
 
-/// How the command ended, from how its runner did; or else why that cannot be known.
+/// Reads how the command ended from the exit of its runner script, or else returns why that cannot be known.
 pub fn read_report(runner: &Exit) -> Result<Report, String> {
     let report = String::from_utf8_lossy(&runner.stdout);
     if let Some((_, why)) = report.split_once("sandpool lost ") {
@@ -83,7 +83,7 @@ pub fn read_report(runner: &Exit) -> Result<Report, String> {
     exit().ok_or_else(|| complaint(runner))
 }
 
-/// Lines of Base64. The last is the standard input.
+/// Encodes a command as lines of Base64, of which the last is the standard input.
 fn payload(shell: Shell, exec: &Exec) -> String {
     let lines = match (shell, exec.command.split_first()) {
         (Shell::PowerShell, Some((program, arguments))) => {
@@ -94,7 +94,7 @@ fn payload(shell: Shell, exec: &Exec) -> String {
     lines.iter().chain([&exec.stdin]).map(|line| BASE64_STANDARD.encode(line) + "\n").collect()
 }
 
-/// A Windows program gets one line, and splits it itself. Backslashes are special only before a quote.
+/// Quotes a word for a Windows program, which splits its command line itself. Backslashes are special only before a quote.
 fn windows_quoted(word: &str) -> String {
     // `cmd /c` and its like do not know their own options in quotes.
     if !word.is_empty() && !word.contains(|c: char| c == '"' || c.is_whitespace()) {

@@ -12,7 +12,7 @@ use std::sync::Arc;
 
 const LABEL: &str = "SANDPOOL";
 
-/// Blocks. The image has no name on this machine, so nothing of it outlasts the process.
+/// Writes the disc image, blocking the thread. The image has no name on this machine, so it cannot outlast the process.
 pub fn write_iso(files: Vec<(String, File)>) -> io::Result<Image> {
     let entry = |(name, file): (String, File)| {
         let source = FileSource::new(file.metadata()?.len(), move || {

@@ -16,9 +16,9 @@ const COPY: Script = Script { posix: include_str!("scripts/copy.sh"), powershell
 const SNAPSHOT: Script =
     Script { posix: include_str!("scripts/snapshot.sh"), powershell: include_str!("scripts/snapshot.ps1") };
 
-/// A read holds one of the node's API workers, so each is short.
+/// The size of one read. It is small, because a read occupies one of the node's API workers.
 const PIECE: usize = 1 << 20;
-/// What Proxmox VE 8 reads, since it cannot be asked for less.
+/// The size that Proxmox VE 8 reads, since it cannot be asked for less.
 const WHOLE: usize = 16 << 20;
 const LONGEST_COPY: Duration = Duration::from_secs(900);
 
@@ -27,7 +27,7 @@ const LONGEST_COPY: Duration = Duration::from_secs(900);
 pub struct Snapshot {
     pub bytes: u64,
     pub sha256: String,
-    /// What could not be copied.
+    /// The script's messages about what it could not copy.
     pub complaints: Option<String>,
 }
 
@@ -45,7 +45,7 @@ pub struct Download {
     received: Digest,
     pub has_more: bool,
     pub truncated: bool,
-    /// What it lacks, other than by its limit.
+    /// What the output lacks, other than what its limit cut off.
     pub gap: Option<String>,
 }
 
@@ -86,38 +86,39 @@ impl Guest<'_> {
     /// Copies these files, each a name and a SHA-256, from the disc in the drive.
     pub async fn copy_from_disc(
         &self,
-        place: &WorkFolder,
+        work: &WorkFolder,
         lease: Uuid,
         files: &[(String, String)],
     ) -> Result<(), GuestError> {
         let list = String::from_iter(files.iter().map(|(name, sha256)| format!("{sha256}  {name}\n")));
-        let command = || COPY.command(place.shell, &[("work", &place.folder), ("state", &place.state_folder(lease))]);
+        let command = || COPY.command(work.shell, &[("work", &work.folder), ("state", &work.state_folder(lease))]);
         self.clock.allow(LONGEST_COPY);
         self.run_script(command, BASE64_STANDARD.encode(list).as_bytes()).await.map(drop)
     }
 
-    /// With a shell, a script first copies the file, or packs the folder or the matches. The caller sets the clock.
+    /// Begins to download an output. With a shell, a script first copies the file, or packs the folder or the matches.
+    /// The caller sets the time limit on the guest's clock.
     pub async fn open(
         &self,
-        place: Option<&WorkFolder>,
+        work: Option<&WorkFolder>,
         output: &OutputFile,
         limit: u64,
     ) -> Result<Download, GuestError> {
-        let Some(place) = place else { return Ok(Download::new(Source::Path(output.path.clone()), limit)) };
-        // One byte more than is kept tells a file that is cut from one that just fits.
+        let Some(work) = work else { return Ok(Download::new(Source::Path(output.path.clone()), limit)) };
+        // Copying one byte more than the limit tells a file that is cut from one that just fits.
         let (copied, piece, mut folder) = ((limit + 1).to_string(), PIECE.to_string(), String::new());
         let command = || {
             // Each try has a folder of its own, since an earlier one may still be writing.
-            folder = place.path(&format!(".sandpool/copies/{}", jiff::Timestamp::now().as_nanosecond()));
+            folder = work.path(&format!(".sandpool/copies/{}", jiff::Timestamp::now().as_nanosecond()));
             let archive = if output.archive { "1" } else { "" };
             let variables = [
-                ("work", &*place.folder),
+                ("work", &*work.folder),
                 ("parts", &folder),
                 ("archive", archive),
                 ("limit", &copied),
                 ("piece", &piece),
             ];
-            SNAPSHOT.command(place.shell, &variables)
+            SNAPSHOT.command(work.shell, &variables)
         };
         let report = self.run_script(command, BASE64_STANDARD.encode(&output.path).as_bytes()).await?;
         let snapshot = read_report(&report, limit + 1).map_err(GuestError::Failed)?;
@@ -154,7 +155,7 @@ impl Guest<'_> {
     }
 }
 
-/// What the script has copied, or else why it has not.
+/// Reads what the snapshot script has copied, or else why it has not.
 pub fn read_report(report: &[u8], limit: u64) -> Result<Snapshot, String> {
     let report = String::from_utf8_lossy(report);
     // Only the first line is the script's own. The others can have file names that the sample chose.

@@ -18,7 +18,7 @@ static PICTURES: Semaphore = Semaphore::const_new(2);
 /// Why a screen cannot be seen.
 #[derive(Debug, thiserror::Error)]
 pub enum ScreenError {
-    /// Trying again would not help.
+    /// The VM is gone or has no display, so trying again would not help.
     #[error("{0}")]
     Absent(String),
     #[error("{}", .0.in_plain_words())]
@@ -28,40 +28,33 @@ pub enum ScreenError {
 }
 
 impl ScreenError {
-    /// A contest for the screen ends once the others have had their turns.
+    /// Returns how often to retry. A screen that others are opening gets more tries, since they will be done in time.
     fn retries(&self) -> u32 {
         match self {
             Self::Proxmox(error) if error.is(Cause::Busy) => 3 * RETRIES,
-            _ if self.may_pass() => RETRIES,
+            Self::Proxmox(error) if error.class() == Class::Transient && error.delivery != Delivery::NotSent => RETRIES,
+            Self::Display(error) if !matches!(error.kind(), ErrorKind::InvalidData | ErrorKind::TimedOut) => RETRIES,
             _ => 0,
-        }
-    }
-
-    fn may_pass(&self) -> bool {
-        match self {
-            Self::Absent(_) => false,
-            Self::Proxmox(error) => error.class() == Class::Transient && error.delivery != Delivery::NotSent,
-            Self::Display(error) => !matches!(error.kind(), ErrorKind::InvalidData | ErrorKind::TimedOut),
         }
     }
 }
 
-/// The way to the screen of one lease's VM, and never of the vmid's next.
+/// Access to the screen of one lease's VM, and never of a later VM on the same vmid.
 pub struct Display<'a> {
     pub client: &'a Client,
     pub installation: Uuid,
     pub lease: &'a Lease,
 }
 
-/// Takes pictures over one connection, since each costs Proxmox a task.
+/// Takes screenshots over one connection, since each new connection costs Proxmox a task.
 #[derive(Default)]
 pub struct ScreenReader(Option<Screen<Stream>>);
 
-async fn persist<T, F: Future<Output = Result<T, ScreenError>>>(attempt: impl Fn() -> F) -> Result<T, ScreenError> {
+async fn retry<T, F: Future<Output = Result<T, ScreenError>>>(attempt: impl Fn() -> F) -> Result<T, ScreenError> {
     let mut failures = 0;
     loop {
         match attempt().await {
-            Err(unseen) if failures < unseen.retries() => failures += 1,
+            Err(error) if failures < error.retries() => failures += 1,
             done => return done,
         }
         // Two replicas that spoil each other's ticket must not try again in step.
@@ -78,12 +71,12 @@ impl Display<'_> {
         }
     }
 
-    /// An RFB session that has been logged in to.
+    /// Opens an RFB session and logs in, with retries.
     pub async fn open(&self) -> Result<Stream, ScreenError> {
-        persist(|| self.connect()).await
+        retry(|| self.connect()).await
     }
 
-    /// A session belongs to one QEMU process. So if the VM is ours before and after, it stays ours.
+    /// Opens a session, which belongs to one QEMU process. So if the VM is ours before and after, the session stays ours.
     async fn connect(&self) -> Result<Stream, ScreenError> {
         let own = self.prove().await?;
         if !own.config.has_display() {
@@ -99,7 +92,7 @@ impl Display<'_> {
 }
 
 impl ScreenReader {
-    /// A PNG of the screen as it is now.
+    /// Returns a PNG of the screen as it is now.
     pub async fn screenshot(&mut self, display: &Display<'_>) -> Result<Vec<u8>, ScreenError> {
         let earlier = match self.0.take() {
             Some(screen) => capture_png(screen).await.ok(),
@@ -107,7 +100,7 @@ impl ScreenReader {
         };
         let (screen, png) = match earlier {
             Some(shot) => shot,
-            None => persist(|| async { Ok(capture_png(Screen::open(display.connect().await?).await?).await?) }).await?,
+            None => retry(|| async { Ok(capture_png(Screen::open(display.connect().await?).await?).await?) }).await?,
         };
         self.0 = Some(screen);
         Ok(png)
@@ -115,7 +108,7 @@ impl ScreenReader {
 }
 
 async fn capture_png(mut screen: Screen<Stream>) -> io::Result<(Screen<Stream>, Vec<u8>)> {
-    let _turn = PICTURES.acquire().await;
+    let _guard = PICTURES.acquire().await;
     let picture = screen.capture().await?;
     Ok((screen, tokio::task::spawn_blocking(move || picture.png()).await??))
 }

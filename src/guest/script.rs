@@ -21,7 +21,7 @@ pub struct Script {
 }
 
 impl Script {
-    /// The command that runs it. Values must be ASCII, since Proxmox corrupts anything else. They arrive as data.
+    /// Returns the command that runs the script. Values arrive as data, and must be ASCII: Proxmox corrupts anything else.
     pub fn command(&self, shell: Shell, variables: &[(&str, &str)]) -> Vec<String> {
         match shell {
             Shell::Posix => {
@@ -40,16 +40,14 @@ impl Script {
     }
 }
 
-/// How a script ended that should have ended otherwise.
+/// Describes how a script failed, with the end of its stderr.
 pub fn complaint(exit: &Exit) -> String {
     let how = match (exit.signal, exit.code) {
         (Some(signal), _) => format!("was ended by signal {signal}"),
         (None, code) => format!("exited with code {}", code.unwrap_or(-1)),
     };
-    brief(
-        format!("sandpool's script in the guest {how}: {}", text_tail(&exit.stderr).0)
-            .trim_end_matches([':', ' ', '\n']),
-    )
+    let message = format!("sandpool's script in the guest {how}: {}", text_tail(&exit.stderr).0);
+    brief(message.trim_end_matches([':', ' ', '\n']))
 }
 
 fn no_shell(command: &[String]) -> GuestError {
@@ -81,7 +79,7 @@ impl Guest<'_> {
                 Ok(exit) => return Err(GuestError::Failed(complaint(&exit))),
                 // The agent tells a result only once, and that reply was lost.
                 Err(GuestError::Proxmox(error)) if error.is(Cause::PidUnknown) && tries < TRIES => tries += 1,
-                Err(unfit) => return Err(unfit),
+                Err(error) => return Err(error),
             }
         }
     }

@@ -2,24 +2,24 @@
 
 use std::collections::VecDeque;
 
-/// Until a VM has been timed.
+/// The time that making a VM is assumed to take, until one has been timed.
 const ASSUMED_MAKING_SECONDS: f64 = 60.0;
-/// The next jobs may come closer together than the last.
+/// The factor by which the target exceeds recent arrivals, since the next jobs may come closer together.
 const HEADROOM: usize = 2;
-/// In times that it takes to make a VM, so that a lull wastes no VM that would be slow to get again.
+/// The peak's half-life, in multiples of a VM's making time, so that a lull wastes no VM that is slow to get again.
 const HALF_LIFE: f64 = 5.0;
 
 #[derive(Debug)]
 pub struct Demand {
     making_seconds: Option<f64>,
-    /// Those during the making of one VM.
+    /// The times of the recent arrivals, going back as long as it takes to make one VM.
     arrivals: VecDeque<f64>,
     peak: f64,
     peak_at: f64,
 }
 
 impl Demand {
-    /// A new leader begins with the spare VMs that it finds.
+    /// Starts from the spare VMs that a new leader finds.
     pub fn beginning_with(spares: usize, now: f64) -> Self {
         Self { making_seconds: None, arrivals: VecDeque::new(), peak: spares as f64, peak_at: now }
     }
@@ -37,7 +37,7 @@ impl Demand {
         self.making_seconds = Some(self.making_seconds.map_or(seconds, |earlier| 0.8 * earlier + 0.2 * seconds));
     }
 
-    /// A peak beyond `most` would only delay the way down.
+    /// Records an arrival. The peak is capped at `most`, since a higher one would only delay the way down.
     pub fn job_served(&mut self, most: usize, now: f64) {
         self.arrivals.push_back(now);
         let horizon = now - self.making_seconds();

@@ -2,7 +2,7 @@
 
 use aws_lc_rs::digest::{Context, SHA256};
 
-/// What has been seen of a file so far.
+/// The running hash and size of a file that is being read.
 #[derive(Clone)]
 pub struct Digest {
     context: Context,

@@ -1,11 +1,11 @@
-//! Whose turn it is. The scheduler and the replay of history both go by this.
+//! Which job and which namespace is served next. The scheduler and the replay of history both go by these rules.
 
 use crate::api::sharing::{Share, Sharing};
 use serde::{Deserialize, Serialize};
 use std::cmp::{Ordering, Reverse};
 use std::collections::BTreeMap;
 
-/// Orders the jobs of one queue: the least is served first.
+/// Returns the sort key of a job in its queue. The lowest is served first.
 pub fn rank<Age>(priority: i32, age: Age) -> (Reverse<i32>, Age) {
     (Reverse(priority), age)
 }
@@ -51,19 +51,17 @@ impl Shares {
 #[derive(Deserialize, Clone, Copy, Debug, Default)]
 pub struct Standing {
     pub leases: i32,
-    /// Also those whose VMs are being destroyed. Without them, short jobs would hardly count.
+    /// The namespace's slots, including those whose VMs are being destroyed. Without those, short jobs would hardly count.
     pub slots: i32,
-    /// Rises with each grant of the pool. Among equals, the one that has waited longest goes first.
+    /// The namespace's latest grant, as a number that rises with each grant of the pool. Among equals,
+    /// the lowest goes first.
     pub last_grant: i64,
 }
 
-/// Which of the waiting namespaces is served next. Among equals, the first.
+/// Returns the index of the waiting namespace that is served next. Among equals, that is the first.
 pub fn next_to_serve(waiting: impl IntoIterator<Item = Option<(Entitlement, Standing)>>) -> Option<usize> {
-    let allowed = waiting.into_iter().enumerate().filter_map(|(index, namespace)| {
-        namespace
-            .filter(|(entitlement, standing)| !entitlement.is_at_max(standing.leases))
-            .map(|namespace| (index, namespace))
-    });
+    let waiting = waiting.into_iter().enumerate().filter_map(|(index, namespace)| Some((index, namespace?)));
+    let allowed = waiting.filter(|(_, (entitlement, standing))| !entitlement.is_at_max(standing.leases));
     allowed.min_by(|(_, a), (_, b)| compare(a, b)).map(|(index, _)| index)
 }
 
@@ -75,8 +73,8 @@ fn compare((a_share, a): &(Entitlement, Standing), (b_share, b): &(Entitlement, 
 }
 
 impl Standing {
-    pub fn served(self, turn: i64) -> Self {
-        Self { leases: self.leases + 1, slots: self.slots + 1, last_grant: turn }
+    pub fn served(self, grant: i64) -> Self {
+        Self { leases: self.leases + 1, slots: self.slots + 1, last_grant: grant }
     }
 }
 

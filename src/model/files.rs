@@ -7,17 +7,17 @@ pub const SAMPLE: &str = "$(SAMPLE)";
 pub const STREAMS: [&str; 2] = ["stdout", "stderr"];
 pub const SCREENSHOTS: &str = "screenshots";
 
-/// Joliet allows 64 characters. A few are spared for making a name unique.
+/// The longest file name. Joliet allows 64 characters, and a few are reserved for making a name unique.
 const LONGEST_NAME: usize = 56;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Content {
     Text(String),
-    /// By its SHA-256.
+    /// A file in the file store, named by its SHA-256.
     Stored(String),
 }
 
-/// A name that is a plain file name on every system, and a plain word in every shell. It keeps its extension.
+/// Returns a name with the same extension that is a plain file name on every system, and a plain word in every shell.
 pub fn safe_name(hostile: &str) -> String {
     let last_part = hostile.rsplit(['/', '\\']).next().unwrap_or_default();
     let is_plain = |c: char| (c.is_alphanumeric() && c.len_utf16() == 1) || "._-".contains(c);
@@ -35,7 +35,7 @@ pub fn safe_name(hostile: &str) -> String {
     }
 }
 
-/// Windows takes these for devices, whatever their extension.
+/// Returns whether Windows takes the name for a device, which it does whatever the extension.
 pub fn is_device(name: &str) -> bool {
     let stem = name.split('.').next().unwrap_or_default().to_uppercase();
     let port = stem.strip_prefix("COM").or(stem.strip_prefix("LPT"));
@@ -43,16 +43,14 @@ pub fn is_device(name: &str) -> bool {
         || port.is_some_and(|n| n.chars().count() == 1 && n.starts_with(char::is_numeric))
 }
 
-/// The sample's file name in this stage, if it is an input. It can pass for none of the stage's own files or programs.
+/// Returns the sample's file name, if the stage has it as an input. It can pass for none of the stage's files or programs.
 pub fn sample_name(sample: Option<&Sample>, stage: &Stage) -> Option<String> {
     if let Some(chosen) = &stage.inputs.iter().find(|input| input.sample)?.name {
         return Some(chosen.clone());
     }
     let inputs = stage.inputs.iter().filter_map(|input| input.name.clone());
-    let outputs = stage
-        .outputs
-        .iter()
-        .filter_map(|output| output.path.split(['/', '\\']).find(|part| *part != ".").map(Into::into));
+    let paths = stage.outputs.iter().map(|output| &output.path);
+    let outputs = paths.filter_map(|path| path.split(['/', '\\']).find(|part| *part != ".").map(Into::into));
     // Windows looks for a program in the current folder first.
     let program = stage.exec.iter().filter_map(|exec| exec.command.first());
     let programs =
@@ -63,7 +61,7 @@ pub fn sample_name(sample: Option<&Sample>, stage: &Stage) -> Option<String> {
     std::iter::once(name.clone()).chain(alternatives).find(|name| !taken.contains(&name.to_lowercase()))
 }
 
-/// `earlier` gives the files of an earlier stage, by its name.
+/// Returns an input's content, if it is known. `earlier` gives the files of an earlier stage, by the stage's name.
 pub fn content(sample: Option<&Sample>, input: &Input, earlier: impl Fn(&str) -> Vec<File>) -> Option<Content> {
     if let Some((stage, output)) = input.from.as_ref().and_then(|from| from.split_once('/')) {
         return earlier(stage).into_iter().find(|file| file.name == output).map(|file| Content::Stored(file.sha256));
@@ -72,7 +70,7 @@ pub fn content(sample: Option<&Sample>, input: &Input, earlier: impl Fn(&str) ->
     sha256.map(|sha256| Content::Stored(sha256.to_lowercase())).or(input.text.clone().map(Content::Text))
 }
 
-/// Each input's file name and content.
+/// Returns each input's file name and content.
 pub fn inputs(spec: &AnalysisJobSpec, stage: &Stage, earlier: impl Fn(&str) -> Vec<File>) -> Vec<(String, Content)> {
     let sample = spec.sample.as_ref();
     let named = |input: &Input| {
@@ -81,13 +79,10 @@ pub fn inputs(spec: &AnalysisJobSpec, stage: &Stage, earlier: impl Fn(&str) -> V
     stage.inputs.iter().filter_map(named).collect()
 }
 
-/// The stored files that these stages get, as far as they are known.
+/// Returns the hashes of the stored files that these stages get, as far as they are known.
 pub fn stored_inputs(spec: &AnalysisJobSpec, stages: &[Stage], earlier: impl Fn(&str) -> Vec<File>) -> Vec<String> {
-    let contents = stages
-        .iter()
-        .flat_map(|stage| &stage.inputs)
-        .filter_map(|input| content(spec.sample.as_ref(), input, &earlier));
-    let stored = contents.filter_map(|content| match content {
+    let inputs = stages.iter().flat_map(|stage| &stage.inputs);
+    let stored = inputs.filter_map(|input| match content(spec.sample.as_ref(), input, &earlier)? {
         Content::Stored(sha256) => Some(sha256),
         Content::Text(_) => None,
     });

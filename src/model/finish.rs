@@ -10,7 +10,7 @@ pub const STOPPED: &str = "stopped";
 /// Cancels the job: its VMs are destroyed at once.
 pub const RELEASED: &str = "released";
 
-/// The annotation's value, whatever its case and the spaces around it.
+/// Returns the stage's `finish` annotation, trimmed and in lower case.
 pub fn request(job: &AnalysisJob, stage: &str) -> Option<String> {
     job.annotation(&finish_annotation(stage)).map(|value| value.trim().to_lowercase())
 }

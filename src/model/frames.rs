@@ -18,9 +18,9 @@ pub struct Index {
     pub frames: Vec<Frame>,
 }
 
-/// Whether a frame is to be added to those that are kept. One place is left for the last.
-pub fn is_wanted(kept: &[Frame], sha256: &str, is_last: bool) -> bool {
-    kept.len() + usize::from(!is_last) < MOST_FRAMES && kept.last().is_none_or(|latest| latest.sha256 != sha256)
+/// Returns whether a frame is to be added to those that are stored. One place is reserved for the last frame.
+pub fn is_wanted(stored: &[Frame], sha256: &str, is_last: bool) -> bool {
+    stored.len() + usize::from(!is_last) < MOST_FRAMES && stored.last().is_none_or(|latest| latest.sha256 != sha256)
 }
 
 #[cfg(test)]
@@ -29,7 +29,7 @@ mod tests {
 
     #[test]
     fn only_a_changed_frame_is_kept_and_there_is_always_room_for_the_last() {
-        let kept = |count| vec![Frame { time: Timestamp::UNIX_EPOCH, sha256: "old".into(), bytes: 1 }; count];
+        let stored = |count| vec![Frame { time: Timestamp::UNIX_EPOCH, sha256: "old".into(), bytes: 1 }; count];
         for (count, sha256, is_last, wanted) in [
             (0, "old", false, true),
             (1, "old", true, false),
@@ -38,7 +38,7 @@ mod tests {
             (199, "new", true, true),
             (200, "new", true, false),
         ] {
-            assert_eq!(is_wanted(&kept(count), sha256, is_last), wanted, "{count} {sha256} {is_last}");
+            assert_eq!(is_wanted(&stored(count), sha256, is_last), wanted, "{count} {sha256} {is_last}");
         }
     }
 }

@@ -18,7 +18,7 @@ const MARKS: [&str; 10] = [
     "app.kubernetes.io/instance",
 ];
 
-/// Why the job is kept in spite of its time to live, if it is.
+/// Returns why the job must not be deleted when its time to live is over, if there is a reason.
 pub fn ttl_objection(job: &AnalysisJob) -> Option<String> {
     // No tool can tell that a job with a generated name is missing.
     let could_run_again = job.spec.analysis_id.is_none() && job.metadata.generate_name.is_none();

@@ -5,29 +5,29 @@ use crate::api::job::{AnalysisJobSpec, Stage};
 use crate::api::pool::{Node, VmPoolSpec};
 use serde_json::json;
 
-/// Text as PostgreSQL can hold it, which is without NUL.
+/// Replaces each NUL in a text, since PostgreSQL cannot store that character.
 pub fn storable(text: &str) -> String {
     text.replace('\0', "\u{fffd}")
 }
 
-/// A job's sample as it is recorded: its SHA-256 and its name.
+/// Returns a job's sample as it is recorded: its SHA-256 and its name.
 pub fn sample(spec: &AnalysisJobSpec) -> (Option<String>, Option<String>) {
     let Some(sample) = &spec.sample else { return (None, None) };
     (sample.sha256.as_deref().map(str::to_lowercase), sample.name.as_deref().map(storable))
 }
 
-/// What a later job must repeat to be shown this stage's record. Its hash is the stage's fingerprint.
+/// Returns what a later job must repeat to be shown this stage's record. The hash of it is the stage's fingerprint.
 pub fn of_stage(spec: &AnalysisJobSpec, stage: &Stage) -> String {
     let (sha256, name) = sample(spec);
     json!([sha256, name, work_of(stage)]).to_string()
 }
 
-/// A hold changes nothing of what a stage does.
+/// Returns the stage without its hold, which changes nothing of what the stage does.
 pub fn work_of(stage: &Stage) -> Stage {
     Stage { hold: None, ..stage.clone() }
 }
 
-/// A VM of another revision than its pool's is outdated.
+/// Returns the pool's revision. A VM of any other revision is outdated.
 pub fn revision(spec: &VmPoolSpec) -> String {
     let mut nodes = Vec::from_iter(spec.nodes.iter().map(|node| Node { paused: false, ..node.clone() }));
     nodes.sort_by(|a, b| a.name.cmp(&b.name));

@@ -3,7 +3,7 @@
 use super::properties::{Properties, family, is_on};
 use crate::api::containment::{Isolation, Network};
 
-/// How the option breaks the rule, if it does.
+/// Returns how the option breaks the rule, if it does.
 pub fn breach(rule: &Isolation, key: &str, value: &Properties) -> Option<String> {
     if rule.allow.iter().any(|allowed| allowed == key) {
         return None;
@@ -15,7 +15,7 @@ pub fn breach(rule: &Isolation, key: &str, value: &Properties) -> Option<String>
     Some(format!("{key} {why}"))
 }
 
-/// A card that is unplugged counts too, since one click plugs it in.
+/// Returns how a network card breaks the rule. An unplugged card counts too, since one click plugs it in.
 fn wrong_network(rule: &Isolation, card: &Properties) -> Option<String> {
     let Some(bridge) = card.get("bridge").filter(|bridge| !bridge.is_empty()) else {
         return Some("has no bridge, which means NAT through the host".into());
@@ -52,12 +52,12 @@ fn way_out(family: &str, value: &Properties) -> Option<&'static str> {
     })
 }
 
-/// Where a card is plugged in.
+/// Returns the network that a card is plugged into.
 pub fn network_of(card: &Properties) -> Option<Network> {
     Some(Network { bridge: card.get("bridge")?.into(), vlan: card.get("tag").and_then(|tag| tag.parse().ok()) })
 }
 
-/// The strictest rule that these options keep.
+/// Returns the strictest rule that these options obey.
 pub fn least_rule<'a>(options: impl Iterator<Item = &'a (String, Properties)>) -> Isolation {
     let mut rule = Isolation::default();
     for (key, value) in options {
@@ -69,7 +69,7 @@ pub fn least_rule<'a>(options: impl Iterator<Item = &'a (String, Properties)>) -
     rule
 }
 
-/// A rule's networks and exceptions as one line of YAML, ready to go into a pool's spec.
+/// Formats a rule's networks and exceptions as one line of YAML, ready to go into a pool's spec.
 pub fn in_yaml(Isolation { networks, allow, .. }: &Isolation) -> String {
     let network = |Network { bridge, vlan }: &Network| {
         // YAML would read a name such as `on` or `10` as something else.
@@ -85,7 +85,7 @@ pub fn in_yaml(Isolation { networks, allow, .. }: &Isolation) -> String {
     format!("isolation: {{{}}}", Vec::from_iter(fields).join(", "))
 }
 
-/// Why a VM with these options cannot be cut off from every network, if it cannot.
+/// Returns why a VM with these options cannot be cut off from every network, if it cannot.
 pub fn beyond_unplugging<'a>(mut keys: impl Iterator<Item = &'a String>) -> Option<String> {
     let key = keys.find(|key| ["hostpci", "usb", "args"].contains(&family(key)))?;
     Some(format!("{key} may be a network card that cannot be unplugged"))

@@ -41,7 +41,7 @@ pub fn of_pool(name: &str, spec: &VmPoolSpec) -> Vec<String> {
     beyond_slots.chain(others.into_iter().filter(|(applies, _)| *applies).map(|(_, lint)| lint.into())).collect()
 }
 
-/// `pool_named` gives the pools that are known.
+/// Returns the warnings about a job. `pool_named` gives the pools that are known.
 pub fn of_job<'a>(spec: &AnalysisJobSpec, pool_named: impl Fn(&str) -> Option<&'a VmPoolSpec>) -> Vec<String> {
     let lints = |stage: &Stage| {
         let lints = of_stage(stage, pool_named(&stage.pool));
@@ -85,12 +85,12 @@ fn of_stage(stage: &Stage, pool: Option<&VmPoolSpec>) -> impl Iterator<Item = &'
     lints.into_iter().filter(|(applies, _)| *applies).map(|(_, lint)| lint)
 }
 
-/// Whether a shell would make several paths of this one. A GUID in braces has no comma.
+/// Returns whether a shell would expand the path's braces into several paths. A GUID in braces has no comma.
 fn has_choice(path: &str) -> bool {
     path.split('{').skip(1).filter_map(|rest| rest.split_once('}')).any(|(inside, _)| inside.contains(','))
 }
 
-/// The known name of which this one looks like a misspelling.
+/// Returns the known name of which `name` looks like a misspelling.
 pub fn likely_meant<'a>(name: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let near = known.into_iter().map(|known| (strsim::damerau_levenshtein(name, known), known));
     near.filter(|(edits, _)| *edits <= name.len() / 4).min().map(|(_, known)| known)

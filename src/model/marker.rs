@@ -8,11 +8,12 @@ use uuid::Uuid;
 pub struct Marker {
     pub installation: Uuid,
     pub vmid: i32,
-    /// New for each clone call.
+    /// A random id, which is new for each clone call.
     pub token: Uuid,
-    /// Added before hand-over, so that a restored database cannot take the VM for unused.
+    /// The stamp, which names the job. It is added before the hand-over, so that a restored database cannot take the VM
+    /// for unused.
     pub job: Option<String>,
-    /// Raised before each try to send the command, for the same reason.
+    /// A count that is raised before each try to send the command, so that a restored database cannot take it for unsent.
     pub command: i32,
 }
 
@@ -25,7 +26,7 @@ impl fmt::Display for Marker {
 }
 
 impl Marker {
-    /// A person may have added notes on other lines.
+    /// Finds the marker in a VM's description, where a person may have added notes on other lines.
     pub fn find(description: &str) -> Option<Self> {
         description.lines().find_map(|line| {
             let fields = line.trim().strip_prefix("sandpool ")?;

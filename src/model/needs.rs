@@ -13,28 +13,28 @@ const MAX_BARE_STDIN: usize = 65_536;
 pub struct Need {
     pub pool: String,
     pub feature: Feature,
-    /// For `OtherGuestType`: other than this pool's.
+    /// For `OtherGuestType`, the pool of the kept VM, whose guest type must differ.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub kept_pool: Option<String>,
-    /// What to tell the job if the pool lacks it.
+    /// The message for the job if the pool lacks the feature.
     pub refusal: String,
 }
 
-/// The first two are stored as the name of the recipe's field that provides it.
+/// What a stage can need of a pool. `Shell` and `DiscStorage` are stored as the names of the recipe's fields for them.
 #[derive(Serialize, Deserialize, Clone, Copy, Debug, PartialEq)]
 #[serde(rename_all = "snake_case")]
 pub enum Feature {
     #[serde(rename = "workplace")]
     Shell,
     DiscStorage,
-    /// An analysis has one VM of a guest type at a time.
+    /// The guest type must differ from a kept VM's, since an analysis has one VM of a guest type at a time.
     OtherGuestType,
-    /// No pool has it.
+    /// No pool has this feature: the fault is in the job.
     Impossible,
 }
 
 impl Need {
-    /// `None` if that depends on a pool that is not known.
+    /// Returns whether the need is met, or `None` if that depends on a pool that is not known.
     pub fn is_met<'a>(&self, pool_named: impl Fn(&str) -> Option<&'a VmPoolSpec>) -> Option<bool> {
         match &self.kept_pool {
             _ if self.feature == Feature::Impossible => Some(false),
@@ -67,7 +67,7 @@ fn need(stage: &Stage, feature: Feature, why: &str) -> Need {
     Need { pool: pool.clone(), feature, kept_pool: None, refusal: format!("stage \"{name}\" {why}{cure}") }
 }
 
-/// Those of the stages from `first` on.
+/// Returns the needs of the stages from position `first` on.
 pub fn needs(spec: &AnalysisJobSpec, first: usize) -> Vec<Need> {
     let of_stage = |(position, stage): (usize, &Stage)| {
         let fault = fault_in_times(stage)

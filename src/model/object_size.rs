@@ -9,7 +9,7 @@ use serde::Serialize;
 const SPEC_BYTES: usize = 800 << 10;
 const STATUS_BYTES: usize = 400 << 10;
 
-/// Kubernetes escapes a few characters that `serde_json` does not.
+/// Returns a value's size as Kubernetes stores it. Kubernetes escapes a few characters that `serde_json` does not.
 fn stored_size(value: &impl Serialize) -> usize {
     let json = serde_json::to_string(value).unwrap_or_default();
     json.len() + 5 * json.matches(['<', '>', '&', '\u{2028}', '\u{2029}']).count()

@@ -1,10 +1,10 @@
-//! What a pool needs of Proxmox's token, and no more. `grants` prints this, and `doctor` checks it.
+//! What a pool needs of Proxmox's token, and no more. `sandpool grants` prints this, and `doctor` checks it.
 
 use crate::api::containment::Network;
 use crate::api::pool::{ReadyWhen, VmPoolSpec};
 use std::collections::{BTreeMap, BTreeSet};
 
-/// A role's name always stands for the same privileges, so granting one never takes anything from another pool.
+/// A Proxmox role. A name always stands for the same privileges, so granting one takes nothing from another pool.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Role {
     pub name: &'static str,
@@ -31,20 +31,20 @@ const DRIVE: Role = role("SandpoolDrive", &["VM.Config.CDROM"]);
 const SCREEN: Role = role("SandpoolScreen", &["VM.Console"]);
 const CARDS: Role = role("SandpoolCards", &["VM.Config.Network"]);
 
-/// What a pool's spec does not say.
+/// The facts that decide a pool's privileges and that its spec does not give.
 #[derive(Clone, Default)]
 pub struct Surroundings {
     /// Proxmox's major version.
     pub version: u8,
-    /// Those of its templates' disks.
+    /// The storages of the templates' disks.
     pub storages: BTreeSet<String>,
-    /// Where its templates' cards are, each with its SDN zone.
+    /// The networks of the templates' cards, each with its SDN zone.
     pub networks: Vec<(String, Network)>,
-    /// Those that its templates use, each as `KIND/NAME`.
+    /// The resource mappings that the templates use, each as `KIND/NAME`.
     pub mappings: BTreeSet<String>,
-    /// Its jobs run commands or read outputs, though it may have no shell.
+    /// Whether the pool's jobs run commands or read outputs, which they can do without a shell.
     pub commands: bool,
-    /// Its jobs take screenshots, or people open consoles.
+    /// Whether the pool's jobs take screenshots, or people open consoles.
     pub screens: bool,
 }
 
@@ -55,21 +55,21 @@ pub const LOCAL_ZONE: &str = "localnetwork";
 pub struct NeededRole {
     pub path: String,
     pub role: Role,
-    /// What needs it.
+    /// The field or feature that needs the role.
     pub purpose: &'static str,
-    /// The pool works without it, though not as well.
+    /// Whether the pool works without the role, though not as well.
     pub is_advice: bool,
 }
 
 impl NeededRole {
-    /// Those of its privileges that are not among these.
-    pub fn lacking(&self, held: &BTreeSet<String>) -> Vec<&'static str> {
-        let is_covered = self.role == AGENT_PING && AGENT.privileges.iter().all(|name| held.contains(*name));
-        self.role.privileges.iter().copied().filter(|name| !is_covered && !held.contains(*name)).collect()
+    /// Returns the role's privileges that `granted` does not cover.
+    pub fn lacking(&self, granted: &BTreeSet<String>) -> Vec<&'static str> {
+        let is_covered = self.role == AGENT_PING && AGENT.privileges.iter().all(|name| granted.contains(*name));
+        self.role.privileges.iter().copied().filter(|name| !is_covered && !granted.contains(*name)).collect()
     }
 }
 
-/// Where the pool's VMs are. With no resource pool, that is wherever any VM is.
+/// Returns the ACL path of the pool's VMs. With no resource pool, that path covers every VM.
 pub fn clones_path(spec: &VmPoolSpec) -> String {
     spec.proxmox.resource_pool.as_ref().map_or("/vms".into(), |name| format!("/pool/{name}"))
 }
@@ -116,7 +116,8 @@ pub fn needs(spec: &VmPoolSpec, around: &Surroundings) -> Vec<NeededRole> {
     needs
 }
 
-/// The commands that meet these needs for a token, whose id must be plain. It holds only what its user has too.
+/// Returns the `pveum` commands that meet these needs for a token, whose id must pass `is_plain`.
+/// They grant each role to the token's user too, since a token has only the privileges that its user has.
 pub fn commands<'a>(needs: impl IntoIterator<Item = &'a NeededRole>, token: &str) -> Vec<String> {
     let mut by_path = BTreeMap::<&str, BTreeSet<Role>>::new();
     for need in needs {
@@ -127,19 +128,19 @@ pub fn commands<'a>(needs: impl IntoIterator<Item = &'a NeededRole>, token: &str
     let user = token.split('!').next().unwrap_or_default();
     let grant = |(path, roles): (&&str, &BTreeSet<Role>)| {
         let names = Vec::from_iter(roles.iter().map(|role| role.name)).join(",");
-        // Or it would reach every object of the cluster.
-        let reach = if *path == "/" { " --propagate 0" } else { "" };
-        format!("pveum acl modify {} --roles {names} --users {user} --tokens '{token}'{reach}", word(path))
+        // A role on `/` must not propagate, since it would reach every object of the cluster.
+        let scope = if *path == "/" { " --propagate 0" } else { "" };
+        format!("pveum acl modify {} --roles {names} --users {user} --tokens '{token}'{scope}", word(path))
     };
     roles.iter().map(add).chain(by_path.iter().map(grant)).collect()
 }
 
-/// A path may have a part that comes from a template's config.
+/// Quotes a path for a shell if need be, since part of it may come from a template's config.
 fn word(text: &str) -> String {
     if is_plain(text, "/") { text.into() } else { super::text::posix_quoted(text) }
 }
 
-/// Whether a text has only letters, digits, `._-` and these.
+/// Returns whether a text is not empty and has only letters, digits, `._-` and the characters in `others`.
 pub fn is_plain(text: &str, others: &str) -> bool {
     !text.is_empty() && text.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c) || others.contains(c))
 }

@@ -18,7 +18,7 @@ impl Properties {
         self.parts().find_map(|property| property.strip_prefix(key)?.strip_prefix('='))
     }
 
-    /// The one property of an option that may be written without its key.
+    /// Returns the one property of an option that may be written without its key.
     pub fn main(&self, key: &str) -> Option<&str> {
         self.get(key).or(self.parts().find(|property| !property.contains('=')))
     }
@@ -33,7 +33,7 @@ pub fn is_on(value: Option<&str>) -> bool {
     value.is_some_and(|value| ["1", "on", "yes", "true"].contains(&&*value.to_lowercase()))
 }
 
-/// An option's key without its number: `net` for `net0`.
+/// Returns an option's key without its number: `net` for `net0`.
 pub fn family(key: &str) -> &str {
     key.trim_end_matches(|c: char| c.is_ascii_digit())
 }

@@ -1,4 +1,4 @@
-//! The rules that hold between pools: ranges are disjoint unless one takes from the other, and no template lies in a range.
+//! The rules that apply between pools: ranges are disjoint unless one takes from the other, and no template lies in a range.
 
 use crate::api::pool::{MAX_VMID, MIN_VMID, VmPoolSpec, VmidRange};
 use serde::{Deserialize, Serialize};
@@ -24,9 +24,9 @@ impl Claim {
         }
     }
 
-    /// Every way in which this claim collides with `others`, then a cure. Empty if it fits.
-    /// `held` is the range that its pool has now: a giver may stay where it is, but not grow into its taker.
-    pub fn faults(&self, held: Option<VmidRange>, others: &[Claim]) -> Vec<String> {
+    /// Returns every way in which this claim collides with `others`, followed by a cure, or nothing if it fits.
+    /// `current` is the range that its pool has now: a giver may stay where it is, but not grow into its taker.
+    pub fn faults(&self, current: Option<VmidRange>, others: &[Claim]) -> Vec<String> {
         let mut faults = Vec::new();
         let mut report = |fault: String| {
             if !faults.contains(&fault) {
@@ -37,7 +37,7 @@ impl Claim {
         for Claim { pool, range, templates, take_from } in others {
             let is_agreed = |shared: &VmidRange| {
                 self.take_from.contains(pool)
-                    || (take_from.contains(&self.pool) && held.is_some_and(|held| shared.without(held).is_empty()))
+                    || (take_from.contains(&self.pool) && current.is_some_and(|own| shared.without(own).is_empty()))
             };
             if let Some(shared) = self.range.shared_with(*range).filter(|shared| !is_agreed(shared)) {
                 givers.insert(&**pool);
@@ -66,7 +66,7 @@ impl Claim {
         faults
     }
 
-    /// The range of `size` vmids that starts closest to this claim's and collides with nothing.
+    /// Returns the range of `size` vmids that starts closest to this claim's and collides with nothing.
     pub fn nearest_free(&self, size: i32, others: &[Claim]) -> Option<VmidRange> {
         let templates = others.iter().chain([self]).flat_map(|claim| &claim.templates);
         let taken: Vec<VmidRange> =
@@ -108,17 +108,17 @@ mod tests {
     #[test]
     fn only_a_taker_may_grow_into_its_giver() {
         let taker = |max| Claim { take_from: vec!["giver".into()], ..claim("taker", 200, max, 100) };
-        let (giver, held) = (|min| claim("giver", min, 219, 100), Some(VmidRange { min: 210, max: 219 }));
-        for (claim, held, other, fits) in [
+        let (giver, current) = (|min| claim("giver", min, 219, 100), Some(VmidRange { min: 210, max: 219 }));
+        for (claim, current, other, fits) in [
             (taker(214), None, giver(210), true),
             (taker(214), None, claim("third", 210, 219, 100), false),
             (taker(214), None, claim("giver", 210, 219, 205), false),
-            (giver(210), held, taker(214), true),
-            (giver(212), held, taker(214), true),
-            (giver(209), held, taker(214), false),
+            (giver(210), current, taker(214), true),
+            (giver(212), current, taker(214), true),
+            (giver(209), current, taker(214), false),
             (giver(210), None, taker(214), false),
         ] {
-            assert_eq!(claim.faults(held, std::slice::from_ref(&other)).is_empty(), fits, "{claim:?} {other:?}");
+            assert_eq!(claim.faults(current, std::slice::from_ref(&other)).is_empty(), fits, "{claim:?} {other:?}");
         }
     }
 

@@ -5,13 +5,13 @@ use serde::{Deserialize, Serialize};
 /// What it takes to get past something.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Class {
-    /// Another try.
+    /// Another try may succeed.
     Transient,
-    /// Time, as a rule.
+    /// The cause usually passes with time.
     Waiting,
-    /// A person.
+    /// A person has to act.
     Stalled,
-    /// Nothing: the VM or the job is given up.
+    /// Nothing helps, so the VM or the job is given up.
     Definite,
 }
 
@@ -85,7 +85,7 @@ reasons! {
         Transient: CleanupFailing;
         Stalled: ForeignGuest, StuckLock, LeftoverVolume;
     }
-    /// What only an Event tells.
+    /// The reasons that appear only in Events.
     Notice {
         Transient: LeakedVm, WritesRefused, IsolationBroken, VmHeld, HoldRefused, ConsoleOpened, TtlIgnored;
         Stalled: LeakedDisk, Abandoned;

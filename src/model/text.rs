@@ -1,6 +1,6 @@
 //! Text from outside, made fit for a status or a log line.
 
-/// At most `longest` characters. It loses its middle, since an error's cause often follows a long path.
+/// Cuts a text to `longest` characters. The middle goes, since an error's cause often follows a long path.
 pub fn abridged(text: &str, longest: usize) -> String {
     let count = text.chars().count();
     if count <= longest {
@@ -10,12 +10,12 @@ pub fn abridged(text: &str, longest: usize) -> String {
     text.chars().take(start).chain(['…']).chain(text.chars().skip(count - end)).collect()
 }
 
-/// One short line.
+/// Cuts a text to one short line with no control characters.
 pub fn brief(text: &str) -> String {
     abridged(text, 500).replace(char::is_control, " ")
 }
 
-/// As one word of a shell's.
+/// Quotes a text as one word for a POSIX shell.
 pub fn posix_quoted(text: &str) -> String {
     format!("'{}'", text.replace('\'', r"'\''"))
 }

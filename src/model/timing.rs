@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 use std::time::Duration;
 
-/// The pause after so many failures in a row, the first being 0.
+/// Returns the pause after a failure, which doubles with each earlier failure in a row.
 pub fn backoff(earlier_failures: u32, longest: Duration) -> Duration {
     (Duration::from_millis(50) * 2u32.pow(earlier_failures.min(16))).min(longest)
 }
@@ -26,17 +26,17 @@ pub fn seconds(count: i32) -> Duration {
     Duration::from_secs(count.unsigned_abs().into())
 }
 
-/// The time from one reading of a clock to a later one.
+/// Returns the time from one reading of a clock to a later one.
 pub fn between(earlier: Timestamp, later: Timestamp) -> Duration {
     later.duration_since(earlier).try_into().unwrap_or_default()
 }
 
-/// How much of `limit` seconds, counted from `since`, is left.
+/// Returns how much is left of `limit` seconds, counted from `since`.
 pub fn left(since: Timestamp, limit: i32, now: Timestamp) -> Duration {
     seconds(limit).saturating_sub(between(since, now))
 }
 
-/// The two largest units, as kubectl shows an age.
+/// Formats a duration in its two largest units, as kubectl shows an age.
 pub fn span(duration: Duration) -> String {
     match duration.as_secs() {
         0..10 if duration.subsec_millis() > 0 => format!("{:.1}s", duration.as_secs_f64()),

@@ -20,7 +20,7 @@ pub struct Ticket {
 }
 
 impl WorkFolder {
-    /// `None` for a pool with no shell.
+    /// Returns a pool's work folder, or `None` if the pool has no shell.
     pub fn of(guest: &GuestSettings) -> Option<Self> {
         let shell = guest.shell?;
         let default = match shell {
@@ -35,7 +35,7 @@ impl WorkFolder {
         format!("{}{separator}{}", self.folder.trim_end_matches(separator), relative.replace('/', separator))
     }
 
-    /// For the scripts' own files. It is the lease's alone, in case the template was made from a used VM.
+    /// Returns the folder for the scripts' own files. Each lease has its own, in case the template was made from a used VM.
     pub fn state_folder(&self, lease: Uuid) -> String {
         self.path(&format!(".sandpool/{}", lease.simple()))
     }

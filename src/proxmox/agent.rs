@@ -8,7 +8,7 @@ use super::{Call, Client, Error, Result};
 use reqwest::Method;
 
 impl Client {
-    /// Returns the reply, with only the end of each long text.
+    /// Calls the agent and returns its reply, with only the end of each long text.
     async fn ask_agent(
         &self,
         name: &'static str,
@@ -31,12 +31,12 @@ impl Client {
         replies::result(&self.ask_agent("ping", Method::POST, own, &[]).await?).map(drop)
     }
 
-    /// Up to 16 pairs of IP and MAC address at which another machine could reach these cards, IPv4 first.
+    /// Returns up to 16 pairs of IP and MAC address at which another machine could reach these cards, IPv4 first.
     pub async fn addresses(&self, own: &OwnedVm, cards: &[Card]) -> Result<Vec<(String, String)>> {
         replies::addresses(&self.ask_agent("network-get-interfaces", Method::GET, own, &[]).await?, cards)
     }
 
-    /// Returns the pid.
+    /// Starts a command in the guest, and returns its pid.
     pub async fn exec(&self, own: &OwnedVm, command: &[String], stdin: &[u8]) -> Result<i64> {
         let mut parameters: Vec<_> = command.iter().map(|word| ("command", word.as_str())).collect();
         // Proxmox makes one byte of each code point.
@@ -45,8 +45,8 @@ impl Client {
         replies::pid(&self.ask_agent("exec", Method::POST, own, &parameters).await.map_err(Error::or_garbled)?)
     }
 
-    /// At most `limit` bytes of a file, and whether it may have more: from `offset`, or else from its start. Proxmox VE 8
-    /// refuses an offset, and reads 16 MiB unless the file is shorter.
+    /// Reads at most `limit` bytes of a file, from `offset` or else from its start, and returns whether it may have more.
+    /// Proxmox VE 8 refuses an offset, and reads 16 MiB unless the file is shorter.
     pub async fn read_file(
         &self,
         own: &OwnedVm,
@@ -72,7 +72,7 @@ impl Client {
         replies::file_piece(&body, limit)
     }
 
-    /// `None` while the command runs. The agent tells how it ended only once.
+    /// Returns how a command ended, or `None` while it runs. The agent reports the end only once.
     pub async fn exec_status(&self, own: &OwnedVm, pid: i64) -> Result<Option<Exit>> {
         replies::exit(&self.ask_agent("exec-status", Method::GET, own, &[("pid", &pid.to_string())]).await?)
     }

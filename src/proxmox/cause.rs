@@ -4,7 +4,7 @@ use crate::model::reasons::Class;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Cause {
-    /// No answer, or none from Proxmox.
+    /// No answer came, or the answer was not Proxmox's.
     Unreachable,
     Untrusted,
     BadToken,
@@ -17,7 +17,7 @@ pub enum Cause {
     Locked,
     /// The config is no longer the one that was read.
     ConfigChanged,
-    /// Not on this node, at least.
+    /// The VM is not on this node, though it may be on another.
     VmMissing,
     VmidTaken,
     AlreadyRunning,
@@ -29,7 +29,7 @@ pub enum Cause {
     StorageOffline,
     StorageDisabled,
     StorageFull,
-    /// It does not exist, or cannot hold ISO images.
+    /// The storage does not exist, or cannot take ISO images.
     StorageUnsuitable,
     VolumeMissing,
     /// A volume that is named after the new vmid is there already.
@@ -40,20 +40,20 @@ pub enum Cause {
     /// The agent was given the call, and did not answer it.
     AgentTimeout,
     PidUnknown,
-    /// The agent's own error. The guest chooses its text.
+    /// The agent reported an error, whose text the guest chooses.
     Guest,
-    /// The same, with a character that Proxmox cannot pass on. The agent puts a missing program's name in such quotes.
+    /// The agent's error has a character that Proxmox cannot pass on, such as the quotes around a missing program's name.
     Garbled,
     /// A network card cannot be plugged in.
     BridgeUnfit,
     Other,
 }
 
-/// A cause applies if the text has all the parts of one of its rows. The first row that fits counts.
+/// Proxmox's error texts. A row fits if the text has all of its parts, and the first row that fits gives the cause.
 const TEXTS: &[(&[&str], Cause)] = &[
     (&["Agent error", "Invalid parameter 'pid'"], Cause::PidUnknown),
     (&["Agent error", "PID", "does not exist"], Cause::PidUnknown),
-    // Before all the rest, so that a guest cannot pass for Proxmox.
+    // This row comes before Proxmox's own errors, so that a guest cannot pass for Proxmox.
     (&["Agent error"], Cause::Guest),
     (&["No QEMU guest agent configured"], Cause::AgentNotConfigured),
     (&["QEMU guest agent is not running"], Cause::AgentSilent),
@@ -132,12 +132,12 @@ impl Cause {
         }
     }
 
-    /// Other nodes may well be sound.
+    /// Returns whether a storage is at fault, in which case other nodes may well be sound.
     pub fn is_storage(self) -> bool {
         matches!(self, Self::StorageOffline | Self::StorageDisabled | Self::StorageFull)
     }
 
-    /// What a person can do about it, where Proxmox's own words do not say.
+    /// Returns what a person can do about the failure, where Proxmox's own words do not say.
     pub fn cure(self) -> Option<&'static str> {
         Some(match self {
             Self::Untrusted => {

@@ -24,10 +24,10 @@ pub struct Resource {
     pub status: String,
     #[serde(deserialize_with = "flag")]
     pub template: bool,
-    /// For a guest with a balloon driver, this is its own word.
+    /// The memory in use. A guest with a balloon driver reports this figure itself.
     #[serde(deserialize_with = "number")]
     pub mem: Option<i64>,
-    /// What the host has given a guest. Proxmox VE 8 does not say.
+    /// The memory that the host has given a guest. Proxmox VE 8 does not report it.
     #[serde(deserialize_with = "number")]
     pub memhost: Option<i64>,
     #[serde(deserialize_with = "number")]
@@ -36,7 +36,7 @@ pub struct Resource {
     pub uptime: Option<i64>,
     pub hastate: String,
     pub storage: String,
-    /// What a storage takes, separated by commas.
+    /// The kinds of content that a storage takes, separated by commas.
     pub content: String,
     #[serde(deserialize_with = "number")]
     pub disk: Option<i64>,
@@ -44,23 +44,23 @@ pub struct Resource {
     pub maxdisk: Option<i64>,
 }
 
-/// Guests and storages that the token may not audit are left out.
+/// The cluster's nodes, guests and storages, except the guests and storages that the token may not audit.
 #[derive(Clone, Debug, Default)]
 pub struct Inventory {
     pub nodes: BTreeMap<String, Resource>,
     pub guests: BTreeMap<i32, Resource>,
-    /// Each as one node sees it.
+    /// The storages, with an entry for each node that sees one.
     pub storages: Vec<Resource>,
     pub read_at: Option<Instant>,
 }
 
 impl Inventory {
-    /// Proxmox's own clone and start pay no heed to this.
+    /// Returns whether the node is in HA maintenance, which Proxmox's own clone and start ignore.
     pub fn is_in_maintenance(&self, node: &str) -> bool {
         self.nodes.get(node).is_some_and(|node| node.hastate == "maintenance")
     }
 
-    /// A node with no sample yet is `unknown`, and worth a try.
+    /// Returns whether the node is offline or not listed. A node with no sample yet is `unknown`, and worth a try.
     pub fn is_down(&self, node: &str) -> bool {
         self.nodes.get(node).is_none_or(|node| node.status == "offline")
     }
@@ -86,7 +86,7 @@ impl Client {
         Ok(inventory)
     }
 
-    /// Covers every node and guest, visible or not, but believes a node that has lost quorum.
+    /// Returns whether Proxmox calls the vmid free. That covers hidden guests too, but may come from a node without quorum.
     pub async fn seems_free(&self, vmid: i32) -> Result<bool> {
         match self.get::<IgnoredAny>("nextid", &["cluster", "nextid"], &[("vmid", &vmid.to_string())]).await {
             Ok(_) => Ok(true),
@@ -95,7 +95,7 @@ impl Client {
         }
     }
 
-    /// The only proof that a VM is gone: one node says both that the vmid is free and that it has quorum.
+    /// Returns whether one node says both that the vmid is free and that it has quorum: the only proof that a VM is gone.
     pub async fn is_free(&self, vmid: i32) -> Result<bool> {
         let switches = self.switches.load(Relaxed);
         if !self.seems_free(vmid).await? {
@@ -108,14 +108,14 @@ impl Client {
         Ok(true)
     }
 
-    /// The token's privileges on a path, those that it inherits included.
+    /// Returns the token's privileges on a path, including those that it inherits.
     pub async fn privileges(&self, path: &str) -> Result<BTreeSet<String>> {
         let by_path: BTreeMap<String, BTreeMap<String, IgnoredAny>> =
             self.get("privileges", &["access", "permissions"], &[("path", path)]).await?;
         Ok(by_path.into_values().flat_map(BTreeMap::into_keys).collect())
     }
 
-    /// The major version of the node that answers.
+    /// Returns the major version of the node that answers.
     pub async fn version(&self) -> Result<u8> {
         #[derive(Deserialize)]
         struct Version {

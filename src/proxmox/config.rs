@@ -31,7 +31,7 @@ pub fn is_mac(text: &str) -> bool {
 pub const EMPTY_DRIVE: &str = "none,media=cdrom";
 
 pub struct Card {
-    /// In lower case.
+    /// The card's MAC address, in lower case.
     pub mac: String,
     pub plugged_in: bool,
 }
@@ -50,7 +50,7 @@ impl Config {
         is_on(self.option("agent").main("enabled"))
     }
 
-    /// The CD drive that is empty, or has an image on this storage.
+    /// Returns the key of a CD drive that is empty, or has an image on this storage.
     pub fn disc_drive(&self, storage: &str) -> Option<&str> {
         let can_serve = |drive: Properties| {
             let file = drive.main("file").unwrap_or_default();
@@ -60,13 +60,13 @@ impl Config {
         self.options.iter().find(|(_, value)| can_serve(Properties::of(value))).map(|(key, _)| &**key)
     }
 
-    /// A place for another drive, on a bus that every machine type has.
+    /// Returns an unused key for another drive, on a bus that every machine type has.
     pub fn free_drive(&self) -> Option<&'static str> {
         let places = ["ide2", "ide0", "sata0", "sata1", "sata2", "sata3", "sata4", "sata5"];
         places.into_iter().find(|place| !self.options.contains_key(*place))
     }
 
-    /// Those of its disks.
+    /// Returns the storages of the VM's disks.
     pub fn storages(&self) -> Vec<String> {
         let buses = ["ide", "sata", "scsi", "virtio", "efidisk", "tpmstate"];
         let drives = self.options.iter().filter(|(key, _)| buses.contains(&family(key)));
@@ -75,7 +75,7 @@ impl Config {
         std::collections::BTreeSet::from_iter(storages).into_iter().collect()
     }
 
-    /// The cluster's mappings that it uses, each as `KIND/NAME`.
+    /// Returns the cluster's resource mappings that the VM uses, each as `KIND/NAME`.
     pub fn mappings(&self) -> Vec<String> {
         let mapping = |(key, value): (&String, &Value)| {
             let option = Properties::of(value);
@@ -90,7 +90,7 @@ impl Config {
         self.options.iter().filter_map(mapping).collect()
     }
 
-    /// Where its cards are plugged in.
+    /// Returns the networks that the VM's cards are plugged into.
     pub fn networks(&self) -> Vec<Network> {
         self.card_options().filter_map(|(_, card)| network_of(&card)).collect()
     }
@@ -99,7 +99,7 @@ impl Config {
         self.option("vga").main("type") != Some("none")
     }
 
-    /// Each network card's key and value.
+    /// Returns each network card's key and value.
     pub fn card_options(&self) -> impl Iterator<Item = (&str, Properties)> {
         self.options.iter().filter(|(key, _)| family(key) == "net").map(|(key, value)| (&**key, Properties::of(value)))
     }

@@ -5,7 +5,7 @@ use reqwest::header::{AUTHORIZATION, HeaderMap, HeaderValue};
 use reqwest::{ClientBuilder, Url};
 use rustls::pki_types::{CertificateDer, pem::PemObject};
 
-/// Deliberately not `Debug`.
+/// Proxmox's URLs, the API token and the TLS settings. The type is deliberately not `Debug`, since it has the token.
 #[derive(PartialEq)]
 pub struct Credentials {
     pub(super) urls: Vec<Url>,
@@ -16,7 +16,7 @@ pub struct Credentials {
 }
 
 impl Credentials {
-    /// An error names the key at fault and never repeats a value, since values get pasted under the wrong key.
+    /// Reads a Secret's keys. An error names the key and never repeats a value, since values get pasted under wrong keys.
     pub fn parse(lookup: impl Fn(&str) -> Option<String>) -> Result<Self, String> {
         let optional = |key| {
             let value = lookup(key)?.trim_start_matches('\u{feff}').trim().to_owned();
@@ -50,18 +50,13 @@ impl Credentials {
 
     pub(super) fn apply(&self, builder: ClientBuilder) -> Result<ClientBuilder, String> {
         let builder = builder.default_headers(HeaderMap::from_iter([(AUTHORIZATION, self.authorization.clone())]));
-        match &self.ca {
-            _ if self.insecure => Ok(builder.tls_danger_accept_invalid_certs(true)),
-            None => Ok(builder),
-            Some(pem) => match CertificateDer::pem_slice_iter(pem.as_bytes())
-                .collect::<Result<_, _>>()
-                .ok()
-                .and_then(tls::trusting)
-            {
-                Some(tls) => Ok(builder.tls_backend_preconfigured(tls)),
-                None => Err("`ca.crt` holds no PEM certificate; copy /etc/pve/pve-root-ca.pem into it".into()),
-            },
+        if self.insecure {
+            return Ok(builder.tls_danger_accept_invalid_certs(true));
         }
+        let Some(pem) = &self.ca else { return Ok(builder) };
+        let certificates = CertificateDer::pem_slice_iter(pem.as_bytes()).collect::<Result<_, _>>().ok();
+        let unusable = "`ca.crt` holds no PEM certificate; copy /etc/pve/pve-root-ca.pem into it";
+        Ok(builder.tls_backend_preconfigured(certificates.and_then(tls::trusting).ok_or(unusable)?))
     }
 }
 

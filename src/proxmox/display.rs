@@ -8,9 +8,8 @@ use serde::Deserialize;
 use std::io::ErrorKind;
 use tokio::sync::Mutex;
 
-/// A VM has one password at a time, so logins to it take turns, whichever client makes them.
+/// Locks that serialise the logins to each VM across all clients, since a VM has one VNC password at a time.
 static LOGINS: [Mutex<()>; 256] = [const { Mutex::const_new(()) }; 256];
-const SPOILT: &str = "others keep opening this VM's screen, and each spoils the ticket before; try again";
 
 #[derive(Deserialize)]
 struct Proxy {
@@ -20,11 +19,16 @@ struct Proxy {
     password: String,
 }
 
+fn ticket_replaced() -> Error {
+    let message = "others keep opening this VM's screen, and each spoils the ticket before; try again";
+    Error::refused_because(Cause::Busy, message)
+}
+
 impl Client {
-    /// A session that has been logged in to. It fails as `Busy` if another process has asked for one meanwhile.
+    /// Opens an RFB session and logs in. It fails as `Busy` if another process has asked for a session meanwhile.
     pub async fn display(&self, own: &OwnedVm) -> Result<websocket::Stream> {
         let vm = &own.vm;
-        let _turn = LOGINS[vm.vmid.unsigned_abs() as usize % LOGINS.len()].lock().await;
+        let _guard = LOGINS[vm.vmid.unsigned_abs() as usize % LOGINS.len()].lock().await;
         let wanted = [("websocket", "1"), ("generate-password", "1")];
         let proxy: Proxy = self.on_vm("vncproxy", Method::POST, vm, &["vncproxy"], &wanted).await?;
         let path = ["nodes", &vm.node, "qemu", &vm.vmid.to_string(), "vncwebsocket"];
@@ -32,13 +36,13 @@ impl Client {
         let call = Call { name: "vncwebsocket", method: Method::GET, path: &path, parameters: &[] };
         let response = match self.send_as(&call, |request| request.query(&query).headers(websocket::offer())).await {
             // The token has only just been accepted, so it is the ticket that is refused.
-            Err(error) if error.is(Cause::BadToken) => return Err(Error::contended(SPOILT)),
+            Err(error) if error.is(Cause::BadToken) => return Err(ticket_replaced()),
             response => response?,
         };
         let mut stream = websocket::client(response.upgrade().await.map_err(Error::in_transit)?).await;
         match rfb::log_in(&mut stream, Some(&proxy.password)).await {
             Ok(()) => Ok(stream),
-            Err(error) if error.kind() == ErrorKind::PermissionDenied => Err(Error::contended(SPOILT)),
+            Err(error) if error.kind() == ErrorKind::PermissionDenied => Err(ticket_replaced()),
             Err(error) => Err(Error::unknown(error)),
         }
     }

@@ -20,9 +20,9 @@ pub struct Error {
 pub enum Delivery {
     NotSent,
     Refused(u16),
-    /// It may have run, or may yet.
+    /// The call may have run, or may yet run.
     Unknown,
-    /// Its task began, and may have left something behind.
+    /// The call's task began and failed, and may have left something behind.
     TaskFailed,
 }
 
@@ -41,16 +41,9 @@ impl Error {
         Self { delivery, cause, message: format!("{cause:?}") }
     }
 
-    pub(super) fn contended(why: &str) -> Self {
-        Self { delivery: Delivery::Refused(500), cause: Cause::Busy, message: why.into() }
-    }
-
-    pub(super) fn no_quorum() -> Self {
-        Self {
-            delivery: Delivery::Refused(500),
-            cause: Cause::NoQuorum,
-            message: "the Proxmox cluster has no quorum".into(),
-        }
+    /// Makes a refusal whose cause sandpool has worked out itself, rather than read from Proxmox's text.
+    pub(super) fn refused_because(cause: Cause, message: &str) -> Self {
+        Self { delivery: Delivery::Refused(500), cause, message: message.into() }
     }
 
     pub(super) fn refused(status: u16, text: &str) -> Self {
@@ -58,12 +51,12 @@ impl Error {
         Self { delivery: Delivery::Refused(status), cause: Cause::of_reply(status, text), message }
     }
 
-    /// What a look beforehand has shown that a call would meet.
+    /// Makes the error of a call that was not sent, because a check beforehand showed that it would fail.
     pub(super) fn foreseen(cause: Cause, message: String) -> Self {
         Self { delivery: Delivery::NotSent, cause, message }
     }
 
-    /// For a call that asks the agent to start a program or to open a file.
+    /// Reads a broken pipe as the agent's refusal. Use it for calls that start a program or open a file in the guest.
     pub(super) fn or_garbled(self) -> Self {
         if self.delivery != Delivery::Unknown || !self.message.ends_with("596 Broken pipe") {
             return self;
@@ -93,7 +86,7 @@ impl Error {
         }
     }
 
-    /// Newer servers explain in the body, older ones only in the reason phrase.
+    /// Makes the error of a failed reply. Newer servers explain it in the body, older ones only in the reason phrase.
     pub(super) async fn of_reply(mut response: Response) -> Self {
         let status = response.status();
         let phrase = response.extensions().get::<hyper::ext::ReasonPhrase>();
@@ -122,7 +115,7 @@ impl Error {
         }
     }
 
-    /// This call only led up to another, which has therefore not been sent.
+    /// Marks the error as not sent. Use it when the failed call only led up to the one that the caller cares about.
     pub fn before_the_call(self) -> Self {
         Self { delivery: Delivery::NotSent, ..self }
     }
@@ -135,12 +128,12 @@ impl Error {
         self.cause.class()
     }
 
-    /// The message, followed by the cure if there is one.
+    /// Returns the message, followed by the cure if there is one.
     pub fn advice(&self) -> String {
         self.cause.cure().map_or_else(|| self.to_string(), |cure| format!("{self}; {cure}"))
     }
 
-    /// Like `advice`, but it does not present what happened in a guest as an error of Proxmox's.
+    /// Returns the same as `advice`, but does not present what happened in a guest as an error of Proxmox's.
     pub fn in_plain_words(&self) -> String {
         match (self.cause, self.message.split_once("Agent error: ")) {
             (Cause::NotRunning, _) => "the VM was powered off, from inside or in Proxmox".into(),
@@ -151,7 +144,7 @@ impl Error {
         }
     }
 
-    /// Whether a guest can bring this about. An outage can look the same.
+    /// Returns whether a guest can cause this error. An outage can look the same.
     pub fn may_be_the_guests(&self) -> bool {
         use Cause::*;
         self.delivery == Delivery::Unknown
@@ -159,17 +152,17 @@ impl Error {
                 && matches!(self.cause, AgentSilent | AgentTimeout | PidUnknown | Other))
     }
 
-    /// Proxmox itself is out of reach, which no guest can bring about.
+    /// Returns whether Proxmox itself is out of reach, which no guest can cause.
     pub fn is_outage(&self) -> bool {
         matches!(self.cause, Cause::Unreachable | Cause::NoQuorum) && !self.may_be_the_guests()
     }
 
-    /// The call certainly never got as far as its VM.
+    /// Returns whether the call certainly never got as far as its VM.
     pub fn was_not_passed_on(&self) -> bool {
         self.delivery == Delivery::NotSent || matches!(self.cause, Cause::BadToken | Cause::NodeDown)
     }
 
-    /// The name of the volume that is in the way of a clone.
+    /// Returns the name of the volume that is in the way of a clone.
     pub fn volume(&self) -> Option<&str> {
         let mut words = self.message.split(|c: char| !c.is_ascii_alphanumeric() && !"-_.".contains(c));
         words.find(|word| word.starts_with("vm-"))

@@ -5,12 +5,12 @@ use super::{Client, Result, flag};
 use reqwest::Method;
 use serde::Deserialize;
 
-/// As the node's config file has it.
+/// A bridge, as the node's config file describes it.
 #[derive(Deserialize, Default)]
 #[serde(default)]
 pub struct Bridge {
     pub iface: String,
-    /// `bridge`, `OVSBridge` or `vnet`.
+    /// The kind of bridge: `bridge`, `OVSBridge` or `vnet`.
     #[serde(rename = "type")]
     pub kind: String,
     #[serde(deserialize_with = "flag")]
@@ -28,7 +28,7 @@ struct Firewall {
 }
 
 impl Client {
-    /// Those that the token may not use are left out.
+    /// Returns the node's bridges, except those that the token may not use.
     pub async fn bridges(&self, node: &str) -> Result<Vec<Bridge>> {
         self.get("bridges", &["nodes", node, "network"], &[("type", "any_bridge")]).await
     }

@@ -91,15 +91,11 @@ fn judge(installation: Uuid, token: Option<Uuid>, vm: Vm, config: Config) -> Fou
 
 #[cfg(test)]
 impl Found {
-    /// The verdict on a VM of ours that has the `actual` token.
+    /// Returns the verdict on a VM of ours that has the `actual` token.
     pub fn marked(expected: Option<Uuid>, actual: Uuid, lock: Option<&str>) -> Self {
         let description = Marker { token: actual, ..Marker::default() }.to_string();
-        judge(
-            Uuid::nil(),
-            expected,
-            Vm::default(),
-            Config { description, lock: lock.map(Into::into), ..Config::default() },
-        )
+        let config = Config { description, lock: lock.map(Into::into), ..Config::default() };
+        judge(Uuid::nil(), expected, Vm::default(), config)
     }
 }
 

@@ -13,7 +13,7 @@ use serde_json::Value;
 pub struct Linkable {
     #[serde(rename = "hasFeature", deserialize_with = "flag")]
     pub possible: bool,
-    /// Those that can use its disks. None, while its storage is disabled.
+    /// The nodes that can use the VM's disks. The list is empty while the VM's storage is disabled.
     #[serde(default)]
     pub nodes: Vec<String>,
 }
@@ -87,7 +87,7 @@ impl Client {
         self.on_vm("stop", Method::POST, &own.vm, &["status", "stop"], &[]).await
     }
 
-    /// Its memory stays in use.
+    /// Pauses the VM, whose memory stays in use.
     pub async fn pause(&self, own: &OwnedVm) -> Result<String> {
         self.on_vm("pause", Method::POST, &own.vm, &["status", "suspend"], &[]).await
     }
@@ -96,17 +96,17 @@ impl Client {
         self.on_vm("resume", Method::POST, &own.vm, &["status", "resume"], &[]).await
     }
 
-    /// Destroys whatever holds the vmid: Proxmox takes no precondition.
+    /// Destroys whatever VM is on the vmid, since Proxmox takes no precondition.
     pub async fn destroy(&self, own: &OwnedVm) -> Result<String> {
         self.on_vm("destroy", Method::DELETE, &own.vm, &[], &[("purge", "1")]).await
     }
 
-    /// Live, unlike the inventory. A paused VM does not count.
+    /// Returns whether the VM is running and not paused. The answer is live, unlike the inventory's.
     pub async fn is_running(&self, vm: &Vm) -> Result<bool> {
         Ok(self.run_state(vm).await? == "running")
     }
 
-    /// QEMU's state, if it is one in which the host has halted the guest.
+    /// Returns QEMU's state, if it is one in which the host has halted the guest.
     pub async fn halt(&self, vm: &Vm) -> Result<Option<String>> {
         let halts = ["paused", "io-error", "prelaunch", "inmigrate", "finish-migrate", "postmigrate", "save-vm"];
         Ok(Some(self.run_state(vm).await?).filter(|state| halts.contains(&&**state)))

@@ -11,7 +11,7 @@ use std::collections::BTreeMap;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-/// The name of these calls. None of them can change anything.
+/// The name of the calls that check quorum. None of them can change anything.
 pub(super) const CALL: &str = "quorum";
 
 #[derive(Default)]
@@ -20,7 +20,7 @@ pub(super) struct Proof {
     witnesses: Mutex<BTreeMap<i32, Witness>>,
 }
 
-/// A template that the token may clone, and the resource pool into which it may.
+/// A template through which quorum can be checked: the token may clone it, into this resource pool.
 #[derive(Clone)]
 struct Witness {
     template: Vm,
@@ -28,18 +28,18 @@ struct Witness {
 }
 
 impl Client {
-    /// Names a template through which to ask, should the token not be allowed to ask outright.
+    /// Registers a template through which to check quorum, in case the token may not read the cluster's status.
     pub fn add_witness(&self, template: Vm, resource_pool: Option<String>) {
         let mut witnesses = lock(&self.quorum.witnesses);
         witnesses.insert(template.vmid, Witness { template, resource_pool });
     }
 
-    /// Also moves on to the next URL if this one's node has no quorum.
+    /// Fails if the node that answers has no quorum, and then moves on to the next URL.
     pub async fn require_quorum(&self) -> Result<()> {
         let switches = self.switches.load(Relaxed);
         if !self.has_quorum().await? {
             self.switch_url(switches);
-            return Err(Error::no_quorum());
+            return Err(Error::refused_because(Cause::NoQuorum, "the Proxmox cluster has no quorum"));
         }
         Ok(())
     }
@@ -67,9 +67,10 @@ impl Client {
         Ok(quorate)
     }
 
-    /// A QDevice can give quorum to half of the nodes, and only `Sys.Audit` on `/` shows it. But a clone checks for
-    /// quorum before anything else, so one that cannot succeed tells by its error: of a snapshot that does not exist,
-    /// onto the template's own vmid. A node that is listed as online shares the quorum of the one that lists it.
+    /// Checks quorum by a clone that cannot succeed: of a snapshot that does not exist, onto the template's own vmid.
+    /// A QDevice can give quorum to half of the nodes, and only `Sys.Audit` on `/` shows that. But a clone checks for
+    /// quorum before anything else, so its error tells.
+    /// A node that is listed as online shares the quorum of the one that lists it.
     async fn witness_has_quorum(&self, online: &[&str]) -> bool {
         let witnesses = lock(&self.quorum.witnesses).clone();
         for Witness { template, resource_pool } in witnesses.values().filter(|w| online.contains(&&*w.template.node)) {

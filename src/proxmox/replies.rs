@@ -16,7 +16,7 @@ pub struct Exit {
     pub stderr: Vec<u8>,
 }
 
-/// For the calls that answer in this form, an error inside the guest comes back as a success.
+/// Reads a reply that has a `result` field. Proxmox reports an error inside the guest as a success in such replies.
 pub fn result(reply: &[u8]) -> Result<Value> {
     let reply: Value = data(reply)?;
     match reply["result"].get("error") {
@@ -34,7 +34,7 @@ pub fn pid(reply: &[u8]) -> Result<i64> {
     data::<Started>(reply)?.pid.ok_or(Error::unknown("the guest agent gave no pid"))
 }
 
-/// `None` while the command runs.
+/// Reads how a command ended, or `None` while it runs.
 pub fn exit(reply: &[u8]) -> Result<Option<Exit>> {
     #[derive(Deserialize, Default)]
     #[serde(default, rename_all = "kebab-case")]
@@ -53,7 +53,7 @@ pub fn exit(reply: &[u8]) -> Result<Option<Exit>> {
     Ok(status.exited.then_some(Exit { code: status.exitcode, signal: status.signal, stdout, stderr }))
 }
 
-/// At most `limit` bytes, and whether the file may have more.
+/// Reads a piece of a file, of at most `limit` bytes, and whether the file may have more.
 pub fn file_piece(reply: &[u8], limit: usize) -> Result<(Vec<u8>, bool)> {
     #[derive(Deserialize)]
     struct Read {

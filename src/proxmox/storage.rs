@@ -23,9 +23,10 @@ pub struct Image {
 
 impl Image {
     pub fn fits(&self, room: Option<u64>, storage: &str) -> Result<()> {
-        let full =
-            || Error::foreseen(Cause::StorageFull, format!("storage {storage} has no room for {} bytes", self.bytes));
-        room.is_none_or(|room| room >= self.bytes).then_some(()).ok_or_else(full)
+        if room.is_none_or(|room| room >= self.bytes) {
+            return Ok(());
+        }
+        Err(Error::foreseen(Cause::StorageFull, format!("storage {storage} has no room for {} bytes", self.bytes)))
     }
 }
 
@@ -34,13 +35,13 @@ pub fn volume(storage: &str, name: &str) -> String {
 }
 
 impl Client {
-    /// Whether a storage would take an image, and how many bytes it has free if it says. Proxmox keeps the body of an
-    /// upload that it refuses, and does not say when it is the token that it refuses.
+    /// Checks that a storage would take an image, and returns its free bytes if it reports them. The check comes first
+    /// because Proxmox leaves the body of a refused upload on disk, and does not say when the token is the cause.
     pub async fn room_for_images(&self, node: &str, storage: &str) -> Result<Option<u64>> {
         let path = format!("/storage/{storage}");
-        let held = self.privileges(&path).await?;
+        let granted = self.privileges(&path).await?;
         let lacking =
-            Vec::from_iter(privileges::ISO_IMAGES.privileges.iter().copied().filter(|name| !held.contains(*name)));
+            Vec::from_iter(privileges::ISO_IMAGES.privileges.iter().copied().filter(|name| !granted.contains(*name)));
         if !lacking.is_empty() {
             let message = format!("the token lacks {} on {path}, or there is no such storage", lacking.join(", "));
             return Err(Error::foreseen(Cause::Forbidden, message));
@@ -61,7 +62,7 @@ impl Client {
         Ok(storages.into_iter().find(|row| row.node == node && row.storage == storage))
     }
 
-    /// Overwrites an image of the same name. Ask for [room](Self::room_for_images) first.
+    /// Uploads an image, overwriting any of the same name. Ask for [room](Self::room_for_images) first.
     pub async fn upload_image(&self, node: &str, storage: &str, name: &str, image: &Image) -> Result<()> {
         // Proxmox parses the parts by position and by their exact spelling.
         let boundary = uuid::Uuid::new_v4().simple();
@@ -87,7 +88,7 @@ impl Client {
         self.finish(&data::<String>(&response.bytes().await.map_err(Error::in_transit)?)?).await
     }
 
-    /// The names of the images.
+    /// Returns the names of the ISO images on a storage.
     pub async fn images(&self, node: &str, storage: &str) -> Result<Vec<String>> {
         #[derive(Deserialize)]
         struct Volume {
@@ -98,7 +99,7 @@ impl Client {
         Ok(volumes.iter().filter_map(|volume| Some(volume.volid.split_once(":iso/")?.1.into())).collect())
     }
 
-    /// Proxmox does not check whether it is in a drive. One that is not there is no error.
+    /// Deletes an image, even if it is in a drive: Proxmox does not check that. A missing image is no error.
     pub async fn delete_image(&self, node: &str, storage: &str, name: &str) -> Result<()> {
         let path = ["nodes", node, "storage", storage, "content", &volume(storage, name)];
         let call = Call { name: "delete_image", method: Method::DELETE, path: &path, parameters: &[] };

@@ -1,9 +1,9 @@
-//! Keeps the end of a guest's output without ever holding all of it.
+//! Extracts the end of a guest's output without ever having all of it in memory.
 //! Two streams of 16 MiB, escaped as JSON, can come to 192 MiB.
 
-const KEPT_BYTES: usize = 4096;
-/// Holds more than `KEPT_BYTES` characters even if each is a six-byte escape.
-const BLOCK: usize = (KEPT_BYTES + 1) * 6;
+const TAIL_BYTES: usize = 4096;
+/// The size of a block, which has more than `TAIL_BYTES` characters even if each is a six-byte escape.
+const BLOCK: usize = (TAIL_BYTES + 1) * 6;
 const DOCUMENT_LIMIT: usize = 1 << 20;
 
 /// Copies a JSON document, dropping all but the last one or two blocks of each string.
@@ -17,7 +17,7 @@ pub struct Tails {
 }
 
 impl Tails {
-    /// False once the document is too large even so.
+    /// Copies the next chunk. Returns false once the document is too large even with its strings cut.
     pub fn push(&mut self, chunk: &[u8]) -> bool {
         for &byte in chunk {
             match self.string {
@@ -51,15 +51,15 @@ fn continues_character(byte: u8) -> bool {
     byte & 0xC0 == 0x80
 }
 
-/// Proxmox sends each byte of output as one code point.
+/// Turns a guest's output back into bytes. Proxmox sends each byte as one code point.
 pub fn narrow(data: &str) -> Vec<u8> {
     data.chars().map(u8::try_from).collect::<Result<_, _>>().unwrap_or_else(|_| data.into())
 }
 
-/// The last 4 KiB of output as UTF-8, and whether there was more.
+/// Returns the last 4 KiB of output as UTF-8, and whether there was more.
 pub fn text_tail(output: &[u8]) -> (String, bool) {
     let text = String::from_utf8_lossy(output);
-    let start = text.ceil_char_boundary(text.len().saturating_sub(KEPT_BYTES));
+    let start = text.ceil_char_boundary(text.len().saturating_sub(TAIL_BYTES));
     (text[start..].to_owned(), start > 0)
 }
 
@@ -79,8 +79,8 @@ mod tests {
             for chunk in serde_json::json!([sent, 7]).to_string().as_bytes().chunks(rng.usize(1..5000)) {
                 assert!(tails.push(chunk) && tails.json.len() < 2 * BLOCK + 32);
             }
-            let (kept, after): (String, i32) = serde_json::from_slice(&tails.into_json()).unwrap();
-            let (tail, truncated) = text_tail(&narrow(&kept));
+            let (copied, after): (String, i32) = serde_json::from_slice(&tails.into_json()).unwrap();
+            let (tail, truncated) = text_tail(&narrow(&copied));
             assert!(output.ends_with(&tail) && tail.len() <= 4096 && tail.len() + 3 >= output.len().min(4096));
             assert_eq!((truncated, after), (output.len() > 4096, 7));
         }

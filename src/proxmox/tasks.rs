@@ -7,7 +7,7 @@ use serde::Deserialize;
 use std::time::{Duration, Instant};
 
 const LONGEST_TASK: Duration = Duration::from_secs(600);
-/// Each poll takes one of the node's three API workers.
+/// How often a task is polled. Each poll occupies one of the node's three API workers.
 const POLL: Poll = Poll { fraction: 16, millis: 20..=2000 };
 
 fn node_of(upid: &str) -> &str {
@@ -26,12 +26,11 @@ impl Client {
         let log = self.log(upid).await;
         // Some failures to free a disk are only logged, and the task ends in OK.
         let is_warning = |line: &String| line.starts_with("WARN") || line.contains("Could not remove");
-        let lines = [verdict].into_iter().chain(log);
-        let warnings: Vec<String> = lines.filter(is_warning).collect();
+        let warnings: Vec<String> = [verdict].into_iter().chain(log).filter(is_warning).collect();
         Ok((!warnings.is_empty()).then(|| brief(&warnings.join("; "))))
     }
 
-    /// It is empty if it cannot be read, since the task's verdict stands without it.
+    /// Returns a task's log, or nothing if it cannot be read, since the task's verdict stands without it.
     async fn log(&self, upid: &str) -> Vec<String> {
         #[derive(Deserialize)]
         struct Line {
@@ -42,7 +41,7 @@ impl Client {
         log.into_iter().map(|line| line.t).collect()
     }
 
-    /// Where QEMU fails, the verdict has only its exit code, and the log has what it printed.
+    /// Makes the error of a failed task. If QEMU failed, the verdict has only its exit code, so the log is added.
     async fn failure(&self, upid: &str, verdict: &str) -> Error {
         let mut lines = if verdict.contains("QEMU exited") { self.log(upid).await } else { Vec::new() };
         lines.retain(|line| !line.starts_with("TASK ERROR"));

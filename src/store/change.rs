@@ -7,7 +7,7 @@ use uuid::Uuid;
 pub enum Change {
     PoolSaved,
     SlotsClaimed(Uuid),
-    /// Other pools may be waiting for these vmids.
+    /// A pool has given up slots, whose vmids other pools may be waiting for.
     SlotsGivenUp,
     /// A stage has joined the queue of the pool of this name, or moved in it.
     Queued(String),
@@ -43,12 +43,12 @@ pub struct EndedLease {
     pub pool_uid: Uuid,
     pub pool: String,
     pub vmid: i32,
-    /// Set unless it was the job itself that ended the lease.
+    /// The job that had the lease. It is unset if the job itself ended the lease.
     pub job_uid: Option<Uuid>,
     pub reason: String,
 }
 
-/// What another writer has done.
+/// What another database session has done, as PostgreSQL's NOTIFY reports it.
 #[derive(Deserialize)]
 #[serde(untagged)]
 pub enum Notification {

@@ -77,7 +77,7 @@ impl Leader {
         self.one(add).await
     }
 
-    /// Records a look at the screen. Of all the gaps in the frames, only the first is kept.
+    /// Records a look at the screen. Of all the gaps in the frames, only the first is recorded.
     pub async fn note_look(&self, row: &StageRow, gap: Option<&str>) -> Result<()> {
         let note = query! {"
         UPDATE sandpool.stages SET looked_at = now(), frames_gap = coalesce(frames_gap, $2) WHERE id = $1", row.id, gap.map(storable)};

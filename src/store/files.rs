@@ -8,7 +8,7 @@ use serde::Deserialize;
 use sqlx::{query, query_scalar};
 use uuid::Uuid;
 
-/// What any replica may write about files.
+/// The writes about files that any replica may make.
 #[derive(Clone)]
 pub struct Catalogue(Reader);
 
@@ -22,14 +22,14 @@ impl Database {
 #[derive(Clone, Copy)]
 pub enum FileUse {
     BeganToSend,
-    /// All of its bytes, which shows that the sender's namespace has it by right.
+    /// All of the file's bytes were sent, which shows that the sender's namespace has it by right.
     Sent(u64),
-    /// It is in the store, with this size.
+    /// The file was found in the file store, with this size.
     Found(u64),
 }
 
 impl Catalogue {
-    /// Notes that a file is in use. False while it is being deleted.
+    /// Records that a file is in use. Returns false while the file is being deleted.
     pub async fn note(&self, namespace: &str, sha256: &str, how: FileUse) -> Result<bool> {
         let (bytes, is_sent) = match how {
             FileUse::BeganToSend => (None, false),
@@ -44,7 +44,7 @@ impl Catalogue {
         self.0.change(note).await
     }
 
-    /// Whether a file under this name could be one that only an earlier namespace of the name had.
+    /// Returns whether the file might belong only to an earlier namespace of the same name.
     pub async fn is_inherited(&self, namespace: &str, sha256: &str) -> Result<bool> {
         let inherited = query_scalar! {"
             SELECT to_json(coalesce((SELECT stored_at FROM sandpool.files WHERE namespace = $1 AND sha256 = $2), '-infinity')
@@ -52,7 +52,7 @@ impl Catalogue {
         self.0.one(inherited).await
     }
 
-    /// Whether all of a file has been stored.
+    /// Returns whether all of a file has been stored.
     pub async fn has(&self, namespace: &str, sha256: &str) -> Result<bool> {
         let has = query_scalar! {"SELECT to_json(EXISTS (SELECT FROM sandpool.files WHERE namespace = $1 AND sha256 = $2 AND bytes IS NOT NULL))",
         namespace, sha256};
@@ -93,8 +93,9 @@ impl Leader {
         self.first(query_scalar!("SELECT to_json(file_store_fault) FROM sandpool.installation")).await
     }
 
-    /// A batch of the files that have not been used for a day, as namespaces and hashes. Those that a stage names,
-    /// or that are among `named`, count as used now. The others are doomed, and returned.
+    /// Judges a batch of the files that have not been used for a day. One that a stage names, or that is among `named`,
+    /// counts as used now. Returns the others, now marked for deletion, as namespaces and hashes,
+    /// and whether there may be more.
     pub async fn mark_unused_files(&self, named: &[String]) -> Result<(Vec<(String, String)>, bool)> {
         let doom = query_scalar! {"
             WITH old AS (
@@ -119,14 +120,14 @@ impl Leader {
         .await
     }
 
-    /// Those of these jobs whose files no row keeps.
+    /// Returns those of `jobs` that have no stage row to protect their files from the garbage collector.
     pub async fn jobs_without_rows(&self, jobs: &[Uuid]) -> Result<Vec<Uuid>> {
         let without = query_scalar! {"SELECT to_json(uid) FROM unnest($1::uuid[]) uid WHERE NOT EXISTS (SELECT FROM sandpool.stages WHERE job_uid = uid)",
         jobs};
         self.all(without).await
     }
 
-    /// Records a disc before it is uploaded. The lease's earlier ones are spent.
+    /// Records a disc before it is uploaded, and retires the lease's earlier discs.
     pub async fn intend_disc(&self, disc: &Disc, pool: &Pool, vmid: i32, lease: Uuid) -> Result<()> {
         self.retire_discs(lease).await?;
         let intend = query! {"INSERT INTO sandpool.discs (id, pool_uid, node, storage, vmid, lease_id) VALUES ($1, $2, $3, $4, $5, $6)",
@@ -139,11 +140,10 @@ impl Leader {
     }
 
     pub async fn retire_discs(&self, lease: Uuid) -> Result<()> {
-        let spent = self.all(query_scalar!(
-            "UPDATE sandpool.discs SET lease_id = NULL WHERE lease_id = $1 RETURNING to_json(id)",
-            lease
-        ));
-        self.announce(spent.await?.into_iter().map(Change::DiscUnused));
+        let retire =
+            query_scalar!("UPDATE sandpool.discs SET lease_id = NULL WHERE lease_id = $1 RETURNING to_json(id)", lease);
+        let retired: Vec<Uuid> = self.all(retire).await?;
+        self.announce(retired.into_iter().map(Change::DiscUnused));
         Ok(())
     }
 
@@ -154,20 +154,19 @@ impl Leader {
         self.change_and_announce(adopt, Change::DiscUnused(disc.id)).await
     }
 
-    /// One of them, or all.
+    /// Returns the discs that no VM needs, or only the one with `id`.
     pub async fn unused_discs(&self, id: Option<Uuid>) -> Result<Vec<UnusedDisc>> {
-        let spent = query_scalar! {"
+        let unused = query_scalar! {"
             SELECT to_json(r) FROM (
                 SELECT d.*, to_json(p) AS pool, extract(epoch FROM now() - created_at) AS age_seconds
                 FROM sandpool.discs d JOIN sandpool.pools p ON p.uid = pool_uid WHERE ($1::uuid IS NULL OR id = $1)
                 AND NOT EXISTS (SELECT FROM public.vm_pool_leases l WHERE l.vmid = d.vmid AND l.lease_id = d.lease_id)) r", id};
-        self.all(spent).await
+        self.all(unused).await
     }
 
-    pub async fn forget_disc(&self, spent: &UnusedDisc) -> Result<()> {
-        let changed = Change::VmChanged { pool: spent.pool.uid, holder: None };
-        self.change_and_announce(query!("DELETE FROM sandpool.discs WHERE id = $1", spent.disc.id), changed)
-            .await
-            .map(drop)
+    pub async fn forget_disc(&self, unused: &UnusedDisc) -> Result<()> {
+        let changed = Change::VmChanged { pool: unused.pool.uid, holder: None };
+        let forget = query!("DELETE FROM sandpool.discs WHERE id = $1", unused.disc.id);
+        self.change_and_announce(forget, changed).await.map(drop)
     }
 }

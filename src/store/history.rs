@@ -1,4 +1,4 @@
-//! What happened: reading it, and forgetting it in time.
+//! The history of leases: reading it, and pruning it once it is old.
 
 use super::pools::Pool;
 use super::{DEADLINE, Database, Leader, Reader, Result, fetch, within};
@@ -31,7 +31,7 @@ pub struct Record {
     pub handed_over_at: Option<Timestamp>,
     pub ended_at: Option<Timestamp>,
     pub destroyed_at: Option<Timestamp>,
-    /// When its stage ended, if its VM was held after that.
+    /// The time at which the lease's stage ended, if the VM was held after that.
     pub held_at: Option<Timestamp>,
     pub consoles: Option<Vec<Console>>,
 }
@@ -40,17 +40,17 @@ pub struct Record {
 #[derive(Deserialize, Clone, Default)]
 pub struct LeaseUse {
     pub arrival: f64,
-    /// How long it kept its slot.
+    /// How long the lease occupied its slot.
     pub length: f64,
     pub priority: i32,
     pub namespace: String,
-    /// How long its VM took to make.
+    /// How long the lease's VM took to make.
     pub making: Option<f64>,
-    /// How long it waited for its slot.
+    /// How long the stage waited for a slot.
     pub wait: f64,
 }
 
-/// A record must match every field that is set.
+/// A search of history. A record must match every field that is set.
 #[derive(Serialize, Deserialize, Default)]
 #[serde(default)]
 pub struct Filter {
@@ -58,21 +58,21 @@ pub struct Filter {
     pub pool: Option<String>,
     pub namespace: Option<String>,
     pub analysis: Option<Uuid>,
-    /// A name, or the start of a SHA-256.
+    /// A sample's name, or the start of its SHA-256.
     pub sample: Option<String>,
-    /// The lease or its VM lasted until then or later.
+    /// Matches if the lease or its VM lasted until this time or later.
     pub since: Option<Timestamp>,
-    /// The lease had begun by then.
+    /// Matches if the lease had begun by this time.
     pub until: Option<Timestamp>,
-    /// Only leases that have not ended.
+    /// Whether only leases that have not ended match.
     pub live: bool,
 }
 
-/// Where a page ends: at the lease of this vmid that was granted then.
+/// The end of a page of history: the grant time and the vmid of its last lease.
 pub type Cursor = (Timestamp, i32);
 
 impl Reader {
-    /// The latest `limit` matches before the cursor, latest first.
+    /// Returns the latest `limit` matches before the cursor, latest first.
     pub async fn history(&self, filter: &Filter, before: Option<Cursor>, limit: i64) -> Result<Vec<Record>> {
         let time = |time: Option<Timestamp>, default: &str| time.map_or(default.into(), |time| time.to_string());
         let Filter { vmid, pool, namespace, analysis, sample, since, until, live } = filter;
@@ -109,9 +109,9 @@ impl Reader {
         self.all(history).await
     }
 
-    /// A pool's ended leases, by when they were asked for.
+    /// Returns a pool's ended leases, in the order in which they were asked for.
     pub async fn demand(&self, pool: &str, since: Timestamp) -> Result<Vec<LeaseUse>> {
-        // The planner underrates the work of making each row, and would leave a long history to one process.
+        // PostgreSQL underrates the work of making each row, and would leave a long history to one process.
         let mut reading = within(DEADLINE, self.0.begin_with("BEGIN; SET LOCAL parallel_tuple_cost = 0")).await?;
         let demand = query_scalar! {"
             SELECT json_build_array(date_part('epoch', coalesce(h.queued_at, granted_at)),
@@ -122,7 +122,7 @@ impl Reader {
             WHERE h.pool = $1 AND h.ended_at >= $2::text::timestamptz AND h.reason <> 'Abandoned'", pool, since.to_string()};
         let mut demand: Vec<LeaseUse> = fetch(&mut *reading, demand).await?;
         within(DEADLINE, reading.commit()).await?;
-        // PostgreSQL would sort a long history on disk.
+        // The rows are sorted here, because PostgreSQL would sort a long history on disk.
         demand.sort_unstable_by(|a, b| a.arrival.total_cmp(&b.arrival));
         Ok(demand)
     }
@@ -135,7 +135,7 @@ impl Reader {
 impl Leader {
     /// Forgets a batch of what ended more than `days` ago, and says whether there may be more.
     /// An analysis is forgotten whole, so that a replay is never partial, and not while one of its `jobs` exists,
-    /// since its rows keep that job's files.
+    /// since its rows protect that job's files from the garbage collector.
     pub async fn prune(&self, days: i32, jobs: &[Uuid]) -> Result<bool> {
         let prune = query_scalar! {"
             WITH horizon AS (SELECT now() - $1::integer * interval '1 day' AS at),
@@ -159,7 +159,7 @@ impl Leader {
     }
 }
 
-/// Writes as SandGNAT's own workers may, bound by the same triggers.
+/// A writer that is not the leader. It writes as SandGNAT's own workers may, bound by the same triggers.
 #[derive(Clone)]
 pub struct ExternalWriter(pub(super) Reader);
 
@@ -170,7 +170,7 @@ impl Database {
 }
 
 impl ExternalWriter {
-    /// Ends a lease that was taken through SQL, if it is still the one that was granted then.
+    /// Ends a lease that was taken through SQL, if it is still the one that was granted at `granted_at`.
     pub async fn release(&self, pool: &str, (granted_at, vmid): Cursor) -> Result<bool> {
         let release = query! {"
             UPDATE public.vm_pool_leases SET status = 'released' FROM sandpool.pools p WHERE p.uid = pool_uid AND p.name = $1

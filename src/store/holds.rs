@@ -6,7 +6,7 @@ use sqlx::query_scalar;
 use uuid::Uuid;
 
 impl Leader {
-    /// Returns why the pool cannot spare the VM, if it cannot.
+    /// Reserves one of the pool's holds for the stage. Returns why the pool cannot spare the VM, if it cannot.
     pub async fn reserve_hold(&self, row: &StageRow, pool: Uuid) -> Result<Option<String>> {
         self.first(query_scalar!("SELECT to_json(sandpool.reserve_hold($1, $2))", row.id, pool)).await
     }

@@ -21,7 +21,7 @@ const ROUTINES: &str = concat!(
 /// PostgreSQL frees the lock of a leader that has been silent for this long.
 pub const LOCK_EXPIRY: Duration = Duration::from_secs(10);
 
-/// The connection that takes and holds the lock. It never LISTENs, since that would keep it from looking idle.
+/// The connection that takes and owns the leader's lock. It never LISTENs, since it would then never look idle.
 pub struct Candidate(PgConnection);
 
 #[derive(Deserialize, Clone, Copy, PartialEq)]
@@ -46,11 +46,11 @@ impl Database {
         Leader { reader: Reader(self.open(8, Some(term.epoch))), listener: Arc::new(listener) }
     }
 
-    /// Hears of what other writers do.
+    /// Subscribes to the notifications of other writers.
     pub async fn listen(&self) -> Result<Listener> {
-        let own = Self(self.0.clone().application_name("sandpool-listener")).open(1, None);
+        let connections = Self(self.0.clone().application_name("sandpool-listener")).open(1, None);
         within(DEADLINE, async {
-            let mut listener = PgListener::connect_with(&own).await?;
+            let mut listener = PgListener::connect_with(&connections).await?;
             listener.listen("sandpool").await?;
             Ok(Listener(listener))
         })
@@ -77,7 +77,7 @@ impl Candidate {
         self.ask(query_scalar!("SELECT to_json(pg_try_advisory_lock(1935765092, 1))")).await
     }
 
-    /// Lets the others know whether this replica could do a leader's work. Call it only when that changes.
+    /// Tells the other replicas whether this one could do a leader's work. Call it only when that changes.
     pub async fn declare_fit(&mut self, fit: bool) -> Result<()> {
         let declare = query_scalar! {"SELECT to_json(CASE WHEN $1 THEN pg_try_advisory_lock_shared(1935765092, 5)
         ELSE pg_advisory_unlock_shared(1935765092, 5) END)", fit};
@@ -91,7 +91,7 @@ impl Candidate {
         self.ask(another).await
     }
 
-    /// Whether the last leader was another process, and may have lost its lock to a restart of PostgreSQL.
+    /// Returns whether the last leader was another process, which may have lost its lock to a restart of PostgreSQL.
     pub async fn follows_a_restart(&mut self, process: Uuid) -> Result<bool> {
         let follows = query_scalar! {"
             SELECT to_json(leader <> $1 AND NOT EXISTS (SELECT FROM sandpool.server_run WHERE started_at = pg_postmaster_start_time()))
@@ -117,7 +117,7 @@ impl Candidate {
         ))
     }
 
-    /// Keeps the lock alive. False if the database was replaced under us.
+    /// Keeps the lock alive. Returns false if the database has been replaced during the term.
     pub async fn renew(&mut self, term: Term) -> Result<bool> {
         let current =
             query_scalar!("SELECT json_build_object('installation', id, 'epoch', epoch) FROM sandpool.installation");

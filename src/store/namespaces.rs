@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use sqlx::{query, query_scalar};
 use uuid::Uuid;
 
-/// Any replica may write these.
+/// The bindings of names to namespaces, which any replica may write.
 #[derive(Clone)]
 pub struct Bindings(Reader);
 

@@ -26,7 +26,7 @@ pub struct Pool {
     pub paused: bool,
     pub deleting: bool,
     pub not_ready: Option<PoolFault>,
-    /// Why its VMs keep failing to come. It goes on trying.
+    /// Why the pool's VMs repeatedly fail to come up. The pool goes on trying.
     pub trouble: Option<PoolFault>,
     pub revision: String,
     pub recipe: Recipe,
@@ -37,7 +37,8 @@ impl Pool {
         VmidRange { min: self.vmid_min, max: self.vmid_max }
     }
 
-    /// The rule for the VM of `lease`. There is none for the one that was granted `unchecked`, so that it can finish.
+    /// Returns the isolation rule for the VM of `lease`. The lease that was granted `unchecked` is spared the default rule,
+    /// so that it can finish.
     pub fn isolation_of(&self, lease: Option<Uuid>, unchecked: Option<Uuid>) -> Option<Isolation> {
         self.recipe.isolation.clone().or((lease.is_none() || lease != unchecked).then(Isolation::default))
     }
@@ -59,17 +60,17 @@ pub struct Recipe {
     pub disc_storage: Option<String>,
     pub isolation: Option<Isolation>,
     pub holds: Option<Holds>,
-    /// How many to make before any job asks.
+    /// How many VMs to make before any job asks.
     #[serde(default)]
     pub warm: usize,
     pub autoscale: Option<Autoscale>,
     pub shares: Option<Shares>,
     #[serde(default)]
     pub spare_storage_percent: i32,
-    /// Also those in HA maintenance.
+    /// The nodes that take no new VMs, including those in HA maintenance.
     #[serde(default)]
     pub paused_nodes: Vec<String>,
-    /// The pools in `takeFrom`, each with the vmids of this one's range that it still has in its own.
+    /// The pools in `takeFrom`, each with the part of this pool's range that is still in its own range.
     #[serde(default)]
     pub givers: Vec<(String, Option<VmidRange>)>,
 }
@@ -82,7 +83,7 @@ pub struct Source {
     pub template_node: String,
     pub snapshot: Option<String>,
     pub memory: i64,
-    /// What must stay free on the node.
+    /// The memory that must stay free on the node.
     #[serde(default)]
     pub spare_memory: i64,
     #[serde(default)]
@@ -90,7 +91,7 @@ pub struct Source {
 }
 
 impl Source {
-    /// The free memory that its node needs to take a VM.
+    /// Returns the free memory that the node needs to take a VM.
     pub fn room(&self) -> i64 {
         self.memory.saturating_add(self.spare_memory)
     }
@@ -114,14 +115,14 @@ pub struct Counts {
     pub outdated: i32,
     pub blocked: i32,
     pub blocked_slots: Vec<Blocked>,
-    /// VMs that no job has, and that one could be given.
+    /// Spare VMs that a job could be given.
     pub spares: usize,
-    /// VMs that no job has, and that none will be given.
+    /// Spare VMs that no job will be given.
     pub useless_spares: i32,
     /// Draining slots that have no lease and no VM of ours.
     pub drained: i32,
     pub discs: i32,
-    /// The pools that still have slots in its range, if it takes from any.
+    /// The other pools that still have slots in this pool's range, if this pool takes from any.
     pub lenders: Vec<String>,
     pub namespaces: Vec<NamespaceUse>,
     pub nodes: Vec<NodeUse>,
@@ -163,7 +164,7 @@ impl Leader {
         self.change_and_announce(save, Change::PoolSaved).await.map(drop)
     }
 
-    /// Forgets a pool that has no slots left. False if it has.
+    /// Forgets a pool unless it has slots left. Returns whether it did.
     pub async fn forget_pool(&self, uid: Uuid) -> Result<bool> {
         let forget = query! {"DELETE FROM sandpool.pools WHERE uid = $1 AND NOT EXISTS (SELECT FROM public.vm_pool_leases WHERE pool_uid = $1)",
         uid};
@@ -179,7 +180,7 @@ impl Leader {
         self.all(overlapping_pools).await
     }
 
-    /// Marks the slots that have left the stored range.
+    /// Marks the slots that have left the stored range as draining.
     pub async fn drain_slots(&self, uid: Uuid) -> Result<bool> {
         let drain = query! {"
             UPDATE public.vm_pool_leases SET draining = true WHERE vmid IN (
@@ -189,14 +190,11 @@ impl Leader {
         self.change(drain).await
     }
 
-    /// Takes every vmid in range that no other pool has, or has in the range that it gives from. A row of SandGNAT's keeps its lease.
+    /// Takes every vmid in the pool's range, unless another pool has it as a slot or a giver still has it in its range.
+    /// A row that SandGNAT has leased stays leased.
     pub async fn claim_slots(&self, pool: &Pool) -> Result<bool> {
-        let withheld = Vec::from_iter(
-            pool.recipe
-                .givers
-                .iter()
-                .filter_map(|(_, range)| range.map(|range| format!("[{},{}]", range.min, range.max))),
-        );
+        let withheld = pool.recipe.givers.iter().filter_map(|(_, range)| *range);
+        let withheld = Vec::from_iter(withheld.map(|range| format!("[{},{}]", range.min, range.max)));
         let claim = query_scalar! {"
             WITH existing AS (
                 UPDATE public.vm_pool_leases SET pool_uid = $1, draining = false,
@@ -250,8 +248,8 @@ impl Leader {
         Ok(left)
     }
 
-    /// Retires the spare VMs that are outdated, draining or on a paused node, and the least ready of the others beyond `keep`.
-    pub async fn retire_spares(&self, pool: &Pool, keep: usize) -> Result<bool> {
+    /// Retires the spare VMs that are outdated, draining or on a paused node, and the least ready of the others beyond `wanted`.
+    pub async fn retire_spares(&self, pool: &Pool, wanted: usize) -> Result<bool> {
         let retire = query_scalar! {"
             WITH kept AS (
                 SELECT vmid FROM public.vm_pool_leases WHERE pool_uid = $1 AND status <> 'leased'
@@ -260,7 +258,7 @@ impl Leader {
             UPDATE public.vm_pool_leases SET vm_state = 'dirty' WHERE vmid IN (
                 SELECT vmid FROM public.vm_pool_leases WHERE pool_uid = $1 AND status <> 'leased'
                 AND vm_state IN ('cloning', 'starting', 'ready') AND vmid NOT IN (SELECT vmid FROM kept) FOR UPDATE SKIP LOCKED)
-            RETURNING to_json(vmid)", pool.uid, &pool.revision, keep as i64, &pool.recipe.paused_nodes[..]};
+            RETURNING to_json(vmid)", pool.uid, &pool.revision, wanted as i64, &pool.recipe.paused_nodes[..]};
         let retired: Vec<i32> = self.all(retire).await?;
         self.announce(retired.iter().map(|&vmid| Change::VmDiscarded { pool: pool.uid, vmid }));
         Ok(!retired.is_empty())

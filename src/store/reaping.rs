@@ -16,9 +16,9 @@ pub struct SilentLease {
     pub vmid: i32,
     pub lease_id: Uuid,
     pub since: Timestamp,
-    /// Nor for the whole of it.
+    /// Whether the lease has had no heartbeat for its whole window.
     pub overdue: bool,
-    /// None for the lease of another writer.
+    /// The stage that has the lease. A lease that was taken through SQL has none.
     pub holder: Option<Holder>,
 }
 
@@ -35,7 +35,7 @@ pub struct Holder {
 #[derive(Deserialize)]
 pub struct LeaderHealth {
     pub is_read_only: bool,
-    /// Since a leader last advanced the clock.
+    /// The seconds since a leader last advanced the clock by which leases go stale.
     pub silent_seconds: f64,
 }
 
@@ -65,7 +65,7 @@ impl Leader {
         self.all(tick).await
     }
 
-    /// Also heartbeats the leases that are the controller's to heartbeat.
+    /// Returns the pool's silent leases, and heartbeats the leases that are the controller's to heartbeat.
     pub async fn silent_leases(&self, pool: &Pool) -> Result<Vec<SilentLease>> {
         let silent = query_scalar! {"
             WITH heartbeat AS (
@@ -81,7 +81,7 @@ impl Leader {
         self.all(silent).await
     }
 
-    /// Starts a lease's window anew: for this value of its job's annotation, or because none could have been written.
+    /// Restarts a lease's stale window. `value` is the job's new heartbeat annotation, or `None` if none could be written.
     pub async fn heartbeat(&self, stage_id: i64, value: Option<&str>) -> Result<()> {
         let heartbeat = query! {"
             WITH stage AS (UPDATE sandpool.stages SET heartbeat = coalesce($2, heartbeat) WHERE id = $1 RETURNING id, vmid)

@@ -1,4 +1,4 @@
-//! Ranges that admission has promised, until the API server has stored them.
+//! Reservations of the vmid ranges that the webhook has admitted, until the API server has stored their pools.
 
 use super::{DEADLINE, Database, Leader, Result, fetch, within};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
@@ -17,7 +17,7 @@ pub struct Reservation<C> {
 /// The one admission that is under way, across all replicas. Dropping it reserves nothing.
 pub struct Admission(Transaction<'static, Postgres>);
 
-/// What the webhook of any replica may write.
+/// The writes that the webhook of any replica may make.
 #[derive(Clone)]
 pub struct Admissions(PgPool);
 
@@ -31,7 +31,7 @@ impl Admissions {
     pub async fn begin(&self) -> Result<Admission> {
         within(DEADLINE, async {
             let mut transaction = self.0.begin().await?;
-            // Long enough to outlast a replica that froze while it held the lock.
+            // The timeout is long enough to outlast a replica that froze while it had the lock.
             query!("SET LOCAL lock_timeout = '7s'").execute(&mut *transaction).await?;
             query!("SELECT FROM pg_advisory_xact_lock(1935765092, 3)").execute(&mut *transaction).await?;
             Ok(Admission(transaction))
@@ -41,7 +41,7 @@ impl Admissions {
 }
 
 impl Leader {
-    /// The pool has been seen stored at this generation, so it speaks for itself from now on.
+    /// Drops a pool's reservations up to this generation, at which the pool has been seen stored.
     pub async fn supersede_reservations(&self, pool_uid: Uuid, generation: i64) -> Result<()> {
         let delete =
             query! {"DELETE FROM sandpool.reservations WHERE pool_uid = $1 AND generation <= $2", pool_uid, generation};
@@ -64,8 +64,7 @@ impl Admission {
                     SELECT FROM unnest($4::uuid[], $5::bigint[]) stored (uid, generation) WHERE uid = pool_uid AND stored.generation >= r.generation))
             INSERT INTO sandpool.reservations (pool_uid, generation, claim) VALUES ($1, $2, $3)",
         new.pool_uid, new.generation, json!(new.claim), &uids, &generations};
-        let query = reserve;
-        within(DEADLINE, query.execute(&mut *self.0)).await?;
+        within(DEADLINE, reserve.execute(&mut *self.0)).await?;
         within(DEADLINE, self.0.commit()).await
     }
 }

@@ -13,14 +13,14 @@ use uuid::Uuid;
 
 /// How many waiting stages and empty slots of each pool are looked at in one go.
 pub const DEPTH: usize = 16;
-/// The same for a pool that shares. So many namespaces are looked at, and so many stages of each.
+/// For a pool with fair share: how many namespaces are looked at in one go, and how many stages of each.
 pub const SHARED_DEPTH: usize = DEPTH / 4;
 
 #[derive(Deserialize, Clone, Debug, Default)]
 pub struct Queues {
-    /// One for each pool that may grant.
+    /// A queue for each pool that may grant.
     pub pools: Vec<PoolQueue>,
-    /// Left empty unless some pool has use for a clone.
+    /// The VMs that take nodes' memory. The list is left empty unless some pool has use for a clone.
     pub placed: Vec<Placed>,
 }
 
@@ -30,7 +30,7 @@ pub struct PoolQueue {
     /// The first eligible stages, in order. For a pool that shares, the planner takes them from `tenants`.
     pub front: Vec<QueuedStage>,
     pub tenants: Option<Tenants>,
-    /// VMs that no job has, ready or on their way.
+    /// The number of spare VMs, ready or on their way.
     pub spares: usize,
     pub empty: usize,
 }
@@ -46,7 +46,7 @@ pub struct QueuedStage {
 #[derive(Deserialize, Clone, Debug, Default)]
 pub struct Tenants {
     pub next: Vec<Tenant>,
-    /// Whether or not they wait.
+    /// The namespaces that are at their `max`, whether or not they have a stage waiting.
     pub at_max: Vec<String>,
 }
 
@@ -63,13 +63,13 @@ pub struct Placed {
     pub vmid: i32,
     pub node: String,
     pub memory: i64,
-    /// A job has or had it, so it will go by itself.
+    /// Whether a job has or had the VM, so that it will be destroyed in due course.
     pub used: bool,
-    /// Seconds since it started.
+    /// The seconds since the VM started.
     pub age: f64,
 }
 
-/// A stage with no clone gets a spare VM. A clone with no stage becomes one.
+/// One decision of the scheduler. A stage with no clone gets a spare VM, and a clone with no stage becomes a spare.
 #[derive(Serialize)]
 pub struct Decision<'a> {
     pub pool: Uuid,

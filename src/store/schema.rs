@@ -6,7 +6,7 @@ use sqlx::{query, query_scalar};
 use std::time::Duration;
 
 /// Lists the ways in which tables that exist already differ from SandGNAT's.
-fn misfits() -> JsonQuery<'static> {
+fn mismatches() -> JsonQuery<'static> {
     query_scalar! {"
         WITH needed (tab, col, type, is_key) AS (VALUES
             ('analysis_jobs', 'id', 'uuid', true), ('analysis_jobs', 'sample_hash_sha256', 'text', false),
@@ -61,7 +61,7 @@ impl Database {
         let mut connection = self.connect().await?;
         let mut transaction = within(DEADLINE, connection.begin()).await?;
         within(DEADLINE, query!("SELECT FROM pg_advisory_xact_lock(1935765092, 4)").execute(&mut *transaction)).await?;
-        refuse_misfits(&mut transaction).await?;
+        refuse_mismatches(&mut transaction).await?;
 
         let mut migrator = sqlx::migrate!();
         migrator.create_schema("sandpool");
@@ -73,18 +73,18 @@ impl Database {
     }
 }
 
-async fn refuse_misfits(connection: &mut PgConnection) -> Result<()> {
+async fn refuse_mismatches(connection: &mut PgConnection) -> Result<()> {
     let version = query_scalar!("SELECT to_json(current_setting('server_version_num')::integer / 10000)");
     if let [version @ ..14] = fetch::<i32>(&mut *connection, version).await?[..] {
         return Err(Error::Unusable(format!("it is PostgreSQL {version}, and sandpool needs 14 or later")));
     }
-    let misfits: Vec<String> = fetch(connection, misfits()).await?;
-    if misfits.is_empty() {
+    let mismatches: Vec<String> = fetch(connection, mismatches()).await?;
+    if mismatches.is_empty() {
         return Ok(());
     }
     Err(Error::Unusable(format!(
         "it has a table of another shape than SandGNAT's ({}); use an empty database, or apply all of SandGNAT's migrations first",
-        misfits.join("; ")
+        mismatches.join("; ")
     )))
 }
 

@@ -1,4 +1,4 @@
-//! Whose screen a job's name stands for, and who has looked at it.
+//! Finds the VM whose screen a job's name stands for, and records who has opened a console on it.
 
 use super::history::ExternalWriter;
 use super::phases::Lease;
@@ -17,7 +17,7 @@ pub struct HandedOverVm {
 }
 
 impl Reader {
-    /// That of the stage, or else the job's latest.
+    /// Returns the VM of the named stage, or the job's latest VM if no stage is named.
     pub async fn handed_over_vm(
         &self,
         namespace: &str,
@@ -42,7 +42,7 @@ impl Reader {
 }
 
 impl ExternalWriter {
-    /// Also tells the leader.
+    /// Records that a user has opened a console on the VM, and notifies the leader.
     pub async fn note_console(&self, vm: &HandedOverVm, user: &str) -> Result<()> {
         let note = query! {"
             WITH console AS (INSERT INTO sandpool.consoles (lease_id, opened_by) VALUES ($1, left($2, 253)))

@@ -16,11 +16,11 @@ pub enum SlotState {
     Free,
 }
 
-/// Slots in a row that are in one state.
+/// Consecutive slots that are in the same state.
 #[derive(Serialize, Deserialize, Debug, PartialEq)]
 pub struct SlotRun {
     pub state: SlotState,
-    /// The first one's vmid, if it is known.
+    /// The vmid of the first slot, if it is known.
     pub first: Option<i32>,
     pub count: i32,
 }

@@ -30,7 +30,7 @@ pub struct Ready {
     pub at: Timestamp,
     pub digest: String,
     pub agent: bool,
-    /// IP and MAC address.
+    /// Pairs of an IP address and a MAC address.
     pub addresses: Vec<(String, String)>,
 }
 
@@ -55,7 +55,7 @@ pub struct Slot {
     pub resting_since: Option<Timestamp>,
     pub problem: Option<Obstacle>,
     pub problem_message: Option<String>,
-    /// The holder, if the lease is the controller's.
+    /// The job that has the lease, unless the lease was taken through SQL.
     pub job_uid: Option<Uuid>,
     pub handed_over: bool,
     pub pool: Pool,
@@ -79,17 +79,17 @@ impl Slot {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Discard {
     pub message: String,
-    /// Counts against the job's `backoffLimit`.
+    /// Whether the loss counts against the job's `backoffLimit`.
     pub costs_a_try: bool,
-    /// Takes the slot out of service, for this reason.
+    /// The reason for which the slot is taken out of service, if it is.
     pub blocks: Option<Obstacle>,
     /// The token and node of a VM of ours that was found here and is to be destroyed.
     pub adopts: Option<(Uuid, String)>,
-    /// Does not apply if the VM has been handed over meanwhile.
+    /// Whether the discard is skipped if the VM has been handed over meanwhile.
     pub unused_only: bool,
-    /// Proxmox has certainly not begun the clone, so there is nothing to clean up.
+    /// Whether Proxmox has certainly not begun the clone, so that there is nothing to clean up.
     pub never_made: bool,
-    /// It breaks its pool's isolation.
+    /// Whether the VM breaks its pool's isolation.
     pub breach: bool,
 }
 
@@ -109,9 +109,9 @@ impl Discard {
 
 #[derive(Deserialize, Default)]
 pub struct MarkedReady {
-    /// False if a job took the slot meanwhile that needs more than was checked.
+    /// Whether the VM counts as ready. It does not if a job took the slot meanwhile that needs more than was checked.
     pub settled: bool,
-    /// Since the clone call.
+    /// The seconds since the clone call.
     pub seconds: f64,
     holder: Option<Uuid>,
 }
@@ -131,7 +131,7 @@ impl Leader {
         self.first(query_scalar!("SELECT sandpool.slot($1)", vmid)).await
     }
 
-    /// The slots on which the driver has work to do.
+    /// Returns the vmids of the slots on which the VM driver has work to do.
     pub async fn unsettled_slots(&self) -> Result<Vec<i32>> {
         self.all(query_scalar!(
             "SELECT to_json(vmid) FROM public.vm_pool_leases WHERE vm_state <> 'absent' AND vm_state <> 'ready'"
@@ -152,7 +152,7 @@ impl Leader {
         self.all(missing).await
     }
 
-    /// Makes a slot for a leaked VM outside every pool. It lasts until the VM is gone.
+    /// Makes a slot for a leaked VM outside every pool. The slot lasts until the VM is gone.
     pub async fn adopt_stray(&self, pool_uid: Uuid, vmid: i32, node: &str, token: Uuid) -> Result<bool> {
         let adopt = query! {"
             INSERT INTO public.vm_pool_leases (vmid, node, status, guest_type, pool_uid, draining, vm_state, vm_token)
@@ -161,7 +161,7 @@ impl Leader {
         self.change_and_announce(adopt, Change::VmDiscarded { pool: pool_uid, vmid }).await
     }
 
-    /// Says why a slot is not coming clean.
+    /// Records why a slot cannot be cleaned up.
     pub async fn note_obstacle(&self, slot: &Slot, obstacle: Obstacle, message: &str) -> Result<()> {
         let note = query! {"
             UPDATE public.vm_pool_leases SET problem = $3, problem_message = $4
@@ -178,7 +178,7 @@ impl Leader {
         self.change(intend).await
     }
 
-    /// The clone left nothing, and the slot stays blocked.
+    /// Records that a trial clone left no VM. The slot stays blocked.
     pub async fn end_trial(&self, slot: &Slot) -> Result<()> {
         let end = query! {"
             UPDATE public.vm_pool_leases SET vm_token = NULL, vm_clone_open = false, vm_memory = NULL, vm_revision = NULL, lease_id = NULL
@@ -186,14 +186,14 @@ impl Leader {
         self.change(end).await.map(drop)
     }
 
-    /// The clone runs as this task or, with `None`, Proxmox no longer knows how it went.
+    /// Records the clone's Proxmox task. `None` means that Proxmox no longer knows how the clone went.
     pub async fn track_clone(&self, slot: &Slot, task: Option<&str>) -> Result<()> {
         let track = query! {"UPDATE public.vm_pool_leases SET vm_task = $3 WHERE vmid = $1 AND vm_token = $2",
         slot.vmid, slot.vm_token, task};
         self.change(track).await.map(drop)
     }
 
-    /// The clone call has had all the effect it will have. If it made a VM that is still wanted, that is to be started.
+    /// Records that the clone call can have no further effect. If it made a VM that is still wanted, that is started next.
     pub async fn close_clone(&self, slot: &Slot, made: bool) -> Result<()> {
         let close = query! {"
             UPDATE public.vm_pool_leases SET vm_clone_open = false, vm_task = NULL, vm_cloned_at = now() - $4 * interval '1 second',
@@ -202,7 +202,7 @@ impl Leader {
         self.change(close).await.map(drop)
     }
 
-    /// Also closes the clone, if that is still to do.
+    /// Records that the VM has been started, and closes its clone if that is still open.
     pub async fn mark_started(&self, slot: &Slot, node: &str) -> Result<()> {
         let mark = query! {"
             UPDATE public.vm_pool_leases SET vm_state = 'starting', vm_started_at = now(), node = $3,
@@ -212,7 +212,7 @@ impl Leader {
         self.change(mark).await.map(drop)
     }
 
-    /// Also closes the clone and marks the VM as started, if that is still to do.
+    /// Records that the VM is ready. It also closes the clone and marks the VM as started, if that is still to do.
     pub async fn mark_ready(&self, slot: &Slot, node: &str, ready: &Ready) -> Result<MarkedReady> {
         let mark = query_scalar! {"
             UPDATE public.vm_pool_leases SET vm_state = CASE WHEN needs_agent AND NOT $5 THEN 'starting' ELSE 'ready' END,
@@ -244,7 +244,7 @@ impl Leader {
 
     /// Gives up on the VM with this token, and returns whether the slot still had it. A stage that was handed it loses
     /// its lease; one that was not goes back to its place in the queue, or fails if that was its last try.
-    /// Time spent on making the VM is no time in the queue, and a try that is paid for starts the queue's clock anew,
+    /// Time spent on making the VM is no time in the queue, and a failure that costs a try starts the queue's clock anew,
     /// once the pool has had its `rest`.
     pub async fn discard(&self, vmid: i32, token: Option<Uuid>, why: &Discard, rest: Duration) -> Result<bool> {
         let Discard { message, costs_a_try, blocks, adopts, unused_only, never_made, breach } = why;
@@ -285,7 +285,7 @@ impl Leader {
         Ok(true)
     }
 
-    /// Proxmox has confirmed that nothing is on the vmid. Its VM has been stopped for at least `rested`.
+    /// Empties a slot once Proxmox has confirmed that its vmid is free. Its VM has been stopped for at least `rested`.
     pub async fn vacate(&self, slot: &Slot, warning: Option<&str>, rested: Duration) -> Result<()> {
         let vacate = query_scalar! {"
             WITH was AS (

@@ -153,14 +153,14 @@ impl Leader {
         Ok(rows)
     }
 
-    /// The jobs that wait for a pool or for its VMs, first in line first.
+    /// Returns the jobs that wait for a pool or for its VMs, in the order of the queue.
     pub async fn waiting_jobs(&self, pool: &str) -> Result<Vec<Uuid>> {
         let waiting = query_scalar! {"SELECT to_json(job_uid) FROM sandpool.stages WHERE closed_at IS NULL AND pool = $1 AND state IN ('waiting', 'granted')
         ORDER BY priority DESC, created_at, arrival", pool};
         self.all(waiting).await
     }
 
-    /// Every job that is not closed or has a VM held, and whether all it does is wait.
+    /// Returns every job that is not closed or has a held VM, and whether it is only waiting.
     pub async fn open_jobs(&self) -> Result<Vec<(Uuid, bool)>> {
         let open = query_scalar! {"
             SELECT json_build_array(job_uid, bool_or(state = 'waiting') AND NOT bool_or(kept OR held_until IS NOT NULL)) FROM (

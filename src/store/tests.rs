@@ -27,7 +27,7 @@ struct Rig {
 }
 
 impl Rig {
-    /// With a pool `p` of the slots 100 and 101.
+    /// Starts a database that has a pool `p` with the slots 100 and 101.
     async fn start() -> Self {
         let server = stack::Database::start().await;
         let database = Database::parse(&server.url).unwrap();
@@ -159,7 +159,7 @@ async fn the_queue_is_in_order_and_leaves_out_those_that_cannot_be_served() {
         (rig.enqueue(1, 1, 0).await, rig.enqueue(2, 2, 5).await, rig.enqueue(3, 2, 1).await);
     let front = async || {
         let queue = rig.store.queues().await.unwrap().pools.remove(0);
-        (Vec::from_iter(queue.front.iter().map(|head| head.id)), queue.spares, queue.empty)
+        (Vec::from_iter(queue.front.iter().map(|stage| stage.id)), queue.spares, queue.empty)
     };
     let spare = rig.grant(None, true).await;
     assert_eq!(front().await, (vec![high.id, same_analysis.id, low.id], 1, 1));

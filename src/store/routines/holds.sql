@@ -1,4 +1,4 @@
--- Gives a stage one of its pool's holds, unless it has one. Returns why not; null if it has it.
+-- Gives a stage one of its pool's holds, unless it has one. Returns null on success, and otherwise the reason.
 CREATE OR REPLACE FUNCTION sandpool.reserve_hold(wanted bigint, target uuid) RETURNS text LANGUAGE plpgsql AS $$
 DECLARE
     pool sandpool.pools;

@@ -1,6 +1,7 @@
 -- A job's rows, and the transitions of it that take several steps.
 
--- What to tell a stage of which a need is not met; null if all are. A pool that does not exist yet may come to meet them.
+-- Returns the refusal for a need of the stage that is not met; null if all are. A pool that does not exist yet causes
+-- no refusal, since it may come to meet them.
 CREATE OR REPLACE FUNCTION sandpool.refusal(stage sandpool.stages) RETURNS text LANGUAGE plpgsql STABLE AS $$
 BEGIN
     IF stage.needs IS NULL THEN
@@ -13,7 +14,7 @@ BEGIN
                        ELSE recipe ->> (need ->> 'feature') IS NULL END LIMIT 1);
 END $$;
 
--- The pool of a later stage that would leave the job waiting, and why. No VM is spent on a job that cannot finish.
+-- Returns the pool of a later stage that would leave the job waiting, and why. No VM is spent on a job that cannot finish.
 CREATE OR REPLACE FUNCTION sandpool.closed_pool(stage sandpool.stages) RETURNS json LANGUAGE plpgsql STABLE AS $$
 BEGIN
     IF stage.later_pools IS NULL THEN
@@ -24,13 +25,13 @@ BEGIN
             WHERE uid IS NULL OR stage.namespace <> ALL (namespaces) LIMIT 1);
 END $$;
 
--- A file that the stage waits for.
+-- Returns the SHA-256 of an input that the stage waits for; null if all are stored.
 CREATE OR REPLACE FUNCTION sandpool.missing_input(stage sandpool.stages) RETURNS text LANGUAGE sql STABLE AS $$
     SELECT (SELECT wanted FROM unnest(stage.wanted_files) wanted WHERE NOT EXISTS (
     SELECT FROM sandpool.files WHERE namespace = stage.namespace AND sha256 = wanted AND bytes IS NOT NULL
     AND stored_at >= sandpool.namespace_since(stage.namespace)) LIMIT 1) $$;
 
--- Why this stage cannot be served although its pool can serve others; null if it can.
+-- Returns why this stage cannot be served although its pool can serve others; null if it can.
 CREATE OR REPLACE FUNCTION sandpool.deferral(stage sandpool.stages, pool sandpool.pools) RETURNS text LANGUAGE plpgsql STABLE AS $$
 BEGIN
     IF stage.namespace <> ALL (pool.namespaces) THEN
@@ -52,7 +53,7 @@ BEGIN
     RETURN NULL;
 END $$;
 
--- Each stage that a job has reached, in the form that store/phases.rs reads. The function is volatile, so that a statement
+-- Returns each stage that a job has reached, as store/phases.rs reads it. The function is volatile, so that a statement
 -- that has changed the job can return what the job has become.
 CREATE OR REPLACE FUNCTION sandpool.job(wanted uuid) RETURNS json LANGUAGE plpgsql AS $$
 BEGIN
@@ -63,7 +64,7 @@ BEGIN
             (SELECT to_json(lease) FROM (SELECT l.*, p AS pool) lease WHERE l.vmid IS NOT NULL) AS lease,
             CASE WHEN l.vmid IS NULL THEN coalesce((SELECT json_build_object('reason', reason, 'message', message)
                 FROM sandpool.lease_history WHERE lease_id = s.lease_id AND s.closed_at IS NULL), '{}') END AS lease_end,
-            -- These are for the phases before the hand-over.
+            -- These columns are for the phases before the hand-over.
             CASE WHEN s.state IN ('waiting', 'granted') THEN to_json(p) END AS target,
             CASE WHEN s.state IN ('waiting', 'granted') THEN sandpool.refusal(s) END AS refusal,
             CASE WHEN s.state = 'waiting' THEN sandpool.deferral(s, p) END AS due_deferral,
@@ -75,7 +76,8 @@ BEGIN
                  AND handed_over_at IS NOT NULL AND NOT replayed) END AS earlier_run,
             CASE WHEN s.has_inputs AND s.state = 'granted' THEN
                 (SELECT to_json(d) FROM sandpool.discs d WHERE lease_id = s.lease_id AND uploaded AND node = l.node) END AS disc,
-            -- These are for the phases after it. consoles_of is planned anew at each call, so it is called only if it has work.
+            -- These columns are for the phases after the hand-over.
+            -- consoles_of is planned anew at each call, so it is called only if the lease has a console.
             CASE WHEN s.handed_over_at IS NOT NULL THEN json_build_object('at', s.handed_over_at, 'vmid', s.vmid,
                 'node', coalesce(l.node, s.node), 'addresses', s.addresses, 'provisioning', s.provisioning, 'stale_seconds', s.stale_seconds,
                 'consoles', (SELECT sandpool.consoles_of(s.lease_id) FROM sandpool.consoles WHERE lease_id = s.lease_id LIMIT 1)) END AS hand_over,

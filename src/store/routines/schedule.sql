@@ -5,7 +5,7 @@
 CREATE OR REPLACE FUNCTION sandpool.is_paused(recipe jsonb, node text) RETURNS boolean LANGUAGE sql IMMUTABLE
 RETURN coalesce(recipe -> 'paused_nodes' ? node, false);
 
--- A slot, with all that the VM driver needs.
+-- Returns a slot, with all that the VM driver needs.
 CREATE OR REPLACE FUNCTION sandpool.slot(wanted integer) RETURNS json LANGUAGE plpgsql AS $$
 BEGIN
     RETURN (SELECT to_json(r) FROM (
@@ -14,7 +14,7 @@ BEGIN
         WHERE l.vmid = wanted) r);
 END $$;
 
--- For a pool that shares: the namespaces that are at their max, and the `depth` that are next in turn, each with the front of
+-- For a pool with fair share, returns the namespaces at their max, and the `depth` that are served next, each with the front of
 -- its queue. The first `depth` grants all come from those. The order is that of model/fair_share.rs.
 CREATE OR REPLACE FUNCTION sandpool.tenants(target sandpool.pools, depth integer) RETURNS json LANGUAGE plpgsql STABLE
 SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = on SET plan_cache_mode = force_generic_plan AS $$
@@ -23,7 +23,7 @@ DECLARE
     usual jsonb := target.recipe #> '{shares,default}';
 BEGIN
     RETURN (
-        -- One step through the index for each namespace, however many of its jobs wait.
+        -- The recursion takes one step through the index for each namespace, however many of its jobs wait.
         WITH RECURSIVE waiting (name) AS (
             (SELECT namespace FROM sandpool.stages WHERE pool = target.name AND state = 'waiting' AND deferral IS NULL ORDER BY namespace LIMIT 1)
             UNION ALL
@@ -50,7 +50,7 @@ BEGIN
                 ORDER BY priority DESC, created_at, arrival LIMIT depth)) FROM next)));
 END $$;
 
--- The front of each queue, and what there is to serve it with. Its cost grows with neither a queue nor a range.
+-- Returns the front of each queue, and what there is to serve it with. The cost grows with neither a queue nor a range.
 CREATE OR REPLACE FUNCTION sandpool.queues(depth integer) RETURNS json LANGUAGE plpgsql STABLE
 SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off SET plan_cache_mode = force_generic_plan AS $$
 BEGIN
@@ -139,7 +139,7 @@ BEGIN
     END IF;
     PERFORM FROM public.analysis_jobs WHERE id = head.analysis_id FOR KEY SHARE;
     IF NOT FOUND THEN
-        -- Someone deleted it. Without it the foreign key would fail this grant, and all behind it, for ever.
+        -- Someone deleted the analysis. Without its row the foreign key would fail this grant, and all behind it, for ever.
         INSERT INTO public.analysis_jobs (id, sample_hash_sha256, sample_name, status)
         VALUES (head.analysis_id, coalesce(head.sample_sha256, ''), head.sample_name, 'queued');
         UPDATE sandpool.analyses SET own_row = true WHERE id = head.analysis_id;
@@ -163,7 +163,7 @@ BEGIN
     slot.analysis_id := head.analysis_id;
     slot.guest_type := target.guest_type;
     slot.vm_namespace := head.namespace;
-    -- Not now(): the slot may have become free after this transaction began, and history must show no overlap.
+    -- now() would be too early: the slot may have become free after this transaction began, and history must show no overlap.
     slot.acquired_at := clock_timestamp();
     slot.heartbeat_at := slot.acquired_at;
     slot.released_at := NULL;
