@@ -1,4 +1,4 @@
-//! The file store: a folder or an S3 bucket. A file is at `NAMESPACE/SHA256`, and is there whole or not at all.
+//! The file store's content: a folder or an S3 bucket. A file is at `NAMESPACE/SHA256`, whole or not at all.
 
 use crate::model::digest::Digest;
 use bytes::Bytes;
@@ -20,13 +20,13 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::timeout;
 use tokio_util::io::ReaderStream;
 
-/// For each call, and for each piece of a stream.
+/// The deadline for each call, and for each piece of a stream.
 const DEADLINE: Duration = Duration::from_secs(60);
-/// The least that S3 allows. An upload holds three parts in memory.
+/// The size of an upload's parts, which is the least that S3 allows. An upload has three parts in memory.
 const PART_BYTES: usize = 5 << 20;
 const READ_BYTES: usize = 256 << 10;
 
-/// Without `s3:ListBucket`, Amazon S3 answers 403 for a key that is not there.
+/// The advice after a 403. Without `s3:ListBucket`, Amazon S3 answers 403 for a key that is not there.
 const IF_FORBIDDEN: &str = "check its key and secret, which need s3:GetObject, s3:PutObject, s3:DeleteObject, \
     s3:AbortMultipartUpload and s3:ListBucket";
 
@@ -72,7 +72,8 @@ fn path(namespace: &str, sha256: &str) -> Path {
 }
 
 impl Bucket {
-    /// S3 is configured through the usual `AWS_` variables. An error never repeats the URL, which may hold a password.
+    /// Opens the folder or bucket at `url`. S3 is configured through the usual `AWS_` variables.
+    /// An error never repeats the URL, which may contain a password.
     pub fn open(url: &str) -> Result<Self, String> {
         let invalid =
             |why: &str| format!("--files-url {why}; write it as file:///var/lib/sandpool or s3://bucket/prefix");
@@ -92,9 +93,9 @@ impl Bucket {
                 let bucket = AmazonS3Builder::from_env()
                     .with_bucket_name(url.host_str().ok_or_else(|| invalid("names no bucket"))?)
                     .with_retry(RetryConfig { max_retries: 3, retry_timeout: DEADLINE / 3, ..RetryConfig::default() })
-                    // Some stores lack the bulk delete.
+                    // Some S3 servers lack the bulk delete.
                     .with_config(AmazonS3ConfigKey::DisableBulkDelete, "true")
-                    // It counts a whole download.
+                    // The client's timeout covers a whole download, so it must be long.
                     .with_config(AmazonS3ConfigKey::Client(ClientConfigKey::Timeout), "1day");
                 let bucket =
                     bucket.build().map_err(|error| format!("cannot use the bucket of --files-url: {error}"))?;
@@ -106,19 +107,17 @@ impl Bucket {
     }
 
     /// Stores the chunks if they have that hash and are at most `limit` bytes. It must not be cancelled.
-    pub async fn put(&self, namespace: &str, sha256: &str, mut chunks: Chunks, limit: u64) -> Result<u64, Error> {
+    pub async fn put(&self, namespace: &str, sha256: &str, chunks: Chunks, limit: u64) -> Result<u64, Error> {
         let writer = BufWriter::with_capacity(self.store.clone(), path(namespace, sha256), PART_BYTES);
         let (mut writer, mut digest) = (writer.with_max_concurrency(2), Digest::default());
         let copy = async {
-            while let Some(chunk) =
-                timeout(DEADLINE, chunks.next()).await.map_err(|late| Error::BrokenOff(late.into()))?
-            {
-                let chunk = chunk.map_err(Error::BrokenOff)?;
+            let mut chunks = with_deadlines(chunks);
+            while let Some(chunk) = chunks.try_next().await.map_err(Error::BrokenOff)? {
                 digest.update(&chunk);
                 if digest.bytes > limit {
                     return Err(Error::TooLarge(limit));
                 }
-                call(writer.put(chunk)).await.map_err(about_the_store)?;
+                call(writer.put(chunk)).await.map_err(as_write_error)?;
             }
             if digest.sha256() == sha256 { Ok(()) } else { Err(Error::WrongHash(digest.sha256())) }
         };
@@ -131,14 +130,13 @@ impl Bucket {
     }
 
     pub async fn size(&self, namespace: &str, sha256: &str) -> Result<u64, Error> {
-        let (path, folders) =
-            (path(namespace, sha256), self.folder.clone().map(|root| [root.clone(), root.join(namespace)]));
-        if let Some(folders) = folders {
+        if let Some(root) = &self.folder {
+            let folders = [root.clone(), root.join(namespace)];
             // NFS remembers that a file was absent until its folder is opened, and another replica may have written it.
             let open = tokio::task::spawn_blocking(|| folders.map(std::fs::File::open).map(drop));
             timeout(DEADLINE, open).await.map_err(unavailable)?.map_err(unavailable)?;
         }
-        Ok(call(self.store.head(&path)).await?.size)
+        Ok(call(self.store.head(&path(namespace, sha256))).await?.size)
     }
 
     pub async fn read(&self, namespace: &str, sha256: &str, range: Range<u64>) -> Result<Chunks, Error> {
@@ -149,7 +147,7 @@ impl Bucket {
         let GetResult { payload, range, .. } = call(self.store.get_opts(&path(namespace, sha256), options)).await?;
         Ok(with_deadlines(match payload {
             GetResultPayload::Stream(chunks) => chunks.map_err(io::Error::other).boxed(),
-            // The library would read 8 KiB at a time, each on another thread.
+            // The `object_store` crate would read 8 KiB at a time, each on another thread.
             GetResultPayload::File(mut file, _) => {
                 file.seek(SeekFrom::Start(range.start)).map_err(unavailable)?;
                 ReaderStream::with_capacity(tokio::fs::File::from(file).take(range.end - range.start), READ_BYTES)
@@ -165,16 +163,16 @@ impl Bucket {
         }
     }
 
-    /// Whether it can be written to, and tells of a file that is not there.
+    /// Checks that the bucket can be written to, and that it reports an absent file as missing.
     pub async fn probe(&self) -> Result<(), Error> {
         match call(self.store.head(&Path::from("_absent"))).await {
             Ok(_) | Err(Error::Missing) => {}
             Err(error) => return Err(error),
         }
-        call(self.store.put(&Path::from("_probe"), vec![0; 4096].into())).await.map(drop).map_err(about_the_store)
+        call(self.store.put(&Path::from("_probe"), vec![0; 4096].into())).await.map(drop).map_err(as_write_error)
     }
 
-    /// Removes what a process that was killed has left in a folder. S3 has lifecycle rules for that.
+    /// Removes the partial uploads that a killed process has left in a folder. S3 has lifecycle rules for that.
     pub async fn remove_parts(&self, idle_for: Duration) {
         let Some(folder) = self.folder.clone() else { return };
         let entries = |folder: PathBuf| folder.read_dir().into_iter().flatten().flatten();
@@ -190,11 +188,12 @@ impl Bucket {
     }
 }
 
-/// In answer to a write, "not found" is about the bucket.
-fn about_the_store(error: Error) -> Error {
+/// Corrects the error of a write, for which "not found" means that the bucket or folder is missing.
+fn as_write_error(error: Error) -> Error {
     if matches!(error, Error::Missing) { unavailable("its bucket or folder does not exist") } else { error }
 }
 
+/// Makes a stream fail if any one piece takes longer than `DEADLINE`.
 pub fn with_deadlines(chunks: Chunks) -> Chunks {
     let next = async |mut chunks: Chunks| {
         let chunk = timeout(DEADLINE, chunks.next()).await?;

@@ -1,4 +1,4 @@
-//! The files of each namespace: their content in the file store, and their catalogue in the database.
+//! The file store. Each namespace's files have their content in a bucket, and their catalogue in the database.
 //!
 //! A file's row is written before its content and removed after it, so no content is ever forgotten.
 
@@ -48,7 +48,7 @@ impl FileStore {
         self.put(namespace, sha256, chunks, turn).await
     }
 
-    /// Stores what the controller has at hand.
+    /// Stores content that the controller has at hand, such as a stage's output.
     pub async fn put_evidence(&self, namespace: &str, sha256: &str, chunks: Chunks) -> Result<u64, Error> {
         self.put(namespace, sha256, chunks, self.uploads.of_evidence().await).await
     }
@@ -61,7 +61,7 @@ impl FileStore {
 
     async fn put(&self, namespace: &str, sha256: &str, chunks: Chunks, turn: Turn) -> Result<u64, Error> {
         let (this, namespace, sha256) = (self.clone(), namespace.to_owned(), sha256.to_owned());
-        // In a task of its own, which cleans up after itself even if the caller goes away.
+        // The write has a task of its own, so that it cleans up after itself even if the caller goes away.
         let put = tokio::spawn(async move {
             let (bucket, _turn) = (this.bucket()?, turn);
             this.note(&namespace, &sha256, FileUse::BeganToSend).await?;
@@ -76,20 +76,19 @@ impl FileStore {
         self.catalogue.note(namespace, sha256, how).await?.then_some(()).ok_or(Error::BeingRemoved)
     }
 
-    /// To a namespace, the file of an earlier one of its name is missing. Every read begins with this.
+    /// Returns a file's size. A file of an earlier namespace of the same name counts as missing. Every read begins here.
     pub async fn size(&self, namespace: &str, sha256: &str) -> Result<u64, Error> {
         let bytes = self.bucket()?.size(namespace, sha256).await?;
         if self.catalogue.is_inherited(namespace, sha256).await? {
-            Err(bucket::Error::Missing.into())
-        } else {
-            Ok(bytes)
+            return Err(bucket::Error::Missing.into());
         }
+        Ok(bytes)
     }
 
-    /// The size of a file that someone is about to use, and which is therefore kept for another day.
+    /// Returns the size of a file that someone is about to use, and protects the file from removal for another day.
     pub async fn reserve(&self, namespace: &str, sha256: &str) -> Result<u64, Error> {
         self.bucket()?;
-        // A store may remember that it was asked for a file that was absent, and this one is about to be sent.
+        // The catalogue is asked first, since a bucket may cache the absence of a file that is about to be uploaded.
         if !self.catalogue.has(namespace, sha256).await? {
             return Err(bucket::Error::Missing.into());
         }
@@ -102,7 +101,7 @@ impl FileStore {
         Ok(self.bucket()?.read(namespace, sha256, range).await?)
     }
 
-    /// For a file that is unused, or whose content has turned out to be gone or spoilt.
+    /// Removes a file that is unused, or whose content has turned out to be gone or corrupt.
     pub async fn remove(&self, namespace: &str, sha256: &str) -> Result<(), Error> {
         self.bucket()?.delete(namespace, sha256).await?;
         Ok(self.catalogue.forget(namespace, sha256).await?)

@@ -1,4 +1,4 @@
-//! What must hold of each parser of hostile input, whatever it is given. `scripts/fuzz` looks for where it does not.
+//! The invariants of each parser of hostile input, whatever it is given. `scripts/fuzz` looks for inputs that break them.
 
 mod access;
 
@@ -47,7 +47,7 @@ fn agent(reply: &[u8]) {
         assert_fit_for_a_log(&error.to_string());
     }
 
-    // The same bytes as the guest's own words: in an error, and in the reports of the scripts.
+    // The same bytes are also tried as the guest's own words: in an error, and in the reports of the scripts.
     let words = json!({"message": format!("Agent error: {}", String::from_utf8_lossy(reply))}).to_string();
     let cause = Error::of_body(StatusCode::INTERNAL_SERVER_ERROR, None, words.as_bytes()).cause;
     assert!(matches!(cause, Cause::Guest | Cause::PidUnknown), "a guest passed for Proxmox: {cause:?}");
@@ -107,9 +107,9 @@ fn name(hostile: &[u8]) {
                 && !hostile.contains("..")
         );
     }
-    let method =
+    let template =
         JobTemplate::of(&json!({"stages": [{"name": "a", "pool": "p", "worker": {}, "inputs": [{"sample": true}]}]}));
-    let job = method.expect("a valid method").job("default", &hostile, &"0".repeat(64), false);
+    let job = template.expect("a valid method").job("default", &hostile, &"0".repeat(64), false);
     assert!(is_name(&format!("{}k2m8x", job.metadata.generate_name.unwrap_or_default())));
 }
 

@@ -35,12 +35,12 @@ pub struct Refusal(Box<kube::core::Status>);
 
 const LOG_IN: &str = "; log in again, or run any kubectl command if that renews the kubeconfig's token";
 
-/// The HTTP status with which the API server refused a call.
+/// Returns the HTTP status with which the API server refused a call.
 pub fn code(error: &anyhow::Error) -> Option<u16> {
     error.downcast_ref::<Refusal>().map(|refusal| refusal.0.code)
 }
 
-/// Whether the caller lacks a right, as opposed to a policy's or a webhook's refusal, which has the same code.
+/// Returns whether the caller lacks a right. A refusal by a policy or a webhook has the same code, and does not count.
 pub fn lacks_right(error: &anyhow::Error) -> bool {
     error
         .downcast_ref::<Refusal>()
@@ -51,7 +51,7 @@ pub fn uid(object: &impl Resource) -> Option<Uuid> {
     object.meta().uid.as_deref()?.parse().ok()
 }
 
-/// Annotates this very object, and not a later one of its name. Returns it as it now is.
+/// Annotates this very object, and never a later one of the same name. Returns the updated object.
 pub async fn annotate<K>(api: &Api<K>, object: &K, key: &str, value: &str) -> Result<K>
 where
     K: Resource + Clone + DeserializeOwned + Debug,
@@ -60,7 +60,7 @@ where
     call(api.patch(&object.name_any(), &Default::default(), &patch)).await
 }
 
-/// Every object that can be parsed, a page at a time.
+/// Lists every object that can be parsed, reading a page at a time.
 pub async fn list<K>(api: Api<DeserializeGuard<K>>, mut parameters: ListParams) -> Result<Vec<K>>
 where
     K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug,

@@ -20,20 +20,20 @@ impl Namespaces {
         Self { api: Api::all(kube), bindings }
     }
 
-    /// It asks the API server, since a watch can lag behind a namespace's deletion without any sign of it.
+    /// Asks the API server for a namespace's uid, since a watch can lag behind a deletion without any sign of it.
     async fn uid_of(&self, name: &str) -> Result<Option<Uuid>> {
         let namespace = call(self.api.get_metadata_opt(name)).await;
         Ok(namespace.with_context(|| format!("cannot look up namespace \"{name}\""))?.as_ref().and_then(uid))
     }
 
-    /// Returns whether there is such a namespace.
+    /// Binds a name to the namespace that has it, and returns whether there is such a namespace.
     pub async fn bind(&self, name: &str) -> Result<bool> {
         let Some(uid) = self.uid_of(name).await? else { return Ok(false) };
         self.bindings.bind(name, uid).await?;
         Ok(true)
     }
 
-    /// Binds the names that a migration found in use. One that no namespace has now belongs to none that comes later.
+    /// Binds the names that a migration found in use. What is under a name that no namespace has goes to no later one.
     pub async fn bind_migrated(&self) -> Result<()> {
         for name in self.bindings.unbound().await? {
             self.bindings.bind_if_unbound(&name, self.uid_of(&name).await?.unwrap_or_default()).await?;
@@ -41,7 +41,7 @@ impl Namespaces {
         Ok(())
     }
 
-    /// Gives a namespace what the earlier ones of its name had. `None` if there is no such namespace.
+    /// Gives a namespace what earlier namespaces of its name had. Returns `None` if there is no such namespace.
     pub async fn adopt(&self, name: &str, dry_run: bool) -> Result<Option<Inheritance>> {
         if !self.bind(name).await? {
             return Ok(None);
@@ -50,7 +50,7 @@ impl Namespaces {
     }
 }
 
-/// Why a namespace that is not there cannot adopt.
+/// Returns the message for an adoption by a namespace that does not exist.
 pub fn absent(name: &str) -> String {
     format!("there is no namespace \"{name}\"; create it first")
 }

@@ -5,7 +5,7 @@ use crate::controller::{Controller, Timers};
 use crate::file_store::FileStore;
 use crate::fleet::connections::Connections;
 use crate::http::access::{Access, callers::Callers};
-use crate::http::certificate::{Issuer, Keeper, Registration};
+use crate::http::certificate::{Issuer, TlsServer, Registration};
 use crate::http::probes::{self, Progress};
 use crate::http::webhook::Webhook;
 use crate::namespaces::Namespaces;
@@ -60,7 +60,7 @@ pub struct Settings {
     history_days: i32,
 }
 
-/// Returns once a signal has stopped it. `namespace` is where the Secrets are.
+/// Runs the controller until a signal stops it. `namespace` is where the Secrets are.
 pub async fn run(settings: Settings, kube: kube::Client, namespace: String, database: Database) -> Result<()> {
     let (metrics, api_server) = (Arc::new(Metrics::new()), Arc::new(ApiServerProbe::new(kube.clone())));
     let resync = Duration::from_secs(settings.resync_seconds);
@@ -99,9 +99,9 @@ pub async fn run(settings: Settings, kube: kube::Client, namespace: String, data
             return Ok(());
         };
         let routes = Webhook { kube: kube.clone(), admissions: database.admissions() }.routes();
-        let keeper =
-            Keeper::new(&kube, &namespace, Registration::Webhook(configuration), settings.certificates, resync);
-        keeper.serve(listen(settings.webhook_addr, "--webhook-addr")?, routes, serving, stop).await
+        let server =
+            TlsServer::new(&kube, &namespace, Registration::Webhook(configuration), settings.certificates, resync);
+        server.serve(listen(settings.webhook_addr, "--webhook-addr")?, routes, serving, stop).await
     };
     let access = async {
         let Some(service) = settings.api_service else { return Ok(()) };
@@ -111,11 +111,11 @@ pub async fn run(settings: Settings, kube: kube::Client, namespace: String, data
         let namespaces = Namespaces::new(kube.clone(), database.bindings());
         let routes = Access { file_store, namespaces, connections, reader, external_writer, metrics }.routes();
         let (callers, unwatched) = (Arc::new(Callers::default()), SetOnce::new());
-        let keeper = Keeper::new(&kube, &namespace, Registration::ApiService(service), settings.certificates, resync)
+        let server = TlsServer::new(&kube, &namespace, Registration::ApiService(service), settings.certificates, resync)
             .admitting(callers.clone());
         on_own_thread(async move {
             tokio::select! {
-                served = keeper.serve(listener, routes, &unwatched, &progress.stop) => served,
+                served = server.serve(listener, routes, &unwatched, &progress.stop) => served,
                 () = callers.follow(&kube, resync) => Ok(()),
             }
         })
@@ -131,14 +131,14 @@ pub async fn run(settings: Settings, kube: kube::Client, namespace: String, data
     tokio::try_join!(leading, webhook, access, signalled).map(drop)
 }
 
-/// Transfers can keep a thread busy, and the loops must not wait for them.
+/// Runs `work` on its own thread and runtime. Transfers can keep a thread busy, and the loops must not wait for them.
 async fn on_own_thread(work: impl Future<Output = Result<()>> + Send + 'static) -> Result<()> {
     let (runtime, (done, result)) =
         (tokio::runtime::Builder::new_current_thread().enable_all().build()?, oneshot::channel());
     std::thread::Builder::new().spawn(move || {
         runtime.block_on(async {
             let _ = done.send(work.await);
-            // The loops may still use connections that were opened here.
+            // The runtime must live on, since the loops may still use connections that were opened in it.
             std::future::pending::<()>().await
         })
     })?;

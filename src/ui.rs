@@ -78,7 +78,7 @@ pub async fn serve(
 }
 
 impl Ui {
-    /// The one namespace that is shown, if it is not all.
+    /// Returns the one namespace that is shown, or `None` if all are.
     async fn namespace(&self) -> Answer<Option<&str>> {
         if !self.one_namespace.initialized() {
             let _ = self.one_namespace.set(!self.may(None, "watch", "sandpool.dev", "analysisjobs").await?);
@@ -100,12 +100,12 @@ impl Ui {
         }
     }
 
-    /// None until they have been listed.
+    /// Returns the cached jobs, or `None` until they have been listed.
     fn known_jobs(&self) -> Option<Vec<Object<AnalysisJob>>> {
         self.jobs.is_listed().then(|| self.jobs.all().into_iter().map(|(_, job)| job).collect())
     }
 
-    /// A watch keeps its errors to itself, so this asks again.
+    /// Fails with the reason why the jobs are not being watched. A watch hides its errors, so this asks with a list.
     async fn check_watch(&self) -> Answer<()> {
         if !self.jobs.is_watching() {
             call(self.shown_jobs().await?.list_metadata(&ListParams::default().limit(1))).await?;
@@ -135,7 +135,7 @@ async fn scope(ui: Shared) -> Answer<Json<Value>> {
     Ok(Json(json!({"namespace": ui.access.namespace, "showsAll": ui.namespace().await?.is_none()})))
 }
 
-/// Only for greying out buttons: Kubernetes judges each request all the same.
+/// Returns the user's rights, only for greying out buttons. Kubernetes still judges each request.
 async fn rights(ui: Shared, axum::extract::Path(namespace): axum::extract::Path<String>) -> Answer<Json<Value>> {
     let (namespace, mut rights) = (name(&namespace)?, json!({}));
     for (right, verb, group, resource) in [
@@ -151,30 +151,30 @@ async fn rights(ui: Shared, axum::extract::Path(namespace): axum::extract::Path<
     Ok(Json(rights))
 }
 
-struct Failure(StatusCode, String);
+struct HttpError(StatusCode, String);
 
-type Answer<T> = Result<T, Failure>;
+type Answer<T> = Result<T, HttpError>;
 
-fn refused(why: impl std::fmt::Display) -> Failure {
-    Failure(StatusCode::BAD_REQUEST, why.to_string())
+fn refused(why: impl std::fmt::Display) -> HttpError {
+    HttpError(StatusCode::BAD_REQUEST, why.to_string())
 }
 
-/// Names go into the paths of requests that carry the user's rights.
+/// Checks a name, since names go into the paths of requests that carry the user's rights.
 fn name(text: &str) -> Answer<&str> {
     is_name(text)
         .then_some(text)
         .ok_or_else(|| refused("that is not a name that Kubernetes allows: lower-case letters, digits, - and ."))
 }
 
-impl From<anyhow::Error> for Failure {
-    /// To the page, 401 means that it lacks the secret.
+impl From<anyhow::Error> for HttpError {
+    /// Passes on Kubernetes' status, except 401, which tells the page that it lacks the session key.
     fn from(error: anyhow::Error) -> Self {
         let code = code(&error).filter(|code| *code != 401).and_then(|code| StatusCode::from_u16(code).ok());
         Self(code.unwrap_or(StatusCode::BAD_GATEWAY), format!("{error:#}"))
     }
 }
 
-impl IntoResponse for Failure {
+impl IntoResponse for HttpError {
     fn into_response(self) -> Response {
         (self.0, self.1).into_response()
     }

@@ -1,4 +1,4 @@
-//! What people ask about pools and jobs, worked out once for whatever shows it. Nothing here renders.
+//! Answers to questions about pools and jobs, shared by the command line and the web view. Nothing here renders.
 
 pub mod actions;
 pub mod changes;
@@ -14,7 +14,7 @@ pub mod why;
 
 use anyhow::{Context, Result};
 
-/// The pool of this name, or an error that lists the others.
+/// Returns the pool of this name, or an error that lists the pools that exist.
 pub fn find_pool<'a, P>(pools: &'a [P], name_of: impl Fn(&P) -> String, name: &str) -> Result<&'a P> {
     pools.iter().find(|pool| name_of(pool) == name).with_context(|| {
         match pools.iter().map(&name_of).collect::<Vec<_>>() {

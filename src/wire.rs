@@ -1,4 +1,4 @@
-//! Protocols, over whatever stream they are given: TLS, and those in which a screen travels.
+//! Protocols that work over any stream: TLS, and RFB (VNC) and WebSockets, which carry a screen.
 
 pub mod rfb;
 pub mod screen;

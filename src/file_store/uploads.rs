@@ -1,7 +1,7 @@
 //! Turns at writing to the file store, each of which takes up to 15 MiB of memory.
 //!
-//! A slow sender must hold up neither evidence nor another namespace. So evidence has turns of its own, and nobody
-//! waits for a turn that a sender can keep: an upload that finds none free is received into a temporary file first.
+//! A slow sender must delay neither evidence nor another namespace. So evidence has turns of its own, and nobody
+//! waits for a turn that a sender can prolong: an upload that finds none free is received into a temporary file first.
 
 use crate::bucket::{self, Chunks, Error};
 use crate::sync::{Turn, lock};
@@ -12,7 +12,7 @@ use tokio::io::{AsyncSeekExt, AsyncWriteExt};
 use tokio::sync::Semaphore;
 use tokio_util::io::ReaderStream;
 
-/// This bounds the room that one namespace takes in the temporary folder.
+/// The most uploads that one namespace may have at once. This bounds the room that it takes in the temporary folder.
 const PER_NAMESPACE: usize = 4;
 
 pub struct Uploads {
@@ -34,19 +34,19 @@ impl Uploads {
         Turn::at(&self.evidence).await
     }
 
-    /// Also returns where the content is to be read from now.
+    /// Waits for a turn for a user's upload. Returns the turn and the content, which may come from a temporary file.
     pub async fn of_user(&self, namespace: &str, chunks: Chunks, limit: u64) -> Result<(Turn, Chunks), Error> {
-        let share = Turn::at(&self.share_of(namespace)).await;
+        let turn = Turn::at(&self.semaphore_of(namespace)).await;
         if let Ok(streamed) = self.streamed.clone().try_acquire_owned() {
-            return Ok((share.with(streamed), chunks));
+            return Ok((turn.with(streamed), chunks));
         }
         let chunks = spool(chunks, limit).await?;
-        Ok((share.and_at(&self.spooled).await, chunks))
+        Ok((turn.and_at(&self.spooled).await, chunks))
     }
 
-    fn share_of(&self, namespace: &str) -> Arc<Semaphore> {
+    fn semaphore_of(&self, namespace: &str) -> Arc<Semaphore> {
         let mut namespaces = lock(&self.namespaces);
-        namespaces.retain(|_, share| Arc::strong_count(share) > 1);
+        namespaces.retain(|_, semaphore| Arc::strong_count(semaphore) > 1);
         namespaces.entry(namespace.into()).or_insert_with(|| Arc::new(Semaphore::new(PER_NAMESPACE))).clone()
     }
 }

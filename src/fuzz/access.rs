@@ -1,4 +1,4 @@
-//! The access API's routes, with no cluster, store or database behind them.
+//! The access API's routes, with no cluster, file store or database behind them.
 
 use crate::api::{ACCESS, is_name};
 use crate::file_store::FileStore;
@@ -34,7 +34,7 @@ fn routes() -> anyhow::Result<axum::Router> {
     Ok(Access { file_store, namespaces, connections, reader, external_writer, metrics }.routes())
 }
 
-/// A method, a path and perhaps a range, with spaces between them.
+/// Sends one request. `line` has a method, a path and perhaps a range, with spaces between them.
 pub fn request(line: &[u8]) {
     let mut words = line.trim_ascii().splitn(3, |byte| *byte == b' ');
     let (method, path) = (words.next().unwrap_or_default(), words.next().unwrap_or_default());

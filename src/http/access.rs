@@ -1,4 +1,4 @@
-//! The access API: the only door to files, screens and history. Kubernetes has authenticated and authorised each request by
+//! The access API: the only way to files, screens and history. Kubernetes has authenticated and authorised each request by
 //! its path, so a path is never normalised, and only the API server may call.
 //!
 //! An APIService that is down blocks the deletion of every namespace. So discovery depends on nothing, and no resource
@@ -36,7 +36,7 @@ pub struct Access {
     pub namespaces: Namespaces,
     pub reader: Reader,
     pub external_writer: ExternalWriter,
-    /// This replica's own, for screens.
+    /// This replica's own connections to Proxmox, for screenshots and consoles.
     pub connections: Arc<Connections>,
     pub metrics: Arc<Metrics>,
 }
@@ -44,16 +44,14 @@ pub struct Access {
 impl Access {
     pub fn routes(self) -> Router {
         let at = |path: &str| format!("{ACCESS}{path}");
+        let file_routes = get(files::read).head(files::head).put(files::write);
         Router::new()
             .route(ACCESS, get(discover))
-            .route(
-                &at("/namespaces/{namespace}/files/{sha256}/proxy"),
-                get(files::read).head(files::look).put(files::write),
-            )
+            .route(&at("/namespaces/{namespace}/files/{sha256}/proxy"), file_routes)
             .route(&at("/namespaces/{namespace}/analysisjobs/{job}/screenshot"), get(screens::screenshot))
             .route(&at("/namespaces/{namespace}/analysisjobs/{job}/console"), get(screens::console))
-            .route(&at("/leaserecords"), get(leases::of_cluster))
-            .route(&at("/namespaces/{namespace}/leaserecords"), get(leases::of_namespace))
+            .route(&at("/leaserecords"), get(leases::records))
+            .route(&at("/namespaces/{namespace}/leaserecords"), get(leases::records))
             .route(&at("/vmpools/{pool}/slots"), get(leases::slots))
             .route(&at("/vmpools/{pool}/sizing"), get(leases::sizing))
             .route(&at("/vmpools/{pool}/release"), post(leases::release))
@@ -69,7 +67,7 @@ impl Access {
     }
 }
 
-/// Every user may read this path, so `?health=true` needs no role.
+/// Answers API discovery. Every user may read this path, so `?health=true` needs no role.
 async fn discover(State(access): State<Access>, RawQuery(query): RawQuery) -> Json<Value> {
     let mut answer = discovery();
     if query.as_deref() == Some("health=true") {

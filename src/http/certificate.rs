@@ -1,6 +1,6 @@
 //! The certificate of a server that the API server calls: issued, shared through a Secret, trusted through `caBundle`, and renewed.
 //!
-//! Each certificate has a CA of its own, whose key is thrown away. The bundle holds the new CA and the one
+//! Each certificate has a CA of its own, whose key is thrown away. The bundle has the new CA and the one
 //! in use, and a replica changes over only after it has seen the bundle in place, so no request fails.
 
 use crate::kubernetes::call;
@@ -26,7 +26,7 @@ use tokio::sync::SetOnce;
 
 const LIFETIME: time::Duration = time::Duration::days(365);
 const PEM_END: &str = "-----END CERTIFICATE-----\n";
-const HOST: &str = "sandpool.dev/host";
+const HOST_ANNOTATION: &str = "sandpool.dev/host";
 
 #[derive(Clone, PartialEq)]
 struct Identity {
@@ -36,7 +36,7 @@ struct Identity {
     bundle: String,
 }
 
-/// What tells the API server where the server is, and whom to trust there. Each has its name.
+/// The object, by name, that tells the API server where a server is and which CA to trust there.
 pub enum Registration {
     Webhook(String),
     ApiService(String),
@@ -50,7 +50,8 @@ pub enum Issuer {
     External,
 }
 
-pub struct Keeper {
+/// An HTTPS server that obtains and renews its own certificate.
+pub struct TlsServer {
     issuer: Issuer,
     kube: kube::Client,
     secrets: Api<Secret>,
@@ -60,17 +61,17 @@ pub struct Keeper {
     served: Option<Identity>,
 }
 
-/// A registration as it is now.
+/// What was last read from a registration's object.
 struct Registered {
     host: String,
     secret: String,
     version: Option<String>,
-    /// Each webhook's name, if it is one, and what is trusted there.
+    /// Each `caBundle`, with the name of its webhook. For an APIService the name is empty.
     bundles: Vec<(String, Option<ByteString>)>,
 }
 
-impl Keeper {
-    /// The certificate is kept in `namespace`, and checked at each `interval`.
+impl TlsServer {
+    /// The certificate's Secret is in `namespace`, and is checked at each `interval`.
     pub fn new(
         kube: &kube::Client,
         namespace: &str,
@@ -86,7 +87,7 @@ impl Keeper {
         Self { callers, ..self }
     }
 
-    /// Sets `serving` once it has a certificate. After `stop`, it has a moment to finish the requests that it has.
+    /// Serves `routes`, and sets `serving` once there is a certificate. After `stop`, open requests get 2 s to finish.
     pub async fn serve(
         mut self,
         listener: TcpListener,
@@ -108,7 +109,7 @@ impl Keeper {
         };
         tokio::select! {
             served = server.serve(routes.into_make_service()) => Ok(served?),
-            _ = async { tokio::join!(self.keep(&tls), wind_down) } => Ok(()),
+            _ = async { tokio::join!(self.renew_forever(&tls), wind_down) } => Ok(()),
         }
     }
 
@@ -116,12 +117,8 @@ impl Keeper {
         let chain = CertificateDer::pem_slice_iter(identity.certificate.as_bytes()).collect::<Result<_, _>>()?;
         let key = PrivateKeyDer::from_pem_slice(identity.key.as_bytes())?;
         let builder = ServerConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into());
-        Ok(Arc::new(
-            builder
-                .with_safe_default_protocol_versions()?
-                .with_client_cert_verifier(self.callers.clone())
-                .with_single_cert(chain, key)?,
-        ))
+        let builder = builder.with_safe_default_protocol_versions()?.with_client_cert_verifier(self.callers.clone());
+        Ok(Arc::new(builder.with_single_cert(chain, key)?))
     }
 
     async fn first_certificate(&mut self) -> RustlsConfig {
@@ -141,7 +138,8 @@ impl Keeper {
         }
     }
 
-    async fn keep(&mut self, tls: &RustlsConfig) {
+    /// Checks the certificate at each interval. A new one is served once two passes in a row have seen it published.
+    async fn renew_forever(&mut self, tls: &RustlsConfig) {
         let mut seen = None;
         loop {
             tokio::time::sleep(self.interval).await;
@@ -171,22 +169,15 @@ impl Keeper {
             return stored
                 .with_context(|| format!("the Secret \"{name}\" has no tls.crt and tls.key yet; see its Certificate"));
         }
-        let is_for_host =
-            |secret: &Secret| secret.metadata.annotations.as_ref().and_then(|a| a.get(HOST)) == Some(host);
+        let issued_for = secret.as_ref().and_then(|secret| secret.metadata.annotations.as_ref()?.get(HOST_ANNOTATION));
+        let is_usable = |stored: &Identity| !stored.bundle.is_empty() && stored.is_young() && self.tls(stored).is_ok();
         let identity = match stored {
-            Some(stored)
-                if secret.as_ref().is_some_and(is_for_host)
-                    && !stored.bundle.is_empty()
-                    && stored.is_young()
-                    && self.tls(&stored).is_ok() =>
-            {
-                stored
-            }
+            Some(stored) if issued_for == Some(host) && is_usable(&stored) => stored,
             stored => {
                 let new = Identity::issue(host, self.served.as_ref().or(stored.as_ref()))?;
                 let version = secret.as_ref().map(|secret| &secret.metadata.resource_version);
                 let wanted = serde_json::from_value(json!({
-                    "metadata": {"name": name, "resourceVersion": version, "annotations": {HOST: host}},
+                    "metadata": {"name": name, "resourceVersion": version, "annotations": {HOST_ANNOTATION: host}},
                     "type": "kubernetes.io/tls",
                     "stringData": {"tls.crt": new.certificate, "tls.key": new.key, "ca.crt": new.bundle},
                 }))?;
@@ -213,11 +204,8 @@ impl Registration {
             Self::Webhook(name) => {
                 let configuration: Configuration = call(Api::all(kube.clone()).get(name)).await?;
                 let host = host(&configuration).context("the webhook configuration has neither a Service nor a URL")?;
-                let bundles = configuration
-                    .webhooks
-                    .into_iter()
-                    .flatten()
-                    .map(|webhook| (webhook.name, webhook.client_config.ca_bundle));
+                let webhooks = configuration.webhooks.into_iter().flatten();
+                let bundles = webhooks.map(|webhook| (webhook.name, webhook.client_config.ca_bundle));
                 let (secret, version) = (format!("{name}-webhook-tls"), configuration.metadata.resource_version);
                 Ok(Registered { host, secret, version, bundles: bundles.collect() })
             }
@@ -227,12 +215,8 @@ impl Registration {
                 let service = spec.service.and_then(|service| service.name.zip(service.namespace));
                 let (service, namespace) = service.context("the APIService names no Service")?;
                 let (host, secret) = (format!("{service}.{namespace}.svc"), format!("{service}-tls"));
-                Ok(Registered {
-                    host,
-                    secret,
-                    version: metadata.resource_version,
-                    bundles: vec![(String::new(), spec.ca_bundle)],
-                })
+                let bundles = vec![(String::new(), spec.ca_bundle)];
+                Ok(Registered { host, secret, version: metadata.resource_version, bundles })
             }
         }
     }
@@ -272,7 +256,7 @@ impl Identity {
         Some(Self { certificate: text("tls.crt")?, key: text("tls.key")?, bundle: text("ca.crt").unwrap_or_default() })
     }
 
-    /// Whether it has over a third of its life left.
+    /// Returns whether the certificate has over a third of its life left.
     fn is_young(&self) -> bool {
         let is_young = || {
             let (_, pem) = x509_parser::pem::parse_x509_pem(self.certificate.as_bytes()).ok()?;

@@ -6,7 +6,7 @@ use axum::{Router, routing::get};
 use std::sync::Arc;
 use tokio::sync::SetOnce;
 
-/// How far a replica has come.
+/// How far a replica has come in starting, and whether it has been told to stop.
 #[derive(Default)]
 pub struct Progress {
     pub migrated: SetOnce<()>,
@@ -14,7 +14,8 @@ pub struct Progress {
     pub stop: SetOnce<()>,
 }
 
-/// A replica stays ready while the database is down, so that the webhook can say why it refuses.
+/// Serves the probes and metrics. A replica stays ready while the database is down, so that the webhook can say why
+/// it refuses.
 pub fn routes(metrics: Arc<Metrics>, progress: Arc<Progress>) -> Router {
     let readiness = async move || match (progress.migrated.initialized(), progress.serving.initialized()) {
         _ if progress.stop.initialized() => (StatusCode::SERVICE_UNAVAILABLE, "stopping\n"),

@@ -1,6 +1,6 @@
 //! The webhook that decides what one object alone cannot: that pools keep out of each other's way.
 
-use crate::api::pool::VmPoolSpec;
+use crate::api::pool::{VmPool, VmPoolSpec};
 use crate::kubernetes::{call, uid};
 use crate::model::lints;
 use crate::model::ranges::Claim;
@@ -25,14 +25,14 @@ impl Webhook {
         Router::new().route("/validate/vmpool", post(validate)).with_state(self)
     }
 
-    /// Every fault of the request. With none, its range is reserved until the API server has stored it.
+    /// Returns every fault of the request. If there is none, the pool's range is reserved until the API server stores it.
     async fn faults(&self, request: &AdmissionRequest<DynamicObject>) -> Result<Vec<String>> {
         let Some(object) = &request.object else { return Ok(Vec::new()) };
         let claim = match claim_of(object) {
             Ok(claim) => claim,
             Err(error) => return Ok(vec![format!("spec: {error}")]),
         };
-        // So that a pool can be paused or scaled while the database is down.
+        // An unchanged claim needs no check, so a pool can be paused or scaled while the database is down.
         let old = request.old_object.as_ref().and_then(|old| claim_of(old).ok());
         if old.as_ref() == Some(&claim) {
             return Ok(Vec::new());
@@ -41,8 +41,7 @@ impl Webhook {
         // Reservations are read first: one that is dropped later belongs to a pool that the list then has.
         let mut admission = self.admissions.begin().await?;
         let pending = admission.pending::<Claim>().await?;
-        let pools =
-            Api::<DynamicObject>::all_with(self.kube.clone(), &ApiResource::erase::<crate::api::pool::VmPool>(&()));
+        let pools = Api::<DynamicObject>::all_with(self.kube.clone(), &ApiResource::erase::<VmPool>(&()));
         // PostgreSQL ends a transaction that is idle for 5 s, and with it the lock.
         let live = tokio::time::timeout(Duration::from_secs(4), call(pools.list(&Default::default()))).await;
         let live = live.context("listing the pools took too long")??.items;
@@ -52,19 +51,16 @@ impl Webhook {
             |r: &Reservation<Claim>| stored.iter().any(|&(uid, at)| uid == r.pool_uid && at >= r.generation);
         let staying = live.iter().filter(|pool| pool.metadata.deletion_timestamp.is_none());
         let mut others: Vec<Claim> = staying.filter_map(|pool| claim_of(pool).ok()).collect();
-        // The API server is about to answer "already exists", and a reservation would outlast that.
+        // A taken name gets no reservation, which would outlast the API server's answer of "already exists".
         let name_taken = request.old_object.is_none() && others.iter().any(|other| other.pool == claim.pool);
-        others.extend(
-            pending.into_iter().filter(|reservation| !superseded(reservation)).map(|reservation| reservation.claim),
-        );
+        others.extend(pending.into_iter().filter(|r| !superseded(r)).map(|r| r.claim));
         others.retain(|other| other.pool != claim.pool);
 
         let faults = claim.faults(old.map(|old| old.range), &others);
         if faults.is_empty() && !request.dry_run && !name_taken {
             let pool_uid = uid(object).context("the pool has no uid")?;
-            admission
-                .reserve(&Reservation { pool_uid, generation: object.metadata.generation.unwrap_or(1), claim }, &stored)
-                .await?;
+            let generation = object.metadata.generation.unwrap_or(1);
+            admission.reserve(&Reservation { pool_uid, generation, claim }, &stored).await?;
         }
         Ok(faults)
     }

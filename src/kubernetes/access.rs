@@ -39,12 +39,12 @@ impl Access {
         self.transport.has_answered()
     }
 
-    /// `path` must be made of names that have been checked.
+    /// Starts a request to the access API. `path` must be made of names that have been checked.
     fn request(method: Method, path: &str) -> Builder {
         Request::builder().method(method).uri(format!("{ACCESS}{path}"))
     }
 
-    /// The limit on a file's size, from the answer to a HEAD.
+    /// Reads the limit on a file's size from the answer to a HEAD.
     pub fn max_file_bytes<B>(answer: &Response<B>) -> Option<u64> {
         answer.headers().get(MAX_FILE_BYTES_HEADER)?.to_str().ok()?.parse().ok()
     }
@@ -53,11 +53,12 @@ impl Access {
         Self::request(method, &format!("/namespaces/{namespace}/files/{sha256}/proxy"))
     }
 
-    /// Whatever the status of the answer.
+    /// Sends a request and returns the answer, whatever its status.
     pub async fn exchange(&self, request: Request<Body>) -> Result<Response<Incoming>> {
         self.transport.send(request).await.map_err(|error| anyhow!("cannot reach Kubernetes: {error:#}"))
     }
 
+    /// Sends a request, and turns a status of 300 or more into an error.
     pub async fn send(&self, request: Request<Body>) -> Result<Response<Incoming>> {
         let response = self.exchange(request).await?;
         let code = response.status().as_u16();
@@ -67,30 +68,27 @@ impl Access {
         let body = collect(response).await.unwrap_or_default();
         // The API server's own answers about a missing or unavailable APIService are plain text.
         let status = serde_json::from_slice(&body).unwrap_or_else(|_| {
-            let why = if code == 404 {
-                "is not installed; set the chart's api.enabled"
-            } else {
-                "is not available; try sandpool doctor"
+            let why = match code {
+                404 => "is not installed; set the chart's api.enabled",
+                _ => "is not available; try sandpool doctor",
             };
             Status { code, message: format!("sandpool's access API {why}"), ..Status::default() }
         });
         Err(Refusal(Box::new(status)).into())
     }
 
-    fn screen(namespace: &str, job: &str, stage: Option<&str>, how: &str) -> Result<Request<Body>> {
-        let path = format!(
-            "/namespaces/{namespace}/analysisjobs/{job}/{how}?{}",
-            serde_urlencoded::to_string([("stage", stage)])?
-        );
+    fn screen(namespace: &str, job: &str, stage: Option<&str>, subresource: &str) -> Result<Request<Body>> {
+        let query = serde_urlencoded::to_string([("stage", stage)])?;
+        let path = format!("/namespaces/{namespace}/analysisjobs/{job}/{subresource}?{query}");
         Ok(Self::request(Method::GET, &path).body(Body::empty())?)
     }
 
-    /// A PNG. The names must have been checked.
+    /// Returns a PNG of a job's screen. The names must have been checked.
     pub async fn screenshot(&self, namespace: &str, job: &str, stage: Option<&str>) -> Result<bytes::Bytes> {
         collect(self.send(Self::screen(namespace, job, stage, "screenshot")?).await?).await
     }
 
-    /// An RFB session that has been logged in to.
+    /// Opens a job's console, as an RFB session that is already logged in.
     pub async fn console(&self, namespace: &str, job: &str, stage: Option<&str>) -> Result<websocket::Stream> {
         let mut request = Self::screen(namespace, job, stage, "console")?;
         request.headers_mut().extend(websocket::offer());
@@ -100,7 +98,7 @@ impl Access {
         Ok(stream)
     }
 
-    /// Why the status of pools and jobs is no longer kept up, if it is not. Without the access API, nobody can say.
+    /// Returns why the status of pools and jobs is not being updated, if so. Without the access API it returns `None`.
     pub async fn staleness(&self) -> Option<String> {
         let answer = tokio::time::timeout(STALENESS_DEADLINE, self.ask(Method::GET, "", &[("health", true)])).await;
         match answer {

@@ -25,7 +25,7 @@ use tower::{BoxError, ServiceExt};
 /// A watch or a transfer may take any time, as long as it is never silent for this long.
 const SILENCE: Duration = DEADLINE.saturating_add(Duration::from_secs(WATCH_SECONDS as u64));
 
-/// It gives a stream that ends at the API server, and that may itself be TLS to a proxy.
+/// Opens a stream that ends at the API server. The stream may itself be TLS to a proxy.
 type Dialler = BoxCloneSyncService<Uri, MaybeHttpsStream<TokioIo<TcpStream>>, BoxError>;
 pub type Connector = TimeoutConnector<HttpsConnector<Dialler>>;
 
@@ -49,7 +49,8 @@ pub fn connector(route: &Route, login: &Login) -> Result<Connector> {
     Ok(connector)
 }
 
-/// kube would refuse a server that presents the authority itself, which kubectl accepts. But it follows a pod's file.
+/// Builds the TLS settings that verify the API server. kube would refuse a server that presents the CA's own
+/// certificate, which kubectl accepts. kube is still used for a pod's CA file, since it follows changes to that file.
 fn trust(config: &Config) -> Result<ClientConfig> {
     match config.root_cert.clone().filter(|_| config.root_cert_file.is_none()) {
         Some(roots) => tls::trusting(roots.into_iter().map(Into::into).collect()).context("it holds no certificate"),
@@ -61,7 +62,7 @@ fn trust(config: &Config) -> Result<ClientConfig> {
     }
 }
 
-/// The certificate is only passed on. rustls would parse it, and knows nothing older than X.509 v3.
+/// Loads a client certificate without parsing it, since rustls cannot parse anything older than X.509 v3.
 fn identity(certificate: &[u8], key: &[u8]) -> Result<CertifiedKey> {
     let chain = CertificateDer::pem_slice_iter(certificate).collect::<Result<Vec<_>, _>>().ok();
     let chain = chain.filter(|chain| !chain.is_empty()).context("the certificate is not PEM")?;
@@ -78,13 +79,13 @@ fn dialler(route: &Route, trust: &ClientConfig) -> Dialler {
         return Dialler::new(tcp.map_response(MaybeHttpsStream::Http).map_err(BoxError::from));
     };
     let (uri, host) = (proxy.uri().clone(), proxy.uri().authority().map(ToString::to_string).unwrap_or_default());
-    let blame = move |error: anyhow::Error| BoxError::from(format!("through the proxy {host}: {error:#}"));
+    let name_proxy = move |error: anyhow::Error| BoxError::from(format!("through the proxy {host}: {error:#}"));
     if uri.scheme_str().is_some_and(|scheme| scheme.starts_with("socks")) {
         let mut socks = SocksV5::new(uri, tcp);
         if let Some((user, password)) = proxy.raw_auth() {
             socks = socks.with_auth(user.into(), password.into());
         }
-        return Dialler::new(socks.map_response(MaybeHttpsStream::Http).map_err(move |error| blame(error.into())));
+        return Dialler::new(socks.map_response(MaybeHttpsStream::Http).map_err(move |error| name_proxy(error.into())));
     }
     // As in kubectl, an https proxy is judged by the cluster's authority.
     let to_proxy = HttpsConnectorBuilder::new().with_tls_config(trust.clone()).https_or_http().enable_http1();
@@ -92,5 +93,5 @@ fn dialler(route: &Route, trust: &ClientConfig) -> Dialler {
     if let Some(authorization) = proxy.basic_auth() {
         tunnel = tunnel.with_auth(authorization.clone());
     }
-    Dialler::new(tunnel.map_err(move |error| blame(error.into())))
+    Dialler::new(tunnel.map_err(move |error| name_proxy(error.into())))
 }

@@ -15,7 +15,7 @@ pub struct Route {
     pub proxy: Option<Intercept>,
 }
 
-/// With no kubeconfig at all, it is the cluster of this pod.
+/// Finds the cluster in the kubeconfig. With no kubeconfig at all, it finds the cluster that this pod runs in.
 pub async fn find(file: Option<&Path>, context: Option<&str>) -> Result<Route> {
     let files = file.map_or_else(usual_files, |file| vec![file.into()]);
     if files.is_empty() {
@@ -27,14 +27,14 @@ pub async fn find(file: Option<&Path>, context: Option<&str>) -> Result<Route> {
     let mut kubeconfig = Kubeconfig::default();
     for file in &files {
         let merged = read(file).and_then(|next| Ok(kubeconfig.merge(next)?));
-        kubeconfig = merged.map_err(|error| anyhow!("cannot read {} ({})", file.display(), headline(error)))?;
+        kubeconfig = merged.map_err(|error| anyhow!("cannot read {} ({})", file.display(), first_line(error)))?;
     }
     let context = context.map(String::from).or(kubeconfig.current_context.clone());
     let cluster = cluster_of(&kubeconfig, context.as_deref());
     let named_proxy = cluster.and_then(|cluster| cluster.proxy_url.clone());
     let config = Config::from_custom_kubeconfig(kubeconfig, &KubeConfigOptions { context, ..Default::default() }).await;
     let mut config = config.map_err(|error| {
-        let error = headline(error);
+        let error = first_line(error);
         anyhow!("cannot use the kubeconfig ({error}); correct it, or set --kubeconfig, --context or KUBECONFIG")
     })?;
     let is_url = config.cluster_url.scheme().is_some() && config.cluster_url.host().is_some();
@@ -50,7 +50,7 @@ pub async fn find(file: Option<&Path>, context: Option<&str>) -> Result<Route> {
     Ok(Route { proxy: proxy(&config.cluster_url, named_proxy, variable)?, config })
 }
 
-/// kube's own reader is stricter than kubectl's, to which an empty field is unset and Base64 may have line breaks.
+/// Reads a kubeconfig as kubectl does: an empty field is unset, and Base64 may have line breaks. kube is stricter.
 fn read(file: &Path) -> Result<Kubeconfig> {
     let (bytes, folder) = (std::fs::read(file)?, std::path::absolute(file)?.with_file_name(""));
     let documents: Vec<Value> = serde_saphyr::from_multiple(&encoding_rs::UTF_8.decode(&bytes).0)?;
@@ -59,7 +59,7 @@ fn read(file: &Path) -> Result<Kubeconfig> {
         let entries = kubeconfig.get_mut(list).and_then(Value::as_array_mut).into_iter().flatten();
         for fields in entries.filter_map(|entry| entry.get_mut(kind)?.as_object_mut()) {
             fields.retain(|_, value| !value.is_null() && *value != "");
-            fields.iter_mut().for_each(|(name, value)| tidy(name, value, &folder));
+            fields.iter_mut().for_each(|(name, value)| normalise(name, value, &folder));
             if kind == "context" {
                 fields.entry("cluster").or_insert("".into());
             }
@@ -68,8 +68,8 @@ fn read(file: &Path) -> Result<Kubeconfig> {
     Ok(serde_json::from_value(kubeconfig)?)
 }
 
-/// A path is relative to the folder of the kubeconfig that names it.
-fn tidy(name: &str, value: &mut Value, folder: &Path) {
+/// Normalises one field. A path is resolved against the kubeconfig's folder, and Base64 loses its line breaks.
+fn normalise(name: &str, value: &mut Value, folder: &Path) {
     let resolve = |path: &mut String| *path = folder.join(&path).to_string_lossy().into();
     match (name, value) {
         ("certificate-authority" | "client-certificate" | "client-key" | "tokenFile", Value::String(path)) => {
@@ -84,7 +84,7 @@ fn tidy(name: &str, value: &mut Value, folder: &Path) {
     }
 }
 
-/// kube would refuse a name that is not ASCII.
+/// Turns `as` and `as-groups` into headers, since kube would refuse a name that is not ASCII.
 fn impersonate(config: &mut Config) -> Result<()> {
     let user = config.auth_info.impersonate.take().map(|user| ("impersonate-user", user));
     let groups = config.auth_info.impersonate_groups.take().into_iter().flatten();
@@ -94,12 +94,12 @@ fn impersonate(config: &mut Config) -> Result<()> {
     Ok(())
 }
 
-/// A parser's further lines would quote the file, and with it a token.
-fn headline(error: impl ToString) -> String {
+/// Returns an error's first line. A parser's further lines would quote the file, and with it a token.
+fn first_line(error: impl ToString) -> String {
     error.to_string().lines().next().unwrap_or_default().into()
 }
 
-/// Those that are not there are passed over.
+/// Returns the files that `KUBECONFIG` lists, or else `~/.kube/config`, leaving out any that do not exist.
 fn usual_files() -> Vec<PathBuf> {
     let listed = std::env::var_os("KUBECONFIG").filter(|list| !list.is_empty());
     let in_home = || Vec::from_iter(std::env::home_dir().map(|home| home.join(".kube/config")));
@@ -113,15 +113,13 @@ fn cluster_of<'a>(kubeconfig: &'a Kubeconfig, context: Option<&str>) -> Option<&
     kubeconfig.clusters.iter().find(|named| named.name == context.cluster)?.cluster.as_ref()
 }
 
-/// The kubeconfig's proxy is always used. The environment's is not, for this machine or a host that it exempts.
+/// Chooses the proxy. The kubeconfig's is always used, and the environment's only for a server that is not exempt.
+/// This machine is exempt, and so are the hosts in `NO_PROXY`.
 fn proxy(server: &Uri, named: Option<String>, variable: impl Fn(&str) -> Option<String>) -> Result<Option<Intercept>> {
-    let is_plain = server.scheme_str() == Some("http");
-    let source = if named.is_some() {
-        "proxy-url"
-    } else if is_plain {
-        "HTTP_PROXY"
-    } else {
-        "HTTPS_PROXY"
+    let source = match (&named, server.scheme_str()) {
+        (Some(_), _) => "proxy-url",
+        (None, Some("http")) => "HTTP_PROXY",
+        (None, _) => "HTTPS_PROXY",
     };
     let exemptions = variable("NO_PROXY").unwrap_or_default();
     let Some(url) = named.or_else(|| variable(source).filter(|_| !is_exempt(server, &exemptions))) else {
@@ -130,11 +128,9 @@ fn proxy(server: &Uri, named: Option<String>, variable: impl Fn(&str) -> Option<
     let proxy = Matcher::builder().all(url).build().intercept(server);
     let is_known =
         |proxy: &Intercept| matches!(proxy.uri().scheme_str(), Some("http" | "https" | "socks5" | "socks5h"));
-    // The URL may hold a password.
-    proxy
-        .filter(is_known)
-        .map(Some)
-        .with_context(|| format!("{source} is not the URL of an http, https or socks5 proxy"))
+    // The error leaves out the URL, which may contain a password.
+    let proxy = proxy.filter(is_known).map(Some);
+    proxy.with_context(|| format!("{source} is not the URL of an http, https or socks5 proxy"))
 }
 
 fn is_exempt(server: &Uri, exemptions: &str) -> bool {
@@ -142,7 +138,7 @@ fn is_exempt(server: &Uri, exemptions: &str) -> bool {
     let is_local =
         host == "localhost" || host.trim_matches(['[', ']']).parse().is_ok_and(|ip: IpAddr| ip.is_loopback());
     let port = format!(":{}", server.port_u16().unwrap_or(if server.scheme_str() == Some("http") { 80 } else { 443 }));
-    // The matcher knows neither ports nor stars.
+    // The matcher understands neither ports nor stars, so they are handled here.
     let entries =
         Vec::from_iter(exemptions.split(',').map(str::trim).map(|entry| entry.strip_suffix(&port).unwrap_or(entry)));
     let hosts = Vec::from_iter(entries.iter().map(|entry| entry.trim_start_matches('*').trim_matches(['[', ']'])));

@@ -1,4 +1,4 @@
-//! A kubeconfig's user, as what is shown to the API server.
+//! Turns a kubeconfig's user into the credentials that are sent to the API server.
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -10,15 +10,15 @@ use std::io::{ErrorKind, IsTerminal};
 use std::process::Stdio;
 use std::time::Duration;
 
-/// The kubelet replaces a pod's token long before it expires.
+/// How often a token file is read again. The kubelet replaces a pod's token long before it expires.
 const TOKEN_FILE_LASTS: SignedDuration = SignedDuration::from_secs(60);
-/// A person may have to log in through a browser.
+/// How long a login plugin may take. A person may have to log in through a browser.
 const LONGEST_LOGIN: Duration = Duration::from_secs(600);
 
-/// Deliberately not `Debug`.
+/// A user's credentials. The type is not `Debug`, so that they cannot be logged.
 #[derive(Clone, Default, PartialEq)]
 pub struct Login {
-    /// The value of that header.
+    /// The value of the `Authorization` header.
     pub authorization: Option<String>,
     /// A certificate and its key, as PEM.
     pub identity: Option<(Vec<u8>, Vec<u8>)>,
@@ -52,7 +52,8 @@ pub async fn log_in(user: &AuthInfo) -> Result<Login> {
         login.authorization = bearer(token);
     } else if let Some(plugin) = user.exec.as_ref().filter(|_| login.identity.is_none()) {
         let program = plugin.command.as_deref().unwrap_or_default();
-        return ask(program, plugin).await.with_context(|| format!("the kubeconfig's login plugin {program:?} failed"));
+        let login = run_plugin(program, plugin).await;
+        return login.with_context(|| format!("the kubeconfig's login plugin {program:?} failed"));
     }
     Ok(login)
 }
@@ -68,8 +69,8 @@ fn data_or_file(data: Option<&str>, file: &Option<String>) -> Result<Option<Vec<
     }
 }
 
-/// The plugin's own messages go straight to the terminal.
-async fn ask(program: &str, plugin: &ExecConfig) -> Result<Login> {
+/// Runs a login plugin. The plugin's own messages go straight to the terminal.
+async fn run_plugin(program: &str, plugin: &ExecConfig) -> Result<Login> {
     #[derive(Deserialize)]
     struct Credential {
         status: Status,
@@ -91,16 +92,14 @@ async fn ask(program: &str, plugin: &ExecConfig) -> Result<Login> {
     command.stdin(if interactive { Stdio::inherit() } else { Stdio::null() }).stdout(Stdio::piped()).kill_on_drop(true);
     let child = match command.spawn() {
         Err(error) if error.kind() == ErrorKind::NotFound => {
-            bail!(
-                "it is not installed; {}",
-                plugin.install_hint.as_deref().unwrap_or("install it, or put it on the PATH").trim()
-            )
+            let hint = plugin.install_hint.as_deref().unwrap_or("install it, or put it on the PATH");
+            bail!("it is not installed; {}", hint.trim())
         }
         child => child?,
     };
     let output = tokio::time::timeout(LONGEST_LOGIN, child.wait_with_output()).await.context("it did not end")??;
     ensure!(output.status.success(), "it ended with {}", output.status);
-    // A parser's error could quote the token.
+    // The parser's error is dropped, since it could quote the token.
     let Credential { status } =
         serde_saphyr::from_slice(&output.stdout).map_err(|_| anyhow!("it printed no ExecCredential"))?;
     let identity =

@@ -18,7 +18,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use tokio::sync::Mutex;
 use tower::{Service, ServiceBuilder};
 
-/// Every object of Kubernetes fits. A longer body is a file, which must not be held in memory.
+/// The longest body that is buffered so that it can be sent again. Every Kubernetes object fits. A longer body is a
+/// file, which must be streamed.
 const LONGEST_REPEATED: u64 = 4 << 20;
 
 #[derive(Clone)]
@@ -28,7 +29,7 @@ pub struct Transport {
     has_answered: Arc<AtomicBool>,
 }
 
-/// A connection keeps the certificate with which it was made, so connections belong to a login.
+/// A login and its connections. They belong together, since a connection goes on using the certificate it was made with.
 struct Session {
     login: Login,
     http: Client<Connector, Body>,
@@ -49,19 +50,15 @@ impl Session {
 
 impl Transport {
     pub async fn open(route: Route) -> Result<Self> {
-        let session = Session::open(&route, None).await?;
-        Ok(Self {
-            route: Arc::new(route),
-            session: Arc::new(Mutex::new(Arc::new(session))),
-            has_answered: Arc::default(),
-        })
+        let session = Arc::new(Session::open(&route, None).await?);
+        Ok(Self { route: Arc::new(route), session: Arc::new(Mutex::new(session)), has_answered: Arc::default() })
     }
 
     pub fn namespace(&self) -> &str {
         &self.route.config.default_namespace
     }
 
-    /// Until it has, a failure is more likely the kubeconfig's than one that passes.
+    /// Returns whether the API server has ever answered. Until then, a failure is more likely the kubeconfig's than transient.
     pub fn has_answered(&self) -> bool {
         self.has_answered.load(Ordering::Relaxed)
     }
@@ -79,7 +76,8 @@ impl Transport {
         kube::Client::new(tower::service_fn(send), self.namespace())
     }
 
-    /// A token can be revoked before it expires. So after a 401 it logs in again, and repeats a request that is no stream.
+    /// Sends a request. A token can be revoked before it expires, so a 401 leads to a new login, after which the request
+    /// is repeated unless its body is a stream.
     pub async fn send(&self, request: Request<Body>) -> Result<Response<Incoming>> {
         let mut session = self.session.lock().await.clone();
         if session.login.expires_at.is_some_and(|at| at <= Timestamp::now()) {
@@ -101,7 +99,7 @@ impl Transport {
         }
     }
 
-    /// Of all that find a session stale, the first renews it. That goes on even if its request is given up meanwhile.
+    /// Replaces a stale session, unless another caller already has. The renewal goes on even if its caller is cancelled.
     async fn renew(&self, stale: Arc<Session>) -> Result<Arc<Session>> {
         let Self { route, session, .. } = self.clone();
         let renewal = tokio::spawn(async move {
@@ -133,7 +131,7 @@ impl Transport {
         }
         let config = &self.route.config;
         let layers = ServiceBuilder::new().layer(config.base_uri_layer()).layer(config.extra_headers_layer()?);
-        // None of these services ever has to be waited for.
+        // None of these services ever has to be waited for, so `poll_ready` is not called.
         Ok(layers.service(&session.http).call(request))
     }
 }

@@ -1,4 +1,4 @@
-//! The page's own files, which hold no data and so need no secret.
+//! The page's own files, which contain no data and so need no session key.
 
 use axum::Router;
 use axum::http::header::CONTENT_TYPE;

@@ -1,6 +1,6 @@
 //! Files between the browser and the access API. None touches this machine's disk, or is ever served as a page.
 
-use super::{Answer, Failure, Shared, Ui, name, refused};
+use super::{Answer, HttpError, Shared, Ui, name, refused};
 use crate::kubernetes::access::Access;
 use crate::model::digest::{Digest, is_sha256};
 use crate::model::files::safe_name;
@@ -19,65 +19,63 @@ use std::sync::Mutex;
 use uuid::Uuid;
 
 /// A namespace and a SHA-256.
-type Place = (String, String);
+type FileId = (String, String);
 
-/// A browser keeps the address of each download, so that has a ticket that works once, and not the secret.
-pub type Tickets = Mutex<HashMap<Uuid, (Place, String)>>;
+/// The tickets for downloads, each with its file and the name to save it as. A browser remembers the address of each
+/// download, so the address has a ticket that works once, and not the session key.
+pub type Tickets = Mutex<HashMap<Uuid, (FileId, String)>>;
 
-fn request(method: Method, (namespace, sha256): &Place, body: Body) -> Answer<hyper::Request<Body>> {
+fn request(method: Method, (namespace, sha256): &FileId, body: Body) -> Answer<hyper::Request<Body>> {
     if !is_sha256(sha256) {
         return Err(refused("that is not a SHA-256"));
     }
     Access::file_request(method, name(namespace)?, sha256).body(body).map_err(refused)
 }
 
-/// Also tells the limit on size.
-pub async fn is_stored(ui: Shared, Path(place): Path<Place>) -> Answer<Json<Value>> {
-    let answer = ui.access.exchange(request(Method::HEAD, &place, Body::empty())?).await?;
+/// Returns whether the file is stored, and the limit on a file's size.
+pub async fn is_stored(ui: Shared, Path(file): Path<FileId>) -> Answer<Json<Value>> {
+    let answer = ui.access.exchange(request(Method::HEAD, &file, Body::empty())?).await?;
     let limit = Access::max_file_bytes(&answer);
     let is_verdict = limit.is_some() && matches!(answer.status(), StatusCode::OK | StatusCode::NOT_FOUND);
-    // Only an answer with a body says why.
+    // The answer to a HEAD has no body, so any other refusal is repeated as a GET to learn its reason.
     let stored =
-        if is_verdict { answer.status().is_success() } else { ui.download(&place, "file").await.map(|_| true)? };
+        if is_verdict { answer.status().is_success() } else { ui.download(&file, "file").await.map(|_| true)? };
     Ok(Json(json!({"stored": stored, "maxBytes": limit})))
 }
 
-pub async fn write(ui: Shared, Path(place): Path<Place>, headers: HeaderMap, body: Body) -> Answer<Json<()>> {
-    let mut request = request(Method::PUT, &place, body)?;
-    request
-        .headers_mut()
-        .extend(headers.get(header::CONTENT_LENGTH).map(|bytes| (header::CONTENT_LENGTH, bytes.clone())));
+pub async fn write(ui: Shared, Path(file): Path<FileId>, headers: HeaderMap, body: Body) -> Answer<Json<()>> {
+    let mut request = request(Method::PUT, &file, body)?;
+    let length = headers.get(header::CONTENT_LENGTH).map(|bytes| (header::CONTENT_LENGTH, bytes.clone()));
+    request.headers_mut().extend(length);
     ui.access.send(request).await?;
     Ok(Json(()))
 }
 
-pub async fn read(ui: Shared, Path(place): Path<Place>) -> Answer<Response> {
-    ui.download(&place, "file").await
+pub async fn read(ui: Shared, Path(file): Path<FileId>) -> Answer<Response> {
+    ui.download(&file, "file").await
 }
 
-pub async fn ticket(ui: Shared, Path(place): Path<Place>, Json(save_as): Json<String>) -> Answer<Json<Uuid>> {
-    // So that the page hears of a missing file, and not the browser's list of downloads.
-    ui.download(&place, &save_as).await?;
+pub async fn ticket(ui: Shared, Path(file): Path<FileId>, Json(save_as): Json<String>) -> Answer<Json<Uuid>> {
+    // The download is tried first, so that a missing file is reported on the page and not in the browser's downloads.
+    ui.download(&file, &save_as).await?;
     let ticket = Uuid::new_v4();
-    lock(&ui.tickets).insert(ticket, (place, save_as));
+    lock(&ui.tickets).insert(ticket, (file, save_as));
     Ok(Json(ticket))
 }
 
 pub async fn redeem(ui: Shared, Path(ticket): Path<Uuid>) -> Answer<Response> {
     let redeemed = lock(&ui.tickets).remove(&ticket);
-    let (place, save_as) = redeemed.ok_or(Failure(
-        StatusCode::UNAUTHORIZED,
-        "that address works once; download the file from its job's page".into(),
-    ))?;
-    ui.download(&place, &save_as).await
+    let message = "that address works once; download the file from its job's page";
+    let (file, save_as) = redeemed.ok_or(HttpError(StatusCode::UNAUTHORIZED, message.into()))?;
+    ui.download(&file, &save_as).await
 }
 
 impl Ui {
-    /// If the hash proves wrong the last piece is withheld, and so the download fails.
-    async fn download(&self, place: &Place, save_as: &str) -> Answer<Response> {
-        let answer = self.access.send(request(Method::GET, place, Body::empty())?).await?;
+    /// Streams a file and checks its hash. If the hash is wrong, the last piece is withheld and so the download fails.
+    async fn download(&self, file: &FileId, save_as: &str) -> Answer<Response> {
+        let answer = self.access.send(request(Method::GET, file, Body::empty())?).await?;
         let ContentLength(bytes) = answer.headers().typed_get().ok_or_else(|| refused("the file has no length"))?;
-        let (mut digest, wanted) = (Digest::default(), place.1.clone());
+        let (mut digest, wanted) = (Digest::default(), file.1.clone());
         if bytes == 0 && digest.sha256() != wanted {
             return Err(refused("the stored file is empty, and has another hash"));
         }

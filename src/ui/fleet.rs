@@ -8,29 +8,29 @@ use axum::extract::{Path, Query};
 use hyper::Method;
 use serde_json::{Value, json};
 
-type Question = Query<Vec<(String, String)>>;
+type QueryPairs = Query<Vec<(String, String)>>;
 
 pub async fn pools(ui: Shared) -> Answer<Json<Value>> {
     let pools = ui.pools().await?;
     let describe = async |pool: Summary| {
         let slots = ui.access.ask::<Vec<SlotRun>>(Method::GET, &format!("/vmpools/{}/slots", pool.name), &()).await;
         let slots = slots.unwrap_or_else(|_| pool.slots_by_count());
-        let entitlement = |namespace: &str| pool.shares.as_ref().map(|shares| shares.entitlement(namespace));
-        let entitlement = pool.status.namespaces.iter().map(|used| {
-            entitlement(&used.name).map(|entitlement| json!({"max": entitlement.max, "weight": entitlement.weight}))
+        let entitlements = pool.status.namespaces.iter().map(|used| {
+            let entitlement = pool.shares.as_ref()?.entitlement(&used.name);
+            Some(json!({"max": entitlement.max, "weight": entitlement.weight}))
         });
-        json!({"summary": pool, "problems": pool.problems(), "slots": slots, "terms": Vec::from_iter(entitlement)})
+        json!({"summary": pool, "problems": pool.problems(), "slots": slots, "terms": Vec::from_iter(entitlements)})
     };
     let described = futures::future::join_all(pools.iter().map(Summary::of).map(describe)).await;
     let missing = missing_pools(parsed(&ui.known_jobs().unwrap_or_default()), &pools);
     Ok(Json(json!({"pools": described, "missingPools": missing})))
 }
 
-pub async fn history(ui: Shared, Query(question): Question) -> Answer<Json<Value>> {
+pub async fn history(ui: Shared, Query(query): QueryPairs) -> Answer<Json<Value>> {
     let scope = ui.namespace().await?.map(|namespace| format!("/namespaces/{namespace}")).unwrap_or_default();
-    Ok(Json(ui.access.ask(Method::GET, &format!("{scope}/leaserecords"), &question).await?))
+    Ok(Json(ui.access.ask(Method::GET, &format!("{scope}/leaserecords"), &query).await?))
 }
 
-pub async fn sizing(ui: Shared, Path(pool): Path<String>, Query(question): Question) -> Answer<Json<Value>> {
-    Ok(Json(ui.access.ask(Method::GET, &format!("/vmpools/{}/sizing", name(&pool)?), &question).await?))
+pub async fn sizing(ui: Shared, Path(pool): Path<String>, Query(query): QueryPairs) -> Answer<Json<Value>> {
+    Ok(Json(ui.access.ask(Method::GET, &format!("/vmpools/{}/sizing", name(&pool)?), &query).await?))
 }

@@ -1,6 +1,6 @@
 //! Finding, showing, making and ending jobs, and their screens.
 
-use super::{Answer, Failure, Shared, Ui, name, parsed, refused};
+use super::{Answer, HttpError, Shared, Ui, name, parsed, refused};
 use crate::api::containment::{LONGEST_HOLD, hold_annotation};
 use crate::api::job::{AnalysisJob, finish_annotation};
 use crate::api::profile::AnalysisProfile;
@@ -21,7 +21,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use std::time::Duration;
 
-const PAGE: usize = 50;
+const JOBS_PER_PAGE: usize = 50;
 
 type JobPath = Path<(String, String)>;
 
@@ -33,7 +33,7 @@ pub struct Submission {
 }
 
 #[derive(Deserialize)]
-pub struct Order {
+pub struct ActionRequest {
     uid: String,
     action: Action,
     /// The length of a hold.
@@ -46,10 +46,10 @@ impl Ui {
     }
 }
 
-/// Null while the jobs are still being listed.
+/// Returns a page of matching jobs, or null while the jobs are still being listed.
 pub async fn search(ui: Shared, Query(search): Query<Search>) -> Answer<Json<Option<Found>>> {
     ui.check_watch().await?;
-    Ok(Json(ui.known_jobs().map(|jobs| search.among(parsed(&jobs), PAGE))))
+    Ok(Json(ui.known_jobs().map(|jobs| search.among(parsed(&jobs), JOBS_PER_PAGE))))
 }
 
 pub async fn show(ui: Shared, Path((namespace, job)): JobPath) -> Answer<Json<Value>> {
@@ -74,18 +74,18 @@ pub async fn show(ui: Shared, Path((namespace, job)): JobPath) -> Answer<Json<Va
     })))
 }
 
-pub async fn act(ui: Shared, Path((namespace, job)): JobPath, Json(order): Json<Order>) -> Answer<Json<()>> {
+pub async fn act(ui: Shared, Path((namespace, job)): JobPath, Json(asked): Json<ActionRequest>) -> Answer<Json<()>> {
     let api = ui.jobs_in(&namespace)?;
     let job = call(api.get(name(&job)?)).await?;
-    if job.uid() != Some(order.uid) || !actions::open_to(&job).contains(&order.action) {
-        return Err(Failure(StatusCode::CONFLICT, "the job has moved on, and nothing was done; look again".into()));
+    if job.uid() != Some(asked.uid) || !actions::open_to(&job).contains(&asked.action) {
+        return Err(HttpError(StatusCode::CONFLICT, "the job has moved on, and nothing was done; look again".into()));
     }
-    let (key, value) = match &order.action {
+    let (key, value) = match &asked.action {
         Action::Cancel { stage } => (finish_annotation(stage), finish::RELEASED.into()),
         Action::Stop { stage } => (finish_annotation(stage), finish::STOPPED.into()),
         Action::Release { stage } => (hold_annotation(stage), "0".into()),
         Action::Hold { stage } | Action::Retime { stage } => {
-            let length = Duration::from_secs(order.seconds.clamp(1, LONGEST_HOLD.unsigned_abs()).into());
+            let length = Duration::from_secs(asked.seconds.clamp(1, LONGEST_HOLD.unsigned_abs()).into());
             let request = hold_request::request(&job, Some(stage), length).map_err(refused)?;
             if let Ok(pools) = ui.pools().await {
                 request.check(&pools).map_err(refused)?;
@@ -97,7 +97,7 @@ pub async fn act(ui: Shared, Path((namespace, job)): JobPath, Json(order): Json<
     Ok(Json(()))
 }
 
-/// Each with the reason, if there is one, why no job of it could run.
+/// Lists a namespace's profiles, each with the reason, if there is one, why none of its jobs could run.
 pub async fn profiles(ui: Shared, Path(namespace): Path<String>) -> Answer<Json<Value>> {
     let profiles: Vec<AnalysisProfile> =
         list(Api::namespaced(ui.kube.clone(), name(&namespace)?), Default::default()).await?;
@@ -111,7 +111,7 @@ pub async fn profiles(ui: Shared, Path(namespace): Path<String>) -> Answer<Json<
     Ok(Json(profiles.iter().map(describe).collect()))
 }
 
-/// Returns the job's name.
+/// Creates the job for an uploaded file, and returns its name.
 pub async fn submit(ui: Shared, Path(namespace): Path<String>, Json(file): Json<Submission>) -> Answer<Json<String>> {
     let profiles = Api::<AnalysisProfile>::namespaced(ui.kube.clone(), name(&namespace)?);
     let template = JobTemplate::of(&call(profiles.get(name(&file.profile)?)).await?.spec).map_err(refused)?;
@@ -123,7 +123,8 @@ pub async fn screenshot(ui: Shared, Path((namespace, job)): JobPath) -> Answer<b
     Ok(ui.access.screenshot(name(&namespace)?, name(&job)?, None).await?)
 }
 
-/// A browser tells a page nothing of a refused WebSocket, so a refusal travels in it, as VNC's own.
+/// Relays a VM's console. A browser tells a page nothing about a refused WebSocket, so a refusal is sent inside the
+/// WebSocket, as a VNC error.
 pub async fn console(ui: Shared, Path((namespace, job)): JobPath, mut request: Request) -> Answer<Response> {
     let offer = Offer::of(&mut request).ok_or_else(|| refused("a console is a WebSocket"))?;
     let display = ui.access.console(name(&namespace)?, name(&job)?, None).await;

@@ -4,7 +4,7 @@ use super::fleet::live_leases;
 use crate::api::job::{AnalysisJob, Phase};
 use serde::{Deserialize, Serialize};
 
-/// Each names the stage that was shown.
+/// Something to do to a job. Each action names the stage that the user was shown.
 #[derive(Serialize, Deserialize, Debug, PartialEq)]
 #[serde(tag = "kind", rename_all = "lowercase")]
 pub enum Action {
@@ -29,6 +29,7 @@ pub enum Action {
     },
 }
 
+/// Returns the actions that apply to the job in its present state.
 pub fn open_to(job: &AnalysisJob) -> Vec<Action> {
     let held = live_leases(job).into_iter().filter(|lease| lease.held_until.is_some());
     let on_holds =
@@ -42,7 +43,7 @@ pub fn open_to(job: &AnalysisJob) -> Vec<Action> {
     on_holds.chain(on_current.flatten()).collect()
 }
 
-/// The outputs, as `STAGE/NAME`, that only the VM of the running stage has, and that a cancel would lose.
+/// Returns the outputs, as `STAGE/NAME`, that only the VM of the running stage has, and that a cancel would lose.
 pub fn unread_outputs(job: &AnalysisJob) -> Vec<String> {
     let stages = job.spec.stages.iter().zip(job.status.iter().flat_map(|status| &status.stages));
     let mut running = stages.filter(|(_, shown)| shown.phase == Some(Phase::Running) && !job.is_finished());

@@ -15,12 +15,12 @@ pub struct Change {
     pub pool: String,
     /// `create`, `change` or `delete`.
     pub action: &'static str,
-    /// Why admission would refuse it, and the cure.
+    /// Why admission would refuse the change, and how to correct it.
     pub refusal: Option<String>,
     pub effects: Vec<String>,
 }
 
-/// A pool that is in `old` and not in `new` is deleted.
+/// The pools before and after a change. A pool that is in `old` and not in `new` is deleted.
 pub struct Comparison<'a> {
     pub old: &'a [VmPool],
     pub new: &'a [VmPool],
@@ -58,8 +58,8 @@ impl Comparison<'_> {
         applied.chain(deleted).collect()
     }
 
-    /// Each pool is admitted by itself, in any order, and GitOps tools try all before they store any. So it has to fit
-    /// beside the others both as they are and as they will be.
+    /// Returns why admission would refuse `new`. Pools are admitted one by one, in any order, and GitOps tools try all
+    /// before they store any. So a pool has to fit beside the others both as they are and as they will be.
     fn refusal(&self, old: Option<&VmPool>, new: &VmPool) -> Option<String> {
         let staying = self.old.iter().filter(|other| other.metadata.deletion_timestamp.is_none());
         let others = staying.chain(self.new).filter(|other| other.metadata.name != new.metadata.name);
@@ -78,16 +78,14 @@ impl Comparison<'_> {
             let (name, giver_after) = (giver.name_any(), named(self.new, giver));
             let withheld = giver_after.and_then(|after| after.spec.vmids().shared_with(vmids));
             for taken in withheld.map_or(vec![vmids], |withheld| vmids.without(withheld)) {
-                effects.push(format!("takes vmids {taken} from pool {name}{}", self.awaited(taken)));
+                effects.push(format!("takes vmids {taken} from pool {name}{}", self.waiting_clause(taken)));
             }
             effects.extend(
                 withheld.map(|withheld| format!("waits for vmids {withheld}, which pool {name} keeps in its range")),
             );
             if giver_after.is_some() && !giver.spec.vmid_range.take_from.contains(&new.name_any()) {
-                effects.push(format!(
-                    "a revert of this must also set vmidRange.takeFrom: [{}] in pool {name}",
-                    new.name_any()
-                ));
+                let taker = new.name_any();
+                effects.push(format!("a revert of this must also set vmidRange.takeFrom: [{taker}] in pool {name}"));
             }
         }
         effects
@@ -97,12 +95,13 @@ impl Comparison<'_> {
         let lost = new.map_or(vec![old.spec.vmids()], |new| old.spec.vmids().without(new.spec.vmids()));
         let effect = |(vmids, taker): (VmidRange, Option<&VmPool>)| match taker {
             Some(taker) => format!("gives vmids {vmids} to pool {}", taker.name_any()),
-            None => format!("drains vmids {vmids}{}", self.awaited(vmids)),
+            None => format!("drains vmids {vmids}{}", self.waiting_clause(vmids)),
         };
         lost.into_iter().flat_map(|vmids| by_owner(vmids, self.new)).map(effect).collect()
     }
 
-    fn awaited(&self, vmids: VmidRange) -> String {
+    /// Returns ", waiting for …" with the live leases on these vmids, or an empty string if there are none.
+    fn waiting_clause(&self, vmids: VmidRange) -> String {
         let leases =
             self.leases.iter().filter_map(|lease| Some((lease.vmid.filter(|vmid| vmids.contains(*vmid))?, lease)));
         let mut names =
@@ -114,30 +113,26 @@ impl Comparison<'_> {
         if names.is_empty() { String::new() } else { format!(", waiting for {}", names.join(", ")) }
     }
 
-    /// What the new pools take with every slot in use, against what their nodes have. Only a pool's status knows either.
+    /// Compares the RAM that the new pools take, with every slot in use, with the RAM that their nodes have.
+    /// Both figures are known only from the status of the old pools.
     pub fn memory(&self) -> Option<String> {
-        let known = || {
-            self.old
-                .iter()
-                .flat_map(|pool| pool.status.iter().flat_map(|status| &status.nodes).map(move |node| (pool, node)))
-        };
+        let known = Vec::from_iter(
+            self.old.iter().flat_map(|pool| pool.status.iter().flat_map(|s| &s.nodes).map(move |node| (pool, node))),
+        );
         let (mut needed, mut nodes, mut unknown) = (0, BTreeSet::new(), Vec::new());
         for pool in self.new {
-            let alike =
-                Vec::from_iter(known().filter(|(old, _)| old.spec.template_vmids() == pool.spec.template_vmids()));
+            let mut alike = known.clone();
+            alike.retain(|(old, _)| old.spec.template_vmids() == pool.spec.template_vmids());
             match alike.iter().filter_map(|(_, node)| node.vm_memory_mib).max() {
                 Some(each) => needed += each.saturating_mul(pool.spec.vmids().size().into()),
                 None => unknown.push(pool.name_any()),
             }
             nodes.extend(pool.spec.nodes.iter().filter(|node| !node.paused).map(|node| &node.name));
-            nodes.extend(
-                alike
-                    .iter()
-                    .filter(|(old, _)| pool.spec.nodes.is_empty() && old.spec.nodes.is_empty())
-                    .map(|(_, node)| &node.name),
-            );
+            if pool.spec.nodes.is_empty() {
+                nodes.extend(alike.iter().filter(|(old, _)| old.spec.nodes.is_empty()).map(|(_, node)| &node.name));
+            }
         }
-        let sizes: BTreeMap<_, _> = known().filter_map(|(_, node)| Some((&node.name, node.memory_mib?))).collect();
+        let sizes: BTreeMap<_, _> = known.iter().filter_map(|(_, node)| Some((&node.name, node.memory_mib?))).collect();
         unknown.extend(nodes.iter().filter(|node| !sizes.contains_key(*node)).map(|node| format!("node {node}")));
         let available: i64 = nodes.iter().filter_map(|node| sizes.get(node)).sum();
         let verdict = if needed > available { "; jobs will wait as NodesFull before the slots run out" } else { "" };
@@ -151,7 +146,7 @@ impl Comparison<'_> {
     }
 }
 
-/// The parts of a range, each with the pool that has it, in order.
+/// Splits a range into parts, in order, each with the pool that owns it, if any does.
 fn by_owner(vmids: VmidRange, pools: &[VmPool]) -> Vec<(VmidRange, Option<&VmPool>)> {
     let (mut parts, mut unowned) = (Vec::new(), vec![vmids]);
     for pool in pools {
@@ -165,10 +160,8 @@ fn by_owner(vmids: VmidRange, pools: &[VmPool]) -> Vec<(VmidRange, Option<&VmPoo
 
 fn effects(old: &VmPool, new: &VmPool) -> Vec<String> {
     let (was, will) = (&old.spec, &new.spec);
-    let warm = old
-        .status
-        .as_ref()
-        .map_or(was.warm.max(was.autoscale.map_or(0, |autoscale| autoscale.min)), |status| status.warm);
+    let wanted_warm = was.warm.max(was.autoscale.map_or(0, |autoscale| autoscale.min));
+    let warm = old.status.as_ref().map_or(wanted_warm, |status| status.warm);
     let mut effects = Vec::new();
     if will.paused && !was.paused {
         effects.push(format!("grants no more leases, and destroys its {warm} warm VMs"));

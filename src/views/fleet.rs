@@ -1,4 +1,4 @@
-//! The pools, their problems, and who holds their VMs.
+//! The pools, their problems, and who has leased their VMs.
 
 use crate::api::conditions::holding;
 use crate::api::containment::Console;
@@ -30,7 +30,7 @@ pub struct Summary {
 #[derive(Serialize, PartialEq)]
 pub struct LiveLease {
     pub pool: String,
-    /// Unknown until hand-over.
+    /// The VM's id, which is unknown until hand-over.
     pub vmid: Option<i32>,
     pub node: Option<String>,
     pub namespace: String,
@@ -50,7 +50,7 @@ impl LiveLease {
         format!("{}/{}", self.namespace, self.job).trim_start_matches('/').into()
     }
 
-    /// A live lease that was taken through SQL, as SandGNAT's workers do.
+    /// Converts the record of a live lease that was taken through SQL, as SandGNAT's workers do. A job's gives `None`.
     pub fn through_sql(record: Record) -> Option<Self> {
         record.job.is_none().then(|| Self {
             pool: record.pool.unwrap_or_default(),
@@ -70,7 +70,7 @@ impl LiveLease {
 
 pub fn live_leases(job: &AnalysisJob) -> Vec<LiveLease> {
     let shown = job.status.iter().flat_map(|status| &status.stages);
-    let held = job.spec.stages.iter().zip(shown).filter_map(|(stage, shown)| {
+    let leases = job.spec.stages.iter().zip(shown).filter_map(|(stage, shown)| {
         let state = match shown.phase? {
             _ if shown.held_until.is_some() => "held",
             _ if job.is_finished() => return None,
@@ -93,12 +93,12 @@ pub fn live_leases(job: &AnalysisJob) -> Vec<LiveLease> {
             sample: job.spec.sample.as_ref().and_then(|sample| sample.name.clone().or(sample.sha256.clone())),
         })
     });
-    held.collect()
+    leases.collect()
 }
 
 #[derive(Serialize)]
 pub struct Problem {
-    /// The pool can make no VM.
+    /// Whether the problem stops the pool from making any VM.
     pub grave: bool,
     pub message: String,
 }
@@ -114,7 +114,7 @@ impl Summary {
         }
     }
 
-    /// For those who may not see which slot is in which state.
+    /// Returns how many slots are in each state, for users who may not see which slot is in which.
     pub fn slots_by_count(&self) -> Vec<SlotRun> {
         let VmPoolStatus { leased, held, warm, free, cleaning, blocked, .. } = self.status;
         let counts = [
@@ -125,11 +125,8 @@ impl Summary {
             (SlotState::Blocked, blocked),
             (SlotState::Free, free - warm),
         ];
-        counts
-            .into_iter()
-            .filter(|(_, count)| *count > 0)
-            .map(|(state, count)| SlotRun { state, first: None, count })
-            .collect()
+        let runs = counts.map(|(state, count)| SlotRun { state, first: None, count });
+        runs.into_iter().filter(|run| run.count > 0).collect()
     }
 
     pub fn problems(&self) -> Vec<Problem> {
@@ -153,7 +150,7 @@ impl Summary {
     }
 }
 
-/// For each pool that jobs wait for and that does not exist: how many do, and the cure.
+/// Returns a message for each pool that jobs wait for and that does not exist: how many wait, and what to do.
 pub fn missing_pools<'a>(jobs: impl IntoIterator<Item = &'a AnalysisJob>, pools: &[VmPool]) -> Vec<String> {
     let known = Vec::from_iter(pools.iter().map(ResourceExt::name_any));
     let mut waiting = std::collections::BTreeMap::<&str, Vec<&AnalysisJob>>::new();
@@ -163,10 +160,9 @@ pub fn missing_pools<'a>(jobs: impl IntoIterator<Item = &'a AnalysisJob>, pools:
     }
     let problem = |(pool, jobs): (&str, Vec<&AnalysisJob>)| {
         let first = format!("{}/{}", jobs[0].namespace().unwrap_or_default(), jobs[0].name_any());
-        let who = if jobs.len() == 1 {
-            format!("job {first} waits")
-        } else {
-            format!("{} jobs, such as {first}, wait", jobs.len())
+        let who = match jobs.len() {
+            1 => format!("job {first} waits"),
+            count => format!("{count} jobs, such as {first}, wait"),
         };
         let cure = lints::likely_meant(pool, known.iter().map(String::as_str));
         let cure = cure.map_or("apply it, or delete them".into(), |meant| format!("did they mean \"{meant}\"?"));

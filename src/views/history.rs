@@ -9,7 +9,7 @@ use kube::core::ListMeta;
 use serde::Deserialize;
 use serde_json::json;
 
-/// The latest matches, through the access API.
+/// Returns the latest `limit` records that match the filter.
 pub async fn records(access: &Access, filter: &Filter, limit: usize) -> Result<Vec<Record>> {
     #[derive(Deserialize)]
     struct Page {
@@ -37,8 +37,8 @@ pub async fn records(access: &Access, filter: &Filter, limit: usize) -> Result<V
     Ok(records)
 }
 
-/// The live leases that were taken through SQL. They are in no namespace, so a view of one namespace has none.
-/// The list is empty, too, if the access API is not there or not allowed, since an answer can do without them.
+/// Returns the live leases that were taken through SQL. They are in no namespace, so a view of one namespace has none.
+/// The list is also empty if the access API is absent or forbidden, since callers can do without these leases.
 pub async fn leases_through_sql(access: &Access, namespace: Option<&str>, pool: Option<&str>) -> Vec<LiveLease> {
     let filter = Filter { pool: pool.map(Into::into), live: true, ..Filter::default() };
     let live = if namespace.is_some() { Ok(Vec::new()) } else { records(access, &filter, usize::MAX).await };

@@ -16,8 +16,8 @@ pub struct Request<'a> {
     pub seconds: u64,
 }
 
-/// For the stage that is named, or else the latest that is held, or else the current one. A stage that has not ended
-/// gets the whole time once it has.
+/// Works out the annotation that holds a VM for `length`. It is for the stage that is named, or else the latest that is
+/// held, or else the current one. A stage that has not ended gets the whole time once it has.
 pub fn request<'a>(job: &'a AnalysisJob, named: Option<&str>, length: Duration) -> Result<Request<'a>> {
     let shown = |stage: &Stage| job.status.as_ref()?.stages.iter().find(|shown| shown.name == stage.name);
     let held_since = |stage: &Stage| {
@@ -35,14 +35,13 @@ pub fn request<'a>(job: &'a AnalysisJob, named: Option<&str>, length: Duration) 
 }
 
 impl Request<'_> {
-    /// Refuses what the stage's pool would.
+    /// Fails if the stage's pool would refuse the hold.
     pub fn check(&self, pools: &[VmPool]) -> Result<()> {
         let pool = &self.stage.pool;
         if self.seconds > 0 {
             let holds = super::find_pool(pools, ResourceExt::name_any, pool)?.spec.holds;
-            let limit = seconds(
-                holds.with_context(|| format!("pool \"{pool}\" allows no holds; set its spec.holds"))?.max_seconds,
-            );
+            let holds = holds.with_context(|| format!("pool \"{pool}\" allows no holds; set its spec.holds"))?;
+            let limit = seconds(holds.max_seconds);
             ensure!(
                 self.seconds <= limit.as_secs(),
                 "pool \"{pool}\" holds a VM for at most {} after its stage; ask for less",

@@ -18,23 +18,22 @@ impl Evidence<'_> {
     }
 }
 
-/// Names become paths, so one that is no plain word is left out, whoever wrote it into the status.
+/// Returns the job's stored outputs. Names become paths, so an output whose name or stage is not a plain name is
+/// left out, whoever wrote it into the status.
 pub fn evidence(job: &AnalysisJob) -> Vec<Evidence<'_>> {
     let stages = job.status.iter().flat_map(|status| &status.stages);
     let files = stages.flat_map(|stage| stage.files.iter().map(|file| Evidence { stage: &stage.name, file }));
     files.filter(|evidence| is_name(evidence.stage) && is_name(&evidence.file.name)).collect()
 }
 
-/// A sentence for each output that is missing, cut or incomplete. It begins with `STAGE/NAME`.
+/// Returns a sentence for each output that is missing, cut or incomplete. Each begins with `STAGE/NAME`.
 pub fn gaps(job: &AnalysisJob) -> Vec<String> {
     let mut gaps = Vec::new();
     for stage in job.status.iter().flat_map(|status| &status.stages) {
         let missing = stage.missing_files.iter().map(|file| (&file.name, format!("is missing: {}", file.message)));
-        let partial = stage.files.iter().filter(|file| file.truncated).map(|file| {
-            (
-                &file.name,
-                file.incomplete.as_ref().map_or("was cut at its limit".into(), |why| format!("is incomplete: {why}")),
-            )
+        let partial = stage.files.iter().filter(|file| file.truncated).map(|file| match &file.incomplete {
+            Some(why) => (&file.name, format!("is incomplete: {why}")),
+            None => (&file.name, "was cut at its limit".to_string()),
         });
         gaps.extend(missing.chain(partial).map(|(name, gap)| format!("{}/{name} {gap}", stage.name)));
     }

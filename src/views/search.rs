@@ -6,7 +6,7 @@ use kube::ResourceExt;
 use serde::{Deserialize, Serialize};
 use std::cmp::Reverse;
 
-/// A job must match every field that is set.
+/// A search for jobs. A job must match every field that is set.
 #[derive(Deserialize, Default)]
 #[serde(default)]
 pub struct Search {
@@ -36,7 +36,7 @@ struct Match {
 }
 
 impl Search {
-    /// At most `limit` matches, latest first.
+    /// Returns at most `limit` matching jobs, latest first.
     pub fn among<'a>(&self, jobs: impl Iterator<Item = &'a AnalysisJob>, limit: usize) -> Found {
         let text = self.text.trim().to_lowercase();
         let mut matches = Vec::from_iter(jobs.filter(|job| self.is_met_by(job) && mentions(job, &text)));

@@ -15,17 +15,17 @@ use serde::{Deserialize, Serialize};
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-/// With fewer, a 95th percentile is just the worst case.
+/// With fewer leases than this, a 95th percentile is just the worst case.
 const FEWEST_LEASES: usize = 20;
 
 #[derive(Serialize, Deserialize, Default)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Question {
-    /// Default: 30 days ago.
+    /// The start of the history to replay. The default is 30 days ago.
     pub since: Option<Timestamp>,
-    /// Default: 60.
+    /// The wait within which 95% of jobs should get a VM. The default is 60.
     pub target_wait_seconds: Option<f64>,
-    /// To be shown besides, separated by commas.
+    /// Further sizes to predict waits for, separated by commas.
     pub sizes: String,
 }
 
@@ -40,18 +40,18 @@ impl Question {
 pub struct Advice {
     pub pool: String,
     pub leases: usize,
-    /// From the first arrival to the last.
+    /// The time from the first arrival to the last.
     pub period_seconds: f64,
     pub current_size: i32,
     pub target_wait_seconds: f64,
     pub recommended_size: i32,
-    /// With every slot in use. Unknown while the pool is not ready.
+    /// The RAM that the recommended size takes with every slot in use. It is unknown while the pool is not ready.
     pub memory_bytes: Option<i64>,
     pub vmid_range: Option<VmidRange>,
     pub predictions: Vec<Prediction>,
-    /// The median, if any VM has been timed.
+    /// The median time to make a VM, if any VM has been timed.
     pub making_seconds: Option<f64>,
-    /// With so many, 95% of jobs would have found a warm VM.
+    /// The number of warm VMs with which 95% of jobs would have found one.
     pub recommended_warm: Option<i32>,
     /// The change to the pool, as YAML for Git.
     pub patch: Option<String>,
@@ -68,7 +68,7 @@ pub struct Prediction {
     pub p95_wait_seconds: f64,
 }
 
-/// `demand` is in order of arrival.
+/// Recommends a size for the pool `name`. `demand` must be in order of arrival.
 pub fn advise(name: &str, pools: &[Pool], demand: &[LeaseUse], question: &Question) -> Result<Advice> {
     let pool = super::find_pool(pools, |pool| pool.name.clone(), name)?;
     let target_wait = question.target_wait_seconds.filter(|seconds| (0.0..1e9).contains(seconds)).unwrap_or(60.0);
@@ -119,12 +119,13 @@ fn claim_of(pool: &Pool) -> Claim {
     Claim { pool: pool.name.clone(), range: pool.range(), templates, take_from: Vec::new() }
 }
 
-/// A job finds a warm VM unless the jobs that came during the making of one have taken them all.
+/// Returns how many warm VMs would have served 95% of jobs. A job finds a warm VM unless the jobs that came during
+/// the making of one have taken them all.
 fn warm_for(demand: &[LeaseUse], making: f64) -> Option<i32> {
-    let crowd = |(index, lease): (usize, &LeaseUse)| {
+    let recent_arrivals = |(index, lease): (usize, &LeaseUse)| {
         index + 1 - demand.partition_point(|earlier| earlier.arrival < lease.arrival - making.max(0.0))
     };
-    percentile(demand.iter().enumerate().map(|lease| crowd(lease) as f64).collect(), 95).map(|crowd| crowd as i32)
+    percentile(demand.iter().enumerate().map(|lease| recent_arrivals(lease) as f64).collect(), 95).map(|n| n as i32)
 }
 
 fn percentile(mut values: Vec<f64>, percent: usize) -> Option<f64> {

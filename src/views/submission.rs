@@ -1,4 +1,4 @@
-//! The job that analyses a file in a given way.
+//! Making the job that analyses a file, from a profile or from a job's spec.
 
 use crate::api::job::{AnalysisJob, AnalysisJobSpec, Sample};
 use crate::api::pool::VmPool;
@@ -11,7 +11,7 @@ use kube::ResourceExt;
 use serde_json::json;
 use uuid::Uuid;
 
-/// Labels the jobs of one submission.
+/// The label that groups the jobs of one submission.
 pub const BATCH: &str = "sandpool.dev/batch";
 
 /// A job's spec or a profile's, ready to be given a sample.
@@ -30,7 +30,7 @@ impl JobTemplate {
         Ok(Self(spec))
     }
 
-    /// Spares uploading files for jobs that could never run. Returns warnings.
+    /// Fails if the template's jobs could never run, so that no file is uploaded in vain. Returns warnings.
     pub fn check(&self, pools: &[VmPool]) -> Result<Vec<String>> {
         for stage in &self.0.stages {
             super::find_pool(pools, ResourceExt::name_any, &stage.pool)?;
@@ -42,7 +42,8 @@ impl JobTemplate {
         Ok(lints::of_job(&self.0, pool_named))
     }
 
-    /// With `once`, the same file under the same name, analysed in the same way, gets the same `analysisId`.
+    /// Makes the job for one file. With `once`, the same file under the same name, analysed in the same way,
+    /// gets the same `analysisId`.
     pub fn job(&self, namespace: &str, name: &str, hash: &str, once: bool) -> AnalysisJob {
         let sample = Sample { sha256: Some(hash.into()), name: Some(name.into()) };
         let work = Vec::from_iter(self.0.stages.iter().map(work_of));

@@ -8,11 +8,11 @@ use serde::Serialize;
 pub struct Span {
     pub activity: &'static str,
     pub start: Timestamp,
-    /// None while it goes on.
+    /// The time at which the activity ended, or `None` while it goes on.
     pub end: Option<Timestamp>,
 }
 
-/// A warm VM was made before its stage was queued, and took none of the stage's time.
+/// Splits a stage's time into spans. A warm VM was made before the stage was queued, so its making gets no span.
 pub fn of(stage: &StageStatus) -> Vec<Span> {
     let Some(queued) = stage.queue_time.as_ref().map(|time| time.0) else { return Vec::new() };
     let (made, started, ended) =
@@ -26,7 +26,7 @@ pub fn of(stage: &StageStatus) -> Vec<Span> {
     ];
     let mut spans: Vec<Span> = Vec::new();
     for (activity, start) in starts.into_iter().filter_map(|(activity, start)| Some((activity, start?))) {
-        // Some of the times are cut to whole seconds.
+        // Some of the times are cut to whole seconds, so a span could seem to start before the one that it follows.
         let start = spans.last().map_or(start, |earlier| start.max(earlier.start));
         spans.last_mut().into_iter().for_each(|earlier| earlier.end = Some(start));
         spans.push(Span { activity, start, end: ended.map(|time| time.0.max(start)) });
@@ -50,12 +50,8 @@ mod tests {
         ] {
             let stage = json!({"name": "s", "queueTime": at(queued), "provisioning": made, "startTime": at(started), "completionTime": ended.map(at)});
             let text = |span: Span| {
-                format!(
-                    "{} {}-{}",
-                    span.activity,
-                    span.start.as_second(),
-                    span.end.map_or(String::new(), |end| end.as_second().to_string())
-                )
+                let end = span.end.map_or(String::new(), |end| end.as_second().to_string());
+                format!("{} {}-{end}", span.activity, span.start.as_second())
             };
             let spans = of(&serde_json::from_value(stage).unwrap());
             assert_eq!(Vec::from_iter(spans.into_iter().map(text)).join(", "), wanted);

@@ -21,15 +21,15 @@ pub struct Explanation {
     #[serde(rename = "poolMessage")]
     pub pool_message: Option<String>,
     pub queue: Option<Place>,
-    /// How its namespace stands, if the pool shares. Its place is then among the namespace's own jobs.
+    /// How the job's namespace stands, if the pool has fair share. `queue` then counts only that namespace's jobs.
     pub share: Option<String>,
     pub output: Option<job::Output>,
     /// The outputs that are not whole.
     pub gaps: Vec<String>,
-    /// What there is to say of holds, consoles and its time to live.
+    /// Remarks on the job's holds, consoles and time to live.
     pub remarks: Vec<String>,
     pub advice: String,
-    /// Why all this may be out of date.
+    /// Why the explanation may be out of date.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub stale: Option<String>,
 }
@@ -41,7 +41,8 @@ impl Explanation {
     }
 }
 
-/// Kubernetes keeps creation times in whole seconds, so the jobs of one second share a span of places.
+/// A job's place in its queue. Kubernetes records creation times in whole seconds, so the jobs of one second share
+/// the places from `first` to `last`.
 #[derive(Serialize)]
 pub struct Place {
     pub first: usize,
@@ -49,7 +50,7 @@ pub struct Place {
     pub length: usize,
 }
 
-/// `pools` and `jobs` are all that there are, if they may be seen.
+/// Explains a job's state. `pools` and `jobs` are all that exist, or `None` if the user may not see them.
 pub fn explain(job: &AnalysisJob, pools: Option<&[VmPool]>, jobs: Option<&[&AnalysisJob]>) -> Explanation {
     let (status, stage) = (job.status.clone().unwrap_or_default(), current_stage(job));
     let pool = pool_of(job, pools);
@@ -75,32 +76,28 @@ pub fn explain(job: &AnalysisJob, pools: Option<&[VmPool]>, jobs: Option<&[&Anal
 }
 
 fn share(job: &AnalysisJob, pool: &VmPool) -> Option<String> {
-    let (shares, namespace, uses) =
-        (Shares::of(pool.spec.sharing.as_ref()?), job.namespace()?, &pool.status.as_ref()?.namespaces);
-    let (entitlement, leased) =
-        (shares.entitlement(&namespace), uses.iter().find(|used| used.name == namespace).map_or(0, |used| used.leased));
-    let overlapping_pools = uses.iter().filter(|other| {
-        other.name != namespace && other.queued > 0 && !shares.entitlement(&other.name).is_at_max(other.leased)
+    let (shares, namespace) = (Shares::of(pool.spec.sharing.as_ref()?), job.namespace()?);
+    let (entitlement, uses) = (shares.entitlement(&namespace), &pool.status.as_ref()?.namespaces);
+    let leased = uses.iter().find(|used| used.name == namespace).map_or(0, |used| used.leased);
+    let ahead = uses.iter().filter(|other| {
+        let theirs = shares.entitlement(&other.name);
+        let is_competing = other.name != namespace && other.queued > 0 && !theirs.is_at_max(other.leased);
+        is_competing && other.leased * entitlement.weight < leased * theirs.weight
     });
-    let ahead = overlapping_pools
-        .filter(|other| other.leased * entitlement.weight < leased * shares.entitlement(&other.name).weight);
     let ahead = ahead.map(|other| other.name.clone()).reduce(|names, name| format!("{names}, {name}"));
     let limit = entitlement.max.map(|max| format!(" of at most {max}")).unwrap_or_default();
-    let turn = ahead.map_or("no waiting namespace has fewer per weight".into(), |names| {
+    let order = ahead.map_or("no waiting namespace has fewer per weight".into(), |names| {
         format!("with fewer per weight, these go first: {names}")
     });
-    Some(format!("namespace {namespace} has {leased}{limit} VMs, at weight {}; {turn}", entitlement.weight))
+    Some(format!("namespace {namespace} has {leased}{limit} VMs, at weight {}; {order}", entitlement.weight))
 }
 
 fn remarks(job: &AnalysisJob, shown: &StageStatus) -> Vec<String> {
     let vm = format!("VM {} of stage {}", shown.vmid.unwrap_or_default(), shown.name);
-    let look = format!("sandpool -n {} console {}", job.namespace().unwrap_or_default(), job.name_any());
-    let held = shown.held_until.iter().map(|until| format!("{vm} is held until {}; to see it: {look}", until.0));
+    let command = format!("sandpool -n {} console {}", job.namespace().unwrap_or_default(), job.name_any());
+    let held = shown.held_until.iter().map(|until| format!("{vm} is held until {}; to see it: {command}", until.0));
     let message = shown.hold_message.iter().map(|message| format!("the hold of {vm}: {message}"));
-    let consoles = shown
-        .consoles
-        .iter()
-        .map(|console| format!("{} opened the console of {vm} at {}", console.user, console.time.0));
+    let consoles = shown.consoles.iter().map(|c| format!("{} opened the console of {vm} at {}", c.user, c.time.0));
     held.chain(message).chain(consoles).collect()
 }
 
@@ -113,11 +110,12 @@ fn pool_of<'a>(job: &AnalysisJob, pools: Option<&'a [VmPool]>) -> Option<&'a VmP
     pools?.iter().find(|pool| pool.name_any() == stage.pool)
 }
 
-/// Whether only the jobs of its own namespace are in line with it.
+/// Returns whether the job queues only with the jobs of its own namespace, as it does in a pool with fair share.
 pub fn has_own_queue(job: &AnalysisJob, pools: Option<&[VmPool]>) -> bool {
     pool_of(job, pools).is_some_and(|pool| pool.spec.sharing.is_some())
 }
 
+/// Returns whether the job has a place in its pool's queue, as opposed to waiting for something else.
 pub fn is_in_line(job: &AnalysisJob) -> bool {
     use Wait::*;
     matches!(
@@ -127,10 +125,8 @@ pub fn is_in_line(job: &AnalysisJob) -> bool {
 }
 
 fn current_stage(job: &AnalysisJob) -> Option<&Stage> {
-    job.spec
-        .stages
-        .iter()
-        .find(|stage| job.status.as_ref().is_some_and(|status| status.stage.as_ref() == Some(&stage.name)))
+    let name = job.status.as_ref()?.stage.as_ref()?;
+    job.spec.stages.iter().find(|stage| stage.name == *name)
 }
 
 fn readiness(pool: &VmPool) -> Option<String> {
@@ -161,12 +157,12 @@ fn advice(job: &AnalysisJob, stage: Option<&Stage>) -> String {
     let never_ran = shown.is_some_and(|shown| shown.exit_code.is_none() && shown.signal.is_none());
     match (status.phase, wait(job), status.reason.as_deref().and_then(Failure::named)) {
         (None, ..) => "The controller has not seen the job. If that lasts, run: sandpool doctor".into(),
-        (_, Some(wait), _) => while_waiting(wait, pool),
-        (_, _, Some(failure @ Failure::InvalidSpec)) => after_failure(failure, pool),
+        (_, Some(wait), _) => advice_while_waiting(wait, pool),
+        (_, _, Some(failure @ Failure::InvalidSpec)) => advice_after_failure(failure, pool),
         (_, _, Some(Failure::CommandFailed)) if never_ran => {
             format!("Mend what the message names: the program, the template, or the pool's spec.guest. {rerun}")
         }
-        (_, _, Some(failure)) => format!("{} {rerun}", after_failure(failure, pool)),
+        (_, _, Some(failure)) => format!("{} {rerun}", advice_after_failure(failure, pool)),
         (Some(Phase::Running), ..) if finish::is_asked(job, stage_name, finish::STOPPED) => {
             "Wait: the stage has been stopped, and its outputs are being read.".into()
         }
@@ -182,7 +178,7 @@ fn advice(job: &AnalysisJob, stage: Option<&Stage>) -> String {
     }
 }
 
-fn while_waiting(wait: Wait, pool: &str) -> String {
+fn advice_while_waiting(wait: Wait, pool: &str) -> String {
     let advice = match wait {
         Wait::PoolExhausted => {
             "Wait, raise the job's spec.priority, or widen the pool. To see who holds its VMs: sandpool status POOL"
@@ -218,7 +214,7 @@ fn while_waiting(wait: Wait, pool: &str) -> String {
     advice.replace("POOL", pool)
 }
 
-fn after_failure(failure: Failure, pool: &str) -> String {
+fn advice_after_failure(failure: Failure, pool: &str) -> String {
     let advice = match failure {
         Failure::LeaseExpired => "See whether the worker crashed. It must heartbeat more often than staleLeaseSeconds.",
         Failure::LeaseReleased => "Someone ended the lease on purpose; ask before you repeat the job.",

@@ -11,10 +11,10 @@ const VERSION: &[u8; 12] = b"RFB 003.008\n";
 const NO_PASSWORD: u8 = 1;
 const PASSWORD: u8 = 2;
 const DEADLINE: Duration = Duration::from_secs(20);
-/// A person may have to type the password.
+/// How long a viewer may take to log in. A person may have to type the password.
 const TYPING_TIME: Duration = Duration::from_secs(120);
-
-const PARTING_TIME: Duration = Duration::from_secs(5);
+/// How long the server is given to close its side, once the viewer has left.
+const CLOSING_TIME: Duration = Duration::from_secs(5);
 
 pub trait Stream: AsyncRead + AsyncWrite + Unpin {}
 impl<S: AsyncRead + AsyncWrite + Unpin> Stream for S {}
@@ -32,7 +32,7 @@ fn wrong_password() -> Error {
     Error::new(ErrorKind::PermissionDenied, "the VNC password was refused")
 }
 
-/// The key is the password's first eight bytes, each with its bits reversed.
+/// Answers VNC's password challenge. The DES key is the password's first eight bytes, each with its bits reversed.
 fn response(password: &str, mut challenge: [u8; 16]) -> [u8; 16] {
     let key: [u8; 8] = std::array::from_fn(|at| password.as_bytes().get(at).map_or(0, |byte| byte.reverse_bits()));
     let cipher = Des::new(&key.into());
@@ -41,7 +41,7 @@ fn response(password: &str, mut challenge: [u8; 16]) -> [u8; 16] {
 }
 
 pub async fn log_in(server: &mut impl Stream, password: Option<&str>) -> Result<()> {
-    let dialogue = async {
+    let handshake = async {
         if !read::<12>(server).await?.starts_with(b"RFB 003.") {
             return Err(Error::other("the display does not speak VNC"));
         }
@@ -58,12 +58,12 @@ pub async fn log_in(server: &mut impl Stream, password: Option<&str>) -> Result<
         }
         if server.read_u32().await? == 0 { Ok(()) } else { Err(wrong_password()) }
     };
-    timeout(DEADLINE, dialogue).await?
+    timeout(DEADLINE, handshake).await?
 }
 
-/// For a viewer of version 3.3, 3.7 or 3.8.
+/// Plays the server's side of the login, for a viewer of RFB 3.3, 3.7 or 3.8.
 pub async fn admit(viewer: &mut impl Stream, password: Option<&str>) -> Result<()> {
-    let dialogue = async {
+    let handshake = async {
         viewer.write_all(VERSION).await?;
         let version = read::<12>(viewer).await?;
         if version < *b"RFB 003.007\n" {
@@ -83,10 +83,10 @@ pub async fn admit(viewer: &mut impl Stream, password: Option<&str>) -> Result<(
         viewer.write_all(b"\0\0\0\x01\0\0\0\x0ewrong password").await?;
         Err(wrong_password())
     };
-    timeout(TYPING_TIME, dialogue).await?
+    timeout(TYPING_TIME, handshake).await?
 }
 
-/// For a viewer of version 3.7 or 3.8.
+/// Refuses a viewer of RFB 3.7 or 3.8, and tells it why.
 pub async fn turn_away(viewer: &mut impl Stream, why: &str) -> Result<()> {
     viewer.write_all(VERSION).await?;
     timeout(DEADLINE, read::<12>(viewer)).await??;
@@ -97,7 +97,7 @@ pub async fn turn_away(viewer: &mut impl Stream, why: &str) -> Result<()> {
 pub async fn relay(viewer: &mut impl Stream, server: &mut impl Stream) -> Result<()> {
     // The server says nothing before the viewer has spoken, so a read ends only when it leaves.
     tokio::select! { asked = viewer.read_u8() => asked?, left = server.read_u8() => return left.map(drop) };
-    // No viewer may have the screen to itself.
+    // The shared flag is always set, so that no viewer can have the screen to itself.
     server.write_u8(1).await?;
     let ((mut from_viewer, mut to_viewer), (mut from_server, mut to_server)) =
         (tokio::io::split(viewer), tokio::io::split(server));
@@ -107,6 +107,6 @@ pub async fn relay(viewer: &mut impl Stream, server: &mut impl Stream) -> Result
     };
     // The viewer's last keys may still be on their way, and the caller may exit next.
     to_server.shutdown().await?;
-    let _ = timeout(PARTING_TIME, tokio::io::copy(&mut from_server, &mut tokio::io::sink())).await;
+    let _ = timeout(CLOSING_TIME, tokio::io::copy(&mut from_server, &mut tokio::io::sink())).await;
     copied.map(drop)
 }

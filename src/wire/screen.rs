@@ -6,12 +6,12 @@ use std::time::Duration;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::timeout;
 
-/// A picture takes three bytes a pixel.
+/// The largest screen that is accepted. A picture takes three bytes a pixel.
 const MOST_PIXELS: usize = 4096 * 2304;
 const DEADLINE: Duration = Duration::from_secs(20);
 const RAW: i32 = 0;
 const NEW_SIZE: i32 = -223;
-/// 32 bits a pixel, little-endian, with red in the lowest byte.
+/// The message that asks for 32 bits a pixel, little-endian, with red in the lowest byte.
 const SET_PIXEL_FORMAT: [u8; 20] = [0, 0, 0, 0, 32, 24, 0, 1, 0, 255, 0, 255, 0, 255, 0, 8, 16, 0, 0, 0];
 
 pub struct Screen<S> {
@@ -42,9 +42,9 @@ enum Rectangle {
 }
 
 impl<S: Stream> Screen<S> {
-    /// On a server that has been logged in to. An error of the kind `InvalidData` would come again.
+    /// Starts a session on a server that is already logged in to. After an `InvalidData` error, a retry would fail too.
     pub async fn open(mut server: S) -> Result<Self> {
-        let dialogue = async {
+        let handshake = async {
             server.write_u8(1).await?;
             let (width, height) = (server.read_u16().await?, server.read_u16().await?);
             area(width, height)?;
@@ -54,10 +54,10 @@ impl<S: Stream> Screen<S> {
             server.write_all(&[&SET_PIXEL_FORMAT[..], &set_encodings].concat()).await?;
             Ok(Self { server, width, height })
         };
-        timeout(DEADLINE, dialogue).await?
+        timeout(DEADLINE, handshake).await?
     }
 
-    /// After an error, such as a change of size in mid-picture, the screen has to be opened anew.
+    /// Takes a picture. After an error, such as a change of size in mid-picture, the screen has to be opened again.
     pub async fn capture(&mut self) -> Result<Picture> {
         timeout(DEADLINE, self.receive()).await?
     }
@@ -86,9 +86,9 @@ impl<S: Stream> Screen<S> {
                         }
                     }
                 }
-                // The bell.
+                // Message 2 rings the bell.
                 2 => {}
-                // The clipboard.
+                // Message 3 carries the clipboard's text.
                 3 => {
                     read::<3>(server).await?;
                     skip_text(server).await?;
@@ -134,7 +134,7 @@ impl Picture {
         Ok(Rectangle::Painted(width * height))
     }
 
-    /// Blocks. The same pixels give the same bytes.
+    /// Encodes the picture as a PNG, blocking the thread. The same pixels give the same bytes.
     pub fn png(&self) -> Result<Vec<u8>> {
         let mut png = Vec::new();
         let mut encoder = png::Encoder::new(&mut png, self.width.into(), self.height.into());

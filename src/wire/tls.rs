@@ -1,7 +1,7 @@
-//! Which servers some certificates vouch for: those that they have signed, and those that present one of them.
+//! Trust in a set of certificates: a server is accepted if one of them signed its certificate, or is its certificate.
 //!
 //! The second is needed because `openssl req -x509` marks a certificate as an authority, and gives it no name
-//! that a verifier would accept. A server that proves it holds the very certificate needs no name.
+//! that a verifier would accept. A server that proves that it owns the very certificate needs no name.
 
 use rustls::client::WebPkiServerVerifier;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
@@ -15,7 +15,7 @@ struct Trust {
     signed_by_them: Arc<WebPkiServerVerifier>,
 }
 
-/// `None` if there is no usable certificate among them.
+/// Returns TLS settings that trust these certificates, or `None` if none of them is usable.
 pub fn trusting(certificates: Vec<CertificateDer<'static>>) -> Option<ClientConfig> {
     let mut roots = RootCertStore::empty();
     roots.add_parsable_certificates(certificates.iter().cloned());

@@ -14,17 +14,17 @@ use tokio_tungstenite::tungstenite::Message;
 use tokio_tungstenite::tungstenite::handshake::{client::generate_key, server::create_response_with_body};
 use tokio_tungstenite::tungstenite::protocol::{Role, WebSocketConfig};
 
-/// Proxmox takes frames of at most twice this.
+/// The most bytes that are sent in one frame. Proxmox takes frames of at most twice this.
 const CHUNK: usize = 64 << 10;
 const LARGEST_MESSAGE: usize = 1 << 20;
-/// A screen can be still for longer than a proxy or a client lets a connection be silent.
+/// The silence after which a server pings. A screen can be still for longer than a proxy or a client allows silence.
 const PING_AFTER: Duration = Duration::from_secs(20);
 const DEADLINE: Duration = Duration::from_secs(60);
 
-/// Dropping it closes the WebSocket.
+/// The bytes of a WebSocket. Dropping the stream closes the WebSocket.
 pub type Stream = DuplexStream;
 
-/// The headers with which a client asks for one.
+/// Returns the headers with which a client asks for a WebSocket.
 pub fn offer() -> HeaderMap {
     let fixed =
         [(header::CONNECTION, "Upgrade"), (header::UPGRADE, "websocket"), (header::SEC_WEBSOCKET_VERSION, "13")];
@@ -33,9 +33,9 @@ pub fn offer() -> HeaderMap {
     headers
 }
 
-/// On a connection whose server has agreed.
+/// Starts the client's side of a WebSocket, on a connection whose server has agreed to the upgrade.
 pub async fn client(connection: impl AsyncRead + AsyncWrite + Unpin + Send + 'static) -> Stream {
-    carry(connection, Role::Client).await
+    into_stream(connection, Role::Client).await
 }
 
 /// A client's request for a WebSocket.
@@ -50,18 +50,18 @@ impl Offer {
         Some(Self { acceptance, upgrade: request.extensions_mut().remove()? })
     }
 
-    /// `serve` runs once the response has been sent.
+    /// Returns the response that accepts the offer. `serve` runs once that response has been sent.
     pub fn accept<F: Future<Output: Send> + Send>(self, serve: impl FnOnce(Stream) -> F + Send + 'static) -> Response {
         tokio::spawn(async move {
             if let Ok(Ok(connection)) = timeout(DEADLINE, self.upgrade).await {
-                serve(carry(TokioIo::new(connection), Role::Server).await).await;
+                serve(into_stream(TokioIo::new(connection), Role::Server).await).await;
             }
         });
         self.acceptance
     }
 }
 
-async fn carry(connection: impl AsyncRead + AsyncWrite + Unpin + Send + 'static, role: Role) -> Stream {
+async fn into_stream(connection: impl AsyncRead + AsyncWrite + Unpin + Send + 'static, role: Role) -> Stream {
     let limits =
         WebSocketConfig::default().max_message_size(Some(LARGEST_MESSAGE)).max_frame_size(Some(LARGEST_MESSAGE));
     let (mut sink, mut messages) = WebSocketStream::from_raw_socket(connection, role, Some(limits)).await.split();

@@ -7,6 +7,7 @@ use anyhow::{Context, Result};
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::Api;
 use rustls::client::danger::HandshakeSignatureValid;
+use rustls::crypto::aws_lc_rs::default_provider;
 use rustls::crypto::{WebPkiSupportedAlgorithms, verify_tls12_signature, verify_tls13_signature};
 use rustls::pki_types::{CertificateDer, UnixTime, pem::PemObject};
 use rustls::server::WebPkiClientVerifier;
@@ -18,16 +19,16 @@ use std::time::Duration;
 #[derive(Debug)]
 struct Trust {
     authority: Arc<dyn ClientCertVerifier>,
-    /// With none, any name will do.
+    /// The common names that a caller's certificate may have. If there are none, any name is accepted.
     names: Vec<String>,
 }
 
-/// Admits nobody until it has read the ConfigMap.
+/// Verifies callers' certificates. It admits nobody until it has read the ConfigMap.
 #[derive(Debug, Default)]
 pub struct Callers(Mutex<Option<Trust>>);
 
 fn algorithms() -> WebPkiSupportedAlgorithms {
-    rustls::crypto::aws_lc_rs::default_provider().signature_verification_algorithms
+    default_provider().signature_verification_algorithms
 }
 
 impl Callers {
@@ -44,9 +45,8 @@ impl Callers {
 }
 
 async fn read(kube: &kube::Client) -> Result<Trust> {
-    let published =
-        call(Api::<ConfigMap>::namespaced(kube.clone(), "kube-system").get("extension-apiserver-authentication"))
-            .await?;
+    let config_maps = Api::<ConfigMap>::namespaced(kube.clone(), "kube-system");
+    let published = call(config_maps.get("extension-apiserver-authentication")).await?;
     let field = |key: &str| published.data.as_ref()?.get(key);
     let pem = field("requestheader-client-ca-file")
         .context("the API server has no aggregation layer; give it the --requestheader flags")?;
@@ -54,14 +54,8 @@ async fn read(kube: &kube::Client) -> Result<Trust> {
     roots.add_parsable_certificates(CertificateDer::pem_slice_iter(pem.as_bytes()).flatten());
     let names =
         field("requestheader-allowed-names").map(|names| serde_json::from_str::<Option<_>>(names)).transpose()?;
-    Ok(Trust {
-        authority: WebPkiClientVerifier::builder_with_provider(
-            roots.into(),
-            rustls::crypto::aws_lc_rs::default_provider().into(),
-        )
-        .build()?,
-        names: names.flatten().unwrap_or_default(),
-    })
+    let authority = WebPkiClientVerifier::builder_with_provider(roots.into(), default_provider().into()).build()?;
+    Ok(Trust { authority, names: names.flatten().unwrap_or_default() })
 }
 
 impl ClientCertVerifier for Callers {

@@ -14,7 +14,7 @@ use std::ops::{Bound, Range};
 
 type FilePath = Path<(String, String)>;
 
-/// Whatever a file is, no browser is to show it.
+/// The headers that stop a browser from showing a file, whatever is in it.
 const AS_A_DOWNLOAD: [(header::HeaderName, &str); 4] = [
     (header::CONTENT_TYPE, "application/octet-stream"),
     (header::CONTENT_DISPOSITION, "attachment"),
@@ -29,8 +29,8 @@ async fn file<'a>(access: &Access, Path((namespace, sha256)): &'a FilePath) -> A
     }
 }
 
-/// Also tells the limit on size, so that a client need not send a file to learn of it.
-pub async fn look(State(access): State<Access>, path: FilePath) -> Response {
+/// Answers HEAD with the file's size. Every answer has the limit on size, so that a client need not upload to learn it.
+pub async fn head(State(access): State<Access>, path: FilePath) -> Response {
     let found = async {
         let (namespace, sha256) = file(&access, &path).await?;
         let bytes = access.file_store.reserve(namespace, sha256).await?;

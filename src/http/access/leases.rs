@@ -1,4 +1,4 @@
-//! History, slots, sizing, and the release of a lease that no job holds.
+//! History, slots, sizing, and the release of a lease that belongs to no job.
 
 use super::{Access, Answer, Refusal, bad_request, group_version, name, parse};
 use crate::store::history::{Cursor, Filter, Record};
@@ -21,32 +21,22 @@ struct Paging {
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-struct Granted {
+struct LeaseQuery {
     vmid: i32,
     granted_at: Timestamp,
 }
 
-pub async fn of_cluster(State(access): State<Access>, query: RawQuery) -> Answer<Json<Value>> {
-    let filter: Filter = parse(&query)?;
-    page(&access, &filter, parse(&query)?).await
-}
-
-pub async fn of_namespace(
-    State(access): State<Access>,
-    Path(namespace): Path<String>,
-    query: RawQuery,
-) -> Answer<Json<Value>> {
-    page(&access, &Filter { namespace: Some(namespace), ..parse(&query)? }, parse(&query)?).await
-}
-
-async fn page(access: &Access, filter: &Filter, paging: Paging) -> Answer<Json<Value>> {
+/// Lists one page of history. A namespace in the path overrides one in the query.
+pub async fn records(State(access): State<Access>, path: Option<Path<String>>, query: RawQuery) -> Answer<Json<Value>> {
+    let (mut filter, paging): (Filter, Paging) = (parse(&query)?, parse(&query)?);
+    filter.namespace = path.map(|Path(namespace)| namespace).or(filter.namespace);
     if let Some(namespace) = &filter.namespace {
         access.namespace(namespace).await?;
     }
     let limit = paging.limit.filter(|limit| *limit > 0).unwrap_or(LONGEST_PAGE).min(LONGEST_PAGE) as usize;
     let read_cursor = |token: &str| cursor(token).ok_or_else(|| bad_request("continue is not from an earlier page"));
     let before = paging.r#continue.as_deref().filter(|token| !token.is_empty()).map(read_cursor).transpose()?;
-    let mut records = access.reader.history(filter, before, limit as i64 + 1).await?;
+    let mut records = access.reader.history(&filter, before, limit as i64 + 1).await?;
     let has_more = records.len() > limit;
     records.truncate(limit);
     let item = |record: &Record| {
@@ -83,7 +73,7 @@ pub async fn sizing(State(access): State<Access>, Path(pool): Path<String>, quer
 }
 
 pub async fn release(State(access): State<Access>, Path(pool): Path<String>, query: RawQuery) -> Answer<Json<Value>> {
-    let Granted { vmid, granted_at } = parse(&query)?;
+    let LeaseQuery { vmid, granted_at } = parse(&query)?;
     match access.external_writer.release(name(&pool)?, (granted_at, vmid)).await? {
         true => Ok(Json(json!({"apiVersion": "v1", "kind": "Status", "status": "Success"}))),
         false => Err(Refusal(StatusCode::CONFLICT, "that lease has ended, or is a job's".into())),

@@ -15,13 +15,13 @@ type JobPath = Path<(String, String)>;
 const LEASE_POLL: Duration = Duration::from_millis(500);
 
 #[derive(Deserialize)]
-struct Which {
+struct StageQuery {
     stage: Option<String>,
 }
 
 impl Access {
     async fn handed_over_vm(&self, Path((namespace, job)): &JobPath, query: &RawQuery) -> Answer<HandedOverVm> {
-        let Which { stage } = parse(query)?;
+        let StageQuery { stage } = parse(query)?;
         let namespace = self.namespace(namespace).await?;
         let vm = self.reader.handed_over_vm(namespace, name(job)?, stage.as_deref().map(name).transpose()?).await?;
         let which = stage.map(|stage| format!(" at stage \"{stage}\"")).unwrap_or_default();
@@ -32,15 +32,14 @@ impl Access {
     async fn on_display<T>(
         &self,
         vm: &HandedOverVm,
-        look: impl AsyncFnOnce(&Display) -> Result<T, ScreenError>,
+        action: impl AsyncFnOnce(&Display) -> Result<T, ScreenError>,
     ) -> Answer<T> {
         let connection = self.connections.get(&vm.lease.pool.recipe.secret).await;
         let connection = connection.map_err(|error| Refusal(StatusCode::BAD_GATEWAY, error.to_string()))?;
-        let seen = look(&Display { client: &connection.client, installation: vm.installation, lease: &vm.lease }).await;
-        seen.map_err(|unseen| {
-            let code =
-                if matches!(unseen, ScreenError::Absent(_)) { StatusCode::CONFLICT } else { StatusCode::BAD_GATEWAY };
-            Refusal(code, unseen.to_string())
+        let display = Display { client: &connection.client, installation: vm.installation, lease: &vm.lease };
+        action(&display).await.map_err(|error| match error {
+            ScreenError::Absent(_) => Refusal(StatusCode::CONFLICT, error.to_string()),
+            _ => Refusal(StatusCode::BAD_GATEWAY, error.to_string()),
         })
     }
 }
@@ -60,10 +59,8 @@ pub async fn console(
     let offer = Offer::of(&mut request).ok_or_else(|| bad_request("a console is a WebSocket; use sandpool console"))?;
     let vm = access.handed_over_vm(&path, &query).await?;
     let mut display = access.on_display(&vm, async |display| display.open().await).await?;
-    let user = request
-        .headers()
-        .get("x-remote-user")
-        .map_or("unknown".into(), |user| String::from_utf8_lossy(user.as_bytes()));
+    let user = request.headers().get("x-remote-user");
+    let user = user.map_or("unknown".into(), |user| String::from_utf8_lossy(user.as_bytes()));
     access.external_writer.note_console(&vm, &user).await?;
     access.metrics.consoles.inc();
     Ok(offer.accept(move |mut viewer| async move {
@@ -71,7 +68,7 @@ pub async fn console(
             rfb::admit(&mut viewer, None).await?;
             rfb::relay(&mut viewer, &mut display).await
         };
-        // Also when the database cannot say.
+        // The console also closes when the database cannot say whether the lease is live.
         let lease_ended = async {
             while access.reader.is_still_leased(&vm).await.unwrap_or(false) {
                 tokio::time::sleep(LEASE_POLL).await;

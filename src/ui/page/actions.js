@@ -1,4 +1,4 @@
-// Stopping, cancelling, holding and releasing, each after a question.
+// Stopping, cancelling, holding and releasing, each after the user has confirmed it.
 
 import { field, fill, h, notice } from "./dom.js";
 import { ask, reason } from "./server.js";

@@ -68,7 +68,7 @@ async function draw(socket, canvas, send) {
   const screen = await read(20);
   await readText();
   resize(screen.getUint16(0), screen.getUint16(2));
-  // Four bytes a pixel, red first, as a canvas has them.
+  // The viewer asks for four bytes a pixel, red first, as a canvas has them.
   send(0, 0, 0, 0, 32, 24, 0, 1, ...u16(255), ...u16(255), ...u16(255), 0, 8, 16, 0, 0, 0);
   send(2, 0, ...u16(2), ...u32(RAW), ...u32(RESIZE));
   askForPixels(false);

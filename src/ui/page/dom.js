@@ -1,6 +1,6 @@
 // Making elements. Strings only ever become text nodes, and the page's policy forbids every way to parse one as markup.
 
-/** Characters that reorder or hide text are spelt out, so that a name cannot pose as another. @param {string} text */
+/** Spells out characters that reorder or hide text, so that a name cannot pose as another. @param {string} text */
 const visible = (text) =>
   text.replace(/(?![\t\r\n])[\p{Cc}\p{Bidi_Control}]/gu, (c) => `\\u${c.charCodeAt(0).toString(16).padStart(4, "0")}`);
 
@@ -45,7 +45,7 @@ export function region(draw) {
   return { element, show };
 }
 
-/** @template {HTMLElement} E @param {E} element @param {number} share From 0 to 1: its length, for the style sheet. */
+/** @template {HTMLElement} E @param {E} element @param {number} share The element's length, from 0 to 1, for the style sheet. */
 export function sized(element, share) {
   element.style.setProperty("--share", String(share || 0));
   return element;

@@ -17,7 +17,7 @@ function tiles({ state, first, count }) {
   });
 }
 
-/** One element for a whole run, and one character for each slot, so that a large pool costs little. @param {Run} run */
+/** Draws a whole run as one element, with one character for each slot, so that a large pool costs little. @param {Run} run */
 function signs({ state, first, count }) {
   const title = first === null ? state : `${first} to ${first + count - 1}: ${state}`;
   return h("span", { className: state, title }, SIGNS[state].repeat(count));

@@ -16,7 +16,7 @@ function explanation({ phase, reason: cause, message, poolMessage, queue, share,
   ];
 }
 
-/** All stages share one scale. @param {{stages: Stage[], timelines: Span[][], now: number}} job */
+/** Draws the stages' timelines, all on one scale. @param {{stages: Stage[], timelines: Span[][], now: number}} job */
 function timeline({ stages, timelines, now }) {
   const ends = (/** @type {Span} */ span) => (span.end ? Date.parse(span.end) : Math.max(now, Date.parse(span.start)));
   const first = Math.min(...timelines.flat().map((span) => Date.parse(span.start)));
@@ -98,7 +98,7 @@ export function jobPage(namespace, name) {
 
     /** @param {Job} job */
     function show({ uid, sample, actions, why, stages, timelines, hasScreen }) {
-      // Another job has taken this one's name.
+      // A different uid means that another job has taken this one's name.
       if (uid !== (shownUid ??= uid)) return location.reload();
       head.show({ uid, sample, actions, why });
       lanes.show({ stages, timelines, now: timelines.flat().some((span) => !span.end) ? Date.now() : 0 });

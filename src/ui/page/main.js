@@ -1,4 +1,4 @@
-// Takes the secret out of the address, and draws the page that the address names.
+// Takes the session key out of the address, and draws the page that the address names.
 
 import { fill } from "./dom.js";
 import { fleetPage } from "./fleet.js";
@@ -7,7 +7,7 @@ import { jobPage } from "./job.js";
 import { jobsPage } from "./jobs.js";
 import { sizingPage } from "./sizing.js";
 
-/** Any site can link here with a key of its own, so one is tried before it replaces the last. */
+/** Saves the key in the address. Any site can link here with a key of its own, so a key is tested before it is saved. */
 async function takeKey() {
   if (!location.hash.startsWith("#key=")) return;
   const key = location.hash.slice("#key=".length);

@@ -4,7 +4,7 @@ import { openConsole } from "./console.js";
 import { fill, h, moment, notice } from "./dom.js";
 import { ask, pause, reason, request } from "./server.js";
 
-/** The type is set here, whatever the file is, so that it can never be shown as a page. @param {string} path */
+/** Fetches an image. Its type is set here, whatever the file is, so that it can never be shown as a page. @param {string} path */
 const picture = async (path) =>
   URL.createObjectURL(new Blob([await (await request(path)).arrayBuffer()], { type: "image/png" }));
 
@@ -19,7 +19,7 @@ export function filmStrip(base, index) {
         Object.assign(large, { src, hidden: false });
         fill(caption, `${title}, ${moment(frame.time)}`);
       };
-      // As radio buttons, they can be stepped through with the arrow keys.
+      // The frames are radio buttons, so that they can be stepped through with the arrow keys.
       const choice = h("input", { type: "radio", name: index, className: "unseen", checked: number === 0, onchange });
       strip.append(h("label", {}, choice, h("img", { src, alt: title })));
       if (number === 0) onchange();
@@ -29,7 +29,7 @@ export function filmStrip(base, index) {
   return h("figure", "screen", caption, strip, large);
 }
 
-/** Shows stills until the console is opened, since that is recorded and wakes a held VM. @param {string} path @param {Rights} rights */
+/** Shows screenshots until the user opens the console, since opening it is recorded and wakes a held VM. @param {string} path @param {Rights} rights */
 export function screenCard(path, rights) {
   const [still, view, remark, controls] = [h("img", { alt: "The VM's screen" }), h("div", "screen"), h("p", "quiet"), h("span", "end")];
   const element = h("section", { className: "card", hidden: true }, h("div", "heading", h("h2", {}, "Screen"), controls), remark, view);

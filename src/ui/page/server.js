@@ -4,7 +4,7 @@ import { empty, fill, h, loading } from "./dom.js";
 
 const DEADLINE = 100_000;
 
-/** Only pages on this very port can read it. */
+/** Returns the session key, which only pages on this very port can read. */
 export const key = () => localStorage.getItem("key") ?? "";
 
 export class Failure extends Error {
@@ -21,7 +21,7 @@ export function reason(error) {
   return /^(sandpool|\S*\.)/.test(text) ? text : text.charAt(0).toUpperCase() + text.slice(1);
 }
 
-/** @param {string} path @param {unknown} [body] Makes it a POST. */
+/** @param {string} path @param {unknown} [body] With a body, the request is a POST. */
 export async function request(path, body) {
   const headers = { "sandpool-key": key(), "content-type": "application/json" };
   const sent = body === undefined ? {} : { method: "POST", body: JSON.stringify(body) };
@@ -74,7 +74,7 @@ export async function insist(path) {
 /**
  * Shows `content` once there is an answer, and a refusal in its place. Through an outage, the last answer stays.
  * @template T @param {() => string} path @param {HTMLElement} content @param {(answer: T) => void} show
- * @param {number} [interval] Without one, it asks only at first and on `refresh`.
+ * @param {number} [interval] Without an interval, the server is asked only at first and on `refresh`.
  */
 export function live(path, content, show, interval) {
   const element = h("div", "region", loading());

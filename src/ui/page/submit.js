@@ -5,7 +5,7 @@ import { Failure, ask, insist, key, reason } from "./server.js";
 
 /** @typedef {{stored: boolean, maxBytes: number}} Stored */
 
-/** Unlike `fetch`, this tells of an upload's progress. @param {string} path @param {File} file @param {HTMLProgressElement} bar */
+/** Uploads a file and shows its progress, which `fetch` cannot do. @param {string} path @param {File} file @param {HTMLProgressElement} bar */
 function upload(path, file, bar) {
   return new Promise((resolve, reject) => {
     const put = new XMLHttpRequest();
@@ -17,7 +17,7 @@ function upload(path, file, bar) {
   });
 }
 
-/** Returns the job's name. @param {string} base @param {string} profile @param {File} file @param {HTMLProgressElement} bar */
+/** Submits a file, and returns its job's name. @param {string} base @param {string} profile @param {File} file @param {HTMLProgressElement} bar */
 async function submit(base, profile, file, bar) {
   const { maxBytes } = await /** @type {Promise<Stored>} */ (ask(`${base}/files/${"0".repeat(64)}/stored`));
   if (file.size > maxBytes) throw new Error(`a file may have at most ${size(maxBytes)}; the chart's files.maxBytes sets that`);
@@ -31,7 +31,7 @@ async function submit(base, profile, file, bar) {
   return /** @type {Promise<string>} */ (ask(`${base}/jobs`, { profile, name: file.name, sha256 }));
 }
 
-/** Fails if no file could be submitted there. @param {string} namespace */
+/** Returns a namespace's profiles, or fails if no file could be submitted there. @param {string} namespace */
 async function profilesOf(namespace) {
   const base = `/namespaces/${encodeURIComponent(namespace)}`;
   const rights = await /** @type {Promise<Rights>} */ (insist(`${base}/rights`));
@@ -61,7 +61,7 @@ export function submitCard() {
 
   async function loadProfiles() {
     const name = namespace.value.trim();
-    // No file may go to this namespace with the last one's profile.
+    // No file may go to this namespace with a profile of the namespace that was chosen before.
     [profiles, obstacle] = [[], ""];
     update();
     const found = await profilesOf(name).catch(reason);

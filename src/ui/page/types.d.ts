@@ -23,7 +23,7 @@ type Pool = {
   summary: Summary;
   problems: { grave: boolean; message: string }[];
   slots: Run[];
-  /** Of each of the summary's namespaces. */
+  /** The entitlement of each of the summary's namespaces. */
   terms: ({ max: number | null; weight: number } | null)[];
 };
 type Fleet = { pools: Pool[]; missingPools: string[] };

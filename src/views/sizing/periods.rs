@@ -9,14 +9,14 @@ const PERIODS: usize = 48;
 #[derive(Serialize, Deserialize, Debug, PartialEq)]
 #[serde(rename_all = "camelCase")]
 pub struct Period {
-    /// In seconds since 1970.
+    /// The start of the period, in seconds since 1970.
     pub start: f64,
     pub most_slots_used: i32,
-    /// Of the jobs that arrived in it.
+    /// The 95th percentile of the waits of the jobs that arrived in the period.
     pub p95_wait_seconds: f64,
 }
 
-/// `demand` is in order of arrival.
+/// Divides the history into equal periods. `demand` must be in order of arrival.
 pub fn of(demand: &[LeaseUse]) -> Vec<Period> {
     let taken_and_freed =
         |used: &LeaseUse| [(used.arrival + used.wait, 1), (used.arrival + used.wait + used.length, -1)];

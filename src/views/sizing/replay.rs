@@ -6,7 +6,7 @@ use crate::store::history::LeaseUse;
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, HashMap};
 
-/// Times are in microseconds.
+/// One lease to replay. Its times are in microseconds.
 struct Lease {
     arrival: i64,
     length: i64,
@@ -16,37 +16,33 @@ struct Lease {
 
 pub struct History {
     leases: Vec<Lease>,
-    /// Of each queue: one for each namespace if the pool shares, and otherwise one for all.
-    entitlement: Vec<Entitlement>,
+    /// The entitlement of each queue. A pool with fair share has a queue for each namespace, and any other has one.
+    entitlements: Vec<Entitlement>,
 }
 
 impl History {
     pub fn of(demand: &[LeaseUse], shares: Option<&Shares>) -> Self {
-        let (mut queues, mut entitlement) = (HashMap::new(), Vec::new());
+        let (mut queues, mut entitlements) = (HashMap::new(), Vec::new());
         let micros = |seconds: f64| (seconds * 1e6) as i64;
         let mut leases = Vec::with_capacity(demand.len());
         for used in demand {
             let queue = *queues.entry(shares.map(|_| &used.namespace)).or_insert_with(|| {
-                entitlement.push(shares.map_or(Entitlement::EQUAL, |shares| shares.entitlement(&used.namespace)));
-                entitlement.len() - 1
+                entitlements.push(shares.map_or(Entitlement::EQUAL, |shares| shares.entitlement(&used.namespace)));
+                entitlements.len() - 1
             });
-            leases.push(Lease {
-                arrival: micros(used.arrival),
-                length: micros(used.length.max(0.0)),
-                priority: used.priority,
-                queue,
-            });
+            let (arrival, length) = (micros(used.arrival), micros(used.length.max(0.0)));
+            leases.push(Lease { arrival, length, priority: used.priority, queue });
         }
-        Self { leases, entitlement }
+        Self { leases, entitlements }
     }
 
     pub fn replay(&self, size: i32) -> Prediction {
         self.replay_with_peak(size).0
     }
 
-    /// Also gives the most slots in use at once. A namespace that may now have no VM at all is left out.
+    /// Returns the predicted waits, and the most slots in use at once. A namespace whose `max` is 0 is left out.
     pub fn replay_with_peak(&self, size: i32) -> (Prediction, i32) {
-        let mut queues = vec![(Standing::default(), BinaryHeap::new()); self.entitlement.len()];
+        let mut queues = vec![(Standing::default(), BinaryHeap::new()); self.entitlements.len()];
         let (mut endings, mut peak) = (BinaryHeap::<Reverse<(i64, usize)>>::new(), 0);
         let (mut coming, mut waits) =
             (self.leases.iter().enumerate().peekable(), Vec::with_capacity(self.leases.len()));
@@ -65,7 +61,7 @@ impl History {
                 && let Some(queue) = next_to_serve(
                     queues
                         .iter()
-                        .zip(&self.entitlement)
+                        .zip(&self.entitlements)
                         .map(|((standing, waiting), entitlement)| waiting.peek().map(|_| (*entitlement, *standing))),
                 )
                 && let Some(Reverse((_, index))) = queues[queue].1.pop()
