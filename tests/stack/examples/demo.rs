@@ -197,7 +197,7 @@ async fn roll_out_template(stack: &Stack) {
     until("the warm VMs to go", async || stack.proxmox.clones().is_empty().then_some(())).await;
 }
 
-/// Returns how many jobs it ran.
+/// Analyses a file in real guests, if those are available. Returns how many jobs it ran.
 async fn run_in_real_guest(stack: &Stack) -> Result<usize> {
     let Some(template) = Guest::real_template(9003, "pve1") else { return Ok(0) };
     heading("A file is analysed in real guests: Linux in QEMU, with the real guest agent");
@@ -223,8 +223,8 @@ async fn sum_up(stack: &Stack, real_jobs: usize) -> Result<()> {
     heading("Summary");
     let (leases, vmids, destroyed, _) = until("every VM to be destroyed", async || {
         let counts = sqlx::query_as::<_, (i64, i64, i64, i64)>(LEASES).fetch_one(&stack.db).await;
-        let counts @ (leases, _, destroyed, held) = counts.expect("cannot count the leases");
-        (destroyed == leases && held == 0).then_some(counts)
+        let counts @ (leases, _, destroyed, leased) = counts.expect("cannot count the leases");
+        (destroyed == leases && leased == 0).then_some(counts)
     })
     .await;
     let jobs = stack.all_jobs().await;
@@ -276,7 +276,7 @@ are left to destroy."#,
     );
 }
 
-/// One line that is redrawn on a terminal. A log gets a line for each job that finishes.
+/// A progress line that is redrawn on a terminal. A log gets a line for each job that finishes.
 struct Progress {
     start: Instant,
     last: String,

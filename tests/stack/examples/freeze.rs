@@ -64,12 +64,12 @@ async fn keep_busy(stack: &Stack) {
     let files = json!({"inputs": [{"sample": true, "name": "s"}], "outputs": [{"name": "back", "path": "/disc/s"}]});
     let identity =
         json!({"analysisId": "0b5e7c1d-8a42-4f63-b9d0-7e3a1c6f2d85", "sample": {"name": "s", "sha256": sample}});
-    let filmed = || json!({"screenshots": {"everySeconds": 1}});
-    add(job("with-files", [timed("run", "lab", 0).with(files).with(filmed())]).with(identity)).await;
+    let screenshots = || json!({"screenshots": {"everySeconds": 1}});
+    add(job("with-files", [timed("run", "lab", 0).with(files).with(screenshots())]).with(identity)).await;
     reaches("with-files", "phase", "Succeeded").await;
     add(job("held", [exec("run", "lab", "exit 3").with(json!({"hold": {"seconds": 2_592_000}}))])).await;
     reaches("held", "phase", "Failed").await;
-    add(job("filmed", [worker("work", "lab").with(filmed())])).await;
+    add(job("filmed", [worker("work", "lab").with(screenshots())])).await;
     add(json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": "gone"}})).await;
     stack.upload("gone", b"another tenant's sample").await.expect("an upload");
     add(job("gone/past", [timed("run", "lab", 0)])).await;
@@ -99,7 +99,7 @@ async fn keep_busy(stack: &Stack) {
     reaches("collecting", "phase", "Running").await;
 }
 
-/// What Kubernetes, Proxmox and the file store have.
+/// Returns what Kubernetes, Proxmox and the file store have, for `world.json`.
 async fn world(stack: &Stack, store: &FileStore) -> Result<Value> {
     let essentials = |object: &Value| {
         let metadata = json!({"name": object["metadata"]["name"], "uid": object["metadata"]["uid"]});

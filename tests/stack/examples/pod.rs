@@ -12,7 +12,7 @@ use stack::manual::commands;
 use stack::proxmox::Guest;
 use stack::{Stack, until_within};
 
-const PATIENCE: Duration = Duration::from_secs(600);
+const TIME_LIMIT: Duration = Duration::from_secs(600);
 const REGISTRY: &str = "registry.example";
 const ROLLED_OUT: &str = "kubectl -n sandpool rollout status deployment/sandpool --timeout=10m";
 
@@ -101,9 +101,9 @@ impl Lab {
 
         let with_files = format!("{install} --set files.volume.size=1Gi,networkPolicy.enabled=true");
         self.shell(&format!("{}\n{ROLLED_OUT}", with_files.replace("helm install", "helm upgrade"))).await?;
-        // Until the old pods have gone, the API server may ask one of them, and they have no store.
+        // Until the old pods have gone, the API server may ask one of them, and they have no file store.
         let two_pods = async || (self.controller_pods().await.len() == 2).then_some(());
-        until_within(PATIENCE, "the old pods to go", two_pods).await;
+        until_within(TIME_LIMIT, "the old pods to go", two_pods).await;
         self.analyses_a_file().await?;
 
         let leader = format!("kubectl -n sandpool delete pod {}\n{ROLLED_OUT}", self.leader().await);
@@ -166,7 +166,7 @@ impl Lab {
         let ready = ["-n", "sandpool", "get", "deployment/sandpool", "-o=jsonpath={.status.readyReplicas}"];
         ensure!(self.stack.kubectl(&ready).await == "2", "two replicas should be ready");
         // The node's proxy takes a moment to learn of a Service's pods.
-        until_within(PATIENCE, "a pool to be admitted", async || self.apply(pool("p", 9100, 9107)).await.ok()).await;
+        until_within(TIME_LIMIT, "a pool to be admitted", async || self.apply(pool("p", 9100, 9107)).await.ok()).await;
         self.shell("kubectl wait vmpool/p --for=condition=Ready --timeout=5m").await
     }
 
@@ -201,7 +201,7 @@ grep 'it ran' out/invoice.sh/detonate/stdout",
     }
 
     async fn leader(&self) -> String {
-        until_within(PATIENCE, "a leader", async || {
+        until_within(TIME_LIMIT, "a leader", async || {
             for pod in self.controller_pods().await {
                 let metrics = format!("/api/v1/namespaces/sandpool/pods/{pod}:8080/proxy/metrics");
                 if self
@@ -230,12 +230,12 @@ grep 'it ran' out/invoice.sh/detonate/stdout",
             Some(self.stack.job(name).await["status"].take())
                 .filter(|status| status["phase"] == phase || status.holds("Finished").is_some())
         };
-        let status = tokio::time::timeout(PATIENCE, until_within(PATIENCE * 2, name, settled)).await?;
+        let status = tokio::time::timeout(TIME_LIMIT, until_within(TIME_LIMIT * 2, name, settled)).await?;
         ensure!(status["phase"] == phase, "{name} should be {phase}: {status}");
         Ok(status)
     }
 
-    /// A worker has one VM from before `script` until after it, and short jobs come and go all the while.
+    /// Checks that a worker has one VM from before `script` until after it, while short jobs come and go.
     async fn survives(&self, what: &str, script: &str) -> Result<()> {
         self.heading(what);
         let long = self.start_job(worker("work", "p")).await?;
@@ -265,7 +265,7 @@ grep 'it ran' out/invoice.sh/detonate/stdout",
         self.reaches(&forgotten, "Succeeded").await?;
         self.shell(&format!("{}{ROLLED_OUT}", steps[1])).await?;
         self.reaches(&self.start_job(timed("run", "p", 0)).await?, "Succeeded").await?;
-        let history = until_within(PATIENCE, "history", async || {
+        let history = until_within(TIME_LIMIT, "history", async || {
             Some(self.stack.sandpool(&["history"]).await).filter(|output| output.code == 0)
         })
         .await

@@ -17,7 +17,7 @@ const API_SERVICE: &str = "v1alpha1.access.sandpool.dev";
 
 /// A folder, or a bucket on a real S3 server.
 pub struct FileStore {
-    /// What a controller needs to use it.
+    /// The environment variables that a controller needs to use this file store.
     pub variables: Vec<(&'static str, String)>,
     pub folder: PathBuf,
     server: Option<Process>,
@@ -25,7 +25,7 @@ pub struct FileStore {
 }
 
 impl FileStore {
-    /// Makes it unusable, and leaves what it holds.
+    /// Makes the file store unusable, without losing its files.
     pub fn take_away(&self) {
         match &self.server {
             Some(server) => server.kill(),
@@ -73,9 +73,9 @@ impl Stack {
         }
     }
 
-    /// SeaweedFS.
+    /// Starts SeaweedFS, a real S3 server, and returns a file store in one of its buckets.
     pub async fn s3_store(&self) -> FileStore {
-        // It names sockets in /tmp after its ports, so those must differ even from another stack's.
+        // SeaweedFS names sockets in /tmp after its ports, so those must differ even from another stack's.
         let (claim, ports) = claim_ports();
         let [master, volume, filer, s3] = ports.map(|port| SocketAddr::new(self.free_addr().ip(), port));
         let folder = self.folder_store().folder.clone();
@@ -120,7 +120,8 @@ impl Stack {
         installed
     }
 
-    /// The same, for a program that may not serve the access API.
+    /// Like [`install_with_access`](Self::install_with_access), but does not wait for the access API, which the program
+    /// may not serve.
     pub async fn install_with_access_unchecked(
         &self,
         store: Option<&FileStore>,
@@ -157,19 +158,20 @@ impl Stack {
         until("the access API", async || self.access("GET", "", Vec::new()).await.ok()).await;
     }
 
-    /// A request to the access API, with every right. A refusal gives its code and message.
+    /// Sends a request to the access API, with every right. A refusal gives its code and message.
     pub async fn access(&self, method: &str, path: &str, body: Vec<u8>) -> Result<Vec<u8>, String> {
         ask(&self.kube, method, path, body).await
     }
 
-    /// The same, where a 503 is expected. The usual client would try again for minutes.
+    /// Like [`access`](Self::access), but with no retries, for when a 503 is expected.
+    /// The usual client would try again for minutes.
     pub async fn access_once(&self, method: &str, path: &str, body: Vec<u8>) -> Result<Vec<u8>, String> {
         let mut config = crate::kubernetes::client_config(&self.kubeconfig).await.expect("a valid kubeconfig");
         config.default_retry = false;
         ask(&config.try_into().expect("a valid kubeconfig"), method, path, body).await
     }
 
-    /// Returns the file's SHA-256.
+    /// Uploads a file through the access API, and returns its SHA-256.
     pub async fn upload(&self, namespace: &str, content: &[u8]) -> Result<String, String> {
         let sha256 = crate::sha256(content);
         self.access("PUT", &format!("/namespaces/{namespace}/files/{sha256}/proxy"), content.into())

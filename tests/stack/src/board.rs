@@ -14,7 +14,7 @@ use tokio::task::JoinHandle;
 use crate::manifests::Manifest;
 use crate::process::lock;
 
-/// The jobs of one namespace. One that is deleted keeps its last status.
+/// The latest status of each job in one namespace. A job that is deleted keeps its last status.
 pub struct Board {
     statuses: Arc<Mutex<HashMap<String, Sender<Value>>>>,
     watch: JoinHandle<()>,
@@ -39,12 +39,12 @@ impl Board {
         Self { statuses, watch }
     }
 
-    /// Null if the job has not been seen.
+    /// Returns the job's latest status, or null if the job has not been seen.
     pub fn status(&self, job: &str) -> Value {
         lock(&self.statuses).get(job).map(|status| status.borrow().clone()).unwrap_or_default()
     }
 
-    /// Waits with no deadline.
+    /// Waits, with no deadline, until the job has a status that is wanted, and returns that status.
     pub async fn until(&self, job: &str, wanted: impl Fn(&Value) -> bool) -> Value {
         let mut status = lock(&self.statuses).entry(job.into()).or_default().subscribe();
         status.wait_for(wanted).await.expect("the job was forgotten while it was waited for").clone()

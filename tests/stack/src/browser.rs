@@ -14,12 +14,12 @@ use crate::process::Process;
 use crate::scratch::{secret, unprivileged_id};
 use crate::{Stack, until_within};
 
-/// Chromium is to reach nothing but loopback.
+/// Chromium's flags. With `NO_DNS`, they let it reach nothing but loopback.
 const FLAGS: &str = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking \
     --disable-component-update --disable-sync --no-proxy-server --disable-dev-shm-usage --hide-scrollbars --lang=en-GB";
-const NO_NAMES: &str = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1";
-/// An emulated guest may be what the page waits for.
-const PATIENCE: Duration = Duration::from_secs(300);
+const NO_DNS: &str = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1";
+/// How long to wait for the page. It is long because the page may be waiting for an emulated guest.
+const TIME_LIMIT: Duration = Duration::from_secs(300);
 
 /// A running `sandpool ui`. Dropping it kills it.
 pub struct Ui {
@@ -50,11 +50,11 @@ impl Stack {
         Ui { origin, key, _process: process }
     }
 
-    /// It has opened the address that `ui` printed.
+    /// Starts a browser, and opens the address that `ui` printed.
     pub async fn browser(&self, ui: &Ui) -> Browser {
         let home = self.dir.join(format!("browser-{}", &secret()[..6]));
         std::fs::create_dir(&home).expect("cannot create the browser's folder");
-        // Left to choose, it takes a port that is free on ::1, and gives up if 127.0.0.1 has that one in use.
+        // Left to choose, chromedriver takes a port that is free on ::1, and gives up if 127.0.0.1 has that one in use.
         let (claim, [port, ..]) = claim_ports();
         let mut command = Command::new("chromedriver");
         command.arg(format!("--port={port}")).env("HOME", &home).env("TMPDIR", &home);
@@ -64,7 +64,7 @@ impl Stack {
             .await;
         let session = format!("http://127.0.0.1:{port}/session");
         let http =
-            reqwest::Client::builder().no_proxy().tls_certs_only([]).timeout(PATIENCE).build().expect("an HTTP client");
+            reqwest::Client::builder().no_proxy().tls_certs_only([]).timeout(TIME_LIMIT).build().expect("an HTTP client");
         let mut browser = Browser {
             downloads: home.join("downloads"),
             origin: ui.origin.clone(),
@@ -77,8 +77,8 @@ impl Stack {
         let path = std::env::var_os("PATH").unwrap_or_default();
         let binary =
             std::env::split_paths(&path).map(|folder| folder.join("chromium")).find(|program| program.exists());
-        // Its sandbox refuses root.
-        let flags = FLAGS.split(' ').chain([NO_NAMES]).chain(unprivileged_id().map(|_| "--no-sandbox"));
+        // Chromium's sandbox refuses to run as root.
+        let flags = FLAGS.split(' ').chain([NO_DNS]).chain(unprivileged_id().map(|_| "--no-sandbox"));
         let options = json!({"binary": binary.expect("chromium is not on PATH"), "args": Vec::from_iter(flags), "prefs": {"download.default_directory": browser.downloads}});
         let wanted = json!({"goog:chromeOptions": options, "goog:loggingPrefs": {"browser": "SEVERE"}});
         let started = browser.must("", json!({"capabilities": {"alwaysMatch": wanted}})).await;
@@ -123,7 +123,7 @@ impl Browser {
     /// Waits until an expression is truthy.
     pub async fn until(&self, expression: &str) -> Value {
         let script = json!({"script": format!("return ({expression}) || null"), "args": []});
-        until_within(PATIENCE, expression, async || {
+        until_within(TIME_LIMIT, expression, async || {
             self.ask("/execute/sync", script.clone()).await.ok().filter(|value| !value.is_null())
         })
         .await
@@ -132,7 +132,7 @@ impl Browser {
     /// Waits until the page shows all of these, and returns all that it shows.
     pub async fn shows(&self, parts: &[&str]) -> String {
         let (script, mut last) = (json!({"script": "return document.body.innerText", "args": []}), String::new());
-        until_within(PATIENCE, &format!("the page to show {parts:?}"), async || {
+        until_within(TIME_LIMIT, &format!("the page to show {parts:?}"), async || {
             let text = self.ask("/execute/sync", script.clone()).await.ok()?.text().to_owned();
             if std::mem::replace(&mut last, text.clone()) != text {
                 println!("page: {:.400}", Vec::from_iter(text.split_whitespace()).join(" "));
@@ -142,9 +142,9 @@ impl Browser {
         .await
     }
 
-    /// Tries again if the element is not there yet, or is drawn anew meanwhile.
+    /// Sends a WebDriver command to an element. Tries again if the element is not there yet, or is drawn anew meanwhile.
     async fn on_element(&self, xpath: &str, verb: &str, body: Value) {
-        until_within(PATIENCE, xpath, async || {
+        until_within(TIME_LIMIT, xpath, async || {
             let found = self.ask("/element", json!({"using": "xpath", "value": xpath})).await.ok()?;
             self.ask(&format!("/element/{}/{verb}", found.as_object()?.values().next()?.text()), body.clone())
                 .await
@@ -175,7 +175,7 @@ impl Browser {
         }
     }
 
-    /// What scripts have thrown and the page's policy has blocked since the last call.
+    /// Returns what scripts have thrown and the page's policy has blocked since the last call.
     pub async fn errors(&self) -> Vec<String> {
         let log = self.must("/se/log", json!({"type": "browser"})).await;
         let entries = log.as_array().into_iter().flatten().filter(|entry| entry["source"] != "network");
@@ -192,7 +192,7 @@ impl Browser {
         .await;
     }
 
-    /// Saves the page in a narrow window and in both themes, and checks that it fits each.
+    /// Saves screenshots of the page in a narrow window and in both themes, and checks that it fits each window.
     pub async fn photograph(&self, stem: &str) {
         for (look, width, theme) in [("narrow", 390, "light"), ("dark", 1280, "dark"), ("light", 1280, "light")] {
             self.set_look(width, 800, theme).await;

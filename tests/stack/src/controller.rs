@@ -36,7 +36,7 @@ impl Stack {
         logs.push(log.clone());
         let http = reqwest::Client::builder()
             .no_proxy()
-            // Plain HTTP: skip loading the system's certificates.
+            // The client speaks plain HTTP, so it need not load the system's certificates.
             .tls_certs_only([])
             .pool_max_idle_per_host(0);
         Controller {
@@ -69,7 +69,7 @@ impl Controller {
         self.process.pid()
     }
 
-    /// All that it has printed, across restarts.
+    /// Returns all that the controller has printed, across restarts.
     pub fn log(&self) -> String {
         self.process.log()
     }
@@ -79,7 +79,7 @@ impl Controller {
         self.process.kill();
     }
 
-    /// A way to [`kill`](Self::kill) it from any thread. It follows restarts.
+    /// Returns a function that [kills](Self::kill) the controller from any thread, even after a restart.
     pub fn killer(&self) -> impl Fn() + Send + Sync + 'static + use<> {
         let process = Arc::clone(&self.process);
         move || process.kill()
@@ -93,7 +93,7 @@ impl Controller {
         self.process.signal(Signal::CONT);
     }
 
-    /// Sends SIGTERM and waits for it to exit.
+    /// Sends SIGTERM and waits for the controller to exit.
     pub async fn terminate(&self) -> ExitStatus {
         self.process.signal(Signal::TERM);
         self.exited().await
@@ -103,7 +103,7 @@ impl Controller {
         self.process.exited().await
     }
 
-    /// Kills it and starts the same command again, without waiting for it to be ready.
+    /// Kills the controller and starts the same command again, without waiting for it to be ready.
     pub fn restart(&mut self) {
         self.process.restart();
     }
@@ -119,7 +119,7 @@ impl Controller {
         metrics.unwrap_or_else(|error| panic!("cannot read the metrics: {error:?}"))
     }
 
-    /// False, too, if it does not answer within a second.
+    /// Returns whether the controller's metrics say that it leads. No answer within a second counts as no.
     pub async fn is_leader(&self) -> bool {
         let metrics = self.get("/metrics", 1).await.unwrap_or_default();
         metrics.lines().any(|line| line == "sandpool_leader 1")
@@ -134,7 +134,7 @@ impl Controller {
 
 impl Drop for Controller {
     fn drop(&mut self) {
-        // A killer may still hold the process.
+        // A function from `killer` may still share the process, so dropping the `Arc` would not end it.
         self.kill();
     }
 }

@@ -64,8 +64,8 @@ impl Stack {
         let apply = PatchParams::apply("stack").force();
         expect(name, api.patch(name, &apply, &Patch::Apply(&crd))).await;
 
-        // For 5 s after a CRD is established, the API server delays each create by 2 s
-        // so that its peers can catch up. This one has no peers: backdate the condition.
+        // For 5 s after a CRD is established, the API server delays each create by 2 s so that its peers can catch up.
+        // This one has no peers, so the condition is backdated.
         until(&format!("{name} to be established"), async || {
             let mut stored = json!(api.get(name).await.ok()?);
             let conditions = stored["status"]["conditions"].as_array_mut()?;
@@ -130,7 +130,7 @@ impl Stack {
         created.expect("cannot register the webhook");
     }
 
-    /// A dry run of a valid pool, far from the vmids that tests use.
+    /// Creates a valid pool as a dry run, far from the vmids that tests use.
     pub(crate) async fn try_pool(&self) -> Result<Value, String> {
         let pool = json!({
             "apiVersion": "sandpool.dev/v1alpha1",

@@ -4,13 +4,13 @@ use std::collections::{HashMap, HashSet};
 
 use crate::proxmox::{Action, Actor, Entry};
 
-/// The `namespace/job/stage` for which a VM's description says that it was handed over.
+/// Returns a VM's stamp: the `namespace/job/stage` for which its description says that it was handed over.
 pub fn stamp(description: &str) -> Option<&str> {
     description.split(' ').find_map(|field| field.strip_prefix("job="))
 }
 
-/// Of the entries that bear one stamp, the instance that got it last. The others were given up before their hand-over.
-/// It need not be the newest, since a warm VM can replace one that was cloned after it.
+/// Given the entries that bear one stamp, returns the instance that was stamped last. The others were given up before
+/// their hand-over. It need not be the newest, since a warm VM can replace one that was cloned after it.
 pub fn last_marked<'a>(entries: impl IntoIterator<Item = &'a Entry>) -> Option<u64> {
     let mut seen = HashSet::new();
     entries.into_iter().map(|entry| entry.instance).filter(|instance| seen.insert(*instance)).last()
@@ -18,7 +18,7 @@ pub fn last_marked<'a>(entries: impl IntoIterator<Item = &'a Entry>) -> Option<u
 
 pub fn breaches(record: &[Entry]) -> Vec<String> {
     let mut breaches = Vec::new();
-    let (mut holders, mut commands, mut held) = (HashMap::new(), HashMap::new(), HashSet::new());
+    let (mut first_stamps, mut commands, mut held) = (HashMap::new(), HashMap::new(), HashSet::new());
     for entry @ Entry { vmid, action, instance, .. } in record.iter().filter(|entry| entry.actor == Actor::Api) {
         if entry.made_by == Actor::Person || entry.template {
             breaches.push(format!("promise 3: {action:?} on {vmid}, which is not sandpool's"));
@@ -40,7 +40,7 @@ pub fn breaches(record: &[Entry]) -> Vec<String> {
             }
             continue;
         };
-        let first = *holders.entry(instance).or_insert(stamp);
+        let first = *first_stamps.entry(instance).or_insert(stamp);
         if first != stamp {
             breaches.push(format!("promise 2: one VM on {vmid} served both {first} and {stamp}"));
         }
@@ -54,7 +54,8 @@ pub fn breaches(record: &[Entry]) -> Vec<String> {
     breaches
 }
 
-/// An entry of a made-up history: what sandpool did to one of its own VMs, which was stamped for `stage` if that is not empty.
+/// Returns an entry of a made-up history: what sandpool did to one of its own VMs, which was stamped for `stage` if
+/// that is not empty.
 pub fn made_up(second: i64, action: Action, instance: u64, stage: &str) -> Entry {
     Entry {
         at: jiff::Timestamp::constant(second, 0),

@@ -42,7 +42,7 @@ const API_SERVER: &[&str] = &[
     "--service-account-issuer=https://kubernetes.default.svc",
     "--service-account-key-file=service-account.pub",
     "--service-account-signing-key-file=service-account.key",
-    // The aggregation layer.
+    // These flags set up the aggregation layer, through which the access API is reached.
     "--proxy-client-cert-file=proxy.crt",
     "--proxy-client-key-file=proxy.key",
     "--requestheader-client-ca-file=proxy-ca.crt",
@@ -54,9 +54,9 @@ const API_SERVER: &[&str] = &[
 ];
 
 const WITHOUT_A_NODE: &[&str] = &[
-    // Endpoints may not hold a loopback address.
+    // Endpoints may not have a loopback address.
     "--endpoint-reconciler-type=none",
-    // The rest only shortens start-up.
+    // The remaining flags only shorten start-up.
     "--profiling=false",
     "--enable-priority-and-fairness=false",
     "--runtime-config=autoscaling/v1=false,autoscaling/v2=false,batch/v1=false,\
@@ -121,12 +121,12 @@ impl Kubernetes {
         kubernetes
     }
 
-    /// A client belongs to the runtime that made it, and each test has its own.
+    /// Makes a new client. A client belongs to the runtime that made it, and each test has its own runtime.
     pub async fn client(&self) -> Client {
         client(&self.kubeconfig).await.expect("cannot make a client")
     }
 
-    /// Whether another test could tell it from a new one, once its objects are gone.
+    /// Returns whether another test would find this API server as good as new, once its objects are gone.
     pub fn is_as_new(&self) -> bool {
         self.controller_manager.get().is_none() && self.api_server.status().is_none()
     }
@@ -209,12 +209,12 @@ pub(crate) async fn client_config(kubeconfig: &Path) -> anyhow::Result<Config> {
 }
 
 impl Stack {
-    /// The settings of `kube`, for a client that is to differ from it.
+    /// Returns the settings of [`Stack::kube`], for making a client that differs from it.
     pub async fn client_config(&self) -> anyhow::Result<Config> {
         client_config(&self.kubeconfig).await
     }
 
-    /// One of the API server's own files, such as `users-ca.key`, which signs users' certificates.
+    /// Returns the path of one of the API server's own files, such as `users-ca.key`, which signs users' certificates.
     pub fn api_server_file(&self, name: &str) -> String {
         self.kubernetes.home.dir.join(name).display().to_string()
     }

@@ -60,18 +60,18 @@ pub const NAMESPACE: &str = "sandpool";
 pub struct Stack {
     /// A client with every right.
     pub kube: kube::Client,
-    /// Connects on demand, so it outlasts a restart of PostgreSQL.
+    /// A pool that connects on demand, so it outlasts a restart of PostgreSQL.
     pub db: sqlx::PgPool,
     pub proxmox: Proxmox,
-    /// Holds data and logs. Tests may add files.
+    /// The folder of the stack's data and logs. Tests may add files.
     pub dir: PathBuf,
     pub kubeconfig: PathBuf,
     pub database_url: String,
     /// The `sandpool` program under test.
     pub binary: PathBuf,
     controller_logs: Mutex<Vec<PathBuf>>,
-    // Dropped in this order: the watchdog stops the servers, then they are reaped, and only
-    // then may another stack have their addresses.
+    // These fields are dropped in this order: the watchdog stops the servers, then they are reaped, and only then may
+    // another stack have their addresses.
     scratch: Arc<Scratch>,
     kubernetes: Arc<Kubernetes>,
     postgres: Postgres,
@@ -79,7 +79,7 @@ pub struct Stack {
     loan: Option<Loan>,
 }
 
-/// PostgreSQL alone.
+/// A running PostgreSQL, without the rest of a stack.
 pub struct Database {
     pub url: String,
     pub db: sqlx::PgPool,
@@ -120,13 +120,14 @@ impl Stack {
         Self::start_with(binary, &NODES).await
     }
 
-    /// The same, with an API server that no test has used or will use: one that has no CRDs, or whose roles may change.
+    /// Like [`start`](Self::start), with an API server that no other test has used or will use: one that has no CRDs,
+    /// or whose roles may change.
     pub async fn start_own(binary: impl AsRef<Path>) -> Self {
         Self::assemble(binary.as_ref(), &NODES, ApiServer::Own).await
     }
 
     /// Starts a stack with these Proxmox nodes, each a name and its memory in MiB.
-    /// The first holds the templates 9000 and 9001.
+    /// The first node has the templates 9000 and 9001.
     pub async fn start_with(binary: impl AsRef<Path>, nodes: &[(&str, u64)]) -> Self {
         let stack = Self::assemble(binary.as_ref(), nodes, ApiServer::Borrowed).await;
         let forgotten = async || (!stack.try_pool().await.is_err_and(|error| error.contains("webhook"))).then_some(());
@@ -147,7 +148,7 @@ impl Stack {
                 ApiServer::ForANode => (Arc::new(node::start_api_server(&scratch, &network).await), None),
             }
         };
-        // Boxed, to keep the future of every test that calls this small.
+        // These futures are boxed, to keep the future of every test that calls this small.
         let ((kubernetes, loan), postgres, proxmox) = tokio::join!(
             Box::pin(kubernetes),
             Box::pin(Postgres::start(&scratch, network.free_addr(), writes)),
@@ -179,7 +180,7 @@ impl Stack {
         stack
     }
 
-    /// A loopback address that nothing else has or will be given.
+    /// Returns a loopback address that nothing else has or will be given.
     pub fn free_addr(&self) -> SocketAddr {
         self.network.free_addr()
     }

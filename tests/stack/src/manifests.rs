@@ -13,7 +13,7 @@ pub fn pool(name: &str, min: u32, max: u32) -> Value {
     json!({"apiVersion": "sandpool.dev/v1alpha1", "kind": "VmPool", "metadata": {"name": name}, "spec": spec})
 }
 
-/// `name` may be `namespace/name`.
+/// A job with these stages. `name` may be `namespace/name`.
 pub fn job(name: &str, stages: impl IntoIterator<Item = Value>) -> Value {
     let (namespace, name) = name.split_once('/').unwrap_or(("default", name));
     json!({
@@ -32,7 +32,7 @@ pub fn worker(name: &str, pool: &str) -> Value {
     json!({"name": name, "pool": pool, "worker": {}})
 }
 
-/// `command` is split at spaces.
+/// A stage that runs `command`, which is split at spaces.
 pub fn exec(name: &str, pool: &str, command: &str) -> Value {
     json!({"name": name, "pool": pool, "exec": {"command": Value::from_iter(command.split(' '))}})
 }
@@ -44,9 +44,9 @@ pub fn range(min: u32, max: u32) -> Value {
 pub trait Manifest {
     /// Merges fields into an object's spec, or into a stage.
     fn with(self, fields: Value) -> Value;
-    /// The condition of this type in a status, if it is true.
+    /// Returns the condition of this type in a status, if it is true.
     fn holds(&self, condition: &str) -> Option<&Value>;
-    /// The string, or an empty one.
+    /// Returns the value as a string, or an empty string if it is not one.
     fn text(&self) -> &str;
 }
 

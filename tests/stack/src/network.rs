@@ -5,11 +5,11 @@ use std::sync::atomic::{AtomicU16, Ordering};
 
 use tokio::net::TcpSocket;
 
-/// Ports count up from here. They stay below the kernel's ephemeral range, so that no
-/// client takes one while its server restarts.
+/// The port whose listener claims a network. The other ports count up from it. They stay below the kernel's ephemeral
+/// range, so that no client takes one while its server restarts.
 const CLAIM_PORT: u16 = 20000;
 
-/// A /24 of the loopback network, held for as long as this value lives.
+/// A /24 of the loopback network, reserved for as long as this value lives.
 pub(crate) struct Network {
     pub ip: Ipv4Addr,
     next_port: AtomicU16,
@@ -29,7 +29,7 @@ impl Network {
         (0..100).find_map(attempt).unwrap_or_else(|| panic!("cannot listen on port {CLAIM_PORT} in 127.0.0.0/8"))
     }
 
-    /// The API server dials a webhook's cluster IP, so cluster IPs must be loopback too.
+    /// Returns the range of cluster IPs. The API server dials a webhook's cluster IP, so they must be loopback too.
     pub fn service_range(&self) -> String {
         let [a, b, c, _] = self.ip.octets();
         format!("{a}.{b}.{c}.0/24")
@@ -43,7 +43,7 @@ impl Network {
     }
 }
 
-/// Four port numbers that are free on 127.0.0.1, and that no other stack gets while the listener lives.
+/// Returns four port numbers that are free on 127.0.0.1, and a listener. No other stack gets them while that lives.
 pub(crate) fn claim_ports() -> (TcpListener, [u16; 4]) {
     let attempt = |port: u16| {
         let claim = TcpListener::bind((Ipv4Addr::LOCALHOST, port)).ok()?;
@@ -54,7 +54,7 @@ pub(crate) fn claim_ports() -> (TcpListener, [u16; 4]) {
     (20_500..22_700).step_by(5).find_map(attempt).expect("no free port")
 }
 
-/// Finds ports that another program holds on all addresses. It does not listen, or a child
+/// Fails if the port is taken, even by a program that has bound it on all addresses. It does not listen, or a child
 /// forked by another thread just then would keep the port busy.
 fn can_bind(addr: SocketAddr) -> std::io::Result<()> {
     let socket = TcpSocket::new_v4()?;

@@ -21,7 +21,7 @@ use crate::proxmox::{TOKEN_ID, TOKEN_SECRET, has_kvm, image};
 use crate::scratch::Scratch;
 use crate::{ApiServer, Identity, NAMESPACE, NODES, Stack, Writes, until_within};
 
-/// Addresses as the guest sees them.
+/// The API server's address as the guest sees it. The next two addresses are also the guest's view.
 pub(crate) const API_SERVER: &str = "10.0.2.100";
 pub(crate) const KUBERNETES_SERVICE: &str = "10.96.0.1";
 const PROXMOX: &str = "10.0.2.101";
@@ -31,7 +31,7 @@ const HARDWARE: &str = "-nodefaults -no-user-config -display none -m 4096 -smp 2
 const KERNEL_OPTIONS: &str = "console=ttyS0 quiet panic=-1 mitigations=off no_timer_check tsc=reliable
     guest_address=10.0.2.15/24 sandpool_node";
 
-/// Dropping it ends the guest, the scheduler and the controller manager.
+/// A running node. Dropping it ends the guest, the scheduler and the controller manager.
 pub struct Node {
     _processes: [Process; 3],
 }
@@ -56,7 +56,8 @@ pub(crate) async fn start_api_server(scratch: &Arc<Scratch>, network: &Arc<Netwo
 }
 
 impl Stack {
-    /// `disk` is from `scripts/build-node`. The node starts with `images`, each an archive named after its repository.
+    /// Starts a stack and a node that boots `disk`, which `scripts/build-node` makes.
+    /// The node starts with `images`, each an archive named after its repository.
     pub async fn start_with_node(binary: &Path, disk: &Path, images: &[PathBuf]) -> (Self, Node) {
         let stack = Self::assemble(binary, &NODES, ApiServer::ForANode).await;
         let shared = ["--kubeconfig=kubeconfig", "--leader-elect=false", "--secure-port=0"];
@@ -78,7 +79,7 @@ impl Stack {
         (stack, node)
     }
 
-    /// Gives the simulator a certificate for the address that pods know it by, and them the Secret.
+    /// Gives the simulator a certificate for the address that pods know it by, and creates the Secret for that address.
     pub async fn install_secret_for_pods(&self) {
         let identity = Identity::issue_for(&[PROXMOX]).expect("cannot issue a certificate");
         self.proxmox.present(&identity.certificate, &identity.key).await.expect("cannot change the certificate");
@@ -144,6 +145,7 @@ impl Stack {
     }
 }
 
+/// Relays connections from a Unix socket to the proxy in the guest.
 /// The API server takes a proxy without TLS only on a Unix socket, and QEMU forwards only ports.
 async fn relay(socket: UnixListener, proxy: SocketAddr) {
     while let Ok((mut caller, _)) = socket.accept().await {

@@ -5,7 +5,7 @@ use kube::{Api, Error};
 use serde_json::{Value, json};
 
 use crate::Stack;
-use crate::wait::{PATIENCE, within};
+use crate::wait::{TIME_LIMIT, within};
 
 impl Stack {
     pub fn pools(&self) -> Api<DynamicObject> {
@@ -22,18 +22,19 @@ impl Stack {
         self.post(object, &PostParams::default()).await
     }
 
-    /// The pool, or null.
+    /// Returns the pool, or null if there is none.
     pub async fn pool(&self, name: &str) -> Value {
         json!(expect(name, self.pools().get_opt(name)).await)
     }
 
-    /// The job, or null. Here and below, `namespace/name` names a job outside `default`.
+    /// Returns the job, or null if there is none.
+    /// As in `patch_job` and `delete_job`, `namespace/name` names a job outside `default`.
     pub async fn job(&self, name: &str) -> Value {
         let (jobs, name) = self.locate(name);
         json!(expect(name, jobs.get_opt(name)).await)
     }
 
-    /// The jobs of every namespace.
+    /// Returns the jobs of every namespace.
     pub async fn all_jobs(&self) -> Vec<Value> {
         let jobs = self.api("AnalysisJob", None);
         let list = expect("jobs", jobs.list(&Default::default())).await;
@@ -99,7 +100,7 @@ async fn patch(api: Api<DynamicObject>, name: &str, merge: Value) -> Result<Valu
 
 async fn call<T>(about: &str, request: impl Future<Output = kube::Result<T>>) -> Result<T, String> {
     let what = format!("the API server's answer about {about}");
-    let answer = within(PATIENCE, &what, request).await;
+    let answer = within(TIME_LIMIT, &what, request).await;
     answer.map_err(|error| match error {
         Error::Api(status) => status.message,
         other => other.to_string(),

@@ -15,7 +15,7 @@ use tokio::sync::OnceCell;
 use crate::process::Process;
 use crate::scratch::{Scratch, secret, unprivileged_id};
 use crate::tls::Identity;
-use crate::wait::{PATIENCE, within};
+use crate::wait::{TIME_LIMIT, within};
 use crate::{Stack, Writes};
 
 pub(crate) struct Postgres {
@@ -35,7 +35,7 @@ impl Template {
     async fn make() -> Self {
         let (scratch, password) = (Scratch::new(), secret());
         make_home(&scratch);
-        hand_over(&scratch.write("postgres/password", &password));
+        give_to_postgres(&scratch.write("postgres/password", &password));
         let options = [
             "--pgdata=data",
             "--username=sandpool",
@@ -55,7 +55,7 @@ impl Template {
 fn make_home(scratch: &Scratch) {
     let home = scratch.dir.join("postgres");
     std::fs::create_dir(&home).expect("cannot create PostgreSQL's folder");
-    hand_over(&home);
+    give_to_postgres(&home);
 }
 
 /// Starts a program as PostgreSQL's user, in its folder.
@@ -114,12 +114,12 @@ impl Postgres {
             sqlx::raw_sql(sql).execute(&mut connection).await?;
             connection.close().await
         };
-        let outcome = within(PATIENCE, sql, work).await;
+        let outcome = within(TIME_LIMIT, sql, work).await;
         outcome.unwrap_or_else(|error| panic!("{sql}: {error}"));
     }
 }
 
-fn hand_over(path: &Path) {
+fn give_to_postgres(path: &Path) {
     let id = unprivileged_id();
     chown(path, id, id).expect("cannot give a file to PostgreSQL's user");
 }
@@ -144,7 +144,7 @@ impl Stack {
             addr.port()
         );
         let settings = self.scratch.write("postgres/pgbouncer.ini", &settings);
-        [&users, &settings].into_iter().for_each(|file| hand_over(file));
+        [&users, &settings].into_iter().for_each(|file| give_to_postgres(file));
         let mut command = Command::new("pgbouncer");
         if let Some(id) = unprivileged_id() {
             command.uid(id).gid(id);
@@ -169,12 +169,12 @@ impl Stack {
         postgres.execute(&postgres.options(), "SELECT 1").await;
     }
 
-    /// Offers TLS from now on, and returns the file of the CA that verifies it.
+    /// Makes PostgreSQL offer TLS, and returns the file of the CA that verifies it.
     pub async fn enable_postgres_tls(&self) -> PathBuf {
         let identity = Identity::issue(self.network.ip).expect("cannot issue a certificate");
         let (scratch, postgres) = (&self.scratch, &self.postgres);
-        hand_over(&scratch.write("postgres/data/server.crt", &identity.certificate));
-        hand_over(&scratch.write("postgres/data/server.key", &identity.key));
+        give_to_postgres(&scratch.write("postgres/data/server.crt", &identity.certificate));
+        give_to_postgres(&scratch.write("postgres/data/server.key", &identity.key));
         let ca = scratch.write("postgres-ca.crt", &identity.ca);
         let plain = postgres.options();
         postgres.execute(&plain, "ALTER SYSTEM SET ssl = on").await;

@@ -8,7 +8,7 @@ use tokio::io::AsyncWriteExt;
 use tokio::process::Command;
 
 use crate::Stack;
-use crate::wait::{PATIENCE, within};
+use crate::wait::{TIME_LIMIT, within};
 
 /// How a program ended and what it printed.
 #[derive(Clone, Debug)]
@@ -20,10 +20,10 @@ pub struct Output {
 }
 
 impl Stack {
-    /// A command that talks to this stack, keeps its caches in it and ends with it.
+    /// Returns a command that talks to this stack, keeps its caches in the stack's folder and ends with the stack.
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
         let mut command = Command::new(program);
-        // Such variables could point it at the user's own cluster or database.
+        // These variables could point the program at the user's own cluster or database.
         for (name, _) in std::env::vars_os() {
             let theirs = |prefix: &&str| name.as_encoded_bytes().starts_with(prefix.as_bytes());
             let prefixes = ["SANDPOOL_", "DATABASE_URL", "KUBERNETES_", "HELM_"];
@@ -59,7 +59,7 @@ impl Stack {
         // A program may exit without reading its input, so a failed write is no error.
         let feed = async move { pipe.write_all(stdin.as_bytes()).await };
         let both = async { tokio::join!(feed, child.wait_with_output()).1 };
-        let output = within(PATIENCE, &what, both).await;
+        let output = within(TIME_LIMIT, &what, both).await;
         let output = output.unwrap_or_else(|error| panic!("{what}: {error}"));
         let signal = output.status.signal().unwrap_or_default();
         Output {

@@ -58,7 +58,7 @@ pub use storage::Outage;
 
 /// The id of the only API token that the simulator accepts.
 pub const TOKEN_ID: &str = "sandpool@pve!controller";
-/// That token's secret.
+/// The secret of the token [`TOKEN_ID`].
 pub const TOKEN_SECRET: &str = "5a1d9001-0000-4000-8000-000000000000";
 
 /// A handle to the cluster. Its listeners close when the last handle is dropped.
@@ -115,12 +115,12 @@ impl Proxmox {
         Ok(())
     }
 
-    /// Says where guests that run something do so.
+    /// Sets the folder and process group in which guests run QEMU or this machine's programs.
     pub fn run_guests_on(&self, host: Host) {
         self.state().machines.host = Some(host);
     }
 
-    /// What a real guest has written to its serial port, even if it is gone.
+    /// Returns what a real guest has written to its serial port, even if the guest is gone.
     pub fn serial_output(&self, instance: u64) -> String {
         let host = self.state().machines.host.clone().expect("real guests need a stack");
         let written = std::fs::read(host.dir.join(format!("vm-{instance}/serial")));
@@ -186,14 +186,14 @@ impl Proxmox {
         self.state().calls.get(&call).copied().unwrap_or(0)
     }
 
-    /// Also returns the requests that arrive during `work`.
+    /// Runs `work`. Returns its result, and the requests that arrived meanwhile.
     pub async fn transcribe<T>(&self, work: impl Future<Output = T>) -> (T, Vec<Asked>) {
         self.state().transcript = Some(Vec::new());
         let result = work.await;
         (result, self.state().transcript.take().unwrap_or_default())
     }
 
-    /// The most agent calls that held or awaited one of a node's workers at once.
+    /// The most agent calls that occupied or awaited one of a node's workers at once.
     pub fn peak_agent_calls(&self, node: &str) -> usize {
         self.state().node(node).agent_calls.peak
     }
@@ -231,7 +231,7 @@ impl Proxmox {
         self.state().faults.fired.clone()
     }
 
-    /// Has a node sit on every such call, until [`end_hangs`](Self::end_hangs).
+    /// Makes a node leave every such call unanswered, until [`end_hangs`](Self::end_hangs).
     pub fn hang(&self, call: Call, node: &str) {
         self.state().faults.hanging.push((call, node.into()));
     }

@@ -31,12 +31,12 @@ impl Proxy {
         proxy
     }
 
-    /// With the user and the password that it demands.
+    /// Returns the proxy's URL, with the user and the password that it demands.
     pub fn url(&self, scheme: &str) -> String {
         format!("{scheme}://{USER}:{}@{}", PASSWORD.replace('@', "%40"), self.addr)
     }
 
-    /// The hosts that it has been asked for since the last call.
+    /// Returns the hosts that the proxy has been asked for since the last call.
     pub fn take_hosts(&self) -> Vec<String> {
         std::mem::take(&mut lock(&self.asked))
     }
@@ -67,7 +67,7 @@ async fn counted_text(client: &mut TcpStream) -> Result<String> {
     client.read_exact(&mut bytes).await.map(|_| String::from_utf8_lossy(&bytes).into())
 }
 
-/// It takes only names, so a client that resolves them itself fails.
+/// Answers a SOCKS5 handshake and returns the host. It takes only names, so a client that resolves them itself fails.
 async fn greet_socks(client: &mut TcpStream) -> Result<String> {
     counted_text(client).await?;
     client.write_all(&[5, 2]).await?;

@@ -14,7 +14,7 @@ use crate::scratch::Scratch;
 
 static IDLE: Mutex<Vec<Arc<Kubernetes>>> = Mutex::new(Vec::new());
 
-/// Where etcd keeps what tests make. Removing it there passes over finalizers and admission.
+/// The etcd key prefixes of what tests make. Removing objects there passes over finalizers and admission.
 const WIPED: [&str; 9] = [
     "apiregistration.k8s.io/apiservices/v1alpha1.access.",
     "services/specs/sandpool/",
@@ -27,7 +27,7 @@ const WIPED: [&str; 9] = [
     "rolebindings/default/",
 ];
 
-/// Gives its API server back when it is dropped.
+/// An API server that one test has borrowed. Dropping the loan gives it back.
 pub(crate) struct Loan(pub Arc<Kubernetes>);
 
 impl Loan {

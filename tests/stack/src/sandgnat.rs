@@ -27,13 +27,13 @@ pub struct Worker {
 }
 
 impl Worker {
-    /// What SandGNAT's intake does.
+    /// Inserts an analysis, as SandGNAT's intake does, and returns its id.
     pub async fn submit(&self) -> Result<Uuid> {
         let insert = "INSERT INTO analysis_jobs (id, sample_hash_sha256, status) VALUES (gen_random_uuid(), 'ab', 'queued') RETURNING id";
         sqlx::query_scalar(insert).fetch_one(&self.db).await
     }
 
-    /// Orphans every lease that is older than this worker's window, whoever holds it.
+    /// Orphans every lease that is older than this worker's window, whoever has it.
     pub async fn reap(&self) -> Result<u64> {
         let reap = "UPDATE vm_pool_leases SET status = 'orphaned', released_at = now()
             WHERE status = 'leased' AND heartbeat_at < now() - make_interval(secs => $1)";
@@ -47,7 +47,7 @@ impl Worker {
                 ('pve1', $2, 'leased', $3, now(), now(), NULL)
             WHERE l.status <> 'leased' OR l.heartbeat_at < now() - make_interval(secs => $4) RETURNING vmid";
         self.reap().await?;
-        // One connection for all the tries: a pool would add a round trip to each.
+        // All the tries share one connection, since a pool would add a round trip to each.
         let mut connection = self.db.acquire().await?;
         for vmid in self.vmids.clone() {
             let query =
@@ -59,14 +59,14 @@ impl Worker {
         Ok(None)
     }
 
-    /// False if the lease is lost.
+    /// Renews the lease. Returns false if the lease is lost.
     pub async fn heartbeat(&self, vmid: i32, analysis: Uuid) -> Result<bool> {
         let heartbeat =
             "UPDATE vm_pool_leases SET heartbeat_at = now() WHERE vmid = $1 AND analysis_id = $2 AND status = 'leased'";
         Ok(sqlx::query(heartbeat).bind(vmid).bind(analysis).execute(&self.db).await?.rows_affected() == 1)
     }
 
-    /// False if the lease was lost.
+    /// Releases the lease. Returns false if the lease was already lost.
     pub async fn release(&self, vmid: i32, analysis: Uuid) -> Result<bool> {
         let release = "UPDATE vm_pool_leases SET status = 'released', released_at = now()
             WHERE vmid = $1 AND analysis_id = $2 AND status = 'leased'";

@@ -7,7 +7,7 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 
-/// Cleans up when its input closes, which the kernel sees to even after SIGKILL.
+/// A script that cleans up when its input closes, which the kernel sees to even after SIGKILL.
 ///
 /// PostgreSQL gets SIGQUIT first: its backends leave the process group, and only the
 /// postmaster can end them and free their shared memory. If it fails to, line 7 of its
@@ -26,7 +26,7 @@ segment=$(awk 'NR == 7 { print $2 }' "$lock")
 for _ in $(seq 50); do rm -rf "$dir" && break; sleep 0.1; done
 "#;
 
-/// Keeps a process group's id in use while its other members come and go.
+/// A script that keeps a process group's id in use while its other members come and go.
 const GROUP_LEADER: &str = "trap '' HUP QUIT; read -r _";
 
 /// The user and group that PostgreSQL runs as when we are root, which it refuses to be.
@@ -88,7 +88,7 @@ impl Scratch {
 
 impl Drop for Scratch {
     fn drop(&mut self) {
-        // `wait` closes the child's input first, which is the cue for each of these.
+        // `wait` closes the child's input first, which is what tells each of these shells to finish.
         for child in [&mut self.watchdog, &mut self.programs, &mut self.database] {
             let _ = child.wait();
         }

@@ -7,11 +7,11 @@ use std::process::{Command, Stdio};
 use tokio::io::{AsyncBufReadExt, BufReader};
 
 use crate::proxmox::Guest;
-use crate::wait::{PATIENCE, within};
+use crate::wait::{TIME_LIMIT, within};
 use crate::{Stack, until};
 
 const VICTIM: &str = "STACK_TEST_VICTIM";
-/// It is started through its own copy of the loader, which names the process.
+/// The name of QEMU's process. QEMU is started through its own copy of the loader, which names the process.
 const QEMU: &str = "ld-linux";
 
 /// Runs itself again as the victim, which starts a stack and then waits for its input to close.
@@ -70,7 +70,7 @@ async fn end_victim(kill: bool) {
     if kill {
         victim.start_kill().unwrap();
     }
-    let status = within(PATIENCE, "the victim to end", victim.wait()).await;
+    let status = within(TIME_LIMIT, "the victim to end", victim.wait()).await;
     assert_eq!(status.unwrap().success(), !kill);
     until("the stack to vanish", async || {
         (!dir.exists() && processes_in(&dir, "") == 0 && !segment_exists(&segment)).then_some(())

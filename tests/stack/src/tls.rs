@@ -16,13 +16,13 @@ impl Identity {
         Self::issue_for(&[&ip.to_string()])
     }
 
-    /// For these addresses and names.
+    /// Issues a server certificate for these addresses and names.
     pub fn issue_for(names: &[&str]) -> Result<Self, rcgen::Error> {
         let names: Vec<_> = names.iter().map(|name| name.to_string()).collect();
         Self::signed(CertificateParams::new(names)?, &authority()?)
     }
 
-    /// With these common names, from one CA.
+    /// Issues two client certificates with these common names, from one CA.
     pub fn clients(names: [&str; 2]) -> Result<[Self; 2], rcgen::Error> {
         let authority = authority()?;
         let [first, second] = names.map(|name| {
@@ -34,7 +34,7 @@ impl Identity {
         Ok([first?, second?])
     }
 
-    /// A CA, with its own key.
+    /// Makes a CA, and returns its own certificate and key.
     pub fn authority() -> Result<Self, rcgen::Error> {
         let authority = authority()?;
         Ok(Self { ca: authority.pem(), certificate: authority.pem(), key: authority.key().serialize_pem() })

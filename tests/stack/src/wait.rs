@@ -5,11 +5,11 @@ use std::time::{Duration, Instant};
 use tokio::time::{sleep, timeout};
 
 /// Long enough for a loaded machine; only a failing test waits this long.
-pub(crate) const PATIENCE: Duration = Duration::from_secs(90);
+pub(crate) const TIME_LIMIT: Duration = Duration::from_secs(90);
 
 /// Polls `probe` until it gives a value. Panics, naming `what`, after 90 s.
 pub async fn until<T>(what: &str, probe: impl AsyncFnMut() -> Option<T>) -> T {
-    until_within(PATIENCE, what, probe).await
+    until_within(TIME_LIMIT, what, probe).await
 }
 
 /// Like [`until`], with a limit of its own. The limit also cuts short a probe that hangs.

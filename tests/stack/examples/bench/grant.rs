@@ -1,4 +1,4 @@
-//! The grant alone, commit included, on databases that the controller has migrated and then left.
+//! Measures the grant alone, commit included, on databases that the controller has migrated and then left.
 
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
@@ -55,7 +55,8 @@ async fn medians(args: &Args, first: &PgPool, second: &PgPool) -> Result<(f64, f
     Ok((percentile(&firsts, 50), percentile(&seconds, 50)))
 }
 
-/// A pool of 100 slots that shares, whose leases and waiting stages are spread evenly over the namespaces.
+/// Makes a database with a pool of 100 slots that has `sharing`.
+/// Its leases and waiting stages are spread evenly over the namespaces.
 async fn fill_shared(stack: &Stack, waiting: i32, namespaces: i32) -> Result<PgPool> {
     let db = fill(stack, 100, waiting, 0).await?;
     let share = format!(
@@ -81,7 +82,7 @@ async fn execute(db: &PgPool, statements: String) -> Result<()> {
     Ok(sqlx::raw_sql(AssertSqlSafe(statements)).execute(db).await.map(drop)?)
 }
 
-/// The lowest nine tenths are held, which is where taking the lowest free vmid leads.
+/// Returns SQL that leases the lowest nine tenths of the slots, which is where taking the lowest free vmid leads.
 fn leases(slots: i32, column: &str, value: &str) -> String {
     format!(
         "INSERT INTO analysis_jobs (id, sample_hash_sha256, status)
@@ -98,6 +99,7 @@ async fn fill_sandgnat(stack: &Stack, slots: i32) -> Result<Worker> {
     Ok(Worker { db, vmids: 1..=slots, guest_type: "windows", window_seconds: 1800 })
 }
 
+/// Makes a database with one pool, 90% full, and its queue.
 /// The ineligible stages have the higher priority, so they are the ones that could be in the way.
 async fn fill(stack: &Stack, slots: i32, eligible: i32, ineligible: i32) -> Result<PgPool> {
     // The connection is the leader's, so that its writes pass through the fence as the controller's do.
@@ -127,10 +129,10 @@ async fn grant(db: &PgPool) -> Result<f64> {
     let mut connection = db.acquire().await?;
     let look_and_grant = async {
         let queues: Value = sqlx::query_scalar("SELECT sandpool.queues(16)").fetch_one(&mut *connection).await?;
-        let (line, source) = (&queues["pools"][0], json!({"node": "pve1", "template": 9000, "memory": 1}));
+        let (queue, source) = (&queues["pools"][0], json!({"node": "pve1", "template": 9000, "memory": 1}));
         let clone = json!({"token": uuid::Uuid::new_v4(), "source": source});
-        let heads = line["tenants"]["next"][0].get("front").unwrap_or(&line["front"]);
-        let decision = json!({"pool": line["pool"]["uid"], "revision": "1", "stage": heads[0]["id"], "clone": clone});
+        let front = queue["tenants"]["next"][0].get("front").unwrap_or(&queue["front"]);
+        let decision = json!({"pool": queue["pool"]["uid"], "revision": "1", "stage": front[0]["id"], "clone": clone});
         sqlx::query_scalar::<_, Value>("SELECT sandpool.carry_out($1)").bind(decision).fetch_one(&mut *connection).await
     };
     let (millis, granted) = timed(look_and_grant).await;

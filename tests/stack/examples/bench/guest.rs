@@ -12,9 +12,9 @@ use crate::rig::{Rig, mib_a_second, random_bytes, timed};
 use crate::script::Script;
 
 const TEMPLATE: u32 = 9002;
-/// The only slot, so that no other guest boots during a measurement.
+/// The vmid of the pool's only slot. With one slot, no other guest boots during a measurement.
 const VMID: u32 = 1000;
-/// The most that one call takes, and gives.
+/// The most bytes that one `file-write` call takes. `READ` is the most that one `file-read` call gives.
 const WRITE: usize = 60 << 10;
 const READ: usize = 16 << 20;
 
@@ -89,7 +89,7 @@ async fn until_warm(rig: &Rig) {
     stack::until("a warm guest", probe).await;
 }
 
-/// The milliseconds from a job's creation to its hand-over, and from the end of its stage to that of the job.
+/// Returns the milliseconds from a job's creation to its hand-over, and from the end of its stage to that of the job.
 async fn there_and_back(rig: &Rig, name: &str, content: &[u8]) -> Result<[f64; 2]> {
     let sha256 = rig.stack.upload("default", content).await.map_err(anyhow::Error::msg)?;
     let files = json!({"inputs": [{"sha256": sha256, "name": "file"}], "outputs": [{"name": "file", "path": "file"}]});
@@ -109,7 +109,7 @@ async fn there_and_back(rig: &Rig, name: &str, content: &[u8]) -> Result<[f64; 2
     Ok([going_in, coming_out])
 }
 
-/// The milliseconds that it takes, and what Proxmox was asked meanwhile.
+/// Runs `sandpool submit`. Returns the milliseconds that it took, and the requests that Proxmox got meanwhile.
 async fn submit(rig: &Rig) -> Result<(f64, Vec<Asked>)> {
     let files = json!({"inputs": [{"sample": true}], "outputs": [{"name": "result", "path": "result"}]});
     let method = job("method", [exec("run", "real", "cp $(SAMPLE) result").with(files)]);
@@ -127,7 +127,7 @@ async fn submit(rig: &Rig) -> Result<(f64, Vec<Asked>)> {
     Ok((millis, transcript))
 }
 
-/// Each piece becomes a file of its own, and they are neither joined nor checked.
+/// Writes `content` into the guest. Each piece becomes a file of its own, and they are neither joined nor checked.
 async fn write(script: &Script, content: &[u8]) -> Result<()> {
     for (number, piece) in content.chunks(WRITE).enumerate() {
         let text = String::from_iter(piece.iter().copied().map(char::from));

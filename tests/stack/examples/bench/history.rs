@@ -30,7 +30,7 @@ pub async fn measure(args: &Args, report: &mut Report) -> Result<()> {
     Ok(())
 }
 
-/// Leases of up to three minutes, each with its stage. They come in bursts, and a million reach back 29 days.
+/// Inserts past leases of up to three minutes, each with its stage. They come in bursts, and a million reach back 29 days.
 async fn fill(rig: &Rig, numbers: std::ops::Range<u32>) -> Result<()> {
     let (first, last) = (numbers.start, numbers.end - 1);
     let insert = format!(

@@ -1,4 +1,4 @@
-//! From creating a job to seeing `VmReady`, one job at a time.
+//! Measures the time from creating a job to seeing `VmReady`, one job at a time.
 
 use std::time::Duration;
 
@@ -52,7 +52,7 @@ pub async fn measure(args: &Args, report: &mut Report) -> Result<()> {
     Ok(())
 }
 
-/// The times of jobs, and of the bare writes between them.
+/// Returns the milliseconds that each job takes to get a warm VM, and those of the bare writes made between the jobs.
 async fn warm(rig: &Rig, bare: &Bare, prefix: &str, count: usize) -> Result<[Vec<f64>; 2]> {
     let (mut ours, mut floor) = (Vec::new(), Vec::new());
     for number in 0..count {
@@ -61,13 +61,14 @@ async fn warm(rig: &Rig, bare: &Bare, prefix: &str, count: usize) -> Result<[Vec
         ours.push(millis);
         let (millis, written) = timed(bare.run(job(&name, [worker("work", "warm")]), &[status])).await;
         floor.push(written.map(|()| millis)?);
-        // As long as the controller is given to clean up, so that both begin with an idle server.
+        // This pause is as long as the controller is given to clean up, so that both begin with an idle server.
         tokio::time::sleep(Duration::from_millis(40)).await;
     }
     Ok([ours, floor])
 }
 
-/// Returns the time and the status, once the job is deleted and its pool is at rest again.
+/// Times one job up to `VmReady`.
+/// Returns the milliseconds and that status, once the job is deleted and its pool is at rest again.
 async fn lease(rig: &Rig, name: &str, pool: &str) -> (f64, Value) {
     let measured = timed(async {
         rig.add(job(name, [worker("work", pool)])).await;

@@ -33,7 +33,7 @@ async fn succeed(rig: &Rig, name: &str) -> Result<()> {
     Ok(())
 }
 
-/// Milliseconds to do `work` for each name.
+/// Returns the milliseconds that it takes to do `work` for each of `count` names, `IN_FLIGHT` at a time.
 pub async fn each(prefix: &str, count: usize, work: impl AsyncFn(&str) -> Result<()>) -> Result<f64> {
     let names = stream::iter(0..count).map(|number| Ok(format!("{prefix}-{number}")));
     let (millis, result) = timed(names.try_for_each_concurrent(IN_FLIGHT, async |name| work(&name).await)).await;
@@ -72,7 +72,7 @@ pub async fn throughput(args: &Args, report: &mut Report) -> Result<()> {
     Ok(())
 }
 
-/// Also returns every status that was written during `work`, by job.
+/// Runs `work`. Returns its result, and every status that was written meanwhile, by job.
 async fn recording(
     rig: &Rig,
     mut jobs: usize,
@@ -97,7 +97,7 @@ async fn recording(
     Ok((millis, statuses))
 }
 
-/// What it takes to queue some jobs behind a full pool, restart, and run them all.
+/// The memory and time that it takes to queue some jobs behind a full pool, restart the controller, and run them all.
 struct Backlog {
     memory_mib: f64,
     kib_per_job: f64,
@@ -118,7 +118,7 @@ pub async fn scale(args: &Args, report: &mut Report) -> Result<()> {
     Ok(())
 }
 
-/// Milliseconds until so many new jobs show that they wait.
+/// Creates this many jobs, and returns the milliseconds until all of them show as queued.
 pub async fn queue(rig: &Rig, pool: &str, jobs: usize) -> Result<f64> {
     each("job", jobs, async |name| {
         rig.add(job(name, [manifests::timed("run", pool, 0)])).await;
@@ -128,7 +128,7 @@ pub async fn queue(rig: &Rig, pool: &str, jobs: usize) -> Result<f64> {
     .await
 }
 
-/// A pool of one slot, which is taken.
+/// Adds a pool of one slot, and a job that takes that slot.
 pub async fn add_full_pool(rig: &Rig) {
     rig.add_pool(pool("full", 3000, 3000)).await;
     rig.add(job("holder", [manifests::timed("run", "full", 86_400)])).await;
@@ -139,7 +139,7 @@ pub async fn crowd(args: &Args, report: &mut Report) -> Result<()> {
     let (rig, jobs) = (Rig::start(args).await, args.size(100_000, 10));
     add_full_pool(&rig).await;
     queue(&rig, "full", jobs).await?;
-    // Two resyncs, each of which looks at every job.
+    // The wait covers two resyncs, each of which looks at every job.
     tokio::time::sleep(Duration::from_secs(args.size(21, 0))).await;
     report.add(
         &format!("Memory at its peak, {jobs} jobs queued"),

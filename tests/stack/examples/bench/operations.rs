@@ -17,7 +17,8 @@ pub async fn idle(args: &Args, report: &mut Report) -> Result<()> {
     let resync = Duration::from_secs(args.size(10, 1));
     rig.add_pool(pool("bench", 10_000, 10_009)).await;
     let watch = async || {
-        // From the middle of one resync period to the middle of another, so that no survey is counted by half.
+        // The count runs from the middle of one resync period to the middle of another, so that no survey is counted by
+        // half.
         let proxmox = &rig.stack.proxmox;
         sleep(resync / 2).await;
         let seen = proxmox.requests();

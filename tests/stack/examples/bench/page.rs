@@ -57,7 +57,7 @@ pub async fn measure(args: &Args, report: &mut Report) -> Result<()> {
     Ok(())
 }
 
-/// Returns once each of them has the status that is wanted.
+/// Creates `count` jobs, and returns once each of them has the status that is wanted.
 async fn add_jobs(stack: &Stack, prefix: &str, count: usize, wanted: impl Fn(&Value) -> bool) -> Result<()> {
     let board = Board::of(stack.jobs("default"));
     let add = async |name: &str| {

@@ -7,12 +7,12 @@ use crate::Part;
 
 #[derive(Serialize, Deserialize, Default)]
 pub struct Report {
-    /// The one that is being measured.
+    /// The part of the benchmark that is being measured.
     #[serde(skip)]
     pub part: Part,
     pub hardware: String,
     pub figures: Vec<Figure>,
-    /// Slots, then the milliseconds of our grant and of the upsert loop.
+    /// For each pool size: its slots, the milliseconds of sandpool's grant, and those of SandGNAT's upsert loop.
     pub grants: Vec<(i32, f64, f64)>,
     pub soak: Vec<Sample>,
 }
@@ -31,10 +31,10 @@ pub struct Figure {
 #[derive(Serialize, Deserialize, Clone, Copy)]
 #[serde(rename_all = "snake_case")]
 pub enum Target {
-    /// It only explains another figure.
+    /// The figure has no target, and only explains another figure.
     None,
     AtMost(f64),
-    /// These two bound the value divided by its baseline.
+    /// An upper bound on the value divided by its baseline. `AtLeastTimes` is a lower bound on the same ratio.
     AtMostTimes(f64),
     AtLeastTimes(f64),
     TimesFaster(f64),
@@ -47,7 +47,7 @@ pub struct Sample {
     pub jobs: u64,
     pub memory_mib: f64,
     pub open_files: f64,
-    /// The most since the sample before.
+    /// The lease table's largest size since the previous sample.
     pub table_kib: f64,
 }
 
@@ -127,7 +127,7 @@ impl Figure {
     }
 }
 
-/// To three significant digits, or to a whole number.
+/// Formats a value to three significant digits, or as a whole number.
 pub fn rounded(value: f64) -> String {
     let decimals = if value.fract() == 0.0 { 0.0 } else { (2.0 - value.abs().log10().floor()).clamp(0.0, 3.0) };
     format!("{value:.*}", decimals as usize)

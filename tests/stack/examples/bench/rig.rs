@@ -23,11 +23,11 @@ pub struct Bare {
 }
 
 impl Rig {
-    /// Proxmox's tasks take no time.
+    /// Starts a stack with sandpool installed, in which Proxmox's tasks take no time.
     pub async fn start(args: &Args) -> Self {
         let stack = Stack::start_own(&args.binary).await;
         stack.proxmox.configure(|s| [s.clone_time, s.start_time, s.stop_time, s.destroy_time] = [Duration::ZERO; 4]);
-        // The controller lets no vmid rest, which would only measure that timer.
+        // The controller reuses vmids at once here, since letting them rest would only measure that timer.
         stack.proxmox.configure(|s| s.cleanup_time = Duration::ZERO);
         let store = stack.folder_store();
         let controller = stack.install_with_access(Some(&store), |command| {
@@ -47,7 +47,7 @@ impl Rig {
         self.until_settled(name.text()).await;
     }
 
-    /// Every slot is free, and the warm VMs are there.
+    /// Waits until every slot of the pool is free, and its warm VMs are there.
     pub async fn until_settled(&self, pool: &str) {
         until("the pool to settle", async || {
             let pool = self.stack.pool(pool).await;
@@ -80,7 +80,7 @@ impl Rig {
         Ok(kib.context("no figure for memory")?.parse::<f64>()? / 1024.0)
     }
 
-    /// The milliseconds that the program takes.
+    /// Runs `sandpool` with these arguments, and returns the milliseconds that it took.
     pub async fn time_program(&self, arguments: &[&str]) -> Result<f64> {
         let (millis, output) = timed(self.stack.sandpool(arguments)).await;
         ensure!(output.code == 0, "sandpool {arguments:?}: {}", output.stderr);
@@ -91,7 +91,7 @@ impl Rig {
         Ok(self.stack.kube.request_text(hyper::Request::get(path).body(Vec::new())?).await?)
     }
 
-    /// As PostgreSQL counts them: the statements that it has been sent, and the transactions that have written.
+    /// Returns PostgreSQL's counts of the statements that it has been sent, and of the transactions that have written.
     pub async fn statements_and_commits(&self) -> Result<(f64, f64)> {
         sqlx::raw_sql("CREATE EXTENSION IF NOT EXISTS pg_stat_statements").execute(&self.stack.db).await?;
         let count =
@@ -99,7 +99,7 @@ impl Rig {
         Ok(sqlx::query_as(count).fetch_one(&self.stack.db).await?)
     }
 
-    /// As the API server counts them: every write of a kind that the controller makes and the benchmark does not.
+    /// Returns the API server's count of the writes of every kind that the controller makes and the benchmark does not.
     pub async fn controller_writes(&self) -> Result<f64> {
         let metrics = self.get("/metrics").await?;
         let writes = metrics.lines().filter(|line| {
@@ -132,7 +132,7 @@ impl Bare {
     }
 }
 
-/// The milliseconds that `work` takes, and its result.
+/// Returns the milliseconds that `work` takes, and its result.
 pub async fn timed<T>(work: impl Future<Output = T>) -> (f64, T) {
     let began = Instant::now();
     let result = tokio::time::timeout(Duration::from_secs(1800), work).await.expect("a measurement hangs");

@@ -28,7 +28,7 @@ impl Script {
         request.header(header::AUTHORIZATION, format!("PVEAPIToken={TOKEN_ID}={TOKEN_SECRET}"))
     }
 
-    /// `tail` follows the VM's path.
+    /// Calls the endpoint whose path is the VM's path followed by `tail`.
     pub async fn call(&self, method: Method, tail: &str, parameters: &[(&str, &str)]) -> Result<Value> {
         let request = self.request(method.clone(), &format!("/api2/json/nodes/pve1/qemu/{}{tail}", self.vmid));
         data(if method == Method::POST { request.form(parameters) } else { request.query(parameters) }).await
@@ -88,7 +88,7 @@ impl Script {
             match call {
                 Call::Upload => self.finish(data(request.body(body.clone())).await?).await?,
                 Call::Exec => self.join(data(request.body(body.clone())).await?).await?,
-                // The digest is that of the other VM's config.
+                // The recorded digest is cut off, since it belongs to the config of the VM that the controller used.
                 _ => {
                     drop(data(request.body(str::from_utf8(body)?.split("&digest=").take(1).collect::<String>())).await?)
                 }

@@ -63,7 +63,7 @@ pub async fn measure(args: &Args, report: &mut Report) -> Result<()> {
     Ok(())
 }
 
-/// Two uploads and two downloads, each as fast as it can go, until they are dropped or one fails.
+/// Starts two uploads and two downloads. Each repeats as fast as it can, until the result is dropped or it fails.
 pub async fn without_end(rig: &Rig, bytes: usize) -> Result<JoinSet<Result<()>>> {
     let mut transfers = JoinSet::new();
     for method in [Method::PUT, Method::PUT, Method::GET, Method::GET] {
@@ -78,7 +78,7 @@ pub async fn without_end(rig: &Rig, bytes: usize) -> Result<JoinSet<Result<()>>>
     Ok(transfers)
 }
 
-/// Serves `content` from memory, and drops what it is sent, for as long as the result is kept.
+/// Starts an API that serves `content` from memory and discards uploads. It runs until the result is dropped.
 async fn discard(rig: &Rig, content: Bytes) -> Result<JoinSet<std::io::Result<()>>> {
     let (addr, identity) = (rig.stack.free_addr(), Identity::issue_for(&["discard.sandpool.svc"])?);
     let tls = without_http2(&RustlsConfig::from_pem(identity.certificate.into(), identity.key.into()).await?);

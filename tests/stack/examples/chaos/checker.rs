@@ -1,4 +1,4 @@
-//! Judges the promises. It reads neither the database nor the controller's logs and metrics.
+//! Judges the promises in `docs/promises.md`. It reads neither the database nor the controller's logs and metrics.
 
 use std::collections::HashMap;
 
@@ -8,45 +8,45 @@ use stack::judge::{last_marked, stamp};
 use stack::manifests::Manifest;
 use stack::proxmox::{Action, Actor, Entry};
 
-use crate::clients::{HOLD_SECONDS, Hold, Job, Kind};
+use crate::clients::{HOLD_SECONDS, SeenLease, Job, Kind};
 
-/// The entries of the VMs that were marked for each `namespace/job/stage`.
-type Marked<'a> = HashMap<&'a str, Vec<&'a Entry>>;
+/// The entries of the VMs that were stamped for each `namespace/job/stage`.
+type ByStamp<'a> = HashMap<&'a str, Vec<&'a Entry>>;
 
-/// A time in which a reply could be lost: for every VM, or for those on one vmid.
-pub struct Upset {
+/// A period in which a fault could lose a reply: for every VM, or for those on one vmid.
+pub struct FaultWindow {
     pub vmid: Option<u32>,
     pub from: Timestamp,
     pub until: Timestamp,
 }
 
-/// `record` runs until the pools have been deleted.
-pub fn breaches(record: &[Entry], jobs: &[Job], holds: &[Hold], upsets: &[Upset]) -> Vec<String> {
-    let mut marked = Marked::new();
+/// Returns a message for each broken promise. `record` must run until the pools have been deleted.
+pub fn breaches(record: &[Entry], jobs: &[Job], leases: &[SeenLease], fault_windows: &[FaultWindow]) -> Vec<String> {
+    let mut by_stamp = ByStamp::new();
     for entry in record.iter().filter(|entry| entry.made_by == Actor::Api) {
-        stamp(&entry.description).into_iter().for_each(|stamp| marked.entry(stamp).or_default().push(entry));
+        stamp(&entry.description).into_iter().for_each(|stamp| by_stamp.entry(stamp).or_default().push(entry));
     }
     let mut breaches = stack::judge::breaches(record);
     breaches.extend(leaks(record));
     breaches.extend(escapes(record));
-    for (index, hold @ Hold { holder, vmid, .. }) in holds.iter().enumerate() {
-        let overlaps = |other: &&Hold| other.vmid == *vmid && other.from < hold.until && hold.from < other.until;
-        let rivals = holds[..index].iter().filter(overlaps);
+    for (index, lease @ SeenLease { holder, vmid, .. }) in leases.iter().enumerate() {
+        let overlaps = |other: &&SeenLease| other.vmid == *vmid && other.from < lease.until && lease.from < other.until;
+        let rivals = leases[..index].iter().filter(overlaps);
         breaches.extend(rivals.map(|other| format!("promise 1: {holder} and {} both held {vmid}", other.holder)));
         let meddling = record.iter().filter(|entry| {
-            entry.vmid == *vmid && entry.actor == Actor::Api && (hold.from..hold.until).contains(&entry.at)
+            entry.vmid == *vmid && entry.actor == Actor::Api && (lease.from..lease.until).contains(&entry.at)
         });
         breaches
             .extend(meddling.map(|entry| format!("promise 5: {:?} on {vmid} while {holder} held it", entry.action)));
     }
     for job in jobs.iter().filter(|job| job.kind != Kind::Deleted) {
         let stages = job.spec["stages"].as_array().into_iter().flatten().zip(0..);
-        let verdicts = stages.map(|(spec, index)| judge_stage(job, spec, &job.status["stages"][index], &marked));
+        let verdicts = stages.map(|(spec, index)| judge_stage(job, spec, &job.status["stages"][index], &by_stamp));
         let of_job = [
-            judge_outcome(job, &marked, upsets),
-            judge_files(job, &marked),
-            judge_evidence(job, &marked),
-            judge_cancel(job, &marked),
+            judge_outcome(job, &by_stamp, fault_windows),
+            judge_files(job, &by_stamp),
+            judge_evidence(job, &by_stamp),
+            judge_cancel(job, &by_stamp),
         ];
         let verdicts = verdicts.chain(of_job).flatten();
         breaches.extend(verdicts.map(|verdict| format!("{verdict}: {} ({:?}) {}", job.name, job.kind, job.status)));
@@ -60,14 +60,15 @@ fn leaks(record: &[Entry]) -> impl Iterator<Item = String> {
     left.map(|entry| format!("promise 4: VM {} is left: {entry:?}", entry.vmid))
 }
 
-/// Longer than any run of outages.
+/// How long a VM that breaches its isolation may go on running. This is longer than any run of outages.
 const LONGEST_BREACH_SECONDS: i64 = 90;
 
 fn is_in_breach(entry: &Entry) -> bool {
     entry.cards.iter().any(|card| card.contains("vmbr0"))
 }
 
-/// A stamp is written only if the config is as it was judged, so not even a race excuses one on a VM in breach.
+/// Reports the VMs that were started, handed out or left running in breach of their isolation. A stamp is written only
+/// if the config is as it was judged, so not even a race excuses a stamp on such a VM.
 fn escapes(record: &[Entry]) -> Vec<String> {
     let (mut escapes, mut first_seen) = (Vec::new(), HashMap::new());
     for entry in record.iter().filter(|entry| entry.made_by == Actor::Api && is_in_breach(entry)) {
@@ -87,23 +88,23 @@ fn escapes(record: &[Entry]) -> Vec<String> {
     escapes
 }
 
-/// Whether something struck between the stamp of a stage's VM and its stop.
-fn was_upset(entries: &[&Entry], upsets: &[Upset]) -> bool {
+/// Returns whether a fault struck between the stamp of a stage's VM and its stop.
+fn was_hit_by_fault(entries: &[&Entry], fault_windows: &[FaultWindow]) -> bool {
     let instance = last_marked(entries.iter().copied());
     let mut own = entries.iter().filter(|entry| Some(entry.instance) == instance);
     let Some(first) = own.next() else { return false };
     let end = own.find(|entry| entry.action == Action::Stopped).map_or(Timestamp::MAX, |stop| stop.at);
-    upsets
+    fault_windows
         .iter()
-        .any(|upset| upset.vmid.is_none_or(|vmid| vmid == first.vmid) && upset.from <= end && first.at <= upset.until)
+        .any(|window| window.vmid.is_none_or(|vmid| vmid == first.vmid) && window.from <= end && first.at <= window.until)
 }
 
-fn entries<'a>(marked: &'a Marked, job: &Job, stage: &str) -> &'a [&'a Entry] {
-    marked.get(&*format!("default/{}/{stage}", job.name)).map_or(&[], Vec::as_slice)
+fn entries<'a>(by_stamp: &'a ByStamp, job: &Job, stage: &str) -> &'a [&'a Entry] {
+    by_stamp.get(&*format!("default/{}/{stage}", job.name)).map_or(&[], Vec::as_slice)
 }
 
-fn judge_stage(job: &Job, spec: &Value, status: &Value, marked: &Marked) -> Option<&'static str> {
-    let entries = entries(marked, job, spec["name"].text());
+fn judge_stage(job: &Job, spec: &Value, status: &Value, by_stamp: &ByStamp) -> Option<&'static str> {
+    let entries = entries(by_stamp, job, spec["name"].text());
     if job.kind == Kind::Replay {
         return (!entries.is_empty() || status["replayed"] != true).then_some("promise 7: a repeated job took a VM");
     }
@@ -133,9 +134,9 @@ fn judge_stage(job: &Job, spec: &Value, status: &Value, marked: &Marked) -> Opti
     (succeeded && lasted < spec["timed"]["seconds"].as_f64()?).then_some("promise 5: a timed stage was cut short")
 }
 
-fn judge_files(job: &Job, marked: &Marked) -> Option<&'static str> {
+fn judge_files(job: &Job, by_stamp: &ByStamp) -> Option<&'static str> {
     let sample = job.spec["sample"]["sha256"].text();
-    let entries = ["one", "two"].into_iter().flat_map(|stage| entries(marked, job, stage));
+    let entries = ["one", "two"].into_iter().flat_map(|stage| entries(by_stamp, job, stage));
     let mut discs = entries.filter(|entry| entry.action == Action::DiscInserted);
     if discs.any(|entry| job.kind != Kind::File || entry.disc != [sample]) {
         return Some("promise 8: a VM got a file that is not its stage's");
@@ -144,12 +145,12 @@ fn judge_files(job: &Job, marked: &Marked) -> Option<&'static str> {
     is_lost.then_some("promise 10: a file came back changed, or not at all")
 }
 
-/// Each output is whole, or is missing because someone took its VM away, and then says so.
-fn judge_evidence(job: &Job, marked: &Marked) -> Option<&'static str> {
+/// Checks that each output is whole, or is missing because someone took its VM away, and that the status then says so.
+fn judge_evidence(job: &Job, by_stamp: &ByStamp) -> Option<&'static str> {
     let (stage, shown) = (&job.spec["stages"][0], &job.status["stages"][0]);
     let name = &stage["outputs"].get(0).filter(|_| shown["startTime"].is_string())?["name"];
     let listed = |list: &str| shown[list].as_array().into_iter().flatten().find(|file| file["name"] == *name);
-    let entries = entries(marked, job, stage["name"].text());
+    let entries = entries(by_stamp, job, stage["name"].text());
     let instance = last_marked(entries.iter().copied());
     let is_taken_away = |entry: &&&Entry| {
         let by_hand = entry.actor == Actor::Person && matches!(entry.action, Action::Stopped | Action::Destroyed);
@@ -170,24 +171,24 @@ fn judge_evidence(job: &Job, marked: &Marked) -> Option<&'static str> {
     }
 }
 
-/// Once a cancel has been accepted, no stage starts that the job had not reached.
-fn judge_cancel(job: &Job, marked: &Marked) -> Option<&'static str> {
+/// Checks that once a cancel has been accepted, no stage starts that the job had not reached.
+fn judge_cancel(job: &Job, by_stamp: &ByStamp) -> Option<&'static str> {
     let was_in_time = job.cancelled_in.as_ref().is_some_and(|then| then["stage"] == "one");
-    let went_on = !entries(marked, job, "two").is_empty() || job.outcome() == "Succeeded";
+    let went_on = !entries(by_stamp, job, "two").is_empty() || job.outcome() == "Succeeded";
     (was_in_time && went_on).then_some("an accepted cancel was ignored")
 }
 
-/// A job fails only by its own plan, or because its VM or its command's answer was really lost.
-fn judge_outcome(job: &Job, marked: &Marked, upsets: &[Upset]) -> Option<&'static str> {
-    let upset = ["one", "two"].into_iter().any(|stage| was_upset(entries(marked, job, stage), upsets));
-    let mut entries = ["one", "two"].into_iter().flat_map(|stage| entries(marked, job, stage));
+/// Checks that a job fails only by its own plan, or because its VM or its command's answer was really lost.
+fn judge_outcome(job: &Job, by_stamp: &ByStamp, fault_windows: &[FaultWindow]) -> Option<&'static str> {
+    let met_fault = ["one", "two"].into_iter().any(|stage| was_hit_by_fault(entries(by_stamp, job, stage), fault_windows));
+    let mut entries = ["one", "two"].into_iter().flat_map(|stage| entries(by_stamp, job, stage));
     let breached = entries.clone().any(|entry| is_in_breach(entry));
     let disturbed = entries.any(|entry| entry.actor == Actor::Person && entry.action != Action::Migrated);
     let has_command = job.spec["stages"][0]["exec"].is_object() || job.kind == Kind::Cancelled;
     match (job.outcome(), job.kind) {
         ("LeaseExpired", Kind::SilentWorker) | ("CommandFailed", Kind::FailingCommand | Kind::Held) => None,
         ("LeaseReleased", Kind::Cancelled) => None,
-        // `judge_evidence` sees to these.
+        // `judge_evidence` decides whether a missing output is excused.
         ("OutputMissing", Kind::File) => None,
         ("IsolationBroken", _) if breached => None,
         ("Succeeded", Kind::SilentWorker | Kind::FailingCommand | Kind::Held | Kind::Breached) => {
@@ -198,7 +199,7 @@ fn judge_outcome(job: &Job, marked: &Marked, upsets: &[Upset]) -> Option<&'stati
         }
         ("Succeeded" | "Replayed", _) => None,
         ("VmLost", _) | ("LeaseReleased", Kind::Breached) if disturbed => None,
-        ("ResultLost", _) if has_command && upset => None,
+        ("ResultLost", _) if has_command && met_fault => None,
         ("ResultLost", _) => Some("promise 6: a result was lost though no fault explains it"),
         ("LeaseExpired" | "LeaseReleased" | "VmLost" | "IsolationBroken", _) => {
             Some("promise 5: a live lease was ended")
@@ -234,8 +235,8 @@ mod tests {
         }
     }
 
-    fn hold(from: i64, until: i64) -> Hold {
-        Hold {
+    fn lease(from: i64, until: i64) -> SeenLease {
+        SeenLease {
             holder: from.to_string(),
             vmid: 9100,
             from: Timestamp::constant(from, 0),
@@ -347,9 +348,9 @@ mod tests {
 
     #[test]
     fn holders_are_judged_by_when_they_held() {
-        assert_verdict(breaches(&[], &[], &[hold(0, 5), hold(5, 9)], &[]), "");
-        assert_verdict(breaches(&[], &[], &[hold(0, 6), hold(5, 9)], &[]), "promise 1: 5 and 0 both held 9100");
-        assert_verdict(breaches(&life(Action::Exec, 20), &[], &[hold(15, 25)], &[]), "promise 5: Stopped on 9100");
+        assert_verdict(breaches(&[], &[], &[lease(0, 5), lease(5, 9)], &[]), "");
+        assert_verdict(breaches(&[], &[], &[lease(0, 6), lease(5, 9)], &[]), "promise 1: 5 and 0 both held 9100");
+        assert_verdict(breaches(&life(Action::Exec, 20), &[], &[lease(15, 25)], &[]), "promise 5: Stopped on 9100");
     }
 
     #[test]
@@ -359,7 +360,7 @@ mod tests {
         {
             let at = Timestamp::constant(second, 0);
             let lost = job(Kind::Chain, exec("one", "windows", "true"), Some("ResultLost"));
-            let verdict = breaches(&life(Action::Exec, 20), &[lost], &[], &[Upset { vmid, from: at, until: at }]);
+            let verdict = breaches(&life(Action::Exec, 20), &[lost], &[], &[FaultWindow { vmid, from: at, until: at }]);
             assert_verdict(verdict, if excused { "" } else { "promise 6: a result was lost" });
         }
     }

@@ -1,4 +1,4 @@
-//! Those who use the pools, and what they see: job authors, workers and a SandGNAT worker.
+//! The clients of the pools, and what they see: job authors, workers and a SandGNAT worker.
 
 use std::time::Duration;
 
@@ -18,7 +18,8 @@ use crate::{Run, faults};
 pub const SHORT_WINDOW: u64 = 5;
 pub const LONG_WINDOW: u64 = 30;
 pub const HOLD_SECONDS: u64 = 2;
-/// Far beyond the short window, since the frequent outages do not count as silence.
+/// The pause between a slow worker's heartbeats.
+/// It is far beyond the short window, since the frequent outages do not count as silence.
 const SLOW_HEARTBEAT: Duration = Duration::from_secs(LONG_WINDOW * 2 / 3);
 const JOB_LIMIT: Duration = Duration::from_secs(150);
 const RETRY: Duration = Duration::from_millis(250);
@@ -26,26 +27,26 @@ const RETRY: Duration = Duration::from_millis(250);
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Kind {
     Timed,
-    /// A command, which keeps its VM, then a timed stage.
+    /// The job runs a command, which keeps its VM, and then a timed stage.
     Chain,
-    /// Its sample goes in on a disc, and is read back.
+    /// The job's sample goes in on a disc, and is read back.
     File,
     SkipsRest,
     FailingCommand,
     Worker,
-    /// Heartbeats well inside its own window, but outside the other pool's and SandGNAT's.
+    /// The worker heartbeats well inside its own pool's window, but outside the other pool's and SandGNAT's.
     SlowWorker,
     SilentWorker,
-    /// A person does something to its VM.
+    /// A person deletes, moves, copies, converts or replaces the worker's VM.
     DisturbedWorker,
     Deleted,
-    /// It is cancelled at about the time when the first of its two stages ends.
+    /// The job is cancelled at about the time when the first of its two stages ends.
     Cancelled,
-    /// Its command fails, and its VM is held.
+    /// The job's command fails, and its VM is held.
     Held,
-    /// A person moves its VM to another bridge.
+    /// A person moves the job's VM to another bridge.
     Breached,
-    /// Applied a second time once it has finished.
+    /// The job is applied a second time once it has finished.
     Repeated,
     Replay,
 }
@@ -63,14 +64,14 @@ pub struct Job {
     pub kind: Kind,
     pub spec: Value,
     pub status: Value,
-    /// The SHA-256 of what came of its output.
+    /// The SHA-256 of the job's output, as it was downloaded.
     pub downloaded: Option<String>,
-    /// Its status in the reply that accepted its cancel.
+    /// The job's status in the reply that accepted its cancel.
     pub cancelled_in: Option<Value>,
 }
 
-/// A time in which a client was sure that it held a vmid.
-pub struct Hold {
+/// A period in which a client was sure that it had the lease on a vmid.
+pub struct SeenLease {
     pub holder: String,
     pub vmid: u32,
     pub from: Timestamp,
@@ -91,7 +92,7 @@ impl Plan {
     pub fn draw(number: usize, random: &mut Rng) -> Self {
         let pool = if random.bool() { "windows" } else { "linux" };
         let short = json!({"staleLeaseSeconds": 2});
-        // The guest needs a fraction of that time, and the outages take more.
+        // The guest needs a fraction of `outputsTimeoutSeconds`, and the outages last longer than it.
         let files = json!({
             "inputs": [{"sample": true, "name": "s"}], "outputs": [{"name": "back", "path": "/disc/s"}], "outputsTimeoutSeconds": 8,
         });
@@ -125,8 +126,9 @@ impl Plan {
     }
 }
 
-/// The usual client doubles its pause at each refusal. After a restart of the API server that would leave workers
-/// unaware of their VMs, and so really silent, for as long again as watches were refused.
+/// Watches the jobs with a client that does not retry. The usual client doubles its pause at each refusal. After a
+/// restart of the API server that would leave workers unaware of their VMs, and so really silent, for as long again as
+/// watches were refused.
 pub async fn board(stack: &Stack) -> anyhow::Result<Board> {
     let mut config = stack.client_config().await?;
     config.default_retry = false;
@@ -241,17 +243,18 @@ async fn work(run: &Run, plan: &mut Plan) {
         sleep(RETRY).await;
     }
     if run.board.finished(name).await["phase"] == "Succeeded" {
-        run.log().holds.push(Hold { holder, vmid, from, until });
+        run.log().leases.push(SeenLease { holder, vmid, from, until });
     }
 }
 
-/// Leases from the part of the Windows pool that no resize takes away, and reaps by a window of its own.
-pub async fn sandgnat(run: &Run, calm: &SetOnce<()>) {
+/// Runs a SandGNAT worker, which leases from the part of the Windows pool that no resize takes away, and reaps by a
+/// window of its own.
+pub async fn sandgnat(run: &Run, jobs_done: &SetOnce<()>) {
     let proxmox = &run.stack.proxmox;
     let client =
         sandgnat::Worker { db: run.stack.db.clone(), vmids: 9100..=9111, guest_type: "windows", window_seconds: 2 };
     let mut analysis = None;
-    while !calm.initialized() {
+    while !jobs_done.initialized() {
         sleep(Duration::from_millis(100)).await;
         let Some(id) = analysis else {
             analysis = client.submit().await.ok();
@@ -267,16 +270,17 @@ pub async fn sandgnat(run: &Run, calm: &SetOnce<()>) {
         if cloned {
             proxmox.remove(vmid);
         }
-        let hold = Hold { holder: format!("SandGNAT's {id}"), vmid, from, until: Timestamp::now() };
+        let lease = SeenLease { holder: format!("SandGNAT's {id}"), vmid, from, until: Timestamp::now() };
         while client.release(leased, id).await.is_err() {
             sleep(RETRY).await;
         }
-        run.log().holds.push(hold);
+        run.log().leases.push(lease);
         analysis = None;
     }
 }
 
-/// A VM whose node has gone down first cannot be moved, and its job would sit out its whole time.
+/// Moves the job's VM to another bridge.
+/// A VM whose node has gone down first cannot be moved, so its job is released, or it would sit out its whole time.
 async fn breach_own_vm(run: &Run, name: &str) {
     let status = run.board.until(name, |status| status["phase"] == "Running").await;
     let is_own =

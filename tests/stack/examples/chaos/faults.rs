@@ -19,23 +19,24 @@ async fn pause(random: &mut Rng, millis: std::ops::Range<u64>) {
 }
 
 #[derive(Clone, Copy)]
-enum Blow {
+enum ServerFault {
     Kill,
     Terminate,
-    /// For this many seconds. The lock outlasts the short one, and not the long one.
+    /// The leader is frozen for this many seconds. Its lock outlasts the short freeze, and not the long one.
     Freeze(u64),
     Postgres,
     ApiServer,
 }
 
-/// Deals from a shuffled deck, so that even a short run meets most kinds.
-pub async fn on_servers(run: &Run, replicas: &mut [Controller; 2], mut random: Rng, calm: &SetOnce<()>) {
-    use Blow::*;
+/// Strikes the leader, PostgreSQL and the API server.
+/// The faults are dealt from a shuffled deck, so that even a short run meets most kinds.
+pub async fn on_servers(run: &Run, replicas: &mut [Controller; 2], mut random: Rng, jobs_done: &SetOnce<()>) {
+    use ServerFault::*;
     let (stack, mut deck) = (&run.stack, Vec::new());
     loop {
-        // More jobs take longer to recover, and blows that come sooner than that leave no time for work.
+        // More jobs take longer to recover, and faults that come sooner than that leave no time for work.
         pause(&mut random, 2000 * u64::from(run.scale)..5000 * u64::from(run.scale)).await;
-        if calm.initialized() {
+        if jobs_done.initialized() {
             return;
         }
         if deck.is_empty() {
@@ -71,13 +72,13 @@ pub async fn on_servers(run: &Run, replicas: &mut [Controller; 2], mut random: R
                 "API server killed"
             }
         };
-        run.upset(fault, began);
+        run.count_outage(fault, began);
     }
 }
 
-pub async fn on_proxmox(run: &Run, mut random: Rng, calm: &SetOnce<()>) {
+pub async fn on_proxmox(run: &Run, mut random: Rng, jobs_done: &SetOnce<()>) {
     let proxmox = &run.stack.proxmox;
-    while !calm.initialized() {
+    while !jobs_done.initialized() {
         pause(&mut random, 100..700).await;
         proxmox.configure(|settings| settings.reason_phrase_only = random.u8(..4) == 0);
         let began = Timestamp::now();
@@ -87,7 +88,7 @@ pub async fn on_proxmox(run: &Run, mut random: Rng, calm: &SetOnce<()>) {
                 proxmox.set_node_up(node, false);
                 pause(&mut random, 500..2500).await;
                 proxmox.set_node_up(node, true);
-                run.upset("node down", began);
+                run.count_outage("node down", began);
             }
             1 => {
                 proxmox.configure(|settings| settings.quorum = false);
@@ -99,7 +100,7 @@ pub async fn on_proxmox(run: &Run, mut random: Rng, calm: &SetOnce<()>) {
                 proxmox.configure(|settings| settings.unreachable = true);
                 pause(&mut random, 300..1500).await;
                 proxmox.configure(|settings| settings.unreachable = false);
-                run.upset("Proxmox unreachable", began);
+                run.count_outage("Proxmox unreachable", began);
             }
             3..5 => intrude(run, &mut random, |vmid| proxmox.try_add(Guest::vm(vmid, "pve3"))).await,
             10 => breach(run, |guest| guest.config.get("description").is_some_and(|text| stamp(text).is_none())),
@@ -112,11 +113,11 @@ pub async fn on_proxmox(run: &Run, mut random: Rng, calm: &SetOnce<()>) {
     }
 }
 
-/// Takes away what evidence needs, for longer than a job's `outputsTimeoutSeconds`.
-pub async fn on_evidence(run: &Run, store: &FileStore, mut random: Rng, calm: &SetOnce<()>) {
+/// Takes away the file store or the reading of guests' files, for longer than a job's `outputsTimeoutSeconds`.
+pub async fn on_evidence(run: &Run, store: &FileStore, mut random: Rng, jobs_done: &SetOnce<()>) {
     let proxmox = &run.stack.proxmox;
     proxmox.configure(|settings| (settings.agent_misses, settings.agent_timeout) = (0.06, Duration::from_millis(100)));
-    while !calm.initialized() {
+    while !jobs_done.initialized() {
         pause(&mut random, 5000..15_000).await;
         let strikes_store = random.bool();
         if strikes_store {
@@ -125,7 +126,7 @@ pub async fn on_evidence(run: &Run, store: &FileStore, mut random: Rng, calm: &S
             proxmox.configure(|settings| settings.refused_calls = vec![Call::FileRead]);
         }
         run.count(if strikes_store { "file store down" } else { "reads of files refused" });
-        tokio::select! { () = pause(&mut random, 9000..12_000) => {}, _ = calm.wait() => {} }
+        tokio::select! { () = pause(&mut random, 9000..12_000) => {}, _ = jobs_done.wait() => {} }
         proxmox.configure(|settings| settings.refused_calls.clear());
         if strikes_store {
             store.bring_back();
@@ -175,7 +176,8 @@ fn bad_call(random: &mut Rng) -> (Call, Fault) {
     }
 }
 
-/// Moves the boundary from either side without looking, so admission has overlaps to refuse. Only Windows may take.
+/// Changes a pool's spec at random. The boundary between the pools is moved from either side without looking, so
+/// admission has overlaps to refuse. Only the Windows pool may use `takeFrom`.
 async fn change_pool(run: &Run, random: &mut Rng) {
     let boundary = random.u32(9116..9132);
     let paused = NODES[random.usize(..NODES.len())];
@@ -228,8 +230,8 @@ pub fn breach(run: &Run, chosen: impl Fn(&Guest) -> bool) {
     }
 }
 
-/// Only a VM that a worker holds is touched. Any other may lie between the controller's check and its call,
-/// which is the gap that the promises leave open.
+/// Does what a careless person might do to a worker's VM. No other VM is touched, since it may lie between the
+/// controller's check and its call, which is the gap that the promises leave open.
 pub async fn disturb(run: &Run, vmid: u32, holder: &str, random: &mut Rng) {
     let proxmox = &run.stack.proxmox;
 
@@ -247,7 +249,7 @@ pub async fn disturb(run: &Run, vmid: u32, holder: &str, random: &mut Rng) {
     run.count("held VM deleted, moved, converted or replaced");
 }
 
-/// The operator, who clears what the pools' status names, and nothing else.
+/// Plays the operator, who clears the blocked slots that the pools' status names, and nothing else.
 pub async fn clear_named_slots(run: &Run, done: &SetOnce<()>) {
     while !done.initialized() {
         sleep(Duration::from_secs(1)).await;

@@ -55,8 +55,8 @@ struct Run {
 #[derive(Default)]
 struct Log {
     faults: BTreeMap<&'static str, u64>,
-    holds: Vec<clients::Hold>,
-    upsets: Vec<checker::Upset>,
+    leases: Vec<clients::SeenLease>,
+    fault_windows: Vec<checker::FaultWindow>,
     breaches: Vec<String>,
 }
 
@@ -65,10 +65,11 @@ impl Run {
         self.log.lock().expect("nothing panics with the log locked")
     }
 
-    /// For a fault that has lasted since `from` and can lose any reply. The controllers take a moment to notice its end.
-    fn upset(&self, fault: &'static str, from: Timestamp) {
+    /// Counts a fault that has lasted since `from` and can lose any reply, and records its window. The window is
+    /// extended, since the controllers take a moment to notice its end.
+    fn count_outage(&self, fault: &'static str, from: Timestamp) {
         self.count(fault);
-        self.log().upsets.push(checker::Upset { vmid: None, from, until: Timestamp::now() + Duration::from_secs(2) });
+        self.log().fault_windows.push(checker::FaultWindow { vmid: None, from, until: Timestamp::now() + Duration::from_secs(2) });
     }
 
     fn count(&self, fault: &'static str) {
@@ -94,31 +95,31 @@ async fn main() -> Result<()> {
     };
     let (mut random, began) = (Rng::with_seed(args.seed), Instant::now());
 
-    let (calm, cleared) = (SetOnce::new(), SetOnce::new());
+    let (jobs_done, cleared) = (SetOnce::new(), SetOnce::new());
     let plans: Vec<_> = (0..args.jobs).map(|number| clients::Plan::draw(number, &mut random)).collect();
     let jobs = async {
         let jobs = stream::iter(plans)
             .map(|plan| clients::run_job(&run, plan))
             .buffer_unordered(CONCURRENT_JOBS * args.scale as usize);
         let jobs: Vec<_> = jobs.concat().await;
-        let _ = calm.set(());
+        let _ = jobs_done.set(());
         jobs
     };
-    let upsets = async {
+    let cause_faults = async {
         match args.upgrade_from {
             Some(_) => upgrade::roll_out(&run, &mut replicas, &args.binary).await.expect("cannot change the program"),
             None => pools::use_every_feature(&run).await,
         }
         let _ = run.current.set(());
-        let on_evidence = faults::on_evidence(&run, &store, random.fork(), &calm);
-        tokio::join!(faults::on_proxmox(&run, random.fork(), &calm), on_evidence, async {
-            faults::on_servers(&run, &mut replicas, random.fork(), &calm).await;
+        let on_evidence = faults::on_evidence(&run, &store, random.fork(), &jobs_done);
+        tokio::join!(faults::on_proxmox(&run, random.fork(), &jobs_done), on_evidence, async {
+            faults::on_servers(&run, &mut replicas, random.fork(), &jobs_done).await;
             pools::drain(&run).await;
             let _ = cleared.set(());
         });
     };
     let (jobs, ..) =
-        tokio::join!(jobs, upsets, clients::sandgnat(&run, &calm), faults::clear_named_slots(&run, &cleared));
+        tokio::join!(jobs, cause_faults, clients::sandgnat(&run, &jobs_done), faults::clear_named_slots(&run, &cleared));
 
     let mut log = run.log();
     log.faults.insert("failed Proxmox call or task", run.stack.proxmox.faults_fired());
@@ -128,8 +129,8 @@ async fn main() -> Result<()> {
         .fault_record()
         .into_iter()
         .filter(|(_, call, _)| matches!(call, Call::Exec | Call::ExecStatus));
-    log.upsets.extend(on_commands.map(|(at, _, vmid)| checker::Upset { vmid, from: at, until: at }));
-    let mut breaches = checker::breaches(&run.stack.proxmox.record(), &jobs, &log.holds, &log.upsets);
+    log.fault_windows.extend(on_commands.map(|(at, _, vmid)| checker::FaultWindow { vmid, from: at, until: at }));
+    let mut breaches = checker::breaches(&run.stack.proxmox.record(), &jobs, &log.leases, &log.fault_windows);
     breaches.append(&mut log.breaches);
     let mut outcomes = BTreeMap::<_, u64>::new();
     jobs.iter().for_each(|job| *outcomes.entry(job.outcome()).or_default() += 1);
@@ -138,7 +139,7 @@ async fn main() -> Result<()> {
         "seed {}: {} jobs, {} SandGNAT leases, {} faults, {} broken promises, in {:.0?}",
         args.seed,
         jobs.len(),
-        log.holds.iter().filter(|hold| hold.holder.starts_with("SandGNAT")).count(),
+        log.leases.iter().filter(|lease| lease.holder.starts_with("SandGNAT")).count(),
         log.faults.values().sum::<u64>(),
         breaches.len(),
         began.elapsed()

@@ -10,13 +10,14 @@ use tokio::time::{sleep, timeout};
 
 use crate::{NODES, Run, clients};
 
-/// Of the Windows pool.
+/// The Windows pool's quota for a namespace, at scale 1.
 const QUOTA: u32 = 12;
 const SLOTS: u32 = 24;
 /// The first vmid of the Linux pool.
 const BOUNDARY: u32 = 9124;
 
-/// Two neighbours, so that a resize can pass vmids from one to the other. Every release knows these fields.
+/// Adds two pools with adjacent ranges, so that a resize can pass vmids from one to the other.
+/// They use only fields that every release knows.
 pub async fn add(stack: &Stack, scale: u32) {
     stack.proxmox.add(Guest::template(9002, "pve2").with("protection", 1).with("onboot", 1));
     let urls = json!({"stringData": {"url": NODES.map(|node| stack.proxmox.url_of(node)).join(",")}});

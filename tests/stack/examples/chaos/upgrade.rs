@@ -9,7 +9,7 @@ use stack::{Controller, FileStore, Stack};
 
 use crate::{Run, pools};
 
-/// Long enough for jobs to be in every phase.
+/// How long the released program runs before the upgrade: long enough for jobs to be in every phase.
 const LOAD_BEFORE_UPGRADE: Duration = Duration::from_secs(10);
 
 /// Makes `stack.binary` a link to `program`, so that a replica which starts again runs that.
@@ -19,7 +19,7 @@ pub fn choose_program(stack: &Stack, program: &Path) -> Result<()> {
     Ok(std::fs::rename(next, &stack.binary)?)
 }
 
-/// They are set up by variables, since a release ignores those that it does not know.
+/// Starts two replicas. They are set up by environment variables, since a release ignores those that it does not know.
 pub async fn start_replicas(stack: &Stack, store: &FileStore) -> [Controller; 2] {
     let (first, _) = stack.install_with_access_unchecked(Some(store), |_| ()).await;
     let (http_addr, webhook_addr) = (stack.free_addr(), stack.free_addr());
@@ -28,7 +28,8 @@ pub async fn start_replicas(stack: &Stack, store: &FileStore) -> [Controller; 2]
     [first, stack.spawn_controller(command, http_addr, webhook_addr)]
 }
 
-/// As Helm does it: the CRDs, then one replica after the other. The old leader is still at work when the migration runs.
+/// Upgrades as Helm does: the CRDs, then one replica after the other.
+/// The old leader is still at work when the migration runs.
 pub async fn roll_out(run: &Run, replicas: &mut [Controller; 2], program: &Path) -> Result<()> {
     tokio::time::sleep(LOAD_BEFORE_UPGRADE).await;
     let began = jiff::Timestamp::now();
@@ -40,7 +41,7 @@ pub async fn roll_out(run: &Run, replicas: &mut [Controller; 2], program: &Path)
         replicas[index].restart();
         replicas[index].ready().await;
     }
-    run.upset("upgrade", began);
+    run.count_outage("upgrade", began);
     pools::use_every_feature(run).await;
     Ok(())
 }

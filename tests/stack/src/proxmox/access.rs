@@ -40,7 +40,8 @@ pub struct Grant {
 }
 
 impl State {
-    /// The deepest entries that reach a path replace those above them. A resource pool's add to its members'.
+    /// Returns whether the access control list gives a privilege on a path. The deepest entries that reach the path
+    /// replace those above them. A resource pool's entries add to those of its members.
     fn is_granted(&self, path: &str, privilege: &str) -> bool {
         let is_below = |above: &str| path.starts_with(&format!("{}/", above.trim_end_matches('/')));
         let reaching = self.settings.grants.iter().filter(|it| it.path == path || it.propagates && is_below(&it.path));
@@ -88,7 +89,8 @@ impl State {
         Err(forbidden(&format!("{path}, {}", any_of.join("|"))))
     }
 
-    /// Comes before any other check, so a 403 does not say whether the VM exists.
+    /// Checks the token's privileges for a request.
+    /// This comes before any other check, so a 403 does not say whether the VM exists.
     pub fn authorize(&self, request: &Request) -> Result<(), Failure> {
         let vm = format!("/vms/{}", request.vmid);
         let storage = || format!("/storage/{}", request.storage());
@@ -104,7 +106,7 @@ impl State {
             Call::WriteConfig => {
                 return request.params.names().try_for_each(|name| self.authorize_option(&vm, name, request));
             }
-            // The 403 is held back, and meanwhile the server takes the body for the next request.
+            // Proxmox delays the 403 of an upload, and meanwhile takes the body for the next request.
             Call::Upload if self.may(&storage(), "Datastore.AllocateTemplate") => return Ok(()),
             Call::Upload if request.upload.len() > 1 << 20 => return Err(Failure::Cut),
             Call::Upload => return Err(Failure::Http(400, "bad request".into())),
@@ -164,7 +166,7 @@ impl State {
         })
     }
 
-    /// An either/or rule, whose refusal names neither path nor privilege.
+    /// Checks the privileges for a clone. This is an either/or rule, whose refusal names neither path nor privilege.
     fn authorize_clone(&self, source: &str, request: &Request) -> Result<(), Failure> {
         let may_allocate = |root, name| {
             let id = request.params.get(name);
@@ -179,12 +181,12 @@ impl State {
     }
 
     pub fn permissions(&self, path: Option<&str>) -> Value {
-        let held = |path: &str| {
-            let held = PRIVILEGES.into_iter().filter(|privilege| self.may(path, privilege));
-            Value::from_iter(held.map(|privilege| (privilege, 1)))
+        let granted = |path: &str| {
+            let granted = PRIVILEGES.into_iter().filter(|privilege| self.may(path, privilege));
+            Value::from_iter(granted.map(|privilege| (privilege, 1)))
         };
         if let Some(path) = path {
-            return Value::from_iter([(path, held(path))]);
+            return Value::from_iter([(path, granted(path))]);
         }
         let roots = ["/", "/access", "/nodes", "/pool", "/sdn", "/storage", "/vms"];
         let mut paths = Vec::from(roots.map(String::from));
@@ -194,7 +196,7 @@ impl State {
         }
         paths.extend(self.settings.grants.iter().map(|grant| grant.path.clone()));
         paths.retain(|path| PRIVILEGES.iter().any(|privilege| self.may(path, privilege)));
-        Value::from_iter(paths.iter().map(|path| (path.as_str(), held(path))))
+        Value::from_iter(paths.iter().map(|path| (path.as_str(), granted(path))))
     }
 }
 

@@ -19,17 +19,17 @@ const COMMAND_TIMEOUT: Duration = Duration::from_secs(5);
 /// What the agent returned, or the description of its error.
 pub type Answer = Result<Value, String>;
 
-/// `None` if the agent stays silent for `patience`.
-async fn ask(cluster: &Cluster, request: &Request, command: &Value, patience: Duration) -> Option<Answer> {
+/// Sends a command to the guest's real or imitated agent. Returns `None` if the agent stays silent for `time_limit`.
+async fn ask(cluster: &Cluster, request: &Request, command: &Value, time_limit: Duration) -> Option<Answer> {
     let is_silent = cluster.state().guests.get(&request.vmid).is_some_and(|vm| vm.agent.silent);
     let machine = cluster.state().machines.get(request.vmid).filter(|_| !is_silent);
     match machine {
-        Some(machine) => tokio::time::timeout(patience, machine.ask_agent(command)).await.ok()?,
-        None => imitation::ask(cluster, request, command, patience).await,
+        Some(machine) => tokio::time::timeout(time_limit, machine.ask_agent(command)).await.ok()?,
+        None => imitation::ask(cluster, request, command, time_limit).await,
     }
 }
 
-/// Every call first pings the agent, and keeps its API worker while it waits.
+/// Runs an agent command as Proxmox does: it first pings the agent, and occupies its API worker while it waits.
 async fn command(cluster: &Cluster, request: &Request, name: &str, arguments: Value) -> Result<Answer, String> {
     let (settings, enabled) = {
         let mut state = cluster.state();
@@ -55,7 +55,7 @@ async fn command(cluster: &Cluster, request: &Request, name: &str, arguments: Va
     let answer = if arrives_whole(&command) {
         ask(cluster, request, &command, COMMAND_TIMEOUT).await
     } else {
-        // The agent waits for the rest of it for ever.
+        // The agent waits for ever for the rest of the message.
         cluster.state().guests.entry(request.vmid).and_modify(|vm| vm.agent.silent = true);
         pause(COMMAND_TIMEOUT).await;
         None
@@ -66,18 +66,19 @@ async fn command(cluster: &Cluster, request: &Request, name: &str, arguments: Va
     answer.ok_or_else(|| format!("VM {} {channel} command 'guest-{name}' failed - {why}", request.vmid))
 }
 
-/// Proxmox sends UTF-8 but counts characters, so a message loses its end. Only its line break can be spared.
+/// Returns whether the agent gets the whole command. Proxmox sends UTF-8 but counts characters, so a message that is
+/// not ASCII loses its end. Only its final line break can be lost without harm.
 fn arrives_whole(command: &Value) -> bool {
     let message = command.to_string();
     message.len() - message.chars().count() <= 1
 }
 
-/// For most commands, an error in the guest fails the call.
+/// Runs an agent command for which an error in the guest fails the call, as it does for most commands.
 async fn checked(cluster: &Cluster, request: &Request, name: &str, arguments: Value) -> Reply {
     Ok(command(cluster, request, name, arguments).await?.map_err(|error| format!("Agent error: {error}"))?)
 }
 
-/// For `ping` and `network-get-interfaces`, it comes back as a success.
+/// Runs `ping` or `network-get-interfaces`, for which an error in the guest comes back as a success.
 pub async fn query(cluster: &Cluster, request: &Request, name: &str) -> Reply {
     let answer = command(cluster, request, name, json!({})).await?;
     let result = answer.unwrap_or_else(|desc| json!({"error": {"class": "GenericError", "desc": desc}}));
@@ -97,7 +98,7 @@ pub async fn exec(cluster: &Cluster, request: &Request) -> Reply {
     Ok(started)
 }
 
-/// Reading a finished command's result makes the agent forget it.
+/// Serves `exec-status`. Reading a finished command's result makes the agent forget it.
 pub async fn exec_status(cluster: &Cluster, request: &Request) -> Reply {
     let pid = request.params.number("pid").ok_or_else(|| missing("pid"))?;
     let mut status = checked(cluster, request, "exec-status", json!({"pid": pid})).await?;
@@ -113,7 +114,7 @@ pub async fn exec_status(cluster: &Cluster, request: &Request) -> Reply {
     Ok(status)
 }
 
-/// A call that fails leaves the guest's handle open.
+/// Serves `file-read`. A call that fails leaves the guest's handle open.
 pub async fn file_read(cluster: &Cluster, request: &Request) -> Reply {
     const MOST: usize = 16 << 20;
     let params = &request.params;
@@ -167,7 +168,7 @@ pub async fn file_read(cluster: &Cluster, request: &Request) -> Reply {
     Ok(reply)
 }
 
-/// It replaces the file, and cannot add to one. Only real guests take it.
+/// Serves `file-write`, which replaces the file and cannot add to one. Only real guests support it.
 pub async fn file_write(cluster: &Cluster, request: &Request) -> Reply {
     let [path, content] = ["file", "content"].map(|name| request.params.get(name).ok_or_else(|| missing(name)));
     let data = BASE64_STANDARD.encode(narrow(content?)?);
@@ -176,13 +177,13 @@ pub async fn file_write(cluster: &Cluster, request: &Request) -> Reply {
     checked(cluster, request, "file-close", json!({"handle": handle})).await.map(|_| Value::Null)
 }
 
-/// Perl encodes each code point as one byte, and dies of one that does not fit.
+/// Encodes each code point as one byte, as Perl does. Perl dies of a code point that does not fit.
 fn narrow(text: &str) -> Result<Vec<u8>, String> {
     let bytes: Result<_, _> = text.chars().map(u8::try_from).collect();
     bytes.map_err(|_| "Wide character in subroutine entry at /usr/share/perl5/PVE/QemuServer/Agent.pm line 142.".into())
 }
 
-/// Each byte becomes the code point of that number, whatever the encoding.
+/// Turns each byte into the code point of that number, whatever the encoding.
 fn widen(bytes: &[u8]) -> String {
     bytes.iter().copied().map(char::from).collect()
 }

@@ -16,7 +16,7 @@ use super::tasks::{self, Ending, Worker};
 
 const NEWID_LOCK_WAIT: Duration = Duration::from_secs(1);
 
-struct Order {
+struct CloneOptions {
     newid: u32,
     name: Option<String>,
     description: Option<String>,
@@ -29,7 +29,7 @@ struct Order {
 pub fn begin(cluster: &Cluster, request: &Request) -> Reply {
     let Request { node, vmid, params, .. } = request;
     let text = |name| params.get(name).map(String::from);
-    let order = Order {
+    let options = CloneOptions {
         newid: params.number("newid").ok_or_else(|| missing("newid"))?,
         name: text("name"),
         description: text("description"),
@@ -39,13 +39,13 @@ pub fn begin(cluster: &Cluster, request: &Request) -> Reply {
         full: params.get("full").map(|full| full == "1"),
     };
     let mut state = cluster.state();
-    if let Some(pool) = order.pool.as_ref().filter(|pool| !state.settings.has_pool(pool)) {
+    if let Some(pool) = options.pool.as_ref().filter(|pool| !state.settings.has_pool(pool)) {
         return Err(forbidden(&format!("pool '{pool}' does not exist")));
     }
-    if !state.nodes.contains_key(&order.target) {
-        return Err(format!("no such cluster node '{}'", order.target).into());
+    if !state.nodes.contains_key(&options.target) {
+        return Err(format!("no such cluster node '{}'", options.target).into());
     }
-    let (config, linked) = order.check(&mut state, node, *vmid)?;
+    let (config, linked) = options.check(&mut state, node, *vmid)?;
     for name in ["storage", "format"] {
         if linked && params.get(name).is_some() {
             return Err(format!("parameter '{name}' not allowed for linked clones").into());
@@ -53,10 +53,10 @@ pub fn begin(cluster: &Cluster, request: &Request) -> Reply {
     }
     state.authorize_hardware(&config)?;
     drop(state);
-    Ok(tasks::spawn(cluster, request, "qmclone", |worker| order.run(worker)))
+    Ok(tasks::spawn(cluster, request, "qmclone", |worker| options.run(worker)))
 }
 
-/// Whether a linked clone can be made, and on which nodes the disks can be used.
+/// Serves `feature`, which says whether a linked clone can be made, and on which nodes the disks can be used.
 pub fn feature(cluster: &Cluster, request: &Request) -> Reply {
     let Request { node, vmid, params, .. } = request;
     let mut state = cluster.state();
@@ -71,9 +71,9 @@ pub fn feature(cluster: &Cluster, request: &Request) -> Reply {
     Ok(serde_json::json!({"hasFeature": u8::from(has_feature), "nodes": Vec::from_iter(nodes)}))
 }
 
-impl Order {
-    /// Made for the request and again in the task. Returns the configuration to inherit, and
-    /// whether the clone is linked.
+impl CloneOptions {
+    /// Checks that the clone can be made, once for the request and again in the task.
+    /// Returns the configuration to inherit, and whether the clone is linked.
     fn check(&self, state: &mut State, node: &str, vmid: u32) -> Result<(Config, bool), String> {
         let Self { newid, target, .. } = self;
         state.check_quorum()?;
@@ -109,7 +109,7 @@ impl Order {
         let Worker { cluster, node, settings, .. } = &worker;
         let (newid, step) = (self.newid, settings.clone_time / 5);
 
-        // The client has its UPID, and the vmid still looks free.
+        // During this pause the client has its UPID, and the vmid still looks free.
         pause(step).await;
         let _lock = cluster.lock_vm(node, newid, NEWID_LOCK_WAIT).await?;
         let (instance, config) = self.write_stub(&worker)?;
@@ -135,7 +135,7 @@ impl Order {
         pause(step * 2).await;
         cluster.state().same_vm(node, newid, instance)?.config.remove("lock");
 
-        // It looks finished, but is on the wrong node and in no pool.
+        // During this pause the clone looks finished, but is on the wrong node and in no resource pool.
         pause(step).await;
         let mut state = cluster.state();
         let vm = state.same_vm(node, newid, instance)?;
@@ -143,7 +143,7 @@ impl Order {
         Ok(())
     }
 
-    /// Returns the stub's instance, and the configuration that it gets with its first disk.
+    /// Creates the clone's locked stub. Returns its instance, and the configuration that it gets with its first disk.
     fn write_stub(&self, worker: &Worker) -> Result<(u64, Config), String> {
         let Worker { cluster, node, vmid, settings, .. } = worker;
         let mut state = cluster.state();

@@ -32,7 +32,7 @@ impl Disc {
         number(2) * SECTOR..number(2) * SECTOR + number(10)
     }
 
-    /// The files in its root, as Windows would list them.
+    /// Returns the files in the disc's root, as Windows would list them.
     pub fn files(&self) -> Vec<(String, Bytes)> {
         let descriptors = self.content.chunks(SECTOR).skip(16).take_while(|descriptor| descriptor[0] != 255);
         let Some(joliet) =
@@ -63,7 +63,7 @@ impl Disc {
     }
 }
 
-/// The fields and the file of an upload. Proxmox reads them in one order, and by their exact spelling.
+/// Returns the fields and the file of an upload. Proxmox reads them in one order, and by their exact spelling.
 pub fn parse_upload(content_type: &str, body: &Bytes) -> Option<(Params, Bytes)> {
     let boundary = content_type.split_once("boundary=")?.1;
     let file_header = "Content-Disposition: form-data; name=\"filename\"; filename=\"";
@@ -90,7 +90,7 @@ impl State {
         exists.then_some(()).ok_or_else(|| format!("storage '{storage}' does not exist"))
     }
 
-    /// The body has been written to a temporary file by now, and a refusal leaves that behind.
+    /// Checks that a storage takes an upload. The body is already in a temporary file, and a refusal leaves that behind.
     fn accept_upload(&mut self, storage: &str) -> Result<(), String> {
         let accepted = self.check_storage(storage).and(match self.settings.image_storages.contains(storage) {
             true => Ok(()),
@@ -101,7 +101,7 @@ impl State {
         accepted
     }
 
-    /// A storage that cannot hold images just has none.
+    /// Lists a storage's ISO images. A storage that does not take images gives an empty list, not an error.
     pub fn list_images(&self, storage: &str) -> Reply {
         self.check_storage(storage)?;
         let here = self.images.iter().filter(|(volume, _)| volume.starts_with(&format!("{storage}:")));
@@ -136,7 +136,7 @@ pub fn upload(cluster: &Cluster, request: &Request, storage: &str) -> Reply {
     }))
 }
 
-/// With no check whether it is in use, or there at all.
+/// Deletes an ISO image, with no check whether it is in use, or there at all.
 pub fn delete(cluster: &Cluster, request: &Request, storage: &str, volume: String) -> Reply {
     cluster.state().check_storage(storage)?;
     Ok(tasks::spawn(cluster, request, "imgdel", |worker| async move {

@@ -20,27 +20,27 @@ use crate::scratch::secret;
 
 const CONNECT_WITHIN: Duration = Duration::from_secs(10);
 
-/// What the guests that never boot show.
+/// The screen that is shown by the guests that never boot.
 #[derive(Clone, Copy, Debug)]
 pub struct Screen {
     pub width: u16,
     pub height: u16,
-    /// Of every pixel.
+    /// The shade of every pixel.
     pub shade: u8,
-    /// It sends updates without end.
+    /// Whether the VNC server sends updates without end.
     pub floods: bool,
 }
 
 /// A port that waits for one connection.
 pub struct Proxy {
     port: u32,
-    /// The node that was asked, which is where it listens.
+    /// The node that was asked, which is where the port listens.
     host: String,
     vmid: u32,
     opened: Instant,
 }
 
-/// It answers even for a VM that has no display, or does not run. Then nothing listens.
+/// Serves `vncproxy`, which answers even for a VM that has no display or does not run. Then nothing listens.
 pub async fn open_proxy(cluster: &Cluster, request: &Request) -> Reply {
     let (password, port) = (secret()[..8].to_owned(), fastrand::u32(5900..6000));
     let ticket = format!("{password}:PVEVNC:67000000::{}+/=", secret());
@@ -61,7 +61,7 @@ pub async fn open_proxy(cluster: &Cluster, request: &Request) -> Reply {
     Ok(json!({"port": port.to_string(), "ticket": ticket, "password": password, "user": super::TOKEN_ID}))
 }
 
-/// Returns the vmid, for [`upgrade`].
+/// Uses up the ticket of a `vncwebsocket` request. Returns the vmid, for [`upgrade`].
 pub fn redeem_ticket(cluster: &Cluster, request: &Request) -> Reply {
     let proxy = cluster.state().proxies.remove(request.params.get("vncticket").unwrap_or_default());
     match proxy.filter(|proxy| proxy.vmid == request.vmid && Some(proxy.port) == request.params.number("port")) {
@@ -118,7 +118,7 @@ async fn take(client: &mut DuplexStream, count: usize) -> std::io::Result<Vec<u8
     client.read_exact(&mut bytes).await.map(|_| bytes)
 }
 
-/// Unlike QEMU's, it outlasts its VM, so that a console has to end by its lease.
+/// Imitates a VNC server. Unlike QEMU's, it outlasts its VM, so that a console has to end by its lease.
 async fn imitate(cluster: Cluster, vmid: u32, mut client: DuplexStream) -> std::io::Result<()> {
     client.write_all(b"RFB 003.008\n\x01\x02").await?;
     take(&mut client, 13).await?;

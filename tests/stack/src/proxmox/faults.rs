@@ -7,7 +7,7 @@ use std::time::Duration;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Call {
     Clone,
-    /// Whether a VM can be cloned.
+    /// A VM's `feature`, which says whether it can be cloned.
     Feature,
     ReadConfig,
     WriteConfig,
@@ -42,18 +42,19 @@ pub enum Call {
     Other,
 }
 
-/// From `TaskError` on, a fault stays queued until a call gets as far as starting a task.
+/// A way in which a call goes wrong.
+/// `TaskError` and the variants after it stay queued until a call gets as far as starting a task.
 #[derive(Clone, Debug)]
 pub enum Fault {
-    /// 596, and the action is not run.
+    /// The reply is a 596, and the action is not run.
     LoseRequest,
-    /// The action runs; 596.
+    /// The action runs, but the reply is a 596.
     LoseReply,
-    /// The action runs; the connection dies.
+    /// The action runs, and then the connection dies.
     DropConnection,
-    /// 596 at once; the action runs after this long.
+    /// A 596 is sent at once, and the action runs after this long.
     RunLate(Duration),
-    /// This status and message, and the action is not run.
+    /// The reply has this status and message, and the action is not run.
     Refuse(u16, String),
     /// The task fails with this cause and cleans up after itself.
     TaskError(String),
@@ -80,7 +81,7 @@ impl Fault {
 pub enum Moment {
     /// The request has been read and not acted on.
     Before,
-    /// It has been acted on, though its task may still run, and the reply is unsent.
+    /// The request has been acted on, though its task may still run, and the reply is unsent.
     After,
 }
 
@@ -91,13 +92,13 @@ pub enum Verdict {
     Drop,
 }
 
-/// Sees each request's kind and the vmid that it concerns.
+/// A callback that sees each request's kind and the vmid that it concerns.
 pub type Observer = Arc<dyn Fn(Call, Option<u32>, Moment) -> Verdict + Send + Sync>;
 
 #[derive(Default)]
 pub(super) struct Faults {
     queue: Vec<Queued>,
-    /// When each struck, at which call, and for which vmid.
+    /// When each fault struck, at which call, and for which vmid.
     pub fired: Vec<(jiff::Timestamp, Call, Option<u32>)>,
     /// Calls of these kinds to these nodes get no answer for now.
     pub hanging: Vec<(Call, String)>,
@@ -121,7 +122,7 @@ impl Faults {
         self.queue.clear();
     }
 
-    /// Fires the first fault queued for this call, if this is the stage at which it strikes.
+    /// Fires the first fault queued for this call, if this is where it strikes: in the task, or else in transit.
     pub fn take(&mut self, call: Call, vmid: Option<u32>, in_task: bool) -> Option<Fault> {
         let applies = |q: &Queued| q.call == call && (q.vmid.is_none() || q.vmid == vmid);
         let index = self.queue.iter().position(applies)?;

@@ -12,7 +12,7 @@ pub(super) type Config = BTreeMap<String, String>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Actor {
-    /// Whoever holds the token.
+    /// Whoever uses the API token.
     Api,
     /// The test, standing in for an administrator.
     Person,
@@ -23,9 +23,9 @@ pub enum Actor {
 /// What is behind a guest. A clone inherits it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Runs {
-    /// Nothing: it is up at once, and its agent pretends to run a few programs.
+    /// Nothing boots. The guest is up at once, and its agent pretends to run a few programs.
     Nothing,
-    /// Nothing either, but its agent starts programs on this machine. `powershell.exe` is `pwsh` there.
+    /// Nothing boots, but the guest's agent starts programs on this machine. `powershell.exe` is `pwsh` there.
     HostPrograms,
     /// A real Linux in QEMU, with the real agent.
     Qemu,
@@ -33,22 +33,22 @@ pub enum Runs {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Action {
-    /// For a clone this is its stub, on the source's node and without its description yet.
+    /// The guest was created. A clone begins as a stub, on the source's node and without its description yet.
     Created,
-    /// Also the step at which a clone gets its configuration.
+    /// The guest's configuration was changed, or a clone got its configuration.
     Configured,
     Started,
     Paused,
     Resumed,
     Stopped,
-    /// Also a failed clone's removal of its own stub.
+    /// The guest was destroyed, or a failed clone removed its own stub.
     Destroyed,
     Migrated,
     Templated,
     DiscInserted,
     /// The agent started a program.
     Exec,
-    /// It started one of sandpool's scripts, which may be sent any number of times.
+    /// The agent started one of sandpool's scripts, which may be sent any number of times.
     Script,
 }
 
@@ -75,31 +75,31 @@ pub struct Entry {
 pub struct Guest {
     pub vmid: u32,
     pub node: String,
-    /// Tells apart the guests that have held one vmid. Assigned when the guest is added.
+    /// A number that tells apart the guests that have had one vmid. It is assigned when the guest is added.
     pub instance: u64,
     pub made_by: Actor,
-    /// The vmid that it was cloned or copied from.
+    /// The vmid that the guest was cloned or copied from.
     pub source: Option<u32>,
     pub running: bool,
-    /// It counts as running all the same.
+    /// Whether the guest is paused. A paused guest still counts as running.
     pub paused: bool,
-    /// It is paused because its storage has failed a write.
+    /// Whether the guest is paused because its storage has failed a write.
     pub(super) io_error: bool,
     pub runs: Runs,
     pub template: bool,
     pub pool: Option<String>,
     pub config: BTreeMap<String, String>,
-    /// Changes that take effect when it next starts.
+    /// Changes that take effect when the guest next starts.
     pub pending: BTreeMap<String, String>,
     pub disc: Option<Arc<Disc>>,
-    /// Its own switch, which a clone inherits.
+    /// The guest's own firewall switch, which a clone inherits.
     pub firewall: bool,
     pub(super) vnc_password: String,
     pub(super) container: bool,
     pub(super) snapshots: BTreeMap<String, Config>,
-    /// Its disk depends on its source's.
+    /// Whether the guest is a linked clone, whose disk depends on its source's.
     pub(super) linked: bool,
-    /// A clone or destroy task is at work on it.
+    /// Whether a clone or destroy task is at work on the guest.
     pub busy: bool,
     pub(super) boot: Option<Boot>,
     pub(super) agent: Agent,
@@ -130,7 +130,7 @@ impl Guest {
         Self { running: false, template: true, ..Self::vm(vmid, node) }
     }
 
-    /// The template of real guests, unless those were left out.
+    /// Returns a template whose clones are real guests, or `None` if real guests are not available.
     pub fn real_template(vmid: u32, node: &str) -> Option<Self> {
         super::qemu::image()?;
         Some(
@@ -197,12 +197,12 @@ impl Guest {
         self.get("name").map_or_else(|| format!("VM {}", self.vmid), Into::into)
     }
 
-    /// That of its first network card.
+    /// Returns the MAC address of the guest's first network card.
     pub(super) fn mac(&self) -> &str {
         self.get("net0").and_then(|card| card.split([',', '=']).nth(1)).unwrap_or_default()
     }
 
-    /// In MiB.
+    /// Returns the guest's memory, in MiB.
     pub(super) fn memory(&self) -> u64 {
         self.get("memory").and_then(|m| m.parse().ok()).unwrap_or(512)
     }

@@ -53,7 +53,7 @@ pub async fn serve(
         return render(Err(Failure::Cut), false);
     };
     let terse = cluster.state().settings.reason_phrase_only;
-    // In a task of its own, because hyper drops this future when the client goes away.
+    // The request runs in a task of its own, because hyper drops this future when the client goes away.
     let reply = tokio::spawn(async move { observe(&cluster, &node, &head, &body).await });
     let reply = reply.await.unwrap_or(Err(Failure::Cut));
     if let (Some((cluster, headers, connection)), Some(vmid)) =
@@ -88,7 +88,7 @@ async fn observe(cluster: &Cluster, node: &str, head: &Parts, body: &axum::body:
     }
     checkpoint(Moment::Before)?;
     let reply = match admit(cluster, head, body).await.and(request) {
-        Ok(request) => sabotage(cluster, request).await,
+        Ok(request) => forward_with_faults(cluster, request).await,
         Err(failure) => Err(failure),
     };
     checkpoint(Moment::After)?;
@@ -112,7 +112,7 @@ async fn admit(cluster: &Cluster, head: &Parts, body: &[u8]) -> Result<(), Failu
     Ok(())
 }
 
-async fn sabotage(cluster: &Cluster, mut request: Request) -> Reply {
+async fn forward_with_faults(cluster: &Cluster, mut request: Request) -> Reply {
     while cluster.state().faults.hanging.contains(&(request.call, request.node.clone())) {
         pause(Duration::from_millis(50)).await;
     }

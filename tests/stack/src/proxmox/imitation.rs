@@ -34,7 +34,7 @@ const OUTPUT_CAP: usize = 16 << 20;
 #[derive(Clone, Debug, Default)]
 pub struct Agent {
     pub silent: bool,
-    /// By handle, each with its position.
+    /// The path and position of each open file, by handle.
     pub(super) open_files: HashMap<u64, (String, u64)>,
     commands: HashMap<u64, Command>,
     launched: u64,
@@ -60,8 +60,8 @@ struct Exit {
     stderr: Vec<u8>,
 }
 
-/// `None` if the agent stays silent for `patience`.
-pub async fn ask(cluster: &Cluster, request: &Request, command: &Value, patience: Duration) -> Option<Answer> {
+/// Answers a command as an agent would. Returns `None` if the agent stays silent for `time_limit`.
+pub async fn ask(cluster: &Cluster, request: &Request, command: &Value, time_limit: Duration) -> Option<Answer> {
     let time_to_answer = || {
         let mut state = cluster.state();
         let boot_time = state.settings.boot_time;
@@ -69,8 +69,8 @@ pub async fn ask(cluster: &Cluster, request: &Request, command: &Value, patience
         vm.and_then(|vm| vm.boot).map_or(Duration::MAX, |boot| boot_time.saturating_sub(boot.at.elapsed()))
     };
     let wait = time_to_answer();
-    pause(wait.min(patience)).await;
-    if wait > patience {
+    pause(wait.min(time_limit)).await;
+    if wait > time_limit {
         return None;
     }
     let mut state = cluster.state();
@@ -135,7 +135,7 @@ fn exec(vm: &mut Guest, host: Option<&Host>, arguments: &Value) -> Answer {
     Ok(json!({"pid": pid}))
 }
 
-/// Nothing while the command runs. Its end can be had once.
+/// Returns how a command ended, or `None` while it runs. The result can be taken only once.
 fn take_exit(agent: &mut Agent, settings: &Settings, pid: u64) -> Result<Option<Arc<OnceLock<Exit>>>, String> {
     let unknown = if settings.version < 9 { "Invalid parameter 'pid'" } else { "PID ld does not exist" };
     let command = agent.commands.get(&pid).ok_or(unknown)?;
@@ -158,7 +158,7 @@ impl Exit {
     }
 }
 
-/// A folder with the files of the guest's disc. No script may mount anything on this machine.
+/// Unpacks the guest's disc into a folder and returns that, since no script may mount anything on this machine.
 fn mount(host: &Host, vm: &Guest) -> std::path::PathBuf {
     let folder = host.dir.join(format!("disc-{}", vm.instance));
     if let Some(disc) = vm.disc.as_ref().filter(|_| std::fs::create_dir(&folder).is_ok()) {
@@ -187,13 +187,13 @@ fn run_on(host: &Host, disc: &std::path::Path, program: &str, words: &[&str], st
     Some(running)
 }
 
-/// `None` for an unknown program, or arguments that it cannot read.
+/// Pretends to run a program. Returns `None` for an unknown program, or for arguments that it cannot read.
 fn pretend(program: &str, words: &[&str], stdin: Vec<u8>) -> Option<Command> {
     let mut exit = Exit { how: ("exitcode", 0), stdout: Vec::new(), stderr: Vec::new() };
     let mut not_before = Instant::now();
     match (program, words) {
         ("echo", _) => exit.stdout = (words.join(" ") + "\n").into(),
-        // The program that examples/jobs.yaml names.
+        // `triage` is the program that examples/jobs.yaml names.
         ("triage", _) => exit.stdout = "suspicious\n".into(),
         ("hostname", []) => exit.stdout = "guest\n".into(),
         ("cat", _) => exit.stdout = stdin,

@@ -15,7 +15,7 @@ const CPUS: u32 = 16;
 
 pub struct Samples {
     taken: Instant,
-    /// By vmid, so that a new guest shows its predecessor's figures at first.
+    /// The samples are stored by vmid, so that a new guest shows its predecessor's figures at first.
     guests: HashMap<u32, Sample>,
 }
 
@@ -30,7 +30,7 @@ struct Sample {
     name: String,
     template: bool,
     memory: u64,
-    /// What the host sees it use, which only Proxmox VE 9 tells.
+    /// The memory that the host sees the guest use, which only Proxmox VE 9 tells.
     host_memory: Option<u64>,
     started: Option<Instant>,
 }
@@ -204,7 +204,7 @@ impl State {
         is_clustered.then_some(cluster).into_iter().chain(nodes).collect()
     }
 
-    /// Answers even without quorum, and reserves nothing.
+    /// Serves `nextid`, which answers even without quorum, and reserves nothing.
     pub fn next_id(&self, vmid: Option<u32>) -> Reply {
         let free = |vmid: &u32| !self.guests.contains_key(vmid);
         let vmid = vmid.or_else(|| (100..).find(free)).unwrap_or_default();

@@ -40,7 +40,7 @@ impl Authority {
     }
 }
 
-/// The default offers HTTP/2, which pveproxy does not speak.
+/// Returns TLS settings that do not offer HTTP/2. The default offers it, but pveproxy does not speak it.
 pub fn without_http2(config: &RustlsConfig) -> RustlsConfig {
     let mut config = Arc::unwrap_or_clone(config.get_inner());
     config.alpn_protocols.clear();
@@ -53,7 +53,7 @@ pub struct Listener {
     pub tls: RustlsConfig,
     runtime: tokio::runtime::Handle,
     serving: Option<Serving>,
-    /// Bound but never listening, so that the port is not given away while the node is down.
+    /// A socket that is bound but never listens, so that the port is not given away while the node is down.
     _reservation: TcpSocket,
 }
 

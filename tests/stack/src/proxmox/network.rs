@@ -14,13 +14,13 @@ pub fn property<'a>(card: &'a str, key: &str) -> Option<&'a str> {
     card.split(',').find_map(|part| part.strip_prefix(key)?.strip_prefix('='))
 }
 
-/// A card with the MAC address of the guest with this instance number.
+/// Returns the card with the MAC address of the guest whose instance number is `seed`.
 pub fn with_mac(card: &str, seed: u64) -> String {
     let (model, rest) = card.split_once(',').map_or((card, String::new()), |(model, rest)| (model, format!(",{rest}")));
     format!("{}={}{rest}", model.split('=').next().unwrap_or_default(), mac(seed))
 }
 
-/// Whether a card can be plugged into its bridge.
+/// Checks that a card can be plugged into its bridge.
 pub fn check_plug(card: &str) -> Result<(), String> {
     match (property(card, "bridge"), property(card, "tag")) {
         (Some("vmbr9"), Some(_)) => Err("no physical interface on bridge 'vmbr9'".into()),
@@ -49,7 +49,7 @@ impl State {
         bridges.into_iter().filter(is_usable).collect()
     }
 
-    /// A switch that has never been set is left out.
+    /// Serves the firewall options of the cluster or of a VM. A switch that has never been set is left out.
     pub fn firewall_options(&mut self, request: &Request) -> Reply {
         let enabled = if request.vmid == 0 {
             self.settings.cluster_firewall
@@ -60,7 +60,8 @@ impl State {
     }
 }
 
-/// A card with no bridge cannot be changed while its VM runs, and one that is given no address gets a new one.
+/// Changes a VM's card.
+/// A card with no bridge cannot be changed while its VM runs, and one that is given no MAC address gets a new one.
 pub async fn set_card(
     cluster: &Cluster,
     Request { node, vmid, params, .. }: &Request,

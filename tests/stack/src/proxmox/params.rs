@@ -14,14 +14,14 @@ pub enum Kind {
     Integer,
     Vmid,
     DnsName,
-    /// Of at most this many characters.
+    /// Text of at most this many characters.
     Text(usize),
     OneOf(&'static [&'static str]),
     List,
     RootOnly,
 }
 
-/// A name that ends in `N` stands for any number there.
+/// The parameters that an endpoint takes. A name that ends in `N` stands for any number there.
 pub type Schema = &'static [(&'static str, Kind)];
 
 #[derive(Default)]
@@ -53,7 +53,7 @@ impl Params {
         Ok(params)
     }
 
-    /// A semicolon separates pairs too, and a second `=` ends the value.
+    /// Decodes a form as Proxmox does: a semicolon separates pairs too, and a second `=` ends the value.
     fn from_form(form: &str) -> Self {
         let mut params = Self::default();
         for pair in form.split(['&', ';']).filter(|pair| !pair.is_empty()) {

@@ -1,19 +1,19 @@
 //! What an administrator does behind the controller's back.
 //!
-//! Each does nothing if the vmid is empty. Migrating, copying and converting also do nothing
+//! A change to a guest does nothing if the vmid is empty. Migrating, copying and converting also do nothing
 //! while a clone or destroy task is at work on the guest, as Proxmox's locks would refuse them.
 
 use super::Proxmox;
 use super::guest::{Action, Actor, Guest};
 
 impl Proxmox {
-    /// Panics if the vmid is taken.
+    /// Adds a guest. Panics if its vmid is taken.
     pub fn add(&self, guest: Guest) {
         let vmid = guest.vmid;
         assert!(self.try_add(guest), "vmid {vmid} is taken");
     }
 
-    /// Returns whether the vmid was free.
+    /// Adds a guest if its vmid is free, and returns whether it was.
     pub fn try_add(&self, mut guest: Guest) -> bool {
         guest.made_by = Actor::Person;
         guest.busy = false;
@@ -114,7 +114,7 @@ impl Proxmox {
         self.state().guests.entry(vmid).and_modify(|guest| _ = guest.pending.insert(key.into(), value.into()));
     }
 
-    /// Moves its first card.
+    /// Moves a guest's first network card to another bridge.
     pub fn set_bridge(&self, vmid: u32, bridge: &str) {
         let card = self.guest(vmid).map(|guest| format!("virtio={},bridge={bridge}", guest.mac()));
         self.set_config(vmid, "net0", card.as_deref());
@@ -124,12 +124,12 @@ impl Proxmox {
         self.state().guests.entry(vmid).and_modify(|guest| guest.firewall = enabled);
     }
 
-    /// This guest's agent never answers again.
+    /// Makes this guest's agent never answer again.
     pub fn silence_agent(&self, vmid: u32) {
         self.state().guests.entry(vmid).and_modify(|g| g.agent.silent = true);
     }
 
-    /// The agent loses its commands and their results, as when it restarts.
+    /// Makes the guest's agent lose its commands and their results, as when it restarts.
     pub fn forget_commands(&self, vmid: u32) {
         self.state().guests.entry(vmid).and_modify(|g| g.agent.forget_commands());
     }

@@ -14,7 +14,8 @@ use super::guest::Guest;
 use super::machines::Host;
 use crate::process::{Process, lock};
 
-/// The card is plugged into a hub with nothing else on it, so no packet can leave. Every socket is a file.
+/// QEMU's hardware options. The card is plugged into a hub with nothing else on it, so no packet can leave.
+/// Every socket is a file.
 const HARDWARE: &str = "-nodefaults -no-user-config -vga std -display none -vnc unix:vnc,password=on
     -drive file=disk.qcow2,if=virtio,cache=unsafe -drive if=none,id=drive-ide2,media=cdrom
     -device ide-cd,id=ide2,bus=ide.1,drive=drive-ide2 -netdev hubport,id=net0,hubid=0 -object filter-dump,id=dump,netdev=net0,file=packets
@@ -22,7 +23,7 @@ const HARDWARE: &str = "-nodefaults -no-user-config -vga std -display none -vnc 
     -device virtio-serial -chardev socket,id=agent,path=agent,server=on,wait=off
     -device virtserialport,chardev=agent,name=org.qemu.guest_agent.0";
 
-/// All but the first three only shorten the boot.
+/// The guest kernel's options. All but the first three only shorten the boot.
 const KERNEL_OPTIONS: &str =
     "console=ttyS0 quiet panic=-1 mitigations=off cryptomgr.notests init_on_alloc=0 no_timer_check tsc=reliable";
 
@@ -32,7 +33,7 @@ pub fn image() -> Option<PathBuf> {
     (!folder.is_empty()).then(|| folder.into())
 }
 
-/// Some sandboxes offer a `/dev/kvm` that runs nothing, on a processor that cannot virtualise.
+/// Returns whether KVM works. Some sandboxes offer a `/dev/kvm` that runs nothing, on a processor that cannot virtualise.
 pub fn has_kvm() -> bool {
     let processor = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
     processor.split_whitespace().any(|flag| matches!(flag, "vmx" | "svm"))
@@ -45,7 +46,7 @@ pub struct Machine {
     home: Host,
     qemu: Mutex<Option<Process>>,
     /// The agent's socket takes one client at a time.
-    agent_turn: tokio::sync::Mutex<()>,
+    agent_lock: tokio::sync::Mutex<()>,
 }
 
 impl Machine {
@@ -60,7 +61,7 @@ impl Machine {
             .arg("disk.qcow2");
         let made = overlay.output().expect("cannot run qemu-img");
         assert!(made.status.success(), "{}", String::from_utf8_lossy(&made.stderr));
-        Self { image, home, qemu: Mutex::default(), agent_turn: Default::default() }
+        Self { image, home, qemu: Mutex::default(), agent_lock: Default::default() }
     }
 
     pub fn start(&self, guest: &Guest) {
@@ -88,15 +89,15 @@ impl Machine {
         lock(&self.qemu).as_ref().is_some_and(|qemu| qemu.status().is_some())
     }
 
-    /// What it wrote to its serial port stays, for tests to read.
+    /// Stops the guest and removes its disk. What it wrote to its serial port stays, for tests to read.
     pub fn destroy(&self) {
         self.stop();
         fs::remove_file(self.home.dir.join("disk.qcow2")).expect("cannot remove a guest's disk");
     }
 
-    /// Waits for ever for an agent that is silent. `None` if QEMU goes.
+    /// Sends a command to the agent, and waits for ever if the agent is silent. Returns `None` if QEMU goes.
     pub async fn ask_agent(&self, command: &Value) -> Option<Answer> {
-        let _turn = self.agent_turn.lock().await;
+        let _guard = self.agent_lock.lock().await;
         let mut socket = self.connect("agent").await?;
         // Answers to calls that gave up may come first, and the agent may be in the middle of reading one.
         let id = fastrand::u32(..);
@@ -134,7 +135,7 @@ async fn exchange(socket: &mut BufReader<UnixStream>, command: &Value) -> Option
     read_answer(socket).await
 }
 
-/// Passes over greetings, events and the remains of earlier answers.
+/// Reads the next answer, passing over greetings, events and the remains of earlier answers.
 async fn read_answer(socket: &mut BufReader<UnixStream>) -> Option<Answer> {
     loop {
         let mut line = Vec::new();

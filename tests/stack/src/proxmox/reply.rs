@@ -12,11 +12,11 @@ pub type Reply = Result<Value, Failure>;
 
 #[derive(Debug)]
 pub enum Failure {
-    /// From an API handler.
+    /// An error from an API handler, with its status and message.
     Api(u16, String),
     /// A 400 that names a parameter and what is wrong with it.
     Parameter(String, String),
-    /// From the HTTP layer, which does not speak JSON.
+    /// An error from the HTTP layer, which does not speak JSON.
     Http(u16, String),
     /// The connection dies.
     Cut,

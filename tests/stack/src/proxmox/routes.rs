@@ -21,7 +21,7 @@ pub struct Request {
     pub subject: Option<u32>,
     pub params: Params,
     pub upload: Bytes,
-    /// It has met a fault already, so its task is spared.
+    /// Whether the request has met a fault already, in which case its task gets none.
     pub faulted: bool,
     path: Vec<String>,
 }

@@ -17,30 +17,30 @@ pub struct Settings {
     pub destroy_time: Duration,
     /// For how long after a stop Proxmox VE 9 cleans up. A start of that vmid meanwhile gets its lock taken for 30 s.
     pub cleanup_time: Duration,
-    /// From a guest's start until its agent answers.
+    /// The time from a guest's start until its agent answers.
     pub boot_time: Duration,
-    /// From then until it has an address that is neither loopback nor link-local.
+    /// The time from the end of `boot_time` until a guest has an address that is neither loopback nor link-local.
     pub address_time: Duration,
     /// How long a call to a silent agent occupies an API worker.
     pub agent_timeout: Duration,
-    /// How long a 401 is held back.
+    /// How long a 401 is delayed.
     pub auth_delay: Duration,
     /// The period at which node memory and guest status are sampled.
     pub inventory_lag: Duration,
-    /// How long a clone or destroy holds the storage lock, on top of its own time.
+    /// How long a clone or destroy has the storage lock, on top of its own time.
     pub storage_lock_hold: Duration,
-    /// How long it waits for that lock.
+    /// How long a clone or destroy waits for the storage lock.
     pub storage_lock_wait: Duration,
     pub quorum: bool,
     pub cluster_firewall: bool,
     pub screen: Screen,
     /// Errors carry no `message`, as before Proxmox VE 8.3.
     pub reason_phrase_only: bool,
-    /// One storage and one lock for the cluster, so that clones can go to other nodes.
+    /// The cluster has one storage and one lock for it, so that clones can go to other nodes.
     pub shared_storage: bool,
-    /// True of LVM-thin and RBD, but not of ZFS or file storage.
+    /// Whether a snapshot can have linked clones. That is true of LVM-thin and RBD, but not of ZFS or file storage.
     pub snapshots_can_be_linked: bool,
-    /// By node.
+    /// The outages of the disks' storage, by node.
     pub storage_outages: BTreeMap<String, Outage>,
     /// How much of the disks' storage is in use, in percent.
     pub storage_used: u64,
@@ -72,12 +72,12 @@ pub struct Settings {
     pub audit_cluster: bool,
     /// Every node refuses connections. Guests and tasks carry on.
     pub unreachable: bool,
-    /// These get 503, as from a proxy in front of Proxmox.
+    /// The calls that get a 503, as from a proxy in front of Proxmox.
     pub refused_calls: Vec<Call>,
     /// Limits the token to this resource pool, and to cloning and reading templates and VMs
     /// with snapshots. The pool exists even if `resource_pools` omits it.
     pub token_pool: Option<String>,
-    /// If there are any, the token has these and no more.
+    /// The access control list. If it is not empty, the token has these grants and no more.
     pub grants: Vec<Grant>,
     /// Privileges that the token has nowhere.
     pub denied: Vec<String>,

@@ -16,7 +16,7 @@ use super::machines::Machines;
 use super::settings::Settings;
 use super::tasks::Tasks;
 
-/// pvedaemon's default.
+/// The number of API workers on each node, which is pvedaemon's default.
 const WORKERS: usize = 3;
 
 #[derive(Clone)]
@@ -54,12 +54,12 @@ pub struct State {
     pub nodes: BTreeMap<String, Node>,
     pub guests: BTreeMap<u32, Guest>,
     pub machines: Machines,
-    /// By volume.
+    /// The uploaded ISO images, by volume.
     pub images: BTreeMap<String, Arc<Disc>>,
     pub abandoned_uploads: usize,
     /// When each vmid was last stopped.
     pub stops: HashMap<u32, Instant>,
-    /// By ticket.
+    /// The VNC proxies that wait for a connection, by ticket.
     pub proxies: HashMap<String, Proxy>,
     pub samples: Samples,
     pub tasks: Tasks,
@@ -72,7 +72,7 @@ pub struct State {
     instances: u64,
 }
 
-/// Memory is in MiB.
+/// One node of the cluster. Its memory figures are in MiB.
 pub struct Node {
     pub up: bool,
     pub memory: u64,
@@ -100,7 +100,7 @@ impl<T: AddAssign + SubAssign + Ord + Copy> Gauge<T> {
 }
 
 impl State {
-    /// Panics on an unknown name: requests are checked first, so that is a mistake in a test.
+    /// Returns a node. Panics on an unknown name: requests are checked first, so that is a mistake in a test.
     pub fn node(&mut self, name: &str) -> &mut Node {
         self.nodes.get_mut(name).unwrap_or_else(|| panic!("no node named {name}"))
     }
@@ -119,13 +119,13 @@ impl State {
         }
     }
 
-    /// The VM as one node sees it: blind to containers and to other nodes' guests.
+    /// Returns the VM as one node sees it. A node is blind to containers and to other nodes' guests.
     pub fn vm(&mut self, node: &str, vmid: u32) -> Result<&mut Guest, String> {
         let vm = self.guests.get_mut(&vmid).filter(|g| g.node == node && !g.container);
         vm.ok_or_else(|| format!("Configuration file 'nodes/{node}/qemu-server/{vmid}.conf' does not exist"))
     }
 
-    /// The VM that a task began with, unless a person has taken it away since.
+    /// Returns the VM that a task began with, unless a person has taken it away since.
     pub fn same_vm(&mut self, node: &str, vmid: u32, instance: u64) -> Result<&mut Guest, String> {
         let vm = self.vm(node, vmid).ok().filter(|vm| vm.instance == instance);
         vm.ok_or_else(|| not_found(node, vmid))
@@ -136,7 +136,7 @@ impl State {
         quorum.ok_or_else(|| "cluster not ready - no quorum?".into())
     }
 
-    /// Without quorum the cluster filesystem is read-only.
+    /// Checks that a VM's config can be written. Without quorum the cluster filesystem is read-only.
     pub fn check_writable(&self, node: &str, vmid: u32) -> Result<(), String> {
         self.check_quorum().map_err(|_| {
             let path = config_path(node, vmid);
@@ -211,7 +211,7 @@ impl State {
         });
     }
 
-    /// Returns whether anything changed. As on a real node, memory can be overcommitted.
+    /// Powers a guest on or off, and returns whether anything changed. As on a real node, memory can be overcommitted.
     fn set_power(&mut self, vmid: u32, on: bool) -> bool {
         let Some(guest) = self.guests.get_mut(&vmid).filter(|g| g.boot.is_some() != on) else {
             return false;
@@ -240,7 +240,7 @@ pub fn config_path(node: &str, vmid: u32) -> String {
     format!("/etc/pve/nodes/{node}/qemu-server/{vmid}.conf")
 }
 
-/// The other of Proxmox's two ways to say that a node has no such VM.
+/// One of Proxmox's two messages for a node that has no such VM. [`State::vm`] gives the other.
 pub fn not_found(node: &str, vmid: u32) -> String {
     format!("unable to find configuration file for VM {vmid} on node '{node}'")
 }

@@ -11,7 +11,7 @@ pub enum Outage {
 }
 
 impl State {
-    /// Whether the node can use the disks that exist.
+    /// Checks that the node can use the disks that exist.
     pub fn activate_storage(&self, node: &str) -> Result<(), String> {
         let storage = self.settings.storage();
         match self.settings.storage_outages.get(node) {
@@ -21,7 +21,7 @@ impl State {
         }
     }
 
-    /// Whether it can make the volumes of a clone with this configuration.
+    /// Checks that the node can make the volumes of a clone with this configuration.
     pub fn allocate_volumes(&self, node: &str, vmid: u32, config: &Config) -> Result<(), String> {
         self.activate_storage(node)?;
         if self.settings.storage_outages.get(node) == Some(&Outage::Full) {
@@ -29,7 +29,7 @@ impl State {
                         free space in thin pool pve/data reached threshold."
                 .into());
         }
-        // Other disks take the next free name.
+        // Only a cloud-init volume has a fixed name that can clash. Other disks take the next free name.
         let fixed_name = format!("vm-{vmid}-cloudinit");
         if config.values().any(|drive| drive.contains("-cloudinit")) && self.settings.volumes.contains(&fixed_name) {
             return Err(format!(
@@ -39,7 +39,7 @@ impl State {
         Ok(())
     }
 
-    /// Whether a guest's disks and discs are there for it to start.
+    /// Checks that a guest's disks and discs are there for it to start.
     pub fn activate_volumes(&self, guest: &Guest) -> Result<(), String> {
         self.activate_storage(&guest.node)?;
         let mut discs =

@@ -40,18 +40,18 @@ struct Task {
 #[derive(PartialEq, Eq, Hash)]
 enum Lock {
     Vm(String, u32),
-    /// On one node, or on all.
+    /// The storage lock of one node, or of the whole cluster.
     Storage(Option<String>),
 }
 
 /// How a task ends badly.
 pub enum Ending {
     Error(String),
-    /// The first is its verdict, and only its log has the second, which is the cause.
+    /// The task failed. The first text is its verdict, and the second is the cause, which only its log has.
     Logged(String, String),
-    /// It did its work, but logged this.
+    /// The task did its work, but logged this warning.
     Warning(String),
-    /// The same, as older versions log it, with no effect on the verdict.
+    /// A warning as older versions log it, with no effect on the task's verdict.
     Remark(String),
     Killed,
 }

@@ -14,7 +14,7 @@ use super::settings::{Settings, pause};
 use super::state::{Cluster, State, not_found};
 use super::tasks::{self, Ending, VM_LOCK_WAIT, Worker};
 
-const CLEANUP_PATIENCE: std::time::Duration = std::time::Duration::from_secs(30);
+const CLEANUP_WAIT: std::time::Duration = std::time::Duration::from_secs(30);
 const WRITABLE: [&str; 4] = ["description", "protection", "onboot", "tags"];
 
 pub fn read_config(cluster: &Cluster, request: &Request) -> Reply {
@@ -99,7 +99,7 @@ pub async fn write_config(cluster: &Cluster, request: &Request) -> Reply {
     Ok(Value::Null)
 }
 
-/// The medium of a drive that exists changes at once. A new drive waits for the next start.
+/// Sets a CD drive. The medium of a drive that exists changes at once. A new drive waits for the next start.
 async fn set_drive(cluster: &Cluster, Request { node, vmid, params, .. }: &Request, drive: &str) -> Result<(), String> {
     let value = params.get(drive).unwrap_or_default();
     let (machine, disc) = {
@@ -131,10 +131,10 @@ async fn set_drive(cluster: &Cluster, Request { node, vmid, params, .. }: &Reque
     machine.ask_monitor(&command).await.map(drop)
 }
 
-/// Shaped like the real SHA-1, and likewise a function of the content alone.
+/// Returns the config's digest, which is shaped like the real SHA-1, and likewise depends on the content alone.
 fn digest(vm: &Guest) -> String {
     let mut hasher = DefaultHasher::new();
-    // The digests in `tests/released` depend on this.
+    // The digests in `tests/released` depend on exactly what is hashed here.
     (&vm.config, &vm.snapshots, vm.template).hash(&mut hasher);
     vm.pending.iter().for_each(|change| change.hash(&mut hasher));
     format!("{:040x}", hasher.finish())
@@ -180,10 +180,10 @@ pub fn start(cluster: &Cluster, request: &Request) -> Reply {
         state.start(vmid, Actor::Api);
         let Settings { version, cleanup_time, .. } = worker.settings;
         if version >= 9 && state.stops.get(&vmid).is_some_and(|at| at.elapsed() < cleanup_time) {
-            // The cleanup after the vmid's last VM takes this one for it, and waits for it to end.
+            // Proxmox's cleanup after the vmid's last VM mistakes this VM for that one, and waits for it to end.
             tokio::spawn(async move {
                 let _lock = lock;
-                pause(CLEANUP_PATIENCE).await;
+                pause(CLEANUP_WAIT).await;
             });
         }
         Ok(())
@@ -237,7 +237,7 @@ impl Cluster {
     }
 }
 
-/// Takes whatever holds the vmid: there is no way to say which VM was meant.
+/// Destroys whichever VM has the vmid: the API has no way to say which VM was meant.
 pub fn destroy(cluster: &Cluster, request: &Request) -> Reply {
     check_destroy(cluster.state().vm(&request.node, request.vmid)?)?;
     Ok(tasks::spawn(cluster, request, "qmdestroy", run_destroy))
