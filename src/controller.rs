@@ -1,4 +1,4 @@
-//! The loops. Each observes, plans in a pure `plan`, acts and reports. They meet in PostgreSQL.
+//! The leader's loops. Each observes, plans in a pure `plan`, acts and reports. They share state through PostgreSQL.
 
 mod context;
 mod garbage;

@@ -1,4 +1,4 @@
-//! Proxmox as sandpool uses it: the way to it, whose VMs are whose, and how much it can take.
+//! Proxmox as sandpool uses it: the connections to it, which VMs are ours, and how much load it can take.
 
 pub mod budget;
 pub mod capacity;
@@ -14,7 +14,7 @@ use uuid::Uuid;
 
 /// What a leader knows of Proxmox. None of it needs to outlive its term.
 pub struct Fleet {
-    /// In the marker of every VM of ours.
+    /// The id of this installation, which is in the marker of every VM of ours.
     pub installation: Uuid,
     pub connections: connections::Connections,
     pub budget: budget::Budget,
@@ -24,11 +24,12 @@ pub struct Fleet {
 }
 
 impl Fleet {
-    /// A disc's name is the proof that it is ours.
+    /// Returns the file name of a disc. That name is the proof that the disc is ours.
     pub fn disc_name(&self, id: Uuid) -> String {
         format!("sandpool-{}-{}.iso", self.installation.simple(), id.simple())
     }
 
+    /// Returns the id in a disc's file name, if the disc is ours.
     pub fn disc_id(&self, name: &str) -> Option<Uuid> {
         let id = name.strip_suffix(".iso")?.rsplit('-').next()?.parse().ok()?;
         (self.disc_name(id) == name).then_some(id)

@@ -1,11 +1,11 @@
-//! Sharing between tasks.
+//! What tasks use to share things: mutexes, turns at something rationed, and recent answers.
 
 pub mod recent;
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-/// The one way in which a mutex is locked. No critical section here can leave its data half changed.
+/// Locks a mutex even if it is poisoned, since no critical section in sandpool can leave its data half changed.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
@@ -15,6 +15,7 @@ pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 pub struct Turn(Vec<OwnedSemaphorePermit>);
 
 impl Turn {
+    /// Waits for a turn at a ration.
     pub async fn at(ration: &Arc<Semaphore>) -> Self {
         Self::default().and_at(ration).await
     }

@@ -32,6 +32,7 @@ pub struct Context {
 
 #[derive(Clone, Copy)]
 pub struct Timers {
+    /// How often every pool, unsettled slot and open job is looked at again, in case a wake-up was lost.
     pub resync: Duration,
     /// How long a clone or an upload whose reply was lost may take to appear.
     pub clone_settle: Duration,
@@ -40,7 +41,7 @@ pub struct Timers {
 }
 
 impl Context {
-    /// Gives up on a VM, and tells whoever should know. Both the job loop and the VM loop may have to.
+    /// Gives up on a VM, and logs or posts the reason. Both the job loop and the VM loop call this.
     pub async fn discard(&self, pool: &Pool, vmid: i32, token: Option<Uuid>, why: &Discard) -> Result<Next> {
         if why.costs_a_try {
             self.fleet.health.back_off(pool.uid, &why.message);

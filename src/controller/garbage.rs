@@ -1,11 +1,22 @@
-//! Clearing away what transfers leave: discs in Proxmox, and files that nothing names. It also watches the file store.
+//! The garbage collector deletes what transfers leave behind: discs in Proxmox, and files that nothing names. It also
+//! finds out when a failed file store works again.
+//!
+//! ```text
+//! disc        in use ─▶ unused, once its lease has left the slot ─▶ deleted in Proxmox ─▶ forgotten
+//!                         ▲                                            │
+//!                         └─ the delete failed, or an upload of unknown outcome may still arrive
+//!
+//! file        named ─▶ a day old and named by nothing ─▶ marked ─▶ removed
+//!
+//! file store  working ─▶ failed, so jobs that need it wait ─▶ a probe succeeds ─▶ working
+//! ```
 
 use super::context::Context;
 use crate::api::files::File;
 use crate::api::job::AnalysisJob;
 use crate::api::profile::AnalysisProfile;
 use crate::bucket;
-use crate::file_store::{self};
+use crate::file_store;
 use crate::kubernetes::list;
 use crate::model::files;
 use crate::model::frames::{Frame, Index};
@@ -21,8 +32,9 @@ use std::sync::Arc;
 use std::time::Duration;
 use uuid::Uuid;
 
-/// Failures in a row after which a disc that cannot be deleted is told of.
-const PATIENCE: u32 = 5;
+/// The number of failures in a row after which a disc that cannot be deleted is reported in an Event.
+const FAILURES_BEFORE_WARNING: u32 = 5;
+/// The most bytes that are read of an index of screenshots.
 const LONGEST_INDEX: u64 = 1 << 20;
 
 pub struct GarbageCollector {
@@ -30,17 +42,18 @@ pub struct GarbageCollector {
 }
 
 impl GarbageCollector {
+    /// Deletes an unused disc from Proxmox, and then forgets it.
     pub async fn delete_disc(self: Arc<Self>, id: Uuid, failures: u32) -> Result<Next> {
-        let Some(spent) = self.ctx.store.unused_discs(Some(id)).await?.pop() else { return Ok(Next::Idle) };
-        let (UnusedDisc { disc, pool, .. }, name) = (&spent, self.ctx.fleet.disc_name(id));
+        let Some(unused) = self.ctx.store.unused_discs(Some(id)).await?.pop() else { return Ok(Next::Idle) };
+        let (UnusedDisc { disc, pool, .. }, name) = (&unused, self.ctx.fleet.disc_name(id));
         tracing::Span::current().record("pool", &pool.name);
         let connection = self.ctx.fleet.connections.get(&pool.recipe.secret).await?;
         let deleted = connection.client.delete_image(&disc.node, &disc.storage, &name).await;
-        // A storage that refuses this has most likely refused the upload too. So it must not hold up the pool's deletion.
-        let was_refused = |cause| !spent.uploaded && matches!(cause, Cause::StorageUnsuitable | Cause::Forbidden);
+        // A storage that refuses the delete most likely refused the upload, so it must not delay a pool's deletion.
+        let was_refused = |cause| !unused.uploaded && matches!(cause, Cause::StorageUnsuitable | Cause::Forbidden);
         let refusal = deleted.as_ref().err().filter(|error| error.is(Cause::Forbidden)).map(|error| error.to_string());
         if let Some(error) = deleted.err().filter(|error| !was_refused(error.cause)) {
-            if failures == PATIENCE {
+            if failures == FAILURES_BEFORE_WARNING {
                 let note = format!(
                     "cannot delete {name} from {} on {}, and will keep trying: {}",
                     disc.storage,
@@ -51,7 +64,7 @@ impl GarbageCollector {
             }
             return Err(error.into());
         }
-        if !spent.uploaded && spent.age_seconds < self.ctx.timers.clone_settle.as_secs_f64() {
+        if !unused.uploaded && unused.age_seconds < self.ctx.timers.clone_settle.as_secs_f64() {
             return Ok(Next::After(self.ctx.timers.clone_settle));
         }
         if let Some(refusal) = refusal {
@@ -59,21 +72,19 @@ impl GarbageCollector {
                 format!("{name} may be left on {} on {}, and cannot be deleted: {refusal}", disc.storage, disc.node);
             self.ctx.reporter.warn_of_pool(pool, Notice::LeakedDisk, &note);
         }
-        self.ctx.store.forget_disc(&spent).await?;
+        self.ctx.store.forget_disc(&unused).await?;
         Ok(Next::Idle)
     }
 
-    /// Says whether jobs that need the store must wait. A store that is thought to be sound is left alone.
+    /// Records whether jobs that need the file store must wait. The file store is probed only after it has failed.
     pub async fn check_file_store(&self) -> Result<()> {
         let fault = match &self.ctx.file_store.bucket {
             None => Some(Wait::FilesNotConfigured),
             Some(_) if self.ctx.store.file_store_fault().await?.is_none() => return Ok(()),
-            Some(bucket) => bucket
-                .probe()
-                .await
-                .inspect_err(|error| tracing::warn!("{error}"))
-                .err()
-                .map(|_| Wait::FilesUnavailable),
+            Some(bucket) => {
+                let probed = bucket.probe().await.inspect_err(|error| tracing::warn!("{error}"));
+                probed.is_err().then_some(Wait::FilesUnavailable)
+            }
         };
         Ok(self.ctx.store.set_file_store_fault(fault).await.map(drop)?)
     }
@@ -81,14 +92,14 @@ impl GarbageCollector {
     /// Removes a batch of the files that are a day old and that nothing names. Returns whether there may be more.
     pub async fn remove_unused_files(&self) -> Result<bool> {
         let Some(bucket) = &self.ctx.file_store.bucket else { return Ok(false) };
-        let (doomed, more) = match self.ctx.store.has_idle_files().await? {
+        let (unused, more) = match self.ctx.store.has_idle_files().await? {
             true => {
-                let named = [self.named_by_jobs_alone().await?, self.named_by_profiles().await?].concat();
+                let named = [self.named_by_jobs_without_rows().await?, self.named_by_profiles().await?].concat();
                 self.ctx.store.mark_unused_files(&named).await?
             }
             false => (Vec::new(), false),
         };
-        for (namespace, sha256) in doomed {
+        for (namespace, sha256) in unused {
             self.ctx.file_store.remove(&namespace, &sha256).await?;
         }
         if !more {
@@ -97,19 +108,19 @@ impl GarbageCollector {
         Ok(more)
     }
 
-    /// The files, as `NAMESPACE/SHA256`, of the few jobs that have no rows to name them, as after a restore.
-    async fn named_by_jobs_alone(&self) -> Result<Vec<String>> {
+    /// Returns the files, as `NAMESPACE/SHA256`, of the few jobs that have no rows to name them, as after a restore.
+    async fn named_by_jobs_without_rows(&self) -> Result<Vec<String>> {
         let mut named = Vec::new();
         for uid in self.ctx.store.jobs_without_rows(&self.ctx.objects.job_uids().await).await? {
-            let Some(kept) = self.ctx.objects.jobs.cached(uid) else { continue };
-            let object = match kept.finished() {
+            let Some(cached) = self.ctx.objects.jobs.cached(uid) else { continue };
+            let object = match cached.finished() {
                 Some(finished) => finished.fetch(&self.ctx.reporter.kube, uid).await?,
-                None => kept.object(),
+                None => cached.object(),
             };
             if let Some(job) = object.as_ref().and_then(|object| object.0.as_ref().ok()) {
                 let namespace = job.namespace().unwrap_or_default();
-                named
-                    .extend(self.files_of(job, &namespace).await?.iter().map(|sha256| format!("{namespace}/{sha256}")));
+                let hashes = self.files_of(job, &namespace).await?;
+                named.extend(hashes.iter().map(|sha256| format!("{namespace}/{sha256}")));
             }
         }
         Ok(named)
@@ -136,7 +147,7 @@ impl GarbageCollector {
         Ok(hashes)
     }
 
-    /// An index is the controller's own work, and not a guest's.
+    /// Reads the frames that an index of screenshots lists. The controller wrote the index, so no guest controls it.
     async fn frames_in(&self, namespace: &str, index: &File) -> Result<Vec<Frame>> {
         let length = index.bytes.unsigned_abs().min(LONGEST_INDEX);
         let chunks = match self.ctx.file_store.read(namespace, &index.sha256, 0..length).await {

@@ -1,4 +1,4 @@
-//! What keeps each pool from serving more, as the scheduler last found it. Statuses are written from this.
+//! What stops each pool from serving more, as the scheduler last found it. Statuses are written from this.
 
 use crate::model::reasons::Wait;
 use crate::sync::lock;
@@ -7,27 +7,30 @@ use std::sync::Mutex;
 use std::time::{Duration, Instant};
 use uuid::Uuid;
 
+/// How long a finding is still shown after it was last confirmed.
 /// A full pool is short of permits for a moment each time a slot comes free. Were that shown at once, the status of
 /// every waiting job would be rewritten twice per lease.
 const SETTLE: Duration = Duration::from_secs(5);
 
+/// The reason why a pool cannot make another VM.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Limit {
+    /// No slot is empty.
     Slots,
-    /// Memory on a node.
+    /// No node has enough free memory.
     Room,
-    /// Free space beyond the reserve.
+    /// The storage has no free space beyond the reserve.
     Storage,
-    /// The most that the job's namespace may have.
+    /// The job's namespace has all the VMs that it may.
     Quota,
-    /// Clones and destroys at once.
+    /// The pool is running as many clones and destroys at once as it may.
     Permits,
-    /// Its VMs have been failing, or the nodes' figures are yet to come.
+    /// The pool is backing off because its VMs have been failing, or the nodes' figures are yet to come.
     Rest,
 }
 
 impl Limit {
-    /// What a job that it holds up is told.
+    /// Returns the reason that is shown on a job which waits because of this limit.
     pub fn wait(self) -> Wait {
         match self {
             Self::Slots => Wait::PoolExhausted,
@@ -39,6 +42,7 @@ impl Limit {
     }
 }
 
+/// The limits that a pool met in serving its jobs and in making its spares.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Shortage {
     pub for_jobs: Option<Limit>,
@@ -46,7 +50,7 @@ pub struct Shortage {
 }
 
 impl Shortage {
-    /// Whether only newer figures from Proxmox can tell when it ends.
+    /// Returns whether memory or storage is short. Only newer figures from Proxmox can tell when such a shortage ends.
     pub fn of_room(self) -> bool {
         self.of(Limit::Room) || self.of(Limit::Storage)
     }
@@ -62,7 +66,8 @@ pub struct Limits(Mutex<HashMap<Uuid, Findings>>);
 struct Findings {
     shortage: Shortage,
     confirmed_at: Instant,
-    /// When each namespace was last seen at its max. One that has jobs waiting is below it for a moment after each lease.
+    /// The time at which each namespace was last seen at its max. A namespace that has jobs waiting is below its max
+    /// for a moment after each lease.
     at_max: HashMap<String, Instant>,
 }
 
@@ -74,7 +79,7 @@ pub struct WaitReasons {
 }
 
 impl WaitReasons {
-    /// With no limit, the jobs that wait are about to be served.
+    /// Returns whether the waiting jobs need a new status. With no limit they do not, since they are about to be served.
     pub fn is_news_after(&self, earlier: &Self) -> bool {
         self.at_max != earlier.at_max || (self.limit.is_some() && self.limit != earlier.limit)
     }
@@ -97,7 +102,7 @@ impl Limits {
         lock(&self.0).get(&pool).map(wait_reasons).unwrap_or_default()
     }
 
-    /// Returns whether what is shown has changed.
+    /// Records what a pass of the scheduler found. Returns whether that changes what statuses show.
     pub fn found(&self, pool: Uuid, found: Shortage, at_max: &[String]) -> bool {
         let (before, now) = ((self.of(pool), self.wait_reasons(pool)), Instant::now());
         let mut limits = lock(&self.0);
@@ -105,9 +110,9 @@ impl Limits {
             limits.entry(pool).or_insert(Findings { shortage: found, confirmed_at: now, at_max: HashMap::new() });
         shown.at_max.retain(|_, seen_at| seen_at.elapsed() < SETTLE);
         shown.at_max.extend(at_max.iter().map(|namespace| (namespace.clone(), now)));
-        let is_passing = matches!(found.for_jobs, Some(Limit::Permits | Limit::Rest))
+        let is_brief = matches!(found.for_jobs, Some(Limit::Permits | Limit::Rest))
             && matches!(shown.shortage.for_jobs, Some(Limit::Slots | Limit::Room | Limit::Storage));
-        if !is_passing || shown.confirmed_at.elapsed() >= SETTLE {
+        if !is_brief || shown.confirmed_at.elapsed() >= SETTLE {
             (shown.shortage, shown.confirmed_at) = (found, now);
         }
         drop(limits);

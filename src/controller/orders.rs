@@ -16,16 +16,17 @@ pub struct Order {
     pub permit: Permit,
 }
 
-/// By the token of the VM to be. Each has its slot too, once the scheduler knows it.
+/// The open orders, by the token of the VM to be made. Each has its slot too, once the scheduler knows it.
 #[derive(Default)]
 pub struct Orders(Mutex<HashMap<Uuid, (Order, Option<Slot>)>>);
 
 impl Orders {
-    /// Before the intent is committed, since the driver may come upon the slot at any time after that.
+    /// Adds an order. Call this before the intent is committed, since the VM loop may find the slot any time after that.
     pub fn place(&self, token: Uuid, order: Order) {
         lock(&self.0).insert(token, (order, None));
     }
 
+    /// Records the slot that the store has given to an order.
     pub fn confirm(&self, slot: Slot) {
         let mut orders = lock(&self.0);
         if let Some((_, known)) = slot.vm_token.and_then(|token| orders.get_mut(&token)) {
@@ -37,7 +38,7 @@ impl Orders {
         lock(&self.0).retain(|_, (_, slot)| slot.is_some());
     }
 
-    /// The slot as it was when its order was confirmed, which spares reading it.
+    /// Returns the slot as it was when its order was confirmed, which saves a read from the store.
     pub fn slot(&self, vmid: i32) -> Option<Slot> {
         lock(&self.0).values().filter_map(|(_, slot)| slot.as_ref()).find(|slot| slot.vmid == vmid).cloned()
     }

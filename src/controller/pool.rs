@@ -1,4 +1,15 @@
-//! The pool reconciler: reaps, then keeps a pool's stored spec, slots and status in line with its VmPool.
+//! The pool loop reaps a pool's stale leases, and then brings its stored spec, slots and status in line with its VmPool.
+//!
+//! ```text
+//! new ─▶ finalizer set ─▶ surveyed ─▶ stored ─▶ in service ─▶ deleting ─▶ forgotten ─▶ finalizer removed
+//!                            ▲        slots       │           slots drain as their leases end and
+//!                            │        claimed     │           their VMs go, or they are abandoned
+//!                            └────────────────────┘
+//!                  the spec changes; slots that leave the range drain
+//! ```
+//!
+//! No state is recorded as such: on each pass, `plan.rs` compares the VmPool with the store and lists the steps that
+//! are missing. `surveyor.rs` asks Proxmox, `reap.rs` finds stale leases, and `status.rs` works out the status.
 
 mod plan;
 mod reap;
@@ -37,18 +48,20 @@ pub struct Reconciler {
     pub ctx: Arc<Context>,
     pub surveyor: Arc<Surveyor>,
     pub memos: Mutex<HashMap<Uuid, Memo>>,
-    /// Held from looking for rivals until the slots are claimed.
+    /// A pass has this lock from its check for overlapping pools until it has claimed its slots.
     pub claiming: tokio::sync::Mutex<()>,
 }
 
-/// Spares repeated work. Losing it is harmless.
+/// What one pass over a pool remembers for the next, to save repeated work. Losing it is harmless.
 #[derive(Clone, Default)]
 pub struct Memo {
+    /// The generation up to which the pool's admission reservations have been deleted.
     superseded: i64,
     /// The pool and its limit, as its waiting jobs were last told of them.
     announced: Option<(Pool, WaitReasons)>,
-    /// What the last count showed, for the pool's jobs to say too.
+    /// The reason why no job gets a new VM, as of the last pass. It is stored so that the pool's jobs show it too.
     standstill: Option<PoolFault>,
+    /// The last status that was written, and the time of that write.
     written: Option<(Instant, VmPoolStatus)>,
 }
 
@@ -99,7 +112,7 @@ impl Reconciler {
             changed |= self.take(step, object.as_ref(), &pool).await?;
         }
         drop(claiming);
-        self.announce(&pool, memo).await?;
+        self.wake_waiting_jobs(&pool, memo).await?;
         if changed {
             return Ok(Next::Again);
         }
@@ -111,20 +124,17 @@ impl Reconciler {
         let facts = Facts { pool, counts, survey, trouble, failing, shortage, warm_target, at_max };
         memo.standstill = facts.standstill().map(|fault| fault.reason);
         let postponed = self.report(&object, &facts, memo).await?;
-        // Nothing announces that a row is no longer locked, that a trouble has been forgotten, or that demand has ebbed.
-        let may_ebb = facts
-            .pool
-            .recipe
-            .autoscale
-            .is_some_and(|autoscale| warm_target > facts.pool.recipe.warm.max(autoscale.min as usize));
-        let unfinished = !steps.is_empty() || deleting || may_ebb || facts.pool.trouble.is_some();
+        // The loop polls, since nothing announces that a row is unlocked, a trouble is forgotten or demand has fallen.
+        let recipe = &facts.pool.recipe;
+        let may_shrink = recipe.autoscale.is_some_and(|autoscale| warm_target > recipe.warm.max(autoscale.min as usize));
+        let unfinished = !steps.is_empty() || deleting || may_shrink || facts.pool.trouble.is_some();
         Ok(match facts.pool.trouble == memo.standstill || facts.pool.uid != uid {
             true => Next::after(postponed.or(unfinished.then_some(REPORT_INTERVAL))),
             false => Next::Again,
         })
     }
 
-    /// Returns whether the step changed anything.
+    /// Takes one step of the plan. Returns whether the step changed anything.
     async fn take(&self, step: &Step, object: Option<&Object<VmPool>>, pool: &Pool) -> Result<bool> {
         match (step, object) {
             (Step::Drain, _) => return Ok(self.ctx.store.drain_slots(pool.uid).await?),
@@ -140,11 +150,8 @@ impl Reconciler {
             (Step::Abandon, _) => {
                 let left = self.ctx.store.abandon(pool).await?;
                 if !left.is_empty() {
-                    self.ctx.reporter.warn_of_pool(
-                        pool,
-                        Notice::Abandoned,
-                        &format!("VMs may remain on the vmids {left:?}"),
-                    );
+                    let note = format!("VMs may remain on the vmids {left:?}");
+                    self.ctx.reporter.warn_of_pool(pool, Notice::Abandoned, &note);
                 }
             }
             (Step::Forget, _) => {
@@ -155,7 +162,7 @@ impl Reconciler {
         Ok(true)
     }
 
-    /// Asks the API server, since the cache may be behind.
+    /// Returns whether a stored pool's VmPool still exists. It asks the API server, since the cache may be behind.
     async fn exists(&self, stored: Option<&Pool>) -> Result<bool> {
         let Some(pool) = stored.filter(|pool| !pool.deleting) else { return Ok(false) };
         let live = call(self.ctx.reporter.pool_api().get_metadata_opt(&pool.name)).await?;
@@ -181,7 +188,7 @@ impl Reconciler {
         Ok(Spec::Surveyed { pool, survey, namespaces, givers: givers.collect() })
     }
 
-    /// The part of a taker's range that its giver has yet to drop.
+    /// Returns the part of the taker's range that the pool `giver`, named in its `takeFrom`, has yet to drop.
     fn withheld(&self, taker: Uuid, spec: &VmPoolSpec, giver: &str) -> Option<VmidRange> {
         let mut others = self.ctx.objects.pools.all().into_iter().filter(|(uid, _)| *uid != taker);
         let (_, giver) =
@@ -189,43 +196,35 @@ impl Reconciler {
         giver.0.as_ref().ok()?.spec.vmids().shared_with(spec.vmids())
     }
 
+    /// Returns the names of the namespaces that a pool selects, or `None` if it selects all.
     fn namespaces(&self, spec: &VmPoolSpec) -> Result<Option<Vec<String>>, Fault> {
         let selector = Selector::try_from(spec.namespace_selector.clone().unwrap_or_default());
         let selector =
             selector.map_err(|e| Fault::new(PoolFault::InvalidSpec, format!("correct spec.namespaceSelector: {e}")))?;
         Ok((!selector.selects_all()).then(|| {
-            let selected = self
-                .ctx
-                .objects
-                .namespaces
-                .all()
-                .into_iter()
-                .filter(|(_, namespace)| selector.matches(namespace.labels()));
+            let all = self.ctx.objects.namespaces.all();
+            let selected = all.into_iter().filter(|(_, namespace)| selector.matches(namespace.labels()));
             let mut names: Vec<String> = selected.map(|(_, namespace)| namespace.name_any()).collect();
             names.sort();
             names
         }))
     }
 
-    /// An overlap that got past admission. Slots that their pool is about to give up are simply waited for.
+    /// Finds an overlap of ranges that got past admission. Slots that their pool is about to give up do not count.
     async fn overlap(&self, uid: Uuid, spec: &VmPoolSpec) -> Result<Option<Fault>> {
         let range = &spec.vmid_range;
         Ok(self.ctx.store.overlapping_pools(uid, range.min, range.max).await?.iter().find_map(|other_pool| {
-            let object = self
-                .ctx
-                .objects
-                .pools
-                .get(other_pool.uid)
-                .filter(|object| object.meta().deletion_timestamp.is_none())?;
-            let held = VmidRange { min: other_pool.min, max: other_pool.max };
-            let shared = object.0.as_ref().map_or(Some(held), |pool| pool.spec.vmids().shared_with(held))?;
+            let cached = self.ctx.objects.pools.get(other_pool.uid);
+            let object = cached.filter(|object| object.meta().deletion_timestamp.is_none())?;
+            let claimed = VmidRange { min: other_pool.min, max: other_pool.max };
+            let shared = object.0.as_ref().map_or(Some(claimed), |pool| pool.spec.vmids().shared_with(claimed))?;
             let message = format!("vmids {shared} belong to pool \"{}\"; change spec.vmidRange", object.name_any());
             (!range.take_from.contains(&object.name_any())).then(|| Fault::new(PoolFault::RangeOverlap, message))
         }))
     }
 
     /// Wakes the waiting jobs whose status may no longer say why they wait.
-    async fn announce(&self, pool: &Pool, memo: &mut Memo) -> Result<()> {
+    async fn wake_waiting_jobs(&self, pool: &Pool, memo: &mut Memo) -> Result<()> {
         let wait_reasons = self.ctx.limits.wait_reasons(pool.uid);
         let pool_differs = memo.announced.as_ref().is_none_or(|(known, _)| plan::concerns_waiting_jobs(known, pool));
         if pool_differs || memo.announced.as_ref().is_some_and(|(_, known)| wait_reasons.is_news_after(known)) {
@@ -243,7 +242,8 @@ impl Reconciler {
         Ok(())
     }
 
-    /// False if the pool is gone, which the cache has yet to hear.
+    /// Adds or removes the finalizer. Returns whether another pass is needed at once, which it never is after a
+    /// removal. A removal also succeeds if the pool is gone and the cache has yet to hear of that.
     async fn set_finalizer(&self, object: &Object<VmPool>, wanted: bool) -> Result<bool> {
         let others = object.finalizers().iter().map(String::as_str).filter(|finalizer| *finalizer != FINALIZER);
         let finalizers: Vec<&str> = others.chain(wanted.then_some(FINALIZER)).collect();

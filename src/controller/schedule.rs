@@ -1,5 +1,14 @@
-//! The scheduler: the one task that gives out slots. It grants only what can start now, so all waiting is in the
-//! queue, in the queue's order. It never waits for Proxmox.
+//! The scheduler is the one task that gives out slots. It grants only what can start now, so all waiting is in the
+//! queue, in the queue's order. It never waits for Proxmox: permits and node figures are fetched in the background.
+//!
+//! ```text
+//! ┌▶ read the queues ─▶ plan ─▶ place the orders ─▶ commit the grants ─▶ note each pool's shortage
+//! │                             for clones                                 │               │
+//! ├────────────── more may be granted, or a grant did not apply ───────────┘               ▼
+//! └────────────── an event that could help, a permit, new figures or a timer ─────────── wait
+//! ```
+//!
+//! `plan.rs` decides who gets what. The VM loop carries out the orders, and statuses show the shortages.
 
 mod plan;
 
@@ -21,37 +30,39 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, sleep_until};
 use uuid::Uuid;
 
-/// Figures of this age are fetched again when a clone is wanted, and those of that age are not used.
-const FRESH: Duration = Duration::from_secs(1);
-const USABLE: Duration = Duration::from_secs(15);
+/// Node figures of this age are fetched again when a clone is wanted.
+const REFRESH_AGE: Duration = Duration::from_secs(1);
+/// Node figures of this age are not used.
+const MAX_AGE: Duration = Duration::from_secs(15);
 
-/// What the scheduler has sent for.
-enum Arrival {
+/// The result of a background fetch: a permit for a pool, or the node figures for the Secret of this name.
+enum Fetched {
     Permit(Uuid, Permit),
     Figures(String),
 }
 
 pub struct Scheduler {
     ctx: Arc<Context>,
-    errands: JoinSet<Arrival>,
+    fetches: JoinSet<Fetched>,
     awaited_permits: HashSet<Uuid>,
     awaited_figures: HashSet<String>,
-    /// Permits that have been waited for. They last for one pass.
-    earned: HashMap<Uuid, Permit>,
-    /// What the last pass found, with each pool's name.
+    /// The permits that background fetches have acquired, by pool. Each lasts for one pass.
+    acquired: HashMap<Uuid, Permit>,
+    /// The name and the shortage of each pool, as of the last pass.
     shortages: HashMap<Uuid, (String, Shortage)>,
-    /// The pools in which it found a namespace at its max.
+    /// The pools in which the last pass found a namespace at its max.
     capped: HashSet<Uuid>,
 }
 
 impl Scheduler {
     pub fn new(ctx: Arc<Context>) -> Self {
-        let (errands, awaited_permits, awaited_figures, earned, shortages, capped) = Default::default();
-        Self { ctx, errands, awaited_permits, awaited_figures, earned, shortages, capped }
+        let (fetches, awaited_permits, awaited_figures, acquired, shortages, capped) = Default::default();
+        Self { ctx, fetches, awaited_permits, awaited_figures, acquired, shortages, capped }
     }
 
+    /// Reads the queues, grants what can start now, and returns when the next pass is due.
     pub async fn pass(&mut self) -> Result<Next> {
-        let mut earned = std::mem::take(&mut self.earned);
+        let mut acquired = std::mem::take(&mut self.acquired);
         let mut queues = self.ctx.store.queues().await?;
         for queue in &mut queues.pools {
             queue.pool.recipe.warm = self.ctx.fleet.forecasts.target(&queue.pool, queue.spares);
@@ -60,7 +71,7 @@ impl Scheduler {
         for PoolQueue { pool, .. } in &queues.pools {
             self.ctx.fleet.operations.resize(pool);
             let free = self.ctx.fleet.operations.of(pool).take_free();
-            permits.push(earned.remove(&pool.uid).into_iter().chain(free).collect());
+            permits.push(acquired.remove(&pool.uid).into_iter().chain(free).collect());
         }
         let supplies: Vec<Supply> =
             queues.pools.iter().zip(&permits).map(|(queue, permits)| self.supply(&queue.pool, permits.len())).collect();
@@ -68,14 +79,11 @@ impl Scheduler {
 
         let decisions: Vec<Decision> =
             plan.grants.iter().map(|grant| self.decide(&queues, grant, &mut permits)).collect();
-        drop((permits, earned));
+        drop((permits, acquired));
         let all_applied = self.carry_out(&decisions).await?;
 
-        let served = plan
-            .grants
-            .iter()
-            .filter(|grant| all_applied && grant.stage.is_some())
-            .map(|grant| &queues.pools[grant.queue].pool);
+        let job_grants = plan.grants.iter().filter(|grant| all_applied && grant.stage.is_some());
+        let served = job_grants.map(|grant| &queues.pools[grant.queue].pool);
         served.clone().for_each(|pool| self.ctx.fleet.forecasts.job_served(pool));
         let wants_more_spares =
             served.into_iter().any(|pool| self.ctx.fleet.forecasts.target(pool, 0) > pool.recipe.warm);
@@ -98,7 +106,7 @@ impl Scheduler {
 
     fn supply(&self, pool: &Pool, permits: usize) -> Supply {
         let health = &self.ctx.fleet.health;
-        let figures = self.ctx.fleet.connections.inventory(&pool.recipe.secret).filter(|(_, age)| *age < USABLE);
+        let figures = self.ctx.fleet.connections.inventory(&pool.recipe.secret).filter(|(_, age)| *age < MAX_AGE);
         let nodes = || pool.recipe.sources.iter().map(|source| source.node.clone());
         Supply {
             permits,
@@ -108,44 +116,45 @@ impl Scheduler {
         }
     }
 
+    /// Turns a grant into a decision for the store. A grant that needs a clone gets its order and permit here.
     fn decide<'a>(&mut self, queues: &'a Queues, grant: &Grant<'a>, permits: &mut [Vec<Permit>]) -> Decision<'a> {
         let pool = &queues.pools[grant.queue].pool;
         let clone = grant.clone.and_then(|source| {
             let (token, permit) = (Uuid::new_v4(), permits[grant.queue].pop()?);
             self.ctx.orders.place(token, Order { source: source.clone(), permit });
-            self.send_for_figures(pool);
+            self.refresh_figures(pool);
             Some(CloneIntent { token, source })
         });
         Decision { pool: pool.uid, revision: &pool.revision, stage: grant.stage, clone }
     }
 
-    /// Returns whether each decision was carried out as planned.
+    /// Commits the decisions, and confirms or withdraws their orders. Returns whether all were carried out as planned.
     async fn carry_out(&self, decisions: &[Decision<'_>]) -> Result<bool> {
         if decisions.is_empty() {
             return Ok(true);
         }
-        let (done, mut granted) = (self.ctx.store.carry_out(decisions).await, 0);
-        let confirmed = done.map(|done| {
-            for done in done {
-                if let Applied::Slot(slot) = done {
-                    self.ctx.orders.confirm(*slot);
-                    granted += 1;
-                }
+        let orders = &self.ctx.orders;
+        let applied = self.ctx.store.carry_out(decisions).await.inspect_err(|_| orders.withdraw_unconfirmed())?;
+        let mut granted = 0;
+        for outcome in applied {
+            if let Applied::Slot(slot) = outcome {
+                orders.confirm(*slot);
+                granted += 1;
             }
-        });
-        self.ctx.orders.withdraw_unconfirmed();
-        confirmed?;
+        }
+        orders.withdraw_unconfirmed();
         Ok(granted == decisions.len())
     }
 
+    /// Starts to fetch what a pool lacks, and records its shortage for statuses.
     fn follow_up(&mut self, queue: &PoolQueue, supply: &Supply, shortage: Shortage) {
         let pool = &queue.pool;
         if shortage.of(Limit::Permits) && self.awaited_permits.insert(pool.uid) {
             let (uid, gate) = (pool.uid, self.ctx.fleet.operations.of(pool));
-            self.errands.spawn(async move { Arrival::Permit(uid, gate.next().await) });
+            self.fetches.spawn(async move { Fetched::Permit(uid, gate.next().await) });
         }
         if shortage.of_room() || (shortage.of(Limit::Rest) && supply.figures.is_none()) {
-            self.send_for_figures(pool);
+            self.refresh_figures(pool);
         }
         let more_than_fit = queue.front.len() > queue.spares + queue.empty;
         let for_jobs =
@@ -158,25 +167,25 @@ impl Scheduler {
         self.shortages.insert(pool.uid, (pool.name.clone(), shortage));
     }
 
-    fn send_for_figures(&mut self, pool: &Pool) {
+    fn refresh_figures(&mut self, pool: &Pool) {
         let secret = pool.recipe.secret.clone();
-        let are_fresh = self.ctx.fleet.connections.inventory(&secret).is_some_and(|(_, age)| age < FRESH);
+        let are_fresh = self.ctx.fleet.connections.inventory(&secret).is_some_and(|(_, age)| age < REFRESH_AGE);
         if are_fresh || !self.awaited_figures.insert(secret.clone()) {
             return;
         }
         let (ctx, pool) = (self.ctx.clone(), pool.uid);
-        self.errands.spawn(async move {
+        self.fetches.spawn(async move {
             let fetch = async {
                 let connection = ctx.fleet.connections.get(&secret).await?;
-                connection.saw(connection.client.inventory().await?);
+                connection.note_inventory(connection.client.inventory().await?);
                 anyhow::Ok(())
             };
             if fetch.await.is_err() {
                 // The survey finds out why, and has the pool say so.
                 ctx.wakeups.surveys.wake(pool);
-                sleep(FRESH).await;
+                sleep(REFRESH_AGE).await;
             }
-            Arrival::Figures(secret)
+            Fetched::Figures(secret)
         });
     }
 
@@ -185,8 +194,8 @@ impl Scheduler {
         let deadline = Instant::now() + delay;
         loop {
             let worth_a_pass = tokio::select! {
-                scheduler_events = self.ctx.wakeups.scheduler_events() => scheduler_events.iter().any(|event| self.could_help(event)),
-                Some(Ok(arrival)) = self.errands.join_next() => self.receive(arrival),
+                events = self.ctx.wakeups.scheduler_events() => events.iter().any(|event| self.could_help(event)),
+                Some(Ok(fetched)) = self.fetches.join_next() => self.receive(fetched),
                 () = sleep_until(deadline) => true,
             };
             if worth_a_pass {
@@ -209,14 +218,15 @@ impl Scheduler {
         }
     }
 
-    fn receive(&mut self, arrival: Arrival) -> bool {
-        match arrival {
-            Arrival::Permit(pool, permit) => {
+    /// Takes in the result of a background fetch. Returns whether it is worth another pass.
+    fn receive(&mut self, fetched: Fetched) -> bool {
+        match fetched {
+            Fetched::Permit(pool, permit) => {
                 self.awaited_permits.remove(&pool);
-                self.earned.insert(pool, permit);
+                self.acquired.insert(pool, permit);
                 true
             }
-            Arrival::Figures(secret) => {
+            Fetched::Figures(secret) => {
                 self.awaited_figures.remove(&secret);
                 self.shortages.values().any(|(_, shortage)| shortage.of_room() || shortage.of(Limit::Rest))
             }

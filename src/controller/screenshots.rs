@@ -70,13 +70,14 @@ async fn look(ctx: &Context, reader: &mut ScreenReader, row: &StageRow, running:
     Ok(Some(format!("frames were missed from {:.0} on: {why}", row.now)))
 }
 
+/// Takes a screenshot of a lease's VM, as a PNG.
 pub async fn take(ctx: &Context, reader: &mut ScreenReader, lease: &LeaseState) -> Result<Vec<u8>, ScreenError> {
     let lease = lease.live().ok_or(ScreenError::Absent("the lease has ended".into()))?;
     let connection = ctx.fleet.connections.get(&lease.pool.recipe.secret).await.map_err(proxmox::Error::not_sent)?;
     reader.screenshot(&Display { client: &connection.client, installation: ctx.fleet.installation, lease }).await
 }
 
-/// Stores a picture as a frame, if it differs from the one before. Returns the frames of a stage that collects.
+/// Stores a screenshot as a frame, if it differs from the one before. Returns the frames of a stage that collects.
 pub async fn store(
     ctx: &Context,
     row: &StageRow,

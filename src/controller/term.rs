@@ -36,7 +36,7 @@ pub struct Controller {
     pub namespaces: Namespaces,
     pub commands: Arc<job::CommandMemory>,
     pub secrets: LastRead,
-    /// Where the pools' Secrets are.
+    /// The namespace of the pools' Secrets.
     pub namespace: String,
     pub timers: Timers,
     pub retention_days: i32,
@@ -55,18 +55,14 @@ impl Controller {
         let objects = Arc::new(Objects::default());
         let wakeups = Arc::new(Wakeups::new(resync, objects.clone(), metrics.clone()));
         let listener = wakeups.clone();
+        let connections =
+            Connections::new(kube.clone(), namespace, resync * 3, write_deadline.clone(), secrets.clone());
         Context {
             store: self.database.leader(term, move |change| listener.changed(change)),
             file_store: self.file_store.clone(),
             fleet: Fleet {
                 installation: term.installation,
-                connections: Connections::new(
-                    kube.clone(),
-                    namespace,
-                    resync * 3,
-                    write_deadline.clone(),
-                    secrets.clone(),
-                ),
+                connections,
                 budget: Default::default(),
                 operations: Default::default(),
                 health: Health::new(resync),
@@ -98,40 +94,41 @@ impl Controller {
         let garbage = Arc::new(GarbageCollector { ctx: ctx.clone() });
         let this = Housekeeping { controller: self, ctx: &ctx, garbage: &garbage };
 
-        // This comes first, so that no job is wrongly told that there is no file store. A slow one must not delay other jobs.
+        // The file store is checked first, so that no job is wrongly told that there is none.
+        // The check has a timeout, since a slow file store must not delay the jobs that do not need it.
         let _ = tokio::time::timeout(Duration::from_secs(2), garbage.check_file_store()).await;
         let pool_loops = async {
             tokio::join!(objects.pools.listed(), objects.namespaces.listed());
             tokio::join!(
-                wakeups.pools.run(|uid, _| this.account("pool", pools.clone().reconcile(uid))),
-                wakeups.surveys.run(|uid, _| this.account("survey", surveyor.clone().survey(uid))),
+                wakeups.pools.run(|uid, _| this.traced("pool", pools.clone().reconcile(uid))),
+                wakeups.surveys.run(|uid, _| this.traced("survey", surveyor.clone().survey(uid))),
                 this.schedule(Scheduler::new(ctx.clone())),
             )
         };
-        let vm_loop = wakeups.vms.run(|vmid, failures| this.account("vm", driver.clone().drive(vmid, failures)));
+        let vm_loop = wakeups.vms.run(|vmid, failures| this.traced("vm", driver.clone().drive(vmid, failures)));
         let disc_loop =
-            wakeups.discs.run(|id, failures| this.account("disc", garbage.clone().delete_disc(id, failures)));
+            wakeups.discs.run(|id, failures| this.traced("disc", garbage.clone().delete_disc(id, failures)));
         let screenshot_loop =
-            wakeups.screenshots.run(|job, _| this.account("camera", screenshots::follow(ctx.clone(), job)));
+            wakeups.screenshots.run(|job, _| this.traced("camera", screenshots::follow(ctx.clone(), job)));
         let job_loop = async {
             objects.jobs.listed().await;
-            wakeups.jobs.run(|uid, _| this.account("job", jobs.clone().reconcile(uid))).await;
+            wakeups.jobs.run(|uid, _| this.traced("job", jobs.clone().reconcile(uid))).await;
         };
         let housekeeping = async { tokio::join!(this.watch(), this.resync(), this.prune(), this.watch_file_store()) };
-        let other_writers = async {
+        let external_writers = async {
             loop {
                 wakeups.notified(listener.next().await?);
             }
         };
-        // A command's pid or result that is on its way to the database cannot be had again.
+        // Running job passes get time to end, since a pid or result on its way to the database cannot be had again.
         let wind_down = async {
             stop.wait().await;
             wakeups.jobs.close();
             sleep(Duration::from_secs(5)).await;
         };
         tokio::select! {
-            lost = other_writers => lost,
-            lost = this.keep_time() => lost,
+            lost = external_writers => lost,
+            lost = this.run_lease_clock() => lost,
             () = job_loop => Ok(()),
             () = wind_down => Ok(()),
             _ = async { tokio::join!(housekeeping, pool_loops, vm_loop, disc_loop, screenshot_loop) } => Ok(()),
@@ -140,25 +137,25 @@ impl Controller {
 }
 
 impl Housekeeping<'_> {
-    /// Counts a turn of a loop, and gives it a span, in which it records what it is about.
-    fn account<F: Future<Output = Result<Next>>>(
+    /// Counts one pass of a loop in the metrics, and gives the pass a span in which to record its job, pool and vmid.
+    fn traced<F: Future<Output = Result<Next>>>(
         &self,
         name: &'static str,
         work: F,
     ) -> impl Future<Output = Result<Next>> + use<F> {
         let metrics = self.controller.metrics.clone();
-        let turn = async move {
+        let pass = async move {
             let next = work.await;
             metrics.reconciled(name, next.is_ok());
             next.inspect_err(|error| tracing::warn!("will retry: {error:#}"))
         };
-        turn.instrument(tracing::warn_span!("reconcile", "loop" = name, job = Empty, pool = Empty, vmid = Empty))
+        pass.instrument(tracing::warn_span!("reconcile", "loop" = name, job = Empty, pool = Empty, vmid = Empty))
     }
 
     async fn schedule(&self, mut scheduler: Scheduler) {
         let (resync, mut failures) = (self.ctx.timers.resync, 0);
         loop {
-            let next = self.account("schedule", scheduler.pass()).await;
+            let next = self.traced("schedule", scheduler.pass()).await;
             failures = if next.is_ok() { 0 } else { failures + 1 };
             match next {
                 Ok(Next::Again) => {}
@@ -169,6 +166,7 @@ impl Housekeeping<'_> {
         }
     }
 
+    /// Keeps the caches up to date, and wakes the loops that each change concerns.
     async fn watch(&self) {
         let (Objects { pools, jobs, namespaces }, kube, wakeups) =
             (&*self.ctx.objects, &self.controller.kube, &self.ctx.wakeups);
@@ -181,17 +179,17 @@ impl Housekeeping<'_> {
         );
     }
 
-    /// Runs the clock by which leases go stale, for as long as heartbeats can be seen in both places.
+    /// Runs the clock by which leases go stale, for as long as both Kubernetes and the database can show heartbeats.
     /// It ends the term if the database has become read-only, since every loop would fail without end.
-    async fn keep_time(&self) -> Result<()> {
+    async fn run_lease_clock(&self) -> Result<()> {
         let mut after_outage = true;
         loop {
             let tick = async {
                 self.controller.api_server.probe().await?;
                 // An API server that has restarted answers calls for some time before it serves watches,
                 // and a worker that watches cannot yet know that it has a VM.
-                let was_deaf = after_outage || !self.ctx.objects.jobs.is_watching();
-                anyhow::Ok(self.ctx.store.tick(was_deaf, Duration::from_secs(2)).await?)
+                let is_outage = after_outage || !self.ctx.objects.jobs.is_watching();
+                anyhow::Ok(self.ctx.store.tick(is_outage, Duration::from_secs(2)).await?)
             };
             let due = match tick.await {
                 Err(error) if error.downcast_ref().is_some_and(store::Error::is_read_only) => return Err(error),
@@ -217,8 +215,8 @@ impl Housekeeping<'_> {
         for vmid in self.ctx.store.unsettled_slots().await? {
             self.ctx.wakeups.vms.wake_if_idle(Lane::Urgent, vmid);
         }
-        for spent in self.ctx.store.unused_discs(None).await? {
-            self.ctx.wakeups.discs.wake_if_idle(Lane::Routine, spent.disc.id);
+        for unused in self.ctx.store.unused_discs(None).await? {
+            self.ctx.wakeups.discs.wake_if_idle(Lane::Routine, unused.disc.id);
         }
         let cached = self.ctx.objects.pools.all().into_iter().map(|(uid, _)| uid);
         for uid in self.ctx.store.pool_uids().await?.into_iter().chain(cached) {

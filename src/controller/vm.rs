@@ -1,4 +1,18 @@
-//! The VM driver: a task per vmid that clones, starts, checks, stops and destroys. It never reads a VmPool.
+//! The VM loop has a task per vmid that clones, starts, checks, stops and destroys. It works from the stored copy of a
+//! pool's spec, and never reads a VmPool.
+//!
+//! ```text
+//! Absent ─▶ Cloning ─▶ Starting ─▶ Ready ─▶ Dirty ─▶ Absent
+//!      an order  │         │         │        ▲ stop and destroy
+//!                └─────────┴─────────┴────────┘
+//!                the VM fails, its lease ends, or it is a spare that is no longer wanted
+//!
+//! any state ─▶ Blocked ─▶ Absent    a foreign guest, a stuck lock or a leftover volume is in the way, until it goes
+//! ```
+//!
+//! A clone that was never made leaves nothing to destroy. A Ready VM goes back to Starting if its job needs the agent.
+//! `plan.rs` picks the work. `provision.rs` does it for Cloning, `boot.rs` for Starting, and `cleanup.rs` for Dirty
+//! and Blocked.
 
 mod boot;
 mod cleanup;
@@ -22,6 +36,7 @@ pub struct Driver {
 }
 
 impl Driver {
+    /// Works on one slot until it has to wait. `failures` counts the passes in a row that have failed.
     pub async fn drive(self: Arc<Self>, vmid: i32, failures: u32) -> Result<Next> {
         let (suspect, mut known) = (self.ctx.wakeups.take_suspicion(vmid), self.ctx.orders.slot(vmid));
         let mut named = false;
@@ -49,7 +64,7 @@ impl Driver {
         }
     }
 
-    /// Checks that a settled slot holds what the database says.
+    /// Checks that Proxmox has on a settled slot's vmid what the database says.
     async fn verify(&self, slot: &Slot) -> Result<Next> {
         let connection = self.connection(slot).await?;
         let found = match self.inspect(&connection.client, slot).await {
@@ -68,10 +83,11 @@ impl Driver {
             self.ctx.store.relocate(slot, &own.vm.node).await?;
         }
         let unfit = !slot.leased && (own.marker.job.is_some() || !connection.client.is_running(&own.vm).await?);
-        // Conditional, since a job may have been handed the VM meanwhile.
+        // The store retires the VM only if it is still a spare, since a job may have been handed it meanwhile.
         Ok(if unfit && self.ctx.store.retire_spare(slot).await? { Next::Again } else { Next::Idle })
     }
 
+    /// Returns the reason to discard a VM, if it breaks its pool's isolation rule.
     async fn breach(&self, client: &Client, slot: &Slot, own: &OwnedVm) -> proxmox::Result<Option<Discard>> {
         let Some(rule) = slot.pool.isolation_of(slot.lease_id, slot.unchecked_lease) else { return Ok(None) };
         let breach = containment::breach(client, &rule, &own.vm).await?;
@@ -93,7 +109,8 @@ impl Driver {
         self.ctx.discard(&slot.pool, slot.vmid, slot.vm_token, why).await
     }
 
-    /// A job does not wait for a node that is down, but for a Proxmox that is.
+    /// Handles a failed call. An unused VM on a node that is down is discarded, so that no job waits for that node.
+    /// Any other error is returned for a retry, since jobs do wait for a Proxmox that is down.
     async fn lost_contact(&self, slot: &Slot, error: proxmox::Error) -> Result<Next> {
         if !error.is(Cause::NodeDown) {
             return Err(error.into());
@@ -103,7 +120,7 @@ impl Driver {
         self.discard(slot, &why).await
     }
 
-    /// A step has failed through no fault of the VM's, which is kept for another try.
+    /// Handles a step that failed through no fault of the VM's. The VM gets another try, unless its node is down.
     async fn delayed(&self, slot: &Slot, activity: Activity, error: proxmox::Error) -> Result<Next> {
         if !error.is(Cause::NodeDown) {
             self.note_failure(slot, activity, &error);

@@ -1,8 +1,8 @@
-//! How many calls to guest agents each node is given at once.
+//! Rations the calls to guest agents that each node is given at once.
 //!
-//! A call to a silent agent holds one of a node's three API workers for 3 s, so one is always left alone.
+//! A call to a silent agent occupies one of a node's three API workers for 3 s, so one worker is always left free.
 //! Only one of the other two may probe booting guests, which are silent as a rule, and only one may read files.
-//! Long transfers take turns at that, so that the VMs which wait can be paused, and a short one gets in between.
+//! Long transfers run one at a time, so that the VMs which wait can be paused, and a short read gets in between.
 
 use crate::sync::{Turn, lock};
 use std::collections::HashMap;
@@ -24,29 +24,29 @@ struct Workers {
 }
 
 impl Budget {
-    /// For an agent that should answer.
+    /// Waits for a turn to call an agent that should answer.
     pub async fn call(&self, node: &str) -> Turn {
         Turn::at(&self.workers(node).calls).await
     }
 
-    /// For the agent of a guest that is booting.
+    /// Waits for a turn to call the agent of a guest that is booting.
     pub async fn probe(&self, node: &str) -> Turn {
         let Workers { calls, probes, .. } = self.workers(node);
         Turn::at(&probes).await.and_at(&calls).await
     }
 
-    /// For a piece of a file.
+    /// Waits for a turn to read one piece of a file.
     pub async fn read(&self, node: &str) -> Turn {
         let Workers { calls, reads, .. } = self.workers(node);
         Turn::at(&reads).await.and_at(&calls).await
     }
 
-    /// For many pieces in a row, each of which also needs a turn to `read`.
+    /// Waits for a turn to transfer many pieces in a row, each of which also needs a turn to `read`.
     pub async fn transfer(&self, node: &str) -> Turn {
         Turn::at(&self.workers(node).transfers).await
     }
 
-    /// For making and uploading a disc, which takes no worker but room on both sides.
+    /// Waits for a turn to make and upload a disc, which takes no API worker but takes space on both sides.
     pub async fn upload(&self, node: &str) -> Turn {
         Turn::at(&self.workers(node).uploads).await
     }

@@ -1,4 +1,4 @@
-//! Where a VM fits. No I/O.
+//! Works out on which node a new VM fits. No I/O.
 
 use crate::proxmox::cluster::{Inventory, Resource};
 use crate::store::pools::Source;
@@ -10,7 +10,7 @@ use std::time::Duration;
 /// Proxmox samples every 10 s and caches for 2 more, so until then a sample may be of the vmid's previous guest.
 const SAMPLE_LAG_SECONDS: f64 = 15.0;
 
-/// An inventory, and how long ago it was fetched.
+/// The nodes' figures for memory and storage: an inventory, and how long ago it was fetched.
 #[derive(Clone, Debug, Default)]
 pub struct Figures {
     pub inventory: Arc<Inventory>,
@@ -18,31 +18,26 @@ pub struct Figures {
 }
 
 impl Figures {
-    /// What a node has left once our VMs have touched all their memory. `None` if the token cannot read it.
+    /// Returns the bytes that a node has left once our VMs have touched all their memory, or `None` if the token
+    /// cannot read the node's memory.
     pub fn free_memory(&self, node: &str, placed: &[Placed]) -> Option<i64> {
         let figures = self.inventory.nodes.get(node)?;
-        let unseen = |vm: &Placed| vm.memory.saturating_sub(self.sampled(vm)).max(0);
-        let promised = placed.iter().filter(|vm| vm.node == node).map(unseen).fold(0, i64::saturating_add);
+        let unsampled = |vm: &Placed| vm.memory.saturating_sub(self.sampled(vm)).max(0);
+        let promised = placed.iter().filter(|vm| vm.node == node).map(unsampled).fold(0, i64::saturating_add);
         Some(figures.maxmem?.saturating_sub(figures.mem?).saturating_sub(promised))
     }
 
-    /// Whether less than this share is free of a storage that a clone would use.
+    /// Returns whether any storage that a clone would use has less than `reserve_percent` free.
     pub fn is_low_on_storage(&self, source: &Source, reserve_percent: i32) -> bool {
-        let mut used = self
-            .inventory
-            .storages
-            .iter()
-            .filter(|row| row.node == source.node && source.storages.contains(&row.storage));
+        let is_used = |row: &&Resource| row.node == source.node && source.storages.contains(&row.storage);
         let is_low = |row: &Resource| {
-            let (Some(taken), Some(size)) = (row.disk.map(i128::from), row.maxdisk.map(i128::from)) else {
-                return false;
-            };
-            (size - taken) * 100 < size * i128::from(reserve_percent)
+            let bytes = row.disk.map(i128::from).zip(row.maxdisk.map(i128::from));
+            bytes.is_some_and(|(taken, size)| (size - taken) * 100 < size * i128::from(reserve_percent))
         };
-        used.any(is_low)
+        self.inventory.storages.iter().filter(is_used).any(is_low)
     }
 
-    /// How much of a VM's memory its node's figure includes.
+    /// Returns how much of a VM's memory is already included in its node's figure.
     fn sampled(&self, vm: &Placed) -> i64 {
         let Some(guest) = self.inventory.guests.get(&vm.vmid) else { return 0 };
         let age_then = vm.age - self.age.as_secs_f64();
@@ -54,7 +49,7 @@ impl Figures {
     }
 }
 
-/// The source whose node is up and has the most memory left, or the fewest of our VMs where memory cannot be read.
+/// Picks the source whose node is up and has the most memory left, or the fewest of our VMs if memory cannot be read.
 /// A node that is `avoided` comes last.
 pub fn place<'a>(
     sources: impl IntoIterator<Item = &'a Source>,
@@ -69,7 +64,7 @@ pub fn place<'a>(
             let rank = (avoided(&source.node), Reverse(free), ours);
             free.is_none_or(|free| free >= source.room()).then_some((rank, source))
         });
-    // Among equals, the first listed.
+    // The first source listed wins a tie.
     candidates.min_by_key(|(rank, _)| *rank).map(|(_, source)| source)
 }
 

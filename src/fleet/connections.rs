@@ -10,6 +10,7 @@ use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+/// The reason why a Secret gives no connection.
 #[derive(Debug, thiserror::Error)]
 pub enum Unusable {
     #[error(
@@ -27,14 +28,15 @@ pub struct Connection {
     pub client: Client,
     credentials: Credentials,
     inventory: Mutex<Option<Arc<Inventory>>>,
-    /// Guests outside every pool that the sweep has found not to be ours.
-    pub strangers: Mutex<HashSet<i32>>,
+    /// The guests outside every pool that the sweep has found not to be ours.
+    pub foreign_vmids: Mutex<HashSet<i32>>,
     /// The pools that have been swept at least once.
     pub swept: Mutex<HashSet<uuid::Uuid>>,
 }
 
 impl Connection {
-    pub fn saw(&self, inventory: Arc<Inventory>) {
+    /// Remembers an inventory, unless a newer one is known.
+    pub fn note_inventory(&self, inventory: Arc<Inventory>) {
         let mut latest = lock(&self.inventory);
         if latest.as_ref().is_none_or(|known| known.read_at < inventory.read_at) {
             *latest = Some(inventory);
@@ -42,8 +44,8 @@ impl Connection {
     }
 }
 
-/// Each Secret as this process last read it. It outlives a term, so that one that begins while Kubernetes is down can
-/// still destroy VMs.
+/// Each Secret as this process last read it. This outlives a term, so that a term that begins while Kubernetes is down
+/// can still destroy VMs.
 pub type LastRead = Arc<Mutex<HashMap<String, Secret>>>;
 
 pub struct Connections {
@@ -53,12 +55,12 @@ pub struct Connections {
     lifetime: Duration,
     supervisor: Arc<dyn Supervisor>,
     known: Mutex<HashMap<String, (Instant, Arc<Connection>)>>,
-    /// Of the surveys that want a Secret read again, the first does that for all.
+    /// This lock lets the first of the surveys that want a Secret read again do that for all.
     rereading: tokio::sync::Mutex<()>,
 }
 
 impl Connections {
-    /// What a Secret in `namespace` says is believed for `lifetime`.
+    /// Makes an empty set of connections. Each Secret in `namespace` is read again once `lifetime` has passed.
     pub fn new(
         kube: kube::Client,
         namespace: &str,
@@ -78,7 +80,7 @@ impl Connections {
         }
     }
 
-    /// The latest inventory that has been seen with this Secret, and its age. It asks nobody.
+    /// Returns the latest inventory that has been seen with this Secret, and its age. It makes no call.
     pub fn inventory(&self, secret: &str) -> Option<(Arc<Inventory>, Duration)> {
         let (_, connection) = lock(&self.known).get(secret)?.clone();
         let inventory = lock(&connection.inventory).clone()?;
@@ -89,9 +91,9 @@ impl Connections {
         self.known_or_reloaded(secret, |read_at| read_at.elapsed() < self.lifetime).await
     }
 
-    /// By the Secret as it was at `since` or later.
+    /// Returns the connection for the Secret as it was at `since` or later.
     pub async fn get_since(&self, secret: &str, since: Instant) -> Result<Arc<Connection>, Unusable> {
-        let _turn = self.rereading.lock().await;
+        let _guard = self.rereading.lock().await;
         self.known_or_reloaded(secret, |read_at| read_at >= since).await
     }
 
@@ -107,7 +109,7 @@ impl Connections {
         }
     }
 
-    /// Reads the Secret again. While Kubernetes cannot be asked, what it last held stays in use.
+    /// Reads the Secret again. While Kubernetes cannot be asked, the Secret's last content stays in use.
     async fn reload(&self, name: &str) -> Result<Arc<Connection>, Unusable> {
         let secret = call(self.secrets.get_opt(name)).await;
         let mut known = lock(&self.known);
@@ -140,7 +142,7 @@ impl Connections {
             client,
             credentials,
             inventory: Default::default(),
-            strangers: Mutex::default(),
+            foreign_vmids: Mutex::default(),
             swept: Mutex::default(),
         }))
     }

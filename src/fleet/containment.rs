@@ -1,4 +1,4 @@
-//! What a live VM is connected to: judging that by its pool's rule, and cutting it off.
+//! Checks what a VM is connected to against its pool's isolation rule, and unplugs it.
 
 use crate::api::containment::Isolation;
 use crate::model::isolation;
@@ -30,40 +30,32 @@ impl Options {
         Self { current, pending: Vec::new() }
     }
 
-    /// Every way in which they, or the firewall of `vm`, break the rule.
+    /// Describes every way in which these options, or the firewall of `vm`, break the rule.
     pub async fn breach(&self, client: &Client, rule: &Isolation, vm: &Vm) -> Result<Option<String>> {
         let judge = |(key, value): &(String, Properties)| isolation::breach(rule, key, value);
         let mut breaches = Vec::from_iter(self.current.iter().filter_map(judge));
         let to_come = Vec::from_iter(self.pending.iter().filter_map(judge).filter(|breach| !breaches.contains(breach)));
         breaches.extend(to_come.iter().map(|breach| format!("{breach} (a pending change)")));
-        with_firewall(client, rule, vm, breaches).await
+        // The firewall is checked only if no breach is known, so that a known breach does not wait for these calls.
+        if rule.firewall && breaches.is_empty() {
+            if !client.has_firewall(vm).await? {
+                breaches.push("the VM's firewall is off".into());
+            } else if !client.cluster_has_firewall().await? {
+                breaches.push("the cluster's firewall is off".into());
+            }
+        }
+        Ok((!breaches.is_empty()).then(|| brief(&breaches.join("; "))))
     }
 
-    /// The strictest rule that they keep.
+    /// Returns the strictest rule that these options satisfy.
     pub fn least_rule(&self) -> Isolation {
         isolation::least_rule(self.current.iter().chain(&self.pending))
     }
 }
 
+/// Reads a VM's options, and describes every way in which it breaks the rule.
 pub async fn breach(client: &Client, rule: &Isolation, vm: &Vm) -> Result<Option<String>> {
     Options::of(client, vm).await?.breach(client, rule, vm).await
-}
-
-async fn with_firewall(
-    client: &Client,
-    rule: &Isolation,
-    vm: &Vm,
-    mut breaches: Vec<String>,
-) -> Result<Option<String>> {
-    // A breach that is known does not wait for these calls.
-    if rule.firewall && breaches.is_empty() {
-        if !client.has_firewall(vm).await? {
-            breaches.push("the VM's firewall is off".into());
-        } else if !client.cluster_has_firewall().await? {
-            breaches.push("the cluster's firewall is off".into());
-        }
-    }
-    Ok((!breaches.is_empty()).then(|| brief(&breaches.join("; "))))
 }
 
 /// Unplugs every card. Returns why the VM may still be connected, if it may.

@@ -10,7 +10,7 @@ use uuid::Uuid;
 
 pub struct Forecasts {
     began: Instant,
-    /// Of the pools that autoscale.
+    /// The demand of each pool that autoscales.
     demands: Mutex<HashMap<Uuid, Demand>>,
 }
 
@@ -25,7 +25,7 @@ impl Forecasts {
         self.began.elapsed().as_secs_f64()
     }
 
-    /// `spares` is what the pool has now.
+    /// Returns how many spares a pool should have. `spares` is how many it has now.
     pub fn target(&self, pool: &Pool, spares: usize) -> usize {
         let Some(autoscale) = pool.recipe.autoscale else { return pool.recipe.warm };
         let mut demands = lock(&self.demands);

@@ -1,4 +1,4 @@
-//! What keeps failing when a pool makes VMs. Only the leader's memory holds it: the next try shows it again.
+//! What keeps failing when a pool makes VMs. It is only in the leader's memory, since the next try shows it again.
 
 use crate::model::reasons::{Class, PoolFault, Reason};
 use crate::model::timing::backoff;
@@ -10,8 +10,8 @@ use std::time::{Duration, Instant};
 use uuid::Uuid;
 
 const LONGEST_REST: Duration = Duration::from_secs(30);
-/// Failures in a row that a pool's status tells of, and for how long after the last.
-const WORTH_TELLING: (u32, Duration) = (3, Duration::from_secs(150));
+/// The number of failures in a row that a pool's status reports, and for how long after the last one.
+const REPORTED_STREAK: (u32, Duration) = (3, Duration::from_secs(150));
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Activity {
@@ -27,7 +27,7 @@ pub enum Activity {
 pub struct Trouble {
     pub reason: PoolFault,
     pub message: String,
-    /// No node of the pool is free of it.
+    /// Whether the trouble affects every node of the pool.
     pub everywhere: bool,
 }
 
@@ -51,7 +51,7 @@ pub struct Health {
     resync: Duration,
     failing: Mutex<ByPoolActivityAndNode>,
     streaks: Mutex<HashMap<Uuid, Streak>>,
-    /// When each node last failed to answer. The inventory takes a while to notice.
+    /// The time at which each node last failed to answer. The inventory takes a while to show that a node is down.
     silent_nodes: Mutex<HashMap<String, Instant>>,
 }
 
@@ -67,25 +67,26 @@ impl Health {
         streaks.insert(pool, Streak { length, latest: failure.into(), last_at: Instant::now() });
     }
 
-    /// A VM has become ready, or the pool has changed. Returns whether that ends a streak.
+    /// Ends a pool's streak of failures, when a VM has become ready or the pool has changed. Returns whether it had one.
     pub fn recovered(&self, pool: Uuid) -> bool {
         lock(&self.streaks).remove(&pool).is_some()
     }
 
-    /// How long until the pool may try another clone.
+    /// Returns how long the pool must wait before it tries another clone.
     pub fn pool_rest(&self, pool: Uuid) -> Duration {
         let left = |streak: &Streak| backoff(streak.length - 1, LONGEST_REST).saturating_sub(streak.last_at.elapsed());
         lock(&self.streaks).get(&pool).map(left).unwrap_or_default()
     }
 
-    /// The latest failure of a pool whose VMs keep failing.
+    /// Returns the latest failure of a pool whose VMs keep failing.
     pub fn keeps_failing(&self, pool: Uuid) -> Option<String> {
-        let (length, age) = WORTH_TELLING;
+        let (length, age) = REPORTED_STREAK;
         let streaks = lock(&self.streaks);
         let streak = streaks.get(&pool).filter(|streak| streak.length >= length && streak.last_at.elapsed() < age)?;
         Some(streak.latest.clone())
     }
 
+    /// Makes a node that failed to answer the last choice for new VMs, for a while.
     pub fn avoid(&self, node: &str) {
         lock(&self.silent_nodes).insert(node.into(), Instant::now());
     }
@@ -94,7 +95,7 @@ impl Health {
         lock(&self.silent_nodes).get(node).is_some_and(|at| at.elapsed() < self.resync * 3)
     }
 
-    /// Failures that nobody has met for a while are forgotten, since nothing may be trying.
+    /// Locks the failures, and forgets those that have not recurred for a while, since nothing may be trying any more.
     fn current(&self) -> MutexGuard<'_, ByPoolActivityAndNode> {
         let mut failing = lock(&self.failing);
         failing.retain(|_, failures| failures.last_at.elapsed() < self.resync * 12);
@@ -109,6 +110,7 @@ impl Health {
         (failures.latest, failures.count, failures.last_at) = (error.clone(), failures.count.saturating_add(1), now);
     }
 
+    /// Forgets the failures of an activity that its success on this node disproves.
     pub fn worked(&self, pool: Uuid, activity: Activity, node: &str) {
         self.current().retain(|(failing_pool, failing_activity, failing_node), failures| {
             let same_place = failing_node == node || concerns_every_node(failures.latest.cause);
@@ -116,7 +118,7 @@ impl Health {
         });
     }
 
-    /// How long to leave a node alone because its storage fails this pool.
+    /// Returns how long to leave a node alone because its storage fails this pool.
     pub fn node_rest(&self, pool: Uuid, node: &str) -> Duration {
         let failing = self.current();
         let here = failing.iter().filter(|((uid, activity, at), f)| {
@@ -129,15 +131,15 @@ impl Health {
         here.map(|(_, failures)| left(failures)).max().unwrap_or_default()
     }
 
-    /// The worst trouble of a pool that makes its VMs on these nodes.
+    /// Returns the worst trouble of a pool that makes its VMs on these nodes.
     pub fn trouble(&self, pool: Uuid, nodes: &[&str]) -> Option<Trouble> {
         let failing = self.current();
         let lasting = |failures: &Failures| failures.last_at - failures.first_at >= self.resync * 6;
         let known = failing.iter().filter(|((uid, _, node), _)| *uid == pool && nodes.contains(&node.as_str()));
-        let worth_telling: Vec<_> =
+        let reported: Vec<_> =
             known.filter(|(_, failures)| failures.latest.class() != Class::Transient || lasting(failures)).collect();
-        let every_node_fails = nodes.iter().all(|node| worth_telling.iter().any(|((_, _, at), _)| at == node));
-        let troubles = worth_telling.iter().map(|((_, activity, node), Failures { latest, .. })| Trouble {
+        let every_node_fails = nodes.iter().all(|node| reported.iter().any(|((_, _, at), _)| at == node));
+        let troubles = reported.iter().map(|((_, activity, node), Failures { latest, .. })| Trouble {
             reason: reason(latest.cause),
             message: format!("cannot {} on {node}: {}", activity.in_words(), latest.advice()),
             everywhere: every_node_fails || concerns_every_node(latest.cause),
@@ -162,7 +164,7 @@ fn concerns_every_node(cause: Cause) -> bool {
     matches!(cause, Cause::Untrusted | Cause::BadToken | Cause::Forbidden)
 }
 
-/// The reason under which a pool's status shows a cause.
+/// Returns the reason under which a pool's status shows a cause.
 pub fn reason(cause: Cause) -> PoolFault {
     match cause {
         Cause::Untrusted => PoolFault::CertificateUntrusted,

@@ -1,4 +1,4 @@
-//! What becomes of a slot whose vmid does not hold the VM that was expected.
+//! What becomes of a slot whose vmid does not have the VM that was expected.
 
 use crate::model::reasons::Obstacle;
 use crate::proxmox::ownership::{Found, OwnedVm};
@@ -6,9 +6,9 @@ use crate::store::slots::Discard;
 use uuid::Uuid;
 
 impl Found {
-    /// The VM that was expected to have this token, or else what is to become of its slot.
+    /// Returns the VM that was expected to have this token, or else what is to become of its slot.
     pub fn or_discard(self, vmid: i32, token: Option<Uuid>) -> Result<OwnedVm, Discard> {
-        // A slot whose VM may be what is in the way does not drain.
+        // Moving the range is no cure if our own VM may be what is in the way, since such a slot does not drain.
         let cure = if token.is_some() { "remove it" } else { "remove it, or move the pool's range" };
         let in_the_way = |what: &str| Discard {
             message: format!("vmid {vmid} holds {what}, which sandpool will not touch; {cure}"),
@@ -31,12 +31,12 @@ impl Found {
     }
 }
 
-/// A stub has no marker, so sandpool cannot destroy it. It has never run.
+/// Returns the advice for a locked stub. A stub has no marker, so sandpool cannot destroy it. It has never run.
 pub fn stuck_stub(vmid: i32, lock: &str) -> String {
     format!("{} && qm destroy {vmid}", stuck_lock(vmid, lock))
 }
 
-/// Once the lock is gone, sandpool stops and destroys the VM itself.
+/// Returns the advice for a locked VM. Once the lock is gone, sandpool stops and destroys the VM itself.
 pub fn stuck_lock(vmid: i32, lock: &str) -> String {
     format!(
         "VM {vmid} has the lock \"{lock}\", which no token can clear, and cannot be stopped if it runs; if no task is at work on it, run as root on its node: qm unlock {vmid}"

@@ -1,7 +1,7 @@
 //! Each pool's limit on clones and destroys.
 //!
-//! Permits go out in the order in which they are asked for. The scheduler keeps one place in that line and destroys
-//! keep one between them, so when permits are scarce the two take turns.
+//! Permits go out in the order in which they are asked for. The scheduler has one place among the waiters, and all other
+//! work shares a second, so clones and destroys alternate when permits are scarce.
 
 use crate::store::pools::Pool;
 use crate::sync::lock;
@@ -13,18 +13,20 @@ use uuid::Uuid;
 #[derive(Default)]
 pub struct Operations(Mutex<HashMap<Uuid, Arc<Gate>>>);
 
+/// The permits of one pool.
 pub struct Gate {
     sizes: Mutex<Sizes>,
     permits: Arc<Semaphore>,
-    turnstile: tokio::sync::Mutex<()>,
+    one_waiter: tokio::sync::Mutex<()>,
 }
 
-/// They differ while permits that are too many are still in use.
+/// How many permits a pool should have, and how many exist. The two differ while surplus permits are still in use.
 struct Sizes {
     wanted: usize,
     issued: usize,
 }
 
+/// The right to run one clone or destroy. Dropping it frees the permit, or retires it if the limit has been lowered.
 pub struct Permit(Option<OwnedSemaphorePermit>, Arc<Gate>);
 
 impl Drop for Permit {
@@ -48,12 +50,12 @@ impl Operations {
         let new = || Gate {
             sizes: Mutex::new(Sizes { wanted: size(pool), issued: size(pool) }),
             permits: Arc::new(Semaphore::new(size(pool))),
-            turnstile: Default::default(),
+            one_waiter: Default::default(),
         };
         gates.entry(pool.uid).or_insert_with(|| Arc::new(new())).clone()
     }
 
-    /// Only for a pool that has just been read or written.
+    /// Applies a pool's limit. The pool must just have been read or written, or an outdated limit would come back.
     pub fn resize(&self, pool: &Pool) {
         let gate = self.of(pool);
         let Sizes { wanted, issued } = &mut *lock(&gate.sizes);
@@ -72,14 +74,14 @@ impl Gate {
         free.map(|permit| Permit(Some(permit), self.clone())).collect()
     }
 
-    /// The scheduler's place in the line.
+    /// Waits for a permit, directly on the semaphore. Only the scheduler calls this, and all other work calls `acquire`.
     pub async fn next(self: &Arc<Self>) -> Permit {
         Permit(self.permits.clone().acquire_owned().await.ok(), self.clone())
     }
 
-    /// For all else.
-    pub async fn in_turn(self: &Arc<Self>) -> Permit {
-        let _first = self.turnstile.lock().await;
+    /// Waits for a permit. Only one caller at a time waits on the semaphore, so that these callers share one place.
+    pub async fn acquire(self: &Arc<Self>) -> Permit {
+        let _first = self.one_waiter.lock().await;
         self.next().await
     }
 }

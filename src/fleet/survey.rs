@@ -86,7 +86,8 @@ impl From<Error> for Fault {
     }
 }
 
-/// Also returns the inventory, if it could be had. One failed call is not yet an outage, so a second try follows.
+/// Surveys a pool, and also returns the inventory if it could be had. One failed call is not yet an outage, so a
+/// second try follows.
 /// What another survey has read at `since` or later is not read again.
 pub async fn survey(client: &Client, inputs: &Inputs, since: Instant) -> (Survey, Option<Arc<Inventory>>) {
     let mut inventory = None;
@@ -111,6 +112,7 @@ pub async fn survey(client: &Client, inputs: &Inputs, since: Instant) -> (Survey
     (survey.unwrap_or_else(Survey::from), inventory)
 }
 
+/// Finds the nodes on which the pool can make VMs, and the template for each.
 async fn sources(client: &Client, inputs: &Inputs, inventory: &Inventory) -> Result<Survey, Fault> {
     let wanted: Vec<(Option<&str>, &Template)> = match &inputs.nodes[..] {
         [] => vec![(None, &inputs.template)],
@@ -125,10 +127,8 @@ async fn sources(client: &Client, inputs: &Inputs, inventory: &Inventory) -> Res
         let node = node.unwrap_or(&source.node);
         if !inventory.nodes.contains_key(node) {
             let known = inventory.nodes.keys().cloned().collect::<Vec<_>>().join(", ");
-            return Err(Fault::new(
-                PoolFault::NodeUnknown,
-                format!("the cluster has no node \"{node}\", only {known}; correct spec.nodes"),
-            ));
+            let message = format!("the cluster has no node \"{node}\", only {known}; correct spec.nodes");
+            return Err(Fault::new(PoolFault::NodeUnknown, message));
         }
         let state = match inputs.nodes.iter().any(|listed| listed.name == node && listed.paused) {
             true => NodeState::Paused,
@@ -147,7 +147,7 @@ async fn sources(client: &Client, inputs: &Inputs, inventory: &Inventory) -> Res
         }
         let key = (template.vmid, &template.snapshot);
         if !configs.contains_key(&key) {
-            configs.extend(examine(client, inputs, &source, template).await?.map(|examined| (key, examined)));
+            configs.extend(check_template(client, inputs, &source, template).await?.map(|checked| (key, checked)));
         }
         match configs.get(&key) {
             None => survey.nodes_down.push(source.node),
@@ -167,11 +167,8 @@ async fn sources(client: &Client, inputs: &Inputs, inventory: &Inventory) -> Res
         }
     }
     let too_large = |source: &Source| inventory.nodes[&source.node].maxmem.is_some_and(|total| source.room() > total);
-    if let Some(source) = survey
-        .sources
-        .first()
-        .filter(|_| survey.sources.len() == survey.nodes.len() && survey.sources.iter().all(too_large))
-    {
+    let fits_nowhere = survey.sources.len() == survey.nodes.len() && survey.sources.iter().all(too_large);
+    if fits_nowhere && let Some(source) = survey.sources.first() {
         let message = format!(
             "vmid {} has more memory than any of its nodes has, less spec.reserve; give it less, or add a node",
             source.template
@@ -210,8 +207,9 @@ fn unusable(source: &Vm, why: &str) -> Fault {
     Fault::new(PoolFault::TemplateUnusable, format!("vmid {} {why}", source.vmid))
 }
 
-/// A template's config and the nodes that share its storage, or `None` if its node has just gone down.
-async fn examine(
+/// Checks that a template suits the pool. Returns its config and the nodes that share its storage, or `None` if its
+/// node has just gone down.
+async fn check_template(
     client: &Client,
     inputs: &Inputs,
     source: &Vm,
@@ -259,7 +257,7 @@ async fn examine(
         return Err(Fault::new(PoolFault::NotIsolated, message));
     }
     let linkable = client.linkable(source, snapshot).await?;
-    // A clone copies a TPM's state, whatever this says of it.
+    // A clone copies a TPM's state, so Proxmox's answer about linked clones does not count for a template with a TPM.
     if !linkable.possible && !config.options.contains_key("tpmstate0") {
         return refuse(
             "is on storage that cannot make linked clones of it; convert it to a template, which must not be on plain LVM",

@@ -1,4 +1,4 @@
-//! The objects of one kind, by uid. One that cannot be parsed is kept as its error, and stops no other.
+//! A cache of the objects of one kind, by uid. One that cannot be parsed is cached as its error, and stops no other.
 
 use crate::kubernetes::{WATCH_SECONDS, uid};
 use crate::sync::lock;
@@ -16,7 +16,7 @@ use tokio::sync::SetOnce;
 use uuid::Uuid;
 
 const RETRY: Duration = Duration::from_secs(1);
-/// A page of a listing is in memory several times over, and one job can have a megabyte.
+/// The size of a listing's page. It is small, since a page is in memory several times and a job can have a megabyte.
 const PAGE: u32 = 50;
 
 pub type Object<K> = Arc<DeserializeGuard<K>>;
@@ -24,7 +24,7 @@ pub type Object<K> = Arc<DeserializeGuard<K>>;
 pub trait Kind: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + Sync + 'static {}
 impl<K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + Sync + 'static> Kind for K {}
 
-/// The form in which a cache keeps an object.
+/// The form in which a cache has an object.
 pub trait Form<K>: Clone {
     fn of(object: Object<K>) -> Self;
     fn object(&self) -> Option<Object<K>>;
@@ -48,7 +48,7 @@ impl<K: Kind> Form<K> for Object<K> {
 pub struct Cache<K, F = Object<K>> {
     objects: Mutex<HashMap<Uuid, F>>,
     listed: SetOnce<()>,
-    /// When the watch last failed or finished listing. `None` while it lists, which on a busy server takes long.
+    /// The time at which the watch last failed or finished listing. It is `None` during a listing, which can take long.
     begun_at: Mutex<Option<Instant>>,
     kind: PhantomData<K>,
 }
@@ -80,7 +80,7 @@ impl<K: Kind, F: Form<K>> Cache<K, F> {
         self.listed.wait().await;
     }
 
-    /// A watch that works again does not say so, so this waits for a retry to pass without an error.
+    /// Returns whether the watch works. A watch that recovers does not say so, so a retry must pass without an error.
     pub fn is_watching(&self) -> bool {
         self.is_watching_at(Instant::now())
     }
@@ -89,7 +89,7 @@ impl<K: Kind, F: Form<K>> Cache<K, F> {
         self.is_listed() && lock(&self.begun_at).is_some_and(|at| now > at + RETRY * 2)
     }
 
-    /// Takes in the reply to a write, so that the next reconcile sees it. True if it also brought news.
+    /// Takes in the reply to a write, so that the next pass sees it. Returns whether more than the status has changed.
     pub fn written(&self, object: DeserializeGuard<K>) -> bool {
         let mut objects = lock(&self.objects);
         // The object may have been deleted since.
@@ -134,7 +134,7 @@ impl<K: Kind, F: Form<K>> Cache<K, F> {
         }
     }
 
-    /// Returns the object if it is new, or more than its status has changed.
+    /// Caches an object from the watch. Returns the object if it is new, or if more than its status has changed.
     fn apply(&self, object: Object<K>) -> Option<(Uuid, F)> {
         let uid = uid(&*object)?;
         match lock(&self.objects).entry(uid) {
@@ -144,12 +144,12 @@ impl<K: Kind, F: Form<K>> Cache<K, F> {
     }
 }
 
-/// Rises with each write to an object, and across the objects of a kind.
+/// Returns an object's resource version, which rises with each write and across the objects of a kind.
 pub fn version(object: &impl Resource) -> i64 {
     object.meta().resource_version.as_deref().and_then(|version| version.parse().ok()).unwrap_or_default()
 }
 
-/// Keeps the later of the two. True if that changed more than the status.
+/// Replaces `known` if `object` is newer. Returns whether that changed more than the status.
 fn replace<K: Kind>(known: &mut impl Form<K>, object: Object<K>) -> bool {
     if version(&*object) <= known.version() {
         return false;
@@ -164,7 +164,7 @@ fn replace<K: Kind>(known: &mut impl Form<K>, object: Object<K>) -> bool {
     is_news
 }
 
-/// These two would more than double the memory that an object takes.
+/// Drops the managed fields and the last applied configuration, which would more than double an object's memory.
 fn slim<K: Kind>(mut object: DeserializeGuard<K>) -> Object<K> {
     object.meta_mut().managed_fields = None;
     if object.meta().annotations.is_some() {

@@ -1,4 +1,16 @@
-//! Standing by, taking the lead, and giving it up.
+//! Leader election: each replica stands by until it has PostgreSQL's advisory lock, and then leads for one term.
+//!
+//! ```text
+//! migrate ─▶ stand by ─▶ locked ─▶ leading ─▶ stopped
+//!    ▲       tries the   after a     │ renews its write deadline every second
+//!    │       lock every  restart of  │
+//!    │       250 ms      PostgreSQL, │
+//!    │                   may wait    │
+//!    └───────────────────────────────┘
+//!    a renewal or the term fails, or the leader cannot reach Kubernetes and another replica can
+//! ```
+//!
+//! The wait after a restart lets the last leader's write deadline pass. An unusable database ends the election for good.
 
 use super::metrics::Metrics;
 use crate::api::pool::VmPool;
@@ -15,9 +27,10 @@ use tokio::sync::SetOnce;
 use tokio::time::{sleep, timeout};
 use uuid::Uuid;
 
-const MANDATE: Duration = LOCK_EXPIRY.saturating_sub(Duration::from_secs(2));
+/// How long after asking for a renewal a leader may write to Proxmox and Kubernetes.
+const WRITE_WINDOW: Duration = LOCK_EXPIRY.saturating_sub(Duration::from_secs(2));
 /// How long a leader goes without Kubernetes before it gives way to a replica that has it.
-const PATIENCE: Duration = Duration::from_secs(3);
+const GIVE_WAY_AFTER: Duration = Duration::from_secs(3);
 
 /// The right to write to Proxmox and Kubernetes, which cannot check an epoch as the database does.
 /// It runs out by the clock, before the lock does, so that it has also run out in a process that was frozen.
@@ -36,7 +49,7 @@ impl Supervisor for WriteDeadline {
     }
 }
 
-/// Whether this replica can reach the API server.
+/// Finds out, and remembers, whether this replica can reach the API server.
 pub struct ApiServerProbe {
     pools: Api<VmPool>,
     lost_at: Mutex<Option<Instant>>,
@@ -54,7 +67,7 @@ impl ApiServerProbe {
         answer.map(drop)
     }
 
-    /// As of the last probe.
+    /// Returns whether the API server answered the last probe.
     pub fn answers(&self) -> bool {
         lock(&self.lost_at).is_none()
     }
@@ -111,6 +124,7 @@ impl Election {
         }
     }
 
+    /// Migrates the database, waits for the lock, and begins a term.
     async fn stand_by(&self, process: Uuid, migrated: &SetOnce<()>) -> Result<(Candidate, Term), Error> {
         self.database.migrate().await?;
         let _ = migrated.set(());
@@ -122,8 +136,8 @@ impl Election {
             // A newer replica may have migrated the database meanwhile.
             self.database.migrate().await?;
         }
-        // The last leader renewed its mandate before the restart, and so before this connection was made.
-        let overlap = MANDATE.saturating_sub(connected_at.elapsed());
+        // The last leader renewed its write deadline before any restart, and so before this connection was made.
+        let overlap = WRITE_WINDOW.saturating_sub(connected_at.elapsed());
         if !overlap.is_zero() && candidate.follows_a_restart(process).await? {
             tracing::info!(
                 "PostgreSQL has restarted; waiting {overlap:.0?} for the last leader's right to write to end"
@@ -134,7 +148,8 @@ impl Election {
         Ok((candidate, term))
     }
 
-    /// A replica that cannot reach Kubernetes leads only if none can, since VMs must still be destroyed.
+    /// Tries to take the lock. A replica that cannot reach Kubernetes does so only if no other can reach it, since
+    /// VMs must still be destroyed.
     async fn try_lock(&self, candidate: &mut Candidate) -> Result<bool, Error> {
         let may_lead = self.api_server.answers() || !candidate.another_is_fit().await?;
         Ok(may_lead && candidate.try_lock().await?)
@@ -167,16 +182,16 @@ impl Election {
         self.metrics.leader.set(1);
         tracing::info!(installation = %term.installation, "leading");
 
-        let keep_lock = async {
+        let renew_lock = async {
             loop {
                 sleep(Duration::from_secs(1)).await;
                 renew(&mut candidate, term, &write_deadline).await?;
-                let gives_way = self.api_server.lost_for() >= PATIENCE && candidate.another_is_fit().await?;
+                let gives_way = self.api_server.lost_for() >= GIVE_WAY_AFTER && candidate.another_is_fit().await?;
                 ensure!(!gives_way, "another replica can reach Kubernetes, and this one cannot");
             }
         };
         let ended = tokio::select! {
-            lost = keep_lock => lost,
+            lost = renew_lock => lost,
             ended = serve(term, write_deadline.clone()) => ended,
         };
         *lock(&write_deadline.until) = Instant::now();
@@ -184,10 +199,11 @@ impl Election {
     }
 }
 
+/// Confirms the term with the database, and moves the write deadline on.
 async fn renew(candidate: &mut Candidate, term: Term, write_deadline: &WriteDeadline) -> Result<()> {
     let asked_at = Instant::now();
     let renewal = timeout(LOCK_EXPIRY / 2, candidate.renew(term)).await.map_err(|_| anyhow!(Error::Timeout))?;
     ensure!(renewal?, "the database has been replaced or migrated");
-    *lock(&write_deadline.until) = asked_at + MANDATE;
+    *lock(&write_deadline.until) = asked_at + WRITE_WINDOW;
     Ok(())
 }

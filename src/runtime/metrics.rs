@@ -47,93 +47,56 @@ pub struct Metrics {
     outputs: Family<Labels<1>, Counter>,
 }
 
-fn of(pool: &str) -> Labels<1> {
+fn by_pool(pool: &str) -> Labels<1> {
     [("pool", pool.into())]
 }
 
-fn of_and(pool: &str, label: &'static str, value: &str) -> Labels<2> {
+fn by_pool_and(pool: &str, label: &'static str, value: &str) -> Labels<2> {
     [("pool", pool.into()), (label, value.into())]
+}
+
+/// Registers a counter, a gauge or a family of them, and returns a handle to it.
+fn add<M: Metric + Clone + Default>(registry: &mut Registry, name: &str, help: &str) -> M {
+    let metric = M::default();
+    registry.register(name, help, metric.clone());
+    metric
+}
+
+/// Registers a family of histograms, each of which is made by `new`, and returns a handle to it.
+fn add_timer(registry: &mut Registry, name: &str, help: &str, new: fn() -> Histogram) -> Family<Labels<1>, Histogram> {
+    let family: Family<Labels<1>, Histogram> = Family::new_with_constructor(new);
+    registry.register(name, help, family.clone());
+    family
 }
 
 impl Metrics {
     pub fn new() -> Self {
-        fn add<M: Metric + Clone>(registry: &mut Registry, name: &str, help: &str, metric: M) -> M {
-            registry.register(name, help, metric.clone());
-            metric
-        }
-        let up_to_hours =
-            || Family::new_with_constructor((|| Histogram::new(exponential_buckets(0.125, 2.0, 17))) as fn() -> _);
-        let up_to_seconds =
-            Family::new_with_constructor((|| Histogram::new(exponential_buckets(0.01, 3.0, 8))) as fn() -> _);
+        let up_to_hours = || Histogram::new(exponential_buckets(0.125, 2.0, 17));
+        let up_to_seconds = || Histogram::new(exponential_buckets(0.01, 3.0, 8));
         let mut registry = Registry::with_prefix("sandpool");
         let r = &mut registry;
         let metrics = Self {
-            leader: add(r, "leader", "1 on the replica that leads", Gauge::default()),
-            consoles: add(r, "consoles", "Consoles that were opened through this replica", Counter::default()),
-            jobs_without_pool: add(
-                r,
-                "jobs_without_pool",
-                "Jobs that wait for a pool that does not exist",
-                Gauge::default(),
-            ),
-            warm_target: add(r, "pool_warm_target", "How many warm VMs the pool is to have", Family::default()),
-            at_max: add(
-                r,
-                "pool_namespaces_at_max",
-                "Namespaces that have all the VMs that they may",
-                Family::default(),
-            ),
-            paused_nodes: add(r, "pool_paused_nodes", "Nodes that are paused or in HA maintenance", Family::default()),
-            low_storage: add(
-                r,
-                "pool_storage_full",
-                "1 while a lack of storage keeps the pool from making VMs",
-                Family::default(),
-            ),
-            capacity: add(r, "pool_capacity", "The size of the pool's range", Family::default()),
-            slots: add(
-                r,
-                "pool_slots",
-                "Slots by state, as in the pool's status; the states overlap",
-                Family::default(),
-            ),
-            conditions: add(r, "pool_condition", "1 while the pool's condition holds", Family::default()),
-            queued: add(r, "pool_queued_jobs", "Jobs that wait for the pool", Family::default()),
-            oldest_wait: add(
-                r,
-                "pool_oldest_wait_seconds",
-                "The longest wait of a job that the pool may serve",
-                Family::default(),
-            ),
-            wait: add(r, "wait_seconds", "Time from queueing a stage to its hand-over", up_to_hours()),
-            provisioning: add(r, "provisioning_seconds", "Time from the clone call to a ready VM", up_to_hours()),
-            lease_ends: add(r, "lease_ends", "Leases that ended, by reason", Family::default()),
-            destroy_warnings: add(
-                r,
-                "destroy_warnings",
-                "Destroys that may have left a disk behind",
-                Family::default(),
-            ),
-            calls: add(
-                r,
-                "proxmox_calls",
-                "Proxmox calls by outcome: ok, refused, not_sent or unknown",
-                Family::default(),
-            ),
-            call_time: add(r, "proxmox_call_seconds", "Time until Proxmox answered", up_to_seconds),
-            reconciles: add(r, "reconciles", "Passes of each loop, by result: ok or error", Family::default()),
-            file_bytes: add(
-                r,
-                "file_bytes",
-                "Bytes of files, by direction: uploaded, downloaded, in or out of a guest",
-                Family::default(),
-            ),
-            outputs: add(
-                r,
-                "outputs",
-                "Outputs of stages, by state: whole, cut, incomplete or missing",
-                Family::default(),
-            ),
+            leader: add(r, "leader", "1 on the replica that leads"),
+            consoles: add(r, "consoles", "Consoles that were opened through this replica"),
+            jobs_without_pool: add(r, "jobs_without_pool", "Jobs that wait for a pool that does not exist"),
+            warm_target: add(r, "pool_warm_target", "How many warm VMs the pool is to have"),
+            at_max: add(r, "pool_namespaces_at_max", "Namespaces that have all the VMs that they may"),
+            paused_nodes: add(r, "pool_paused_nodes", "Nodes that are paused or in HA maintenance"),
+            low_storage: add(r, "pool_storage_full", "1 while a lack of storage keeps the pool from making VMs"),
+            capacity: add(r, "pool_capacity", "The size of the pool's range"),
+            slots: add(r, "pool_slots", "Slots by state, as in the pool's status; the states overlap"),
+            conditions: add(r, "pool_condition", "1 while the pool's condition holds"),
+            queued: add(r, "pool_queued_jobs", "Jobs that wait for the pool"),
+            oldest_wait: add(r, "pool_oldest_wait_seconds", "The longest wait of a job that the pool may serve"),
+            wait: add_timer(r, "wait_seconds", "Time from queueing a stage to its hand-over", up_to_hours),
+            provisioning: add_timer(r, "provisioning_seconds", "Time from the clone call to a ready VM", up_to_hours),
+            lease_ends: add(r, "lease_ends", "Leases that ended, by reason"),
+            destroy_warnings: add(r, "destroy_warnings", "Destroys that may have left a disk behind"),
+            calls: add(r, "proxmox_calls", "Proxmox calls by outcome: ok, refused, not_sent or unknown"),
+            call_time: add_timer(r, "proxmox_call_seconds", "Time until Proxmox answered", up_to_seconds),
+            reconciles: add(r, "reconciles", "Passes of each loop, by result: ok or error"),
+            file_bytes: add(r, "file_bytes", "Bytes of files, by direction: uploaded, downloaded, in or out of a guest"),
+            outputs: add(r, "outputs", "Outputs of stages, by state: whole, cut, incomplete or missing"),
             registry,
         };
         // `rate()` misses the first event of a counter that was not there at 0.
@@ -164,44 +127,44 @@ impl Metrics {
     }
 
     pub fn pool(&self, pool: &str, status: &VmPoolStatus, counts: &Counts, at_max: usize) {
-        let holds = |kind| holding(&status.conditions, kind).is_some();
+        let is_true = |kind| holding(&status.conditions, kind).is_some();
         let paused =
             status.nodes.iter().filter(|node| matches!(node.state, NodeState::Paused | NodeState::Maintenance));
         let lacks_storage = status.conditions.iter().any(|condition| condition.reason == PoolState::StorageFull.name());
-        self.warm_target.get_or_create(&of(pool)).set(status.warm_target.into());
-        self.at_max.get_or_create(&of(pool)).set(at_max as i64);
-        self.paused_nodes.get_or_create(&of(pool)).set(paused.count() as i64);
-        self.low_storage.get_or_create(&of(pool)).set(lacks_storage.into());
+        self.warm_target.get_or_create(&by_pool(pool)).set(status.warm_target.into());
+        self.at_max.get_or_create(&by_pool(pool)).set(at_max as i64);
+        self.paused_nodes.get_or_create(&by_pool(pool)).set(paused.count() as i64);
+        self.low_storage.get_or_create(&by_pool(pool)).set(lacks_storage.into());
         let Counts { leased, held, free, warm, cleaning, draining, outdated, blocked, .. } = *counts;
-        self.capacity.get_or_create(&of(pool)).set(status.capacity.into());
-        self.queued.get_or_create(&of(pool)).set(counts.queued.into());
-        self.oldest_wait.get_or_create(&of(pool)).set(counts.oldest_wait as i64);
+        self.capacity.get_or_create(&by_pool(pool)).set(status.capacity.into());
+        self.queued.get_or_create(&by_pool(pool)).set(counts.queued.into());
+        self.oldest_wait.get_or_create(&by_pool(pool)).set(counts.oldest_wait as i64);
         for (state, count) in STATES.iter().zip([leased, held, free, warm, cleaning, draining, outdated, blocked]) {
-            self.slots.get_or_create(&of_and(pool, "state", state)).set(count.into());
+            self.slots.get_or_create(&by_pool_and(pool, "state", state)).set(count.into());
         }
         for condition in CONDITIONS {
-            self.conditions.get_or_create(&of_and(pool, "condition", condition)).set(holds(condition).into());
+            self.conditions.get_or_create(&by_pool_and(pool, "condition", condition)).set(is_true(condition).into());
         }
         // `increase()` misses the first event of a counter that was not there at 0.
-        self.destroy_warnings.get_or_create(&of(pool)).inc_by(0);
+        self.destroy_warnings.get_or_create(&by_pool(pool)).inc_by(0);
         for reason in lease_ends() {
-            self.lease_ends.get_or_create(&of_and(pool, "reason", reason)).inc_by(0);
+            self.lease_ends.get_or_create(&by_pool_and(pool, "reason", reason)).inc_by(0);
         }
     }
 
     pub fn forget_pool(&self, pool: &str) {
         for gauge in self.gauges_by_pool() {
-            gauge.remove(&of(pool));
+            gauge.remove(&by_pool(pool));
         }
-        self.wait.remove(&of(pool));
-        self.provisioning.remove(&of(pool));
-        self.destroy_warnings.remove(&of(pool));
-        STATES.iter().for_each(|state| _ = self.slots.remove(&of_and(pool, "state", state)));
-        CONDITIONS.iter().for_each(|kind| _ = self.conditions.remove(&of_and(pool, "condition", kind)));
-        lease_ends().for_each(|reason| _ = self.lease_ends.remove(&of_and(pool, "reason", reason)));
+        self.wait.remove(&by_pool(pool));
+        self.provisioning.remove(&by_pool(pool));
+        self.destroy_warnings.remove(&by_pool(pool));
+        STATES.iter().for_each(|state| _ = self.slots.remove(&by_pool_and(pool, "state", state)));
+        CONDITIONS.iter().for_each(|kind| _ = self.conditions.remove(&by_pool_and(pool, "condition", kind)));
+        lease_ends().for_each(|reason| _ = self.lease_ends.remove(&by_pool_and(pool, "reason", reason)));
     }
 
-    /// Only the leader reports on pools, so that sums over replicas are right.
+    /// Clears the leader's gauges. Only the leader reports on pools, so that sums over replicas are right.
     pub fn stand_by(&self) {
         self.leader.set(0);
         self.jobs_without_pool.set(0);
@@ -211,22 +174,22 @@ impl Metrics {
     }
 
     pub fn waited(&self, pool: &str, time: Duration) {
-        self.wait.get_or_create(&of(pool)).observe(time.as_secs_f64());
+        self.wait.get_or_create(&by_pool(pool)).observe(time.as_secs_f64());
     }
 
     pub fn provisioned(&self, pool: &str, time: Duration) {
-        self.provisioning.get_or_create(&of(pool)).observe(time.as_secs_f64());
+        self.provisioning.get_or_create(&by_pool(pool)).observe(time.as_secs_f64());
     }
 
     pub fn lease_ended(&self, pool: &str, reason: &str) {
-        // Anyone who can reach the database can send a notification.
+        // Only known reasons are counted, since anyone who can reach the database can send a notification.
         if lease_ends().any(|known| known == reason) {
-            self.lease_ends.get_or_create(&of_and(pool, "reason", reason)).inc();
+            self.lease_ends.get_or_create(&by_pool_and(pool, "reason", reason)).inc();
         }
     }
 
     pub fn destroy_warned(&self, pool: &str) {
-        self.destroy_warnings.get_or_create(&of(pool)).inc();
+        self.destroy_warnings.get_or_create(&by_pool(pool)).inc();
     }
 
     pub fn moved(&self, direction: &str, bytes: u64) {
@@ -238,9 +201,8 @@ impl Metrics {
     }
 
     pub fn reconciled(&self, name: &str, ok: bool) {
-        self.reconciles
-            .get_or_create(&[("loop", name.into()), ("result", if ok { "ok" } else { "error" }.into())])
-            .inc();
+        let result = if ok { "ok" } else { "error" };
+        self.reconciles.get_or_create(&[("loop", name.into()), ("result", result.into())]).inc();
     }
 }
 

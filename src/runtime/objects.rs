@@ -1,5 +1,5 @@
-//! All that a leader watches. Most jobs only wait or have finished. The first are kept as JSON, in half the memory,
-//! and of the others little more than the name is kept.
+//! The caches of all that a leader watches. Most jobs only wait or have finished. A waiting job is cached as JSON, in
+//! half the memory, and a finished job as little more than its name.
 
 use super::cache::{Cache, Form, Object, version};
 use crate::api::job::{AnalysisJob, Phase};
@@ -24,7 +24,7 @@ pub struct Objects {
 }
 
 impl Objects {
-    /// It waits until every job is known.
+    /// Returns the uid of every job, after waiting for the first listing.
     pub async fn job_uids(&self) -> Vec<Uuid> {
         self.jobs.listed().await;
         self.jobs.all().into_iter().map(|(uid, _)| uid).collect()
@@ -35,12 +35,12 @@ impl Objects {
     }
 }
 
-/// A job, with what is asked of all jobs at once.
+/// A job in the cache, with the few facts that are read from all jobs at once.
 #[derive(Clone)]
 pub struct CachedJob {
     pub phase: Option<Phase>,
     pub is_readable: bool,
-    /// It has finished, or cannot be read.
+    /// Whether the job has finished or cannot be read.
     pub is_over: bool,
     pub lacks_pool: bool,
     pub priority: i32,
@@ -56,11 +56,11 @@ enum Content {
     Finished(Arc<Finished>),
 }
 
-/// A job whose status has nothing left to tell.
+/// What is cached of a finished job whose status will not change again.
 pub struct Finished {
     pub namespace: String,
     pub name: String,
-    /// When it is to be deleted.
+    /// The time at which the job is to be deleted.
     pub expires_at: Option<Timestamp>,
 }
 
@@ -76,7 +76,7 @@ impl Finished {
         is_final.then(|| Self { namespace: job.namespace().unwrap_or_default(), name: job.name_any(), expires_at })
     }
 
-    /// All of the job, unless it has been deleted.
+    /// Reads the whole job from the API server. Returns `None` if it has been deleted.
     pub async fn fetch(&self, kube: &kube::Client, uid: Uuid) -> Result<Option<Object<AnalysisJob>>> {
         let api = Api::<DeserializeGuard<AnalysisJob>>::namespaced(kube.clone(), &self.namespace);
         Ok(call(api.get_opt(&self.name)).await?.filter(|job| kubernetes::uid(job) == Some(uid)).map(Arc::new))
@@ -84,7 +84,7 @@ impl Finished {
 }
 
 impl CachedJob {
-    /// If this gives something, `object` gives nothing.
+    /// Returns what is cached of a finished job. For such a job, `object` returns `None`.
     pub fn finished(&self) -> Option<&Finished> {
         if let Content::Finished(finished) = &self.content { Some(finished) } else { None }
     }
@@ -138,10 +138,10 @@ mod tests {
             let mut job = job.clone();
             job["metadata"]["generation"] = json!(1);
             let object: Object<AnalysisJob> = serde_json::from_value(job).unwrap();
-            let kept = CachedJob::of(object.clone());
-            match kept.object() {
+            let cached = CachedJob::of(object.clone());
+            match cached.object() {
                 Some(back) => assert_eq!(json!(back.0.as_ref().unwrap()), json!(object.0.as_ref().unwrap())),
-                None => finished.push(kept.finished().unwrap().name.clone()),
+                None => finished.push(cached.finished().unwrap().name.clone()),
             }
         }
         assert_eq!(finished, ["dirty", "finished", "with-files"]);

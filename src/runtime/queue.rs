@@ -10,17 +10,19 @@ use tokio::sync::Notify;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until};
 
-/// So that a flood of new jobs cannot delay the hand-over of a VM, nor swamp the database.
+/// A class of work with its own limit on running tasks, so that a flood of new jobs can neither delay the hand-over
+/// of a VM nor swamp the database.
 #[derive(Clone, Copy, PartialEq, PartialOrd, Debug)]
 pub enum Lane {
     Routine,
     Urgent,
-    /// For work that holds something for which other tasks may be waiting.
+    /// The lane for work that has something, such as a permit, for which other tasks may be waiting.
     Reserved,
 }
+/// The most tasks that run at once in each lane.
 const WIDTH: [usize; 3] = [8, 2048, usize::MAX];
 
-/// When a key wants its next turn, if nothing wakes it sooner.
+/// When a key wants its next pass, if nothing wakes it sooner.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Next {
     Again,
@@ -77,7 +79,7 @@ impl<K: Copy + Ord + Hash> State<K> {
         }
     }
 
-    /// Sets the key's timer, unless it will have a turn before then.
+    /// Sets the key's timer, unless the key will have a pass before then.
     fn want_by(&mut self, key: K, due: Instant) {
         let entry = self.entries.entry(key).or_default();
         if entry.wanted.is_some() || entry.due.is_some_and(|sooner| sooner <= due) {
@@ -144,13 +146,13 @@ impl<K: Copy + Ord + Hash + Send + 'static> Queue<K> {
         self.changed.notify_one();
     }
 
-    /// For news that can wait, and that may be overtaken meanwhile.
+    /// Wakes a key within `delay`. This suits news that can wait, and that may be overtaken meanwhile.
     pub fn wake_within(&self, delay: Duration, key: K) {
         lock(&self.state).want_by(key, Instant::now() + delay);
         self.changed.notify_one();
     }
 
-    /// The task of `key` is about to wait for something slow, so it makes room in the narrow lane.
+    /// Moves the running task of `key` to the urgent lane, to free the narrow routine lane before a slow wait.
     pub fn step_aside(&self, key: K) {
         let State { entries, running, .. } = &mut *lock(&self.state);
         if let Some(Running { lane, .. }) = entries.get_mut(&key).and_then(|entry| entry.running.as_mut()) {
@@ -160,14 +162,14 @@ impl<K: Copy + Ord + Hash + Send + 'static> Queue<K> {
         }
     }
 
-    /// Wakes a key only if nothing else will, which spares its backoff.
+    /// Wakes a key only if nothing else will, so that its backoff is not cut short.
     pub fn wake_if_idle(&self, lane: Lane, key: K) {
         if !lock(&self.state).entries.contains_key(&key) {
             self.wake_in(lane, key);
         }
     }
 
-    /// Wakes a key unless its next turn is near. A timer that is far off does not cover a lost wake-up.
+    /// Wakes a key unless its next pass is near. A timer that is far off does not cover a lost wake-up.
     pub fn wake_unless_due(&self, lane: Lane, key: K) {
         let soon = Instant::now() + self.longest_backoff;
         if lock(&self.state).entries.get(&key).is_none_or(|entry| entry.due.is_some_and(|due| due > soon)) {
@@ -175,7 +177,7 @@ impl<K: Copy + Ord + Hash + Send + 'static> Queue<K> {
         }
     }
 
-    /// Lets the task of `key` leave a long wait when there is news for it.
+    /// Returns when `key` is woken while its task runs, so that the task can leave a long wait.
     pub async fn woken(&self, key: K) {
         let woken = lock(&self.state).entries.get(&key).and_then(|entry| Some(entry.running.as_ref()?.woken.clone()));
         woken.unwrap_or_default().notified().await;
@@ -187,7 +189,7 @@ impl<K: Copy + Ord + Hash + Send + 'static> Queue<K> {
         self.changed.notify_one();
     }
 
-    /// `work` is given a key and the number of its failures in a row. Dropping this future drops every task.
+    /// Runs `work` for each woken key, with the number of its failures in a row. Dropping this future drops every task.
     pub async fn run<F: Future<Output = anyhow::Result<Next>> + Send + 'static>(&self, work: impl Fn(K, u32) -> F) {
         let mut tasks = JoinSet::new();
         let mut started = HashMap::new();

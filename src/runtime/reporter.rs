@@ -39,7 +39,7 @@ impl Reporter {
         Api::namespaced(self.kube.clone(), namespace)
     }
 
-    /// Returns the object as written, or nothing if it is gone.
+    /// Replaces an object's status. Returns the object as written, or `None` if it is gone.
     pub async fn write_status<K: Kind>(
         &self,
         api: Api<DeserializeGuard<K>>,
@@ -70,14 +70,14 @@ impl Reporter {
         self.post::<K>("Warning", about, reason, note);
     }
 
-    /// The same, for what is only worth a record.
+    /// Logs what is only worth a record, and posts it as an Event.
     pub fn tell<K: Kind>(&self, about: &ObjectMeta, reason: &str, note: &str) {
         tracing::info!(kind = %K::kind(&()), namespace = about.namespace, name = about.name, reason, "{note}");
         self.post::<K>("Normal", about, reason, note);
     }
 
-    /// If it can: nothing depends on an Event.
-    fn post<K: Kind>(&self, gravity: &str, about: &ObjectMeta, reason: &str, note: &str) {
+    /// Posts an Event in the background. A failure is only logged, since nothing depends on an Event.
+    fn post<K: Kind>(&self, event_type: &str, about: &ObjectMeta, reason: &str, note: &str) {
         let regarding = ObjectReference {
             api_version: Some(K::api_version(&()).into()),
             kind: Some(K::kind(&()).into()),
@@ -89,7 +89,7 @@ impl Reporter {
         let event = Event {
             metadata: ObjectMeta { name: Some(format!("sandpool.{}", Uuid::new_v4())), ..Default::default() },
             event_time: Some(MicroTime(jiff::Timestamp::now())),
-            type_: Some(gravity.into()),
+            type_: Some(event_type.into()),
             action: Some("Reconcile".into()),
             reason: Some(reason.into()),
             note: Some(note[..note.floor_char_boundary(1024)].into()),

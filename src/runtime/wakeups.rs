@@ -14,15 +14,15 @@ use std::time::Duration;
 use tokio::sync::Notify;
 use uuid::Uuid;
 
-/// A pool's counts change with every lease, so it is looked at for many at once.
+/// How long a pool's recount waits. The counts change with every lease, so one recount covers many changes.
 const POOL_DELAY: Duration = Duration::from_millis(500);
-/// A VM that is ready this soon after its grant spares its job the status `Provisioning`.
+/// A job whose VM is ready this soon after its grant skips the status `Provisioning`.
 const PROVISIONING_DELAY: Duration = Duration::from_millis(250);
 
 /// Why the scheduler may have something to do.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum SchedulerEvent {
-    /// In the pool of this name.
+    /// A stage was queued in the pool of this name.
     Queued(String),
     SlotFreed(Uuid),
     LeaseEnded(Uuid),
@@ -35,11 +35,11 @@ pub struct Wakeups {
     pub jobs: Queue<Uuid>,
     pub vms: Queue<i32>,
     pub discs: Queue<Uuid>,
-    /// By job.
+    /// The screenshot loop's queue, by the job's uid.
     pub screenshots: Queue<Uuid>,
     scheduler_events: Mutex<HashSet<SchedulerEvent>>,
     scheduler_woken: Notify,
-    /// Settled slots that the driver is to compare with Proxmox all the same.
+    /// The settled slots that the VM loop is to compare with Proxmox all the same.
     suspects: Mutex<HashSet<i32>>,
     objects: Arc<Objects>,
     metrics: Arc<Metrics>,
@@ -62,6 +62,7 @@ impl Wakeups {
         }
     }
 
+    /// Wakes the loops that a change made by this leader concerns.
     pub fn changed(&self, change: Change) {
         match change {
             Change::PoolSaved => self.wake_scheduler(SchedulerEvent::Anything),
@@ -81,7 +82,7 @@ impl Wakeups {
                 self.recount(pool);
             }
             Change::Granted { pool, vmid, job, ready: false } => {
-                // Its order holds a permit, for which every running task may be waiting.
+                // The slot's order has a permit, for which every running task may be waiting.
                 self.vms.wake_in(Lane::Reserved, vmid);
                 job.into_iter().for_each(|job| self.jobs.wake_within(PROVISIONING_DELAY, job));
                 self.recount(pool);
@@ -111,9 +112,10 @@ impl Wakeups {
         self.wake_scheduler(SchedulerEvent::LeaseEnded(pool_uid));
     }
 
+    /// Wakes the loops that a notification from PostgreSQL concerns.
     pub fn notified(&self, notification: Notification) {
         match notification {
-            // It may have had no VM of ours, so its slot may be empty already.
+            // The lease may have had no VM of ours, so its slot may be empty already.
             Notification::LeaseEnded(ended) => {
                 self.wake_scheduler(SchedulerEvent::SlotFreed(ended.pool_uid));
                 self.lease_ended(ended);
@@ -122,7 +124,7 @@ impl Wakeups {
         }
     }
 
-    /// After a listing, the jobs that would be served first are looked at first.
+    /// Wakes the jobs that have changed. After a listing, those that would be served first are woken first.
     pub fn jobs_changed(&self, mut jobs: Vec<(Uuid, CachedJob)>) {
         jobs.retain(|(_, job)| job.finished().is_none_or(|finished| finished.expires_at.is_some()));
         jobs.sort_unstable_by_key(|(_, job)| {
@@ -134,7 +136,7 @@ impl Wakeups {
         }
     }
 
-    /// Something has changed that a pool's status shows.
+    /// Wakes a pool soon, because something that its status shows has changed.
     pub fn recount(&self, pool: Uuid) {
         self.pools.wake_within(POOL_DELAY, pool);
     }
@@ -153,12 +155,13 @@ impl Wakeups {
         self.scheduler_woken.notify_one();
     }
 
-    /// Waits for cues, and takes them.
+    /// Waits for events for the scheduler, and takes them.
     pub async fn scheduler_events(&self) -> HashSet<SchedulerEvent> {
         self.scheduler_woken.notified().await;
         std::mem::take(&mut lock(&self.scheduler_events))
     }
 
+    /// Asks the VM loop to compare a slot with Proxmox, even if the slot is settled.
     pub fn suspect(&self, vmid: i32) {
         lock(&self.suspects).insert(vmid);
         self.vms.wake(vmid);

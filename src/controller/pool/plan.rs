@@ -12,13 +12,14 @@ use kube::ResourceExt;
 use kube::api::ObjectMeta;
 use uuid::Uuid;
 
+/// The pools named in `takeFrom`, each with the part of this pool's range that it has yet to drop.
 type Givers = Vec<(String, Option<VmidRange>)>;
 
 /// What Kubernetes has of a pool.
 pub enum Spec<'a> {
     Gone,
     Unreadable(&'a str),
-    /// A new template is in force only once it has been surveyed.
+    /// The spec has no survey yet. The stored one stays in force, since a new template must be surveyed first.
     Unsurveyed(&'a VmPool),
     Surveyed {
         pool: &'a VmPool,
@@ -28,7 +29,7 @@ pub enum Spec<'a> {
     },
 }
 
-/// What should be stored, and what there is to report.
+/// Returns the pool as it should be stored, and the survey to report, if there is one.
 pub fn wanted(uid: Uuid, spec: Spec, stored: Option<&Pool>) -> (Option<Pool>, Option<Survey>) {
     let (warm, mut wanted, survey) = match spec {
         Spec::Gone => (0, stored.cloned(), None),
@@ -45,6 +46,7 @@ pub fn wanted(uid: Uuid, spec: Spec, stored: Option<&Pool>) -> (Option<Pool>, Op
     (wanted, survey)
 }
 
+/// Builds the stored form of a surveyed pool.
 fn record(uid: Uuid, pool: &VmPool, survey: &Survey, namespaces: Option<Vec<String>>, givers: Givers) -> Pool {
     let spec = &pool.spec;
     let in_maintenance = survey.nodes.iter().filter(|node| node.state == NodeState::Maintenance).map(|node| &node.name);
@@ -91,23 +93,26 @@ pub enum Step {
     Save,
     /// Mark the slots that have left the range.
     Drain,
+    /// Add slots for the vmids in the range.
     Claim,
+    /// Give up the slots of a deleted pool, although VMs may remain on them.
     Abandon,
     DropDrained,
     RetireSpares {
         keep: usize,
     },
+    /// Remove the pool from the store.
     Forget,
 }
 
 impl Step {
-    /// Whether it relies on no other pool having taken vmids since it was planned.
+    /// Returns whether the step relies on no other pool having taken vmids since it was planned.
     pub fn takes_vmids(&self) -> bool {
         matches!(self, Self::Save | Self::Drain | Self::Claim)
     }
 }
 
-/// The steps to take, in order. `counts` are those of `stored`, and `warm` is how many spare VMs are wanted now.
+/// Returns the steps to take, in order. `counts` are those of `stored`, and `warm` is how many spares are wanted now.
 pub fn steps(
     object: Option<&ObjectMeta>,
     stored: Option<&Pool>,
@@ -144,7 +149,7 @@ pub fn steps(
     .collect()
 }
 
-/// Whether the reason for which a job waits may have changed.
+/// Returns whether the reason for which a job waits may have changed.
 pub fn concerns_waiting_jobs(old: &Pool, new: &Pool) -> bool {
     let offer =
         |pool: &Pool| (pool.namespaces.clone(), pool.recipe.work_folder.is_some(), pool.recipe.disc_storage.is_some());
@@ -204,7 +209,7 @@ mod tests {
             let mut random = fastrand::Rng::with_seed(seed);
             let [old, mut wanted] = [(); 2].map(|()| pool(random.i32(1..9), random.i32(9..16), false));
             wanted.deleting = random.bool();
-            // Each slot, with whether it is leased and whether it drains.
+            // Each vmid maps to whether its slot is leased and whether it drains.
             let mut slots =
                 BTreeMap::from_iter((old.vmid_min..=old.vmid_max).map(|vmid| (vmid, (random.u8(..9) == 0, false))));
             let leases = slots.values().filter(|(leased, _)| *leased).count();

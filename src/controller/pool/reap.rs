@@ -1,4 +1,4 @@
-//! Orphaning the leases whose holders have gone silent.
+//! Reaping: orphans the leases whose workers have stopped sending heartbeats.
 //!
 //! A worker's silence counts only if it could have been heard. So halfway through its window, and at its end, the
 //! controller writes to the job as the worker would. If that is refused, the window starts anew.
@@ -17,15 +17,17 @@ use serde_json::json;
 
 #[derive(Debug, PartialEq)]
 enum Verdict<'a> {
-    /// The job reconciler ends the lease, for the right reason.
+    /// The job is gone or its worker has finished, so the job loop ends the lease, for the right reason.
     Finished,
+    /// The job has this new heartbeat.
     Heard(&'a str),
+    /// The job cannot be written, so its worker could not have sent a heartbeat.
     Excused,
     NotYet,
     Stale,
 }
 
-/// `job` has been read live, since a heartbeat may not have reached the cache or the job reconciler yet.
+/// Judges a silent lease. `job` must be read live, since a heartbeat may not have reached the cache or the job loop.
 fn verdict<'a>(lease: &SilentLease, holder: &Holder, job: Option<&'a ObjectMeta>, writable: bool) -> Verdict<'a> {
     let annotation = |key: &str| job?.annotations.as_ref()?.get(key);
     match annotation(HEARTBEAT) {
@@ -69,7 +71,7 @@ impl Reconciler {
         let patch = Patch::Merge(json!({"metadata": {"uid": holder.job_uid, "annotations": {SILENT: note}}}));
         let (job, refusal) = match call(api.patch_metadata(&holder.job, &Default::default(), &patch)).await {
             Ok(job) => (Some(job), None),
-            // A role that lacks the right says nothing of the worker's.
+            // If the controller's own role lacks the right, that says nothing about whether the worker could write.
             Err(error) => {
                 (call(api.get_metadata_opt(&holder.job)).await?, Some(error).filter(|error| !lacks_right(error)))
             }

@@ -10,6 +10,7 @@ use crate::model::reasons::{PoolFault, PoolState, Reason};
 use crate::store::pools::{Counts, Pool};
 use jiff::Timestamp;
 
+/// Everything from which a pool's status is worked out.
 #[derive(Clone, Default)]
 pub struct Facts {
     pub pool: Pool,
@@ -20,18 +21,19 @@ pub struct Facts {
     pub failing: Option<String>,
     pub shortage: Shortage,
     pub warm_target: usize,
-    /// How many namespaces have all that they may.
+    /// The number of namespaces that have all the VMs that they may.
     pub at_max: usize,
 }
 
+/// The reason and the message of a condition, if the condition is true.
 type Cause = Option<(&'static str, String)>;
 
-fn cause(holds: bool, reason: impl Reason, message: &str) -> Cause {
-    holds.then(|| (reason.name(), message.into()))
+fn cause(applies: bool, reason: impl Reason, message: &str) -> Cause {
+    applies.then(|| (reason.name(), message.into()))
 }
 
 impl Facts {
-    /// Why no job gets a new VM, although the survey found nothing wrong.
+    /// Returns why no job gets a new VM, although the survey found nothing wrong.
     pub fn standstill(&self) -> Option<Fault> {
         let counts = &self.counts;
         if counts.slots > 0 && counts.blocked > 0 && counts.free + counts.leased + counts.cleaning == 0 {
@@ -68,7 +70,8 @@ impl Facts {
         }
     }
 
-    fn hand_over(&self) -> Cause {
+    /// Describes the vmids that the pool still awaits from the pools named in `takeFrom`.
+    fn range_take_over(&self) -> Cause {
         let Self { pool, counts, .. } = self;
         let awaited = pool.recipe.givers.iter().filter_map(|(giver, withheld)| match withheld {
             Some(vmids) => Some(format!("vmids {vmids} are still in the range of pool \"{giver}\"; shrink that")),
@@ -81,16 +84,12 @@ impl Facts {
         cause(!awaited.is_empty(), PoolState::TakingOver, &awaited.join("; "))
     }
 
-    /// The pool's own nodes, then the others that have its VMs.
+    /// Lists the pool's own nodes, and then the other nodes that have its VMs.
     fn nodes(&self) -> Vec<NodeUse> {
         let is_own = |node: &&NodeUse| self.survey.nodes.iter().any(|own| own.name == node.name);
         let own = self.survey.nodes.iter().map(|node| {
-            let (vms, leased) = self
-                .counts
-                .nodes
-                .iter()
-                .find(|used| used.name == node.name)
-                .map_or((0, 0), |used| (used.vms, used.leased));
+            let used = self.counts.nodes.iter().find(|used| used.name == node.name);
+            let (vms, leased) = used.map_or((0, 0), |used| (used.vms, used.leased));
             let vm_memory_mib =
                 self.survey.sources.iter().find(|source| source.node == node.name).map(|source| source.memory >> 20);
             NodeUse { vms, leased, vm_memory_mib, ..node.clone() }
@@ -106,16 +105,13 @@ impl Facts {
 
     fn degradation(&self) -> Cause {
         let down = &self.survey.nodes_down;
+        let blocked = "slots are out of service; see status.blockedSlots";
         let local =
             self.trouble.as_ref().and_then(|trouble| cause(!trouble.everywhere, trouble.reason, &trouble.message));
         local
             .or(self.failing.as_ref().and_then(|failure| cause(true, PoolState::ProvisioningFailing, failure)))
             .or(cause(!down.is_empty(), PoolFault::NodeDown, &format!("down: {}", down.join(", "))))
-            .or(cause(
-                self.counts.blocked > 0,
-                PoolFault::SlotsBlocked,
-                "slots are out of service; see status.blockedSlots",
-            ))
+            .or(cause(self.counts.blocked > 0, PoolFault::SlotsBlocked, blocked))
     }
 
     pub fn status(&self, previous: &VmPoolStatus, generation: i64, now: Timestamp) -> VmPoolStatus {
@@ -130,7 +126,7 @@ impl Facts {
             ("Stalled", stall),
             ("Saturated", self.saturation()),
             ("Degraded", self.degradation()),
-            ("Reconciling", self.hand_over()),
+            ("Reconciling", self.range_take_over()),
         ] {
             match cause {
                 Some((reason, message)) => conditions.set(kind, true, reason, &message),
@@ -191,9 +187,9 @@ mod tests {
         ] {
             let facts = Facts { pool: pool.clone(), counts, survey: survey.clone(), ..Facts::default() };
             let first = facts.status(&VmPoolStatus::default(), 1, Timestamp::UNIX_EPOCH);
-            let holding =
+            let true_ones =
                 first.conditions.iter().filter(|c| c.status == "True").map(|c| format!("{}={}", c.type_, c.reason));
-            assert_eq!(holding.collect::<Vec<_>>().join(" "), expected);
+            assert_eq!(true_ones.collect::<Vec<_>>().join(" "), expected);
             assert_eq!(facts.status(&first, 1, Timestamp::MAX), first, "nothing may tick");
         }
     }

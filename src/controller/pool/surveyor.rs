@@ -1,5 +1,16 @@
-//! Asks Proxmox what each pool needs to know, and compares its inventory with the slots.
-//! It has a queue of its own, so that a slow Proxmox delays no reaping.
+//! The surveyor asks Proxmox what each pool needs to know (the survey), and compares Proxmox's inventory with the slots
+//! (the sweep). It has a queue of its own, so that a slow Proxmox delays no reaping.
+//!
+//! ```text
+//! unsurveyed ─▶ read the Secret ─▶ survey ─▶ surveyed ─▶ sweep, if there is an inventory and the pool is stored
+//!   ▲                 ▲                      with or       │  doubtful slots go to the VM loop;
+//!   │                 │                      without       │  stray VMs and discs of ours are adopted
+//!   │                 │                      a fault       ▼
+//!   │                 └──── a resync or a wake-up ─────── idle
+//!   └──── the surveyed part of the spec changes ───────────┘
+//! ```
+//!
+//! An unusable Secret is itself the survey's fault. The pool loop is woken whenever the result differs from the last.
 
 use crate::api::pool::{VmPoolSpec, VmidRange};
 use crate::controller::context::Context;
@@ -28,7 +39,7 @@ pub struct Surveyor {
 }
 
 impl Surveyor {
-    /// The latest survey of this very spec. If there is none, one is made, and the pool is woken.
+    /// Returns the latest survey of this very spec. If there is none, one is started, which will wake the pool.
     pub(super) fn result(&self, uid: Uuid, spec: &VmPoolSpec) -> Option<Survey> {
         let known = lock(&self.results).get(&uid).filter(|(inputs, _)| *inputs == Inputs::of(spec)).cloned();
         if known.is_none() {
@@ -46,7 +57,7 @@ impl Surveyor {
         let Ok(pool) = &object.0 else { return Ok(Next::Idle) };
         tracing::Span::current().record("pool", pool.name_any());
         let inputs = Inputs::of(&pool.spec);
-        // A spec that has just changed may rest on a change in Proxmox that is just as new.
+        // A changed spec shares no earlier answers, since it may rest on a change in Proxmox that is just as new.
         let is_routine = lock(&self.results).get(&uid).is_some_and(|(known, _)| *known == inputs);
         let now = Instant::now();
         let since = now.checked_sub(self.ctx.timers.resync / 2).filter(|_| is_routine).unwrap_or(now);
@@ -72,7 +83,7 @@ impl Surveyor {
             self.ctx.wakeups.pools.wake(uid);
         }
         if let Some((connection, inventory)) = seen {
-            connection.saw(inventory.clone());
+            connection.note_inventory(inventory.clone());
             if let Some(stored) = self.ctx.store.pool(uid).await? {
                 self.sweep(&stored, &connection, &inventory).await?;
                 self.adopt_discs(&stored, &connection.client.sharing_since(since)).await?;
@@ -83,11 +94,12 @@ impl Surveyor {
         Ok(if inputs_now.is_some_and(|now| now != surveyed.0) { Next::Again } else { Next::Idle })
     }
 
+    /// Has the VM loop check the slots that may be wrong, and adopts the VMs of ours that are in no slot.
     async fn sweep(&self, pool: &Pool, connection: &Connection, inventory: &Inventory) -> Result<()> {
         let in_use = self.ctx.store.slots_in_use(pool.uid).await?;
         let first = lock(&connection.swept).insert(pool.uid);
         suspects(pool.range(), &in_use, inventory, first).into_iter().for_each(|vmid| self.ctx.wakeups.suspect(vmid));
-        // The inventory does not show what a VM is connected to.
+        // Every running VM is checked, since the inventory does not show what a VM is connected to.
         let running = in_use.iter().filter(|slot| matches!(slot.vm_state, VmState::Starting | VmState::Ready));
         running.for_each(|slot| self.ctx.wakeups.suspect(slot.vmid));
         self.adopt_strays(pool, connection, inventory).await
@@ -97,7 +109,7 @@ impl Surveyor {
     async fn adopt_discs(&self, pool: &Pool, client: &Client) -> Result<()> {
         let Some(storage) = &pool.recipe.disc_storage else { return Ok(()) };
         for node in pool.recipe.sources.iter().map(|source| &source.node) {
-            // An upload finds out what is wrong with the storage, and has the pool say so.
+            // Errors are ignored, since an upload finds out what is wrong with the storage and has the pool say so.
             let names = client.images(node, storage).await.unwrap_or_default();
             for id in names.iter().filter_map(|name| self.ctx.fleet.disc_id(name)) {
                 self.ctx.store.adopt_disc(&Disc { id, node: node.clone(), storage: storage.clone() }, pool).await?;
@@ -111,26 +123,20 @@ impl Surveyor {
         let named_like_ours =
             |vmid: &i32| inventory.guests.get(vmid).is_some_and(|guest| guest.name.ends_with(&format!("-{vmid}")));
         let candidates: Vec<i32> = {
-            let mut strangers = lock(&connection.strangers);
-            strangers.retain(named_like_ours);
-            inventory.guests.keys().copied().filter(|vmid| named_like_ours(vmid) && !strangers.contains(vmid)).collect()
+            let mut foreign_vmids = lock(&connection.foreign_vmids);
+            foreign_vmids.retain(named_like_ours);
+            inventory.guests.keys().copied().filter(|vmid| named_like_ours(vmid) && !foreign_vmids.contains(vmid)).collect()
         };
         for vmid in self.ctx.store.without_row(&candidates).await? {
-            match connection
-                .client
-                .inspect(self.ctx.fleet.installation, vmid, None, &inventory.guests[&vmid].node)
-                .await
-            {
+            let listed_on = &inventory.guests[&vmid].node;
+            match connection.client.inspect(self.ctx.fleet.installation, vmid, None, listed_on).await {
                 Ok(Found::Leaked { token, node })
                     if self.ctx.store.adopt_stray(pool.uid, vmid, &node, token).await? =>
                 {
-                    self.ctx.reporter.warn_of_pool(
-                        pool,
-                        Notice::LeakedVm,
-                        &format!("VM {vmid} has our marker but is in no pool; destroying it"),
-                    );
+                    let note = format!("VM {vmid} has our marker but is in no pool; destroying it");
+                    self.ctx.reporter.warn_of_pool(pool, Notice::LeakedVm, &note);
                 }
-                Ok(Found::Foreign(_)) => _ = lock(&connection.strangers).insert(vmid),
+                Ok(Found::Foreign(_)) => _ = lock(&connection.foreign_vmids).insert(vmid),
                 // The next sweep looks again.
                 _ => {}
             }
@@ -139,7 +145,7 @@ impl Surveyor {
     }
 }
 
-/// The slots that are worth a closer look. The inventory lags and has no markers, so it proves nothing.
+/// Returns the vmids that are worth a closer look. The inventory lags and has no markers, so it proves nothing.
 /// A term's `first` sweep doubts every spare VM, since the database may have been restored and call a used one warm.
 fn suspects(range: VmidRange, in_use: &[InUse], inventory: &Inventory, first: bool) -> Vec<i32> {
     let doubted = in_use.iter().filter(|slot| looks_wrong(slot, inventory) || (first && !slot.leased));

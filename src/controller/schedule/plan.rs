@@ -1,15 +1,17 @@
-//! Who gets what, given the fronts of the queues and what there is to serve them with. No I/O.
+//! Decides which stages get VMs, given the fronts of the queues and what there is to serve them with. No I/O.
 //!
-//! Each pool has an order of its own, and the pools' jobs are merged by priority and age, since they share the nodes' memory. Warm VMs get what they leave.
+//! Each pool has an order of its own. The pools' jobs are merged by priority and age, since they share the nodes'
+//! memory. Spare VMs get what the jobs leave.
 
 use crate::controller::limits::{Limit, Shortage};
 use crate::fleet::capacity::{Figures, place};
 use crate::model::fair_share::{next_to_serve, rank};
 use crate::store::pools::Source;
 use crate::store::schedule::{DEPTH, Placed, PoolQueue, QueuedStage, Queues, SHARED_DEPTH};
+use std::collections::VecDeque;
 use std::time::Duration;
 
-/// Nothing announces that a node has more memory or storage free.
+/// How often a pool that lacks memory or storage is planned again, since nothing announces that a node has more.
 const ROOM_POLL: Duration = Duration::from_secs(1);
 
 /// What a pool has besides its slots.
@@ -25,16 +27,16 @@ pub struct Supply {
 #[derive(Debug, PartialEq)]
 pub struct Grant<'a> {
     pub queue: usize,
-    /// None for a warm VM.
+    /// The stage that is served, or `None` if the grant makes a spare VM.
     pub stage: Option<i64>,
-    /// None for a stage that takes a spare VM.
+    /// The source to clone from, or `None` if the stage takes a spare VM.
     pub clone: Option<&'a Source>,
 }
 
 #[derive(Debug)]
 pub struct Plan<'a> {
     pub grants: Vec<Grant<'a>>,
-    /// One for each line.
+    /// The shortage of each pool, in the order of the queues.
     pub shortages: Vec<Shortage>,
     /// There may be more to do beyond what was looked at.
     pub more: bool,
@@ -45,15 +47,15 @@ pub struct Plan<'a> {
 struct Stock<'a, 'b> {
     queue: &'a PoolQueue,
     supply: &'b Supply,
-    /// The stages that have not been served yet, last first.
-    front: Vec<QueuedStage>,
+    /// The stages that have not been served yet, in the order of service.
+    unserved: VecDeque<QueuedStage>,
     spares: usize,
     empty: usize,
     permits: usize,
     shortage: Shortage,
 }
 
-/// The front of a pool's queue, in the order in which it is to be served.
+/// Returns the front of a pool's queue, in the order in which it is to be served.
 fn front(queue: &PoolQueue) -> Vec<QueuedStage> {
     let Some((shares, tenants)) = queue.pool.recipe.shares.as_ref().zip(queue.tenants.as_ref()) else {
         return queue.front.clone();
@@ -61,12 +63,12 @@ fn front(queue: &PoolQueue) -> Vec<QueuedStage> {
     let mut waiting = Vec::from_iter(
         tenants.next.iter().map(|tenant| (shares.entitlement(&tenant.namespace), tenant.standing, &tenant.front[..])),
     );
-    let next = |turn: usize| {
+    let next = |position: usize| {
         let index = next_to_serve(
             waiting.iter().map(|(entitlement, standing, front)| front.first().map(|_| (*entitlement, *standing))),
         )?;
         let (_, standing, front) = &mut waiting[index];
-        *standing = standing.served(i64::MAX - (SHARED_DEPTH - turn) as i64);
+        *standing = standing.served(i64::MAX - (SHARED_DEPTH - position) as i64);
         front.split_off_first().copied()
     };
     (0..SHARED_DEPTH).map_while(next).collect()
@@ -82,7 +84,7 @@ pub fn plan<'a>(queues: &'a Queues, supplies: &[Supply]) -> Plan<'a> {
     let queue_goes_on = |stock: &Stock| may_be_longer(stock.queue) && stock.shortage.for_jobs.is_none();
     let mut more = stocks.iter().any(queue_goes_on);
     if !more {
-        grants.extend(refill(&mut stocks, &mut placed));
+        grants.extend(add_spares(&mut stocks, &mut placed));
     }
     more |= stocks.iter().any(|stock| stock.queue.empty == DEPTH && stock.empty == 0);
     let look_again = stocks.iter().filter_map(Stock::look_again).min();
@@ -91,15 +93,15 @@ pub fn plan<'a>(queues: &'a Queues, supplies: &[Supply]) -> Plan<'a> {
 
 fn serve_jobs<'a>(stocks: &mut [Stock<'a, '_>], placed: &mut Vec<Placed>) -> Vec<Grant<'a>> {
     let (mut grants, mut promised) = (Vec::new(), Vec::new());
-    while let Some((queue, head)) = take_first(stocks) {
+    while let Some((queue, stage)) = take_first(stocks) {
         let stock = &mut stocks[queue];
         if stock.spares > 0 {
             stock.spares -= 1;
-            grants.push(Grant { queue, stage: Some(head.id), clone: None });
+            grants.push(Grant { queue, stage: Some(stage.id), clone: None });
             continue;
         }
         match stock.take_clone(placed, true, &promised) {
-            Ok(source) => grants.push(Grant { queue, stage: Some(head.id), clone: Some(source) }),
+            Ok(source) => grants.push(Grant { queue, stage: Some(stage.id), clone: Some(source) }),
             Err(_) if stock.shortage.for_jobs.is_some() => {}
             Err(limit) => {
                 stock.shortage.for_jobs = Some(limit);
@@ -110,13 +112,15 @@ fn serve_jobs<'a>(stocks: &mut [Stock<'a, '_>], placed: &mut Vec<Placed>) -> Vec
     grants
 }
 
+/// Takes the stage that is served next across all pools, with the index of its queue.
 fn take_first(stocks: &mut [Stock]) -> Option<(usize, QueuedStage)> {
-    let fronts = stocks.iter().enumerate().filter_map(|(queue, stock)| Some((queue, stock.front.last()?)));
-    let (queue, _) = fronts.min_by_key(|(_, head)| rank(head.priority, (head.created_at, head.arrival)))?;
-    Some((queue, stocks[queue].front.pop()?))
+    let fronts = stocks.iter().enumerate().filter_map(|(queue, stock)| Some((queue, stock.unserved.front()?)));
+    let (queue, _) = fronts.min_by_key(|(_, stage)| rank(stage.priority, (stage.created_at, stage.arrival)))?;
+    Some((queue, stocks[queue].unserved.pop_front()?))
 }
 
-fn refill<'a>(stocks: &mut [Stock<'a, '_>], placed: &mut Vec<Placed>) -> Vec<Grant<'a>> {
+/// Grants clones for spares to each pool that has too few and has met no limit.
+fn add_spares<'a>(stocks: &mut [Stock<'a, '_>], placed: &mut Vec<Placed>) -> Vec<Grant<'a>> {
     let promised: Vec<&str> = stocks.iter().flat_map(|stock| stock.nodes_worth_waiting_for(placed)).collect();
     let mut grants = Vec::new();
     for (queue, stock) in stocks.iter_mut().enumerate() {
@@ -136,15 +140,7 @@ fn refill<'a>(stocks: &mut [Stock<'a, '_>], placed: &mut Vec<Placed>) -> Vec<Gra
 impl<'a, 'b> Stock<'a, 'b> {
     fn new((queue, supply): (&'a PoolQueue, &'b Supply)) -> Self {
         let (spares, empty, permits) = (queue.spares, queue.empty, supply.permits);
-        Self {
-            queue,
-            supply,
-            front: front(queue).into_iter().rev().collect(),
-            spares,
-            empty,
-            permits,
-            shortage: Shortage::default(),
-        }
+        Self { queue, supply, unserved: front(queue).into(), spares, empty, permits, shortage: Shortage::default() }
     }
 
     fn rested_sources(&self) -> Vec<&'a Source> {
@@ -158,7 +154,7 @@ impl<'a, 'b> Stock<'a, 'b> {
     }
 
     /// Takes a slot, room on a node and a permit, or none of them.
-    fn take_clone(&mut self, placed: &mut Vec<Placed>, used: bool, promised: &[&str]) -> Result<&'a Source, Limit> {
+    fn take_clone(&mut self, placed: &mut Vec<Placed>, for_job: bool, promised: &[&str]) -> Result<&'a Source, Limit> {
         if self.empty == 0 {
             return Err(Limit::Slots);
         }
@@ -171,17 +167,17 @@ impl<'a, 'b> Stock<'a, 'b> {
         let open = sources.into_iter().filter(|source| !promised.contains(&&*source.node));
         let is_avoided = |node: &str| self.supply.avoided.iter().any(|avoided| avoided == node);
         let source = place(open, figures, placed, is_avoided).ok_or(Limit::Room)?;
-        // The first job that lacks only a permit keeps its room.
-        if self.permits > 0 || (used && self.shortage.for_jobs.is_none()) {
-            placed.push(Placed { node: source.node.clone(), memory: source.memory, used, ..Placed::default() });
+        // The first job that lacks only a permit still reserves its memory on the node.
+        if self.permits > 0 || (for_job && self.shortage.for_jobs.is_none()) {
+            placed.push(Placed { node: source.node.clone(), memory: source.memory, used: for_job, ..Placed::default() });
         }
         self.permits = self.permits.checked_sub(1).ok_or(Limit::Permits)?;
         self.empty -= 1;
         Ok(source)
     }
 
-    /// The nodes on which a job that lacks room will have it once the VMs in use there have gone. All that comes
-    /// after that job keeps off them.
+    /// Returns the nodes on which a job that lacks memory will have it once the VMs in use there have gone. Nothing
+    /// that is served after that job may be placed on them.
     fn nodes_worth_waiting_for(&self, placed: &[Placed]) -> Vec<&'a str> {
         let (Some(Limit::Room), Some(figures)) = (self.shortage.for_jobs, &self.supply.figures) else {
             return Vec::new();
@@ -190,11 +186,8 @@ impl<'a, 'b> Stock<'a, 'b> {
             let in_use: i64 = placed.iter().filter(|vm| vm.used && vm.node == source.node).map(|vm| vm.memory).sum();
             figures.free_memory(&source.node, placed).is_some_and(|free| free.saturating_add(in_use) >= source.room())
         };
-        self.with_storage(self.rested_sources(), figures)
-            .into_iter()
-            .filter(will_fit)
-            .map(|source| &*source.node)
-            .collect()
+        let sources = self.with_storage(self.rested_sources(), figures);
+        sources.into_iter().filter(will_fit).map(|source| &*source.node).collect()
     }
 
     fn look_again(&self) -> Option<Duration> {

@@ -1,4 +1,4 @@
-//! From a VM that exists to a ready one: start, and wait for the guest.
+//! Takes a VM from cloned to ready: starts it, and waits for its guest.
 
 use super::Driver;
 use super::plan::{self, Probe};
@@ -39,6 +39,7 @@ impl Driver {
         }
     }
 
+    /// Returns the slot's VM if it is fit to be made ready. Otherwise it deals with the slot, and ends the step.
     async fn unused_vm(&self, client: &Client, slot: &Slot) -> Result<ControlFlow<Next, OwnedVm>> {
         Ok(match self.inspect(client, slot).await.map(|found| plan::unused(slot, found)) {
             Ok(Ok(own)) => Continue(own),
@@ -62,14 +63,14 @@ impl Driver {
             self.ctx.store.mark_started(slot, &own.vm.node).await?;
             return Ok(Next::Again);
         }
-        // Starting can rewrite the config, and hand-over compares digests.
+        // The VM is read again, since starting can rewrite its config and the hand-over compares digests.
         match self.unused_vm(client, slot).await? {
             Continue(own) => self.ready(slot, own, Vec::new()).await,
             Break(next) => Ok(next),
         }
     }
 
-    /// Asks the agent once.
+    /// Asks the guest agent once whether the guest is ready.
     async fn probe(&self, client: &Client, slot: &Slot, own: OwnedVm) -> Result<Next> {
         let turn = tokio::select! {
             turn = self.ctx.fleet.budget.probe(&own.vm.node) => turn,
@@ -100,9 +101,8 @@ impl Driver {
         }
         if slot.vm_ready.is_none() && marked.seconds > 0.0 {
             self.ctx.fleet.forecasts.vm_made(slot.pool.uid, marked.seconds);
-            self.ctx
-                .metrics
-                .provisioned(&slot.pool.name, Duration::try_from_secs_f64(marked.seconds).unwrap_or_default());
+            let took = Duration::try_from_secs_f64(marked.seconds).unwrap_or_default();
+            self.ctx.metrics.provisioned(&slot.pool.name, took);
         }
         Ok(if marked.settled { Next::Idle } else { Next::Again })
     }

@@ -1,4 +1,4 @@
-//! From a used or blocked slot to a free one. Ownership is read afresh before each stop and each destroy.
+//! Takes a slot from dirty or blocked to free. Ownership is read afresh before each stop and each destroy.
 
 use super::Driver;
 use super::plan::{self, Cleanup};
@@ -13,8 +13,8 @@ use anyhow::Result;
 use std::time::{Duration, Instant};
 use uuid::Uuid;
 
-/// Failures in a row after which a slot is named in its pool's status.
-const PATIENCE: u32 = 5;
+/// The number of failures in a row after which a slot is named in its pool's status.
+const FAILURES_BEFORE_WARNING: u32 = 5;
 
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
@@ -31,7 +31,7 @@ impl Driver {
     pub(super) async fn clean(&self, slot: &Slot, failures: u32) -> Result<Next> {
         let next = self.try_clean(slot).await;
         if let Err(error) = &next
-            && failures >= PATIENCE
+            && failures >= FAILURES_BEFORE_WARNING
             && slot.vm_token.is_some()
         {
             let failing = || format!("cannot destroy VM {} on {}, and will keep trying: {error}", slot.vmid, slot.node);
@@ -51,7 +51,7 @@ impl Driver {
         let connection = self.connection(slot).await?;
         let client = &connection.client;
         if let Some(task) = &slot.vm_task {
-            return self.outlast_clone(client, slot, task).await;
+            return self.await_clone_end(client, slot, task).await;
         }
         match self.assess(client, slot).await? {
             Cleanup::Destroy(own) => return self.destroy(client, slot, &own).await,
@@ -75,8 +75,9 @@ impl Driver {
         Ok(plan::cleanup(slot, self.inspect(client, slot).await?, self.ctx.timers))
     }
 
-    async fn outlast_clone(&self, client: &Client, slot: &Slot, task: &str) -> Result<Next> {
-        // The task's node may never come back.
+    /// Waits for the clone task of a VM that is no longer wanted.
+    async fn await_clone_end(&self, client: &Client, slot: &Slot, task: &str) -> Result<Next> {
+        // A refusal ends the wait once the settle time has passed, since the task's node may never come back.
         let is_hopeless = |delivery| matches!(delivery, Delivery::Refused(_)) && !plan::settling(slot, self.ctx.timers);
         match client.finish(task).await {
             Err(error) if error.is(Cause::TaskUnknown) || is_hopeless(error.delivery) => {
@@ -92,7 +93,7 @@ impl Driver {
         client.finish(&client.stop(own).await?).await?;
         let stopped_at = Instant::now();
 
-        let permit = self.ctx.fleet.operations.of(&slot.pool).in_turn().await;
+        let permit = self.ctx.fleet.operations.of(&slot.pool).acquire().await;
         let Cleanup::Destroy(own) = self.assess(client, slot).await? else { return Ok(Next::Again) };
         let flags = plan::inherited_flags(&own.config);
         if !flags.is_empty() {
@@ -110,21 +111,21 @@ impl Driver {
         if client.is_free(slot.vmid).await? {
             return self.vacate(slot, warnings.as_deref(), stopped_at.elapsed()).await;
         }
-        // The node that answers may not have heard yet.
+        // The node that answered may not have heard of the destroy yet.
         Ok(Next::After(Duration::from_millis(200)))
     }
 
-    /// The token cannot list volumes, so only a clone can tell whether a leftover one has gone. If that works, the VM
-    /// is destroyed like any other, and that frees the slot.
+    /// Makes a trial clone. The token cannot list volumes, so only a clone can tell whether a leftover one has gone.
+    /// If the clone works, its VM is destroyed like any other, and that frees the slot.
     async fn try_clone(&self, client: &Client, slot: &Slot, source: &Source) -> Result<Next> {
-        let (token, _permit) = (Uuid::new_v4(), self.ctx.fleet.operations.of(&slot.pool).in_turn().await);
+        let (token, _permit) = (Uuid::new_v4(), self.ctx.fleet.operations.of(&slot.pool).acquire().await);
         if !self.ctx.store.intend_trial(slot, token).await? {
             return Ok(Next::After(self.ctx.timers.resync));
         }
         let slot = Slot { vm_token: Some(token), ..slot.clone() };
         let task = self.ask_for_clone(client, &slot, source).await?;
         self.ctx.store.track_clone(&slot, Some(&task)).await?;
-        // The next pass reads the verdict. This only keeps the permit until then.
+        // The next pass reads the task's result. This wait only makes the permit last as long as the task.
         let _ = client.finish(&task).await;
         Ok(Next::Again)
     }

@@ -26,6 +26,7 @@ pub enum Work<'a, Order> {
     Rest,
 }
 
+/// Picks the work for a slot. `suspect` asks that even a settled slot be compared with Proxmox.
 pub fn work<Order>(slot: &Slot, suspect: bool, order: Option<Order>) -> Work<'_, Order> {
     match (slot.vm_state, order, &slot.vm_task) {
         (VmState::Cloning, Some(order), _) => Work::Clone(order),
@@ -34,7 +35,7 @@ pub fn work<Order>(slot: &Slot, suspect: bool, order: Option<Order>) -> Work<'_,
         (VmState::Cloning, None, None) => Work::Discard(Discard::because("the clone's outcome is unknown")),
         (VmState::Starting, ..) => Work::Boot,
         (VmState::Dirty | VmState::Blocked, ..) => Work::Clean,
-        // Another writer's lease comes with a VM that is none of our business.
+        // An external writer's lease comes with a VM that sandpool leaves alone.
         (VmState::Absent, ..) if suspect && !slot.leased => Work::Verify,
         (VmState::Ready, ..) if suspect => Work::Verify,
         (VmState::Absent | VmState::Ready, ..) => Work::Rest,
@@ -56,7 +57,7 @@ pub fn check(slot: &Slot, found: Found) -> Check {
     }
 }
 
-/// Why there can be no clone onto a vmid that holds this.
+/// Returns why no VM can be cloned onto a vmid that has this occupant, or `None` if the vmid is free.
 pub fn occupied(slot: &Slot, occupant: Found) -> Option<Discard> {
     let why = Some(occupant).filter(|occupant| *occupant != Found::Nothing)?.or_discard(slot.vmid, None).err()?;
     Some(Discard { never_made: true, ..why })
@@ -72,7 +73,7 @@ pub enum Blame {
 }
 
 pub fn clone_failed(slot: &Slot, error: &Error) -> (Discard, Blame) {
-    // A task may leave something behind. A refused call does not, nor a task that could not have the vmid.
+    // A failed task may leave something behind, unless the vmid was taken. A refused call leaves nothing.
     let never_made = matches!(error.delivery, Delivery::NotSent | Delivery::Refused(_)) || error.is(Cause::VmidTaken);
     let plain = Discard { never_made, ..Discard::because(format!("cannot clone: {}", error.advice())) };
     match (error.delivery, error.cause) {
@@ -104,10 +105,10 @@ pub fn needs_agent(slot: &Slot) -> bool {
     slot.needs_agent || slot.pool.recipe.wait_for_agent
 }
 
-/// The VM, if it is fit to be started and made ready.
+/// Returns the VM if it is fit to be started and made ready, or else the reason to discard it.
 pub fn unused(slot: &Slot, found: Found) -> Result<OwnedVm, Discard> {
     let unfit = |why: &str| Err(Discard::because(format!("VM {} {why}", slot.vmid)));
-    // Whatever removes each new VM would otherwise be given new ones for ever.
+    // A new VM that vanishes costs a try, since whatever removes each one would otherwise be given more for ever.
     let costs_a_try = found == Found::Nothing && slot.vm_ready.is_none();
     let own = found.or_discard(slot.vmid, slot.vm_token).map_err(|why| Discard { costs_a_try, ..why })?;
     if own.marker.job.is_some() {
@@ -125,12 +126,13 @@ pub fn unused(slot: &Slot, found: Found) -> Result<OwnedVm, Discard> {
     Ok(own)
 }
 
-/// `protection` would forbid the destroy, and `onboot` would run the sample again when its node restarts.
+/// Returns the changes that clear two flags which a clone inherits. `protection` would forbid the destroy, and
+/// `onboot` would run the sample again when its node restarts.
 pub fn inherited_flags(config: &Config) -> Vec<(&'static str, &'static str)> {
     if config.protection || config.onboot { vec![("protection", "0"), ("onboot", "0")] } else { Vec::new() }
 }
 
-/// The changes that a new VM needs. A CD drive cannot be added once it runs.
+/// Returns the changes that a new VM needs before its start. A CD drive cannot be added once the VM runs.
 pub fn before_start(slot: &Slot, config: &Config) -> Vec<(&'static str, &'static str)> {
     let lacks_drive =
         slot.pool.recipe.disc_storage.as_ref().is_some_and(|storage| config.disc_drive(storage).is_none());
@@ -138,7 +140,7 @@ pub fn before_start(slot: &Slot, config: &Config) -> Vec<(&'static str, &'static
     inherited_flags(config).into_iter().chain(drive).collect()
 }
 
-/// How long a new VM must still wait before it starts: for its firewall rules, and for Proxmox to be done with the
+/// Returns how long a new VM must wait before it starts: for its firewall rules, and for Proxmox to be done with the
 /// vmid's last VM.
 pub fn start_delay(slot: &Slot, timers: Timers) -> Duration {
     let since = |at: Option<Timestamp>| at.map(|at| between(at, slot.now));
@@ -148,11 +150,11 @@ pub fn start_delay(slot: &Slot, timers: Timers) -> Duration {
     for_rules.max(for_rest).unwrap_or_default()
 }
 
-/// `None` if the same VM is worth another try.
+/// Returns the reason to discard a VM that failed to start, or `None` if the same VM is worth another try.
 pub fn start_failed(slot: &Slot, error: &Error) -> Option<Discard> {
     let costs_a_try = error.class() == Class::Definite;
     let why = Discard { costs_a_try, ..Discard::because(format!("cannot start VM {}: {}", slot.vmid, error.advice())) };
-    // Another node's storage may do.
+    // A storage failure discards the VM too, since another node's storage may work.
     (costs_a_try || error.cause.is_storage()).then_some(why)
 }
 
@@ -164,6 +166,7 @@ pub enum Probe {
     Delayed(Error),
 }
 
+/// Decides what a guest agent's answer means for a VM that is booting.
 pub fn probed(slot: &Slot, answer: proxmox::Result<Vec<(String, String)>>) -> Probe {
     let (vmid, recipe) = (slot.vmid, &slot.pool.recipe);
     let (hopeless, cause) = match answer {
@@ -190,27 +193,30 @@ pub fn probed(slot: &Slot, answer: proxmox::Result<Vec<(String, String)>>) -> Pr
 #[derive(Debug, PartialEq)]
 pub enum Cleanup<'a> {
     Wait(Duration),
+    /// The vmid is free, so the slot can be emptied.
     Vacate,
     /// Our clone has had its effect.
     CloseClone,
     Destroy(OwnedVm),
-    /// Ours, under this lock.
+    /// The VM is ours, but has this lock.
     Locked(String),
-    /// What a task that died has left of ours, under this lock.
+    /// A task that died has left a stub of our VM, which has this lock.
     Stub(String),
-    /// A backup's lock forbids a stop, but it is the one lock that allows a pause.
+    /// Pause the VM. A backup's lock forbids a stop, but it is the one lock that allows a pause.
     Pause(OwnedVm),
     Discard(Discard),
-    /// To see whether a leftover volume is still there.
+    /// Make a trial clone, to see whether a leftover volume is still there.
     TryClone(&'a Source),
+    /// The trial clone left nothing, so the slot stays blocked.
     EndTrial,
 }
 
-/// Whether a clone of unknown outcome may still take effect.
+/// Returns whether a clone of unknown outcome may still take effect.
 pub fn settling(slot: &Slot, timers: Timers) -> bool {
     slot.vm_clone_open && slot.vm_created_at.is_some_and(|at| between(at, slot.now) < timers.clone_settle)
 }
 
+/// Picks the next step for a dirty or blocked slot, given what is on its vmid.
 pub fn cleanup(slot: &Slot, found: Found, timers: Timers) -> Cleanup<'_> {
     let (settling, settle) = (settling(slot, timers), Cleanup::Wait(timers.clone_settle / 20));
     let found = match found {
@@ -236,6 +242,7 @@ pub fn cleanup(slot: &Slot, found: Found, timers: Timers) -> Cleanup<'_> {
     }
 }
 
+/// Picks the next step for a slot that a leftover volume blocks.
 fn trial(slot: &Slot, timers: Timers) -> Cleanup<'_> {
     let is_due = slot.vm_created_at.is_none_or(|at| between(at, slot.now) >= timers.resync * 6);
     match slot.pool.recipe.sources.iter().find(|source| source.node == slot.node) {

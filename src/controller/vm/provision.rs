@@ -1,4 +1,4 @@
-//! From an order to a VM that exists.
+//! Takes a slot from the scheduler's order to a cloned VM.
 
 use super::Driver;
 use super::plan::{self, Blame};
@@ -11,7 +11,7 @@ use crate::proxmox::{self, Cause, Client, Delivery, Error};
 use crate::proxmox::{Vm, qemu::CloneOrder};
 use crate::runtime::queue::Next;
 use crate::store::pools::Source;
-use crate::store::slots::{Discard, Slot};
+use crate::store::slots::Slot;
 use anyhow::Result;
 use std::time::Instant;
 
@@ -56,7 +56,7 @@ impl Driver {
 
     /// Takes up a clone that an error or another leader left.
     pub(super) async fn resume_clone(&self, slot: &Slot, task: &str) -> Result<Next> {
-        let permit = self.ctx.fleet.operations.of(&slot.pool).in_turn().await;
+        let permit = self.ctx.fleet.operations.of(&slot.pool).acquire().await;
         self.await_clone(&self.connection(slot).await?.client, slot, task, permit).await
     }
 
@@ -81,14 +81,14 @@ impl Driver {
     }
 
     async fn clone_failed(&self, slot: &Slot, error: Error) -> Result<Next> {
-        let (why, blame): (Discard, _) = plan::clone_failed(slot, &error);
+        let (why, blame) = plan::clone_failed(slot, &error);
         if matches!(blame, Blame::Storage | Blame::Proxmox) {
             self.note_failure(slot, Activity::Clone, &error);
         }
         if blame == Blame::Node || error.delivery == Delivery::Unknown {
             self.avoid(slot);
         }
-        // A node whose storage fails is rested by itself, and holds up no other.
+        // A storage failure rests only its own node, so the pool does not back off for one.
         if matches!(blame, Blame::Node | Blame::Proxmox) {
             self.ctx.fleet.health.back_off(slot.pool.uid, &why.message);
         }

@@ -2,7 +2,7 @@ use super::*;
 use crate::proxmox::cluster::{Inventory, Resource};
 use crate::store::schedule::QueuedStage;
 
-/// A pool of VMs of this size on one node, whose waiting jobs have these priorities. A job's id is its priority.
+/// Builds a one-node pool of VMs of this size, whose waiting jobs have these priorities. A job's id is its priority.
 fn queue(memory: i64, priorities: &[i32], spares: usize, empty: usize, warm: usize) -> PoolQueue {
     let front =
         priorities.iter().map(|&priority| QueuedStage { id: priority.into(), priority, ..QueuedStage::default() });
@@ -40,13 +40,13 @@ fn only_what_can_start_now_is_granted() {
         (vec![queue(1, &[1], 0, 9, 0)], vec![], Supply { figures: None, ..supply(99, 9) }, "Rest"),
         (vec![queue(1, &[1], 1, 9, 2)], vec![], supply(99, 9), "spare:1 warm:0 warm:0"),
         (vec![queue(1, &[2, 1], 0, 9, 5)], vec![], supply(99, 1), "clone:2 Permits"),
-        // Priority holds across the pools that share a node.
+        // Priority applies across the pools that share a node.
         (vec![queue(4, &[1], 0, 9, 0), queue(4, &[2], 0, 9, 0)], vec![], supply(6, 9), "clone:2 Room"),
-        // A job that cannot fit holds up no warm VM. One that soon will keeps its room.
+        // A job that cannot fit delays no spare. A job that will soon fit reserves its memory.
         (vec![queue(7, &[1], 0, 9, 0), queue(1, &[], 0, 9, 1)], vec![], supply(6, 9), "warm:1 Room"),
         (vec![queue(7, &[1], 0, 9, 0), queue(1, &[], 0, 9, 1)], in_use(2), supply(8, 9), "Room Room"),
         (vec![queue(7, &[9], 0, 9, 0), queue(1, &[1], 0, 9, 0)], in_use(2), supply(8, 9), "Room Room"),
-        // So does one that waits for a permit.
+        // A job that waits for a permit also reserves its memory.
         (vec![queue(4, &[9], 0, 9, 0), queue(4, &[], 0, 9, 1)], vec![], supply(6, 0), "Permits Room"),
     ] {
         let supplies = vec![supply; pools.len()];
