@@ -5,7 +5,7 @@ use crate::controller::{Controller, Timers};
 use crate::file_store::FileStore;
 use crate::fleet::connections::Connections;
 use crate::http::access::{Access, callers::Callers};
-use crate::http::certificate::{Issuer, TlsServer, Registration};
+use crate::http::certificate::{Issuer, Registration, TlsServer};
 use crate::http::probes::{self, Progress};
 use crate::http::webhook::Webhook;
 use crate::namespaces::Namespaces;
@@ -111,8 +111,9 @@ pub async fn run(settings: Settings, kube: kube::Client, namespace: String, data
         let namespaces = Namespaces::new(kube.clone(), database.bindings());
         let routes = Access { file_store, namespaces, connections, reader, external_writer, metrics }.routes();
         let (callers, unwatched) = (Arc::new(Callers::default()), SetOnce::new());
-        let server = TlsServer::new(&kube, &namespace, Registration::ApiService(service), settings.certificates, resync)
-            .admitting(callers.clone());
+        let server =
+            TlsServer::new(&kube, &namespace, Registration::ApiService(service), settings.certificates, resync)
+                .admitting(callers.clone());
         on_own_thread(async move {
             tokio::select! {
                 served = server.serve(listener, routes, &unwatched, &progress.stop) => served,

@@ -4,9 +4,11 @@ use super::{DNS_LABEL, SHA256};
 use kube::KubeSchema;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use serde_with::skip_serializing_none;
 
 pub const DEFAULT_MAX_BYTES: u64 = 64 << 20;
 
+#[skip_serializing_none]
 #[derive(KubeSchema, Serialize, Deserialize, Clone, Debug, Default, PartialEq)]
 #[x_kube(
     validation = Rule::new("(has(self.sample) && self.sample ? 1 : 0) + (has(self.sha256) ? 1 : 0) + (has(self.text) ? 1 : 0) + (has(self.from) ? 1 : 0) == 1")
@@ -15,22 +17,18 @@ pub const DEFAULT_MAX_BYTES: u64 = 64 << 20;
 )]
 pub struct Input {
     /// Its file name in the guest. The sample's default is its own name, made safe.
-    #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 64), regex(pattern = "^[A-Za-z0-9_]([A-Za-z0-9._-]*[A-Za-z0-9_-])?$"))]
     pub name: Option<String>,
     /// The job's sample, which must have a `sha256` and have been uploaded.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub sample: bool,
     /// A file that has been uploaded to this namespace.
-    #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 64), regex(pattern = SHA256))]
     pub sha256: Option<String>,
     /// The file's content, up to 64 KiB.
-    #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 65_536))]
     pub text: Option<String>,
     /// An output of an earlier stage, as `stage/output`. If that was optional and is missing, so is this.
-    #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 127), regex(pattern = "^[-a-z0-9]+/[-a-z0-9]+$"))]
     pub from: Option<String>,
 }

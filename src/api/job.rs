@@ -8,6 +8,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
 use kube::{CustomResource, KubeSchema, ResourceExt};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use serde_with::skip_serializing_none;
 use uuid::Uuid;
 
 pub const HEARTBEAT: &str = "sandpool.dev/heartbeat";
@@ -25,6 +26,7 @@ pub fn finish_annotation(stage: &str) -> String {
 }
 
 /// What to run. Only `priority` and `ttlSecondsAfterFinished` can be changed.
+#[skip_serializing_none]
 #[derive(CustomResource, KubeSchema, Serialize, Deserialize, Clone, Debug, PartialEq)]
 #[kube(
     group = "sandpool.dev",
@@ -61,7 +63,6 @@ pub fn finish_annotation(stage: &str) -> String {
 #[serde(rename_all = "camelCase")]
 pub struct AnalysisJobSpec {
     /// A UUID that names the analysis; default: the object's uid. A later job with the same id and attempt takes no VM and shows the recorded outcome.
-    #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(with = "Option<String>", length(max = 36), regex(pattern = UUID))]
     pub analysis_id: Option<Uuid>,
     /// Raise this, in a new job, to run an `analysisId` again on purpose.
@@ -70,7 +71,6 @@ pub struct AnalysisJobSpec {
     #[x_kube(validation = Rule::new("self == oldSelf").message("attempt is immutable; create another job"))]
     pub attempt: i32,
     /// What is analysed. A stage gets the file by listing it in `inputs`.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub sample: Option<Sample>,
     /// Higher is served first; among equals, the older job.
     #[serde(default)]
@@ -82,11 +82,9 @@ pub struct AnalysisJobSpec {
     #[x_kube(validation = Rule::new("self == oldSelf").message("backoffLimit is immutable; create another job"))]
     pub backoff_limit: i32,
     /// How long each stage may wait until work on its VM begins; each further try gets as long again. Default: for ever. Required if a stage has `keep`.
-    #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 1, max = i32::MAX))]
     pub queue_timeout_seconds: Option<i32>,
     /// Delete the job this long after it finished. Default: keep it. Under GitOps it applies only with an `analysisId`, since the job would be made and run again.
-    #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 0, max = i32::MAX))]
     pub ttl_seconds_after_finished: Option<i32>,
     /// Run in order, each on a fresh VM.
@@ -109,18 +107,18 @@ impl AnalysisJob {
     }
 }
 
+#[skip_serializing_none]
 #[derive(JsonSchema, Serialize, Deserialize, Clone, Debug, PartialEq)]
 pub struct Sample {
     /// The sample's SHA-256, in hex.
-    #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 64), regex(pattern = SHA256))]
     pub sha256: Option<String>,
     /// The sample's file name.
-    #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 1024))]
     pub name: Option<String>,
 }
 
+#[skip_serializing_none]
 #[derive(KubeSchema, Serialize, Deserialize, Clone, Debug, PartialEq)]
 #[x_kube(
     validation = Rule::new("(has(self.timed) ? 1 : 0) + (has(self.exec) ? 1 : 0) + (has(self.worker) ? 1 : 0) == 1")
@@ -135,23 +133,18 @@ pub struct Stage {
     #[schemars(length(max = 253), regex(pattern = DNS_NAME))]
     pub pool: String,
     /// The guest does its own work, for a fixed time.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub timed: Option<Timed>,
     /// Run a command through the QEMU guest agent, at most once.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub exec: Option<Exec>,
     /// A program outside uses the VM. It heartbeats by changing the annotation `sandpool.dev/heartbeat`, and ends the stage by setting `finish.sandpool.dev/<stage>` to `succeeded`, `failed` or `skip-rest`.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub worker: Option<Worker>,
     /// Keep this VM until the job finishes.
     #[serde(default)]
     pub keep: bool,
     /// Fail the stage this long after hand-over. Default: 3600 for `exec`, otherwise never.
-    #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 1, max = i32::MAX))]
     pub timeout_seconds: Option<i32>,
     /// Shortens the pool's stale window for this worker. It never lengthens it.
-    #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 2, max = i32::MAX))]
     pub stale_lease_seconds: Option<i32>,
     /// Files that the VM gets on a disc labelled SANDPOOL and, if its pool has `guest.shell`, in `workDir`.
@@ -163,14 +156,11 @@ pub struct Stage {
     #[schemars(length(max = 32))]
     pub outputs: Vec<OutputFile>,
     /// For how long the guest may be asked for them. Outages and waits for a turn do not count. Default: 300.
-    #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 1, max = 86_400))]
     pub outputs_timeout_seconds: Option<i32>,
     /// Keep the frames of the VM's screen that differ, at most 200 and always the last, as the output `screenshots`.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub screenshots: Option<Screenshots>,
     /// Keep the VM after the stage, unplugged and paused, if its pool allows that.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub hold: Option<Hold>,
 }
 
@@ -217,6 +207,7 @@ pub enum Phase {
 }
 
 /// A report on the job. Nothing in it ticks: it changes only when the job does.
+#[skip_serializing_none]
 #[derive(KubeSchema, Serialize, Deserialize, Clone, Debug, Default, PartialEq)]
 #[serde(rename_all = "camelCase")]
 pub struct AnalysisJobStatus {
@@ -224,34 +215,24 @@ pub struct AnalysisJobStatus {
     #[serde(default = "never_observed")]
     pub observed_generation: i64,
     /// `Queued`, `Provisioning`, `Running`, `Succeeded` or `Failed`.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub phase: Option<Phase>,
     /// Why the job waits or failed, as one word.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub reason: Option<String>,
     /// Why the job waits or failed, in plain words.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub message: Option<String>,
     /// The id under which the database knows the analysis.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub analysis_id: Option<String>,
     /// When the first stage was queued.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub start_time: Option<Time>,
     /// When the job finished.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub completion_time: Option<Time>,
     /// The current stage, or the one at which the job finished.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub stage: Option<String>,
     /// The current stage's VM, from hand-over until the stage ends.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub vmid: Option<i32>,
     /// The node of that VM.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub node: Option<String>,
     /// Why `ttlSecondsAfterFinished` is not applied.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub ttl_message: Option<String>,
     /// One entry per stage of the spec, in order.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -262,49 +243,38 @@ pub struct AnalysisJobStatus {
     pub conditions: Vec<Condition>,
 }
 
+#[skip_serializing_none]
 #[derive(JsonSchema, Serialize, Deserialize, Clone, Debug, Default, PartialEq)]
 #[serde(rename_all = "camelCase")]
 pub struct StageStatus {
     /// The stage's name.
     pub name: String,
     /// As the job's phase, or `Skipped`. Absent until the job reaches the stage.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub phase: Option<Phase>,
     /// Why the stage waits or failed.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub reason: Option<String>,
     /// The VM that was handed over. Once its lease has ended, the vmid serves others.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub vmid: Option<i32>,
     /// The node of that VM.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub node: Option<String>,
     /// What the guest reported, where the pool's readiness is `Address`.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub addresses: Vec<Address>,
     /// The stale window of a worker's lease.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub stale_lease_seconds: Option<i32>,
     /// When the stage began to wait.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub queue_time: Option<Time>,
     /// How that VM came to be. For a warm one, this was before the stage.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub provisioning: Option<Provisioning>,
     /// When its VM was handed over.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub start_time: Option<Time>,
     /// When it ended.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub completion_time: Option<Time>,
     /// The command's exit code.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub exit_code: Option<i64>,
     /// The signal, or Windows exception code, that ended the command.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub signal: Option<i64>,
     /// What the command printed. It comes from a guest that may run malware.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub output: Option<Output>,
     /// The outputs that are in the file store. `sandpool get` downloads them.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -313,10 +283,8 @@ pub struct StageStatus {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub missing_files: Vec<MissingFile>,
     /// Its VM is held, and will be destroyed at this time.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub held_until: Option<Time>,
     /// Why a hold was not made, or is shorter than was asked for.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub hold_message: Option<String>,
     /// The last 20 consoles that were opened on its VM.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]

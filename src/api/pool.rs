@@ -7,6 +7,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use kube::{CustomResource, KubeSchema};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use serde_with::skip_serializing_none;
 use std::fmt;
 
 pub const FINALIZER: &str = "sandpool.dev/drain";
@@ -16,6 +17,7 @@ pub const MAX_VMID: i32 = 999_999_999;
 pub const MAX_SLOTS: i32 = 100_000;
 
 /// Which vmids the pool may use, and what it clones onto them.
+#[skip_serializing_none]
 #[derive(CustomResource, KubeSchema, Serialize, Deserialize, Clone, Debug, PartialEq)]
 #[kube(
     group = "sandpool.dev",
@@ -57,7 +59,6 @@ pub struct VmPoolSpec {
     /// What every VM is a linked clone of. A change replaces the warm VMs and spares running leases.
     pub template: Template,
     /// A worker that sends no heartbeat for this long loses its lease. Default: 600 for `linux`, otherwise 1800.
-    #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 2, max = i32::MAX))]
     pub stale_lease_seconds: Option<i32>,
     /// How many booted, unleased VMs to keep ready, up to the free slots. `kubectl scale` sets this.
@@ -65,13 +66,10 @@ pub struct VmPoolSpec {
     #[schemars(range(min = 0, max = MAX_SLOTS))]
     pub warm: i32,
     /// Lets the number of warm VMs follow the arrivals: up at once, down slowly. `warm` is then a further floor.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub autoscale: Option<Autoscale>,
     /// Serves the waiting namespace that has the fewest VMs per weight. Default: one queue for all, by priority and age.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub sharing: Option<Sharing>,
     /// The memory and storage that the pool leaves free on each node.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub reserve: Option<Reserve>,
     /// Grant no leases and keep no warm VMs. Running leases finish.
     #[serde(default)]
@@ -85,16 +83,12 @@ pub struct VmPoolSpec {
     #[serde(default)]
     pub readiness: Readiness,
     /// What sandpool may count on inside the guests.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub guest: Option<GuestSettings>,
     /// What a VM may be connected to. One that breaks this is never started or handed out, and is stopped if it runs. Default: no network card, and no way to the host.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub isolation: Option<Isolation>,
     /// Lets jobs have their VMs held after a stage, unplugged and paused. Default: no holds.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub holds: Option<Holds>,
     /// The namespaces whose jobs may lease from this pool. Default: all.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub namespace_selector: Option<LabelSelector>,
     /// How to reach Proxmox and what to call the VMs.
     #[serde(default)]
@@ -224,6 +218,7 @@ pub enum ReadyWhen {
     Address,
 }
 
+#[skip_serializing_none]
 #[derive(KubeSchema, Serialize, Deserialize, Clone, Debug, Default, PartialEq)]
 #[x_kube(
     validation = Rule::new("!has(self.workDir) || has(self.shell)")
@@ -236,14 +231,11 @@ pub enum ReadyWhen {
 #[serde(rename_all = "camelCase")]
 pub struct GuestSettings {
     /// `Posix` or `PowerShell`. With one, a small script runs each command: any text arrives intact, and a lost reply loses nothing. Default: none, and the agent runs the command itself.
-    #[serde(skip_serializing_if = "Option::is_none")]
     pub shell: Option<Shell>,
     /// Where commands run: an absolute path in ASCII, created if need be. Default: `/var/tmp/sandpool`, or `C:\sandpool` for PowerShell.
-    #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 128), regex(pattern = r"^(/|[A-Za-z]:\\)[ -~]*$"))]
     pub work_dir: Option<String>,
     /// A Proxmox storage for ISO images that nothing else uses. A stage's `inputs` travel there as a disc.
-    #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(length(max = 64), regex(pattern = "^[A-Za-z][A-Za-z0-9._-]*[A-Za-z0-9]$"))]
     pub disc_storage: Option<String>,
 }

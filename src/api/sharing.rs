@@ -4,6 +4,7 @@ use super::DNS_LABEL;
 use kube::KubeSchema;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use serde_with::skip_serializing_none;
 
 #[derive(KubeSchema, Serialize, Deserialize, Clone, Debug, Default, PartialEq)]
 pub struct Sharing {
@@ -17,14 +18,13 @@ pub struct Sharing {
     pub namespaces: Vec<NamedShare>,
 }
 
+#[skip_serializing_none]
 #[derive(JsonSchema, Serialize, Deserialize, Clone, Copy, Debug, Default, PartialEq)]
 pub struct Share {
     /// The most VMs that a namespace may have at once, kept and held ones included. Default: no limit.
-    #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 0, max = 100_000))]
     pub max: Option<i32>,
     /// Namespaces that wait get VMs in proportion to this. Default: 1.
-    #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(range(min = 1, max = 1000))]
     pub weight: Option<i32>,
 }

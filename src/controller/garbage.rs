@@ -92,7 +92,7 @@ impl GarbageCollector {
     /// Removes a batch of the files that are a day old and that nothing names. Returns whether there may be more.
     pub async fn remove_unused_files(&self) -> Result<bool> {
         let Some(bucket) = &self.ctx.file_store.bucket else { return Ok(false) };
-        let (unused, more) = match self.ctx.store.has_idle_files().await? {
+        let (unused, more) = match self.ctx.store.has_unused_files().await? {
             true => {
                 let named = [self.named_by_jobs_without_rows().await?, self.named_by_profiles().await?].concat();
                 self.ctx.store.mark_unused_files(&named).await?

@@ -126,7 +126,8 @@ impl Reconciler {
         let postponed = self.report(&object, &facts, memo).await?;
         // The loop polls, since nothing announces that a row is unlocked, a trouble is forgotten or demand has fallen.
         let recipe = &facts.pool.recipe;
-        let may_shrink = recipe.autoscale.is_some_and(|autoscale| warm_target > recipe.warm.max(autoscale.min as usize));
+        let may_shrink =
+            recipe.autoscale.is_some_and(|autoscale| warm_target > recipe.warm.max(autoscale.min as usize));
         let unfinished = !steps.is_empty() || deleting || may_shrink || facts.pool.trouble.is_some();
         Ok(match facts.pool.trouble == memo.standstill || facts.pool.uid != uid {
             true => Next::after(postponed.or(unfinished.then_some(REPORT_INTERVAL))),

@@ -97,7 +97,7 @@ pub async fn survey(client: &Client, inputs: &Inputs, since: Instant) -> (Survey
             let seen = client.inventory().await?;
             let own_copies = inputs.nodes.iter().filter_map(|node| node.template.as_ref());
             for template in own_copies.chain([&inputs.template]).flat_map(|template| locate(template.vmid, &seen)) {
-                client.add_witness(template, inputs.resource_pool.clone());
+                client.add_quorum_template(template, inputs.resource_pool.clone());
             }
             client.require_quorum().await?;
             sources(client, inputs, inventory.insert(seen)).await

@@ -33,7 +33,7 @@ const CARDS: Role = role("SandpoolCards", &["VM.Config.Network"]);
 
 /// The facts that decide a pool's privileges and that its spec does not give.
 #[derive(Clone, Default)]
-pub struct Surroundings {
+pub struct PoolFacts {
     /// Proxmox's major version.
     pub version: u8,
     /// The storages of the templates' disks.
@@ -74,7 +74,7 @@ pub fn clones_path(spec: &VmPoolSpec) -> String {
     spec.proxmox.resource_pool.as_ref().map_or("/vms".into(), |name| format!("/pool/{name}"))
 }
 
-pub fn needs(spec: &VmPoolSpec, around: &Surroundings) -> Vec<NeededRole> {
+pub fn needs(spec: &VmPoolSpec, around: &PoolFacts) -> Vec<NeededRole> {
     let (mut needs, clones) = (Vec::new(), clones_path(spec));
     let mut need = |applies: bool, purpose, role, path: &str| {
         needs.extend(applies.then(|| NeededRole { path: path.into(), role, purpose, is_advice: false }));

@@ -107,7 +107,7 @@ impl Client {
     }
 
     /// Returns QEMU's state, if it is one in which the host has halted the guest.
-    pub async fn halt(&self, vm: &Vm) -> Result<Option<String>> {
+    pub async fn halted_state(&self, vm: &Vm) -> Result<Option<String>> {
         let halts = ["paused", "io-error", "prelaunch", "inmigrate", "finish-migrate", "postmigrate", "save-vm"];
         Ok(Some(self.run_state(vm).await?).filter(|state| halts.contains(&&**state)))
     }

@@ -29,7 +29,7 @@ struct Witness {
 
 impl Client {
     /// Registers a template through which to check quorum, in case the token may not read the cluster's status.
-    pub fn add_witness(&self, template: Vm, resource_pool: Option<String>) {
+    pub fn add_quorum_template(&self, template: Vm, resource_pool: Option<String>) {
         let mut witnesses = lock(&self.quorum.witnesses);
         witnesses.insert(template.vmid, Witness { template, resource_pool });
     }

@@ -151,7 +151,7 @@ impl Election {
     /// Tries to take the lock. A replica that cannot reach Kubernetes does so only if no other can reach it, since
     /// VMs must still be destroyed.
     async fn try_lock(&self, candidate: &mut Candidate) -> Result<bool, Error> {
-        let may_lead = self.api_server.answers() || !candidate.another_is_fit().await?;
+        let may_lead = self.api_server.answers() || !candidate.another_can_lead().await?;
         Ok(may_lead && candidate.try_lock().await?)
     }
 
@@ -161,7 +161,7 @@ impl Election {
             let locked = self.try_lock(candidate).await?;
             let fit = !locked && self.api_server.answers();
             if std::mem::replace(&mut declared, fit) != fit {
-                candidate.declare_fit(fit).await?;
+                candidate.declare_can_lead(fit).await?;
             }
             if locked {
                 return Ok(());
@@ -186,7 +186,7 @@ impl Election {
             loop {
                 sleep(Duration::from_secs(1)).await;
                 renew(&mut candidate, term, &write_deadline).await?;
-                let gives_way = self.api_server.lost_for() >= GIVE_WAY_AFTER && candidate.another_is_fit().await?;
+                let gives_way = self.api_server.lost_for() >= GIVE_WAY_AFTER && candidate.another_can_lead().await?;
                 ensure!(!gives_way, "another replica can reach Kubernetes, and this one cannot");
             }
         };

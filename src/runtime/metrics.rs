@@ -95,7 +95,11 @@ impl Metrics {
             calls: add(r, "proxmox_calls", "Proxmox calls by outcome: ok, refused, not_sent or unknown"),
             call_time: add_timer(r, "proxmox_call_seconds", "Time until Proxmox answered", up_to_seconds),
             reconciles: add(r, "reconciles", "Passes of each loop, by result: ok or error"),
-            file_bytes: add(r, "file_bytes", "Bytes of files, by direction: uploaded, downloaded, in or out of a guest"),
+            file_bytes: add(
+                r,
+                "file_bytes",
+                "Bytes of files, by direction: uploaded, downloaded, in or out of a guest",
+            ),
             outputs: add(r, "outputs", "Outputs of stages, by state: whole, cut, incomplete or missing"),
             registry,
         };

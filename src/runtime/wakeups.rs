@@ -77,7 +77,7 @@ impl Wakeups {
             }
             Change::Recount(pool) => self.recount_named(&pool),
             Change::Deferred(job) => self.jobs.wake(job),
-            Change::Granted { pool, job, ready: true, .. } | Change::VmChanged { pool, holder: job } => {
+            Change::Granted { pool, job, ready: true, .. } | Change::VmChanged { pool, job } => {
                 job.into_iter().for_each(|job| self.jobs.wake(job));
                 self.recount(pool);
             }

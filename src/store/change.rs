@@ -25,7 +25,7 @@ pub enum Change {
     /// A VM has become ready, has moved, or has met an obstacle.
     VmChanged {
         pool: Uuid,
-        holder: Option<Uuid>,
+        job: Option<Uuid>,
     },
     /// A VM has been given up. Its stage, if it had one, may be in the queue again.
     VmDiscarded {

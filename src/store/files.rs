@@ -113,7 +113,7 @@ impl Leader {
         self.one(doom).await
     }
 
-    pub async fn has_idle_files(&self) -> Result<bool> {
+    pub async fn has_unused_files(&self) -> Result<bool> {
         self.one(query_scalar!(
             "SELECT to_json(EXISTS (SELECT FROM sandpool.files WHERE used_at < now() - interval '1 day'))"
         ))
@@ -165,7 +165,7 @@ impl Leader {
     }
 
     pub async fn forget_disc(&self, unused: &UnusedDisc) -> Result<()> {
-        let changed = Change::VmChanged { pool: unused.pool.uid, holder: None };
+        let changed = Change::VmChanged { pool: unused.pool.uid, job: None };
         let forget = query!("DELETE FROM sandpool.discs WHERE id = $1", unused.disc.id);
         self.change_and_announce(forget, changed).await.map(drop)
     }

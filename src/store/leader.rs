@@ -78,13 +78,13 @@ impl Candidate {
     }
 
     /// Tells the other replicas whether this one could do a leader's work. Call it only when that changes.
-    pub async fn declare_fit(&mut self, fit: bool) -> Result<()> {
+    pub async fn declare_can_lead(&mut self, fit: bool) -> Result<()> {
         let declare = query_scalar! {"SELECT to_json(CASE WHEN $1 THEN pg_try_advisory_lock_shared(1935765092, 5)
         ELSE pg_advisory_unlock_shared(1935765092, 5) END)", fit};
         self.ask(declare).await.map(drop)
     }
 
-    pub async fn another_is_fit(&mut self) -> Result<bool> {
+    pub async fn another_can_lead(&mut self) -> Result<bool> {
         let another = query_scalar! {"
             SELECT to_json(EXISTS (SELECT FROM pg_locks WHERE locktype = 'advisory' AND (classid, objid, objsubid) = (1935765092, 5, 2)
                 AND database = (SELECT oid FROM pg_database WHERE datname = current_database()) AND pid <> pg_backend_pid()))"};

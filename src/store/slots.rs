@@ -71,7 +71,7 @@ impl Slot {
     }
 
     fn changed(&self) -> Change {
-        Change::VmChanged { pool: self.pool.uid, holder: self.job_uid }
+        Change::VmChanged { pool: self.pool.uid, job: self.job_uid }
     }
 }
 
@@ -224,7 +224,7 @@ impl Leader {
                 'holder', (SELECT job_uid FROM sandpool.stages WHERE id = stage_id))",
         slot.vmid, slot.vm_token, node, json!(ready), ready.agent, slot.cloned_seconds_ago()};
         let marked: MarkedReady = self.first(mark).await?.unwrap_or_default();
-        self.announce(marked.settled.then_some(Change::VmChanged { pool: slot.pool.uid, holder: marked.holder }));
+        self.announce(marked.settled.then_some(Change::VmChanged { pool: slot.pool.uid, job: marked.holder }));
         Ok(marked)
     }
 

@@ -55,7 +55,7 @@ pub async fn search(ui: Shared, Query(search): Query<Search>) -> Answer<Json<Opt
 pub async fn show(ui: Shared, Path((namespace, job)): JobPath) -> Answer<Json<Value>> {
     let job = call(ui.jobs_in(&namespace)?.get(name(&job)?)).await?;
     let (mut pools, mut others) = (None, None);
-    if why::is_in_line(&job) {
+    if why::is_queued(&job) {
         pools = ui.pools().await.ok();
         let shown = ui.namespace().await?;
         let sees_the_queue = shown.is_none_or(|shown| shown == namespace && why::has_own_queue(&job, pools.as_deref()));

@@ -177,8 +177,24 @@ fn effects(old: &VmPool, new: &VmPool) -> Vec<String> {
     let fields =
         BTreeSet::from_iter([&was, &will].into_iter().filter_map(|spec| spec.as_object()).flat_map(|spec| spec.keys()));
     let changed = fields.into_iter().filter(|field| *field != "vmidRange" && was[field] != will[field]);
-    effects.extend(
-        changed.map(|field| format!("{field}: {} becomes {}", was[field], will[field]).replace("null", "unset")),
-    );
+    let shown = |value: &serde_json::Value| if value.is_null() { "unset".into() } else { value.to_string() };
+    effects.extend(changed.map(|field| format!("{field}: {} becomes {}", shown(&was[field]), shown(&will[field]))));
     effects
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use serde_json::json;
+
+    #[test]
+    fn only_a_field_that_is_absent_is_shown_as_unset() {
+        let pool = |guest| {
+            let range = json!({"min": 100, "max": 101});
+            let spec = json!({"guestType": "linux", "vmidRange": range, "template": {"vmid": 900}, "guest": guest});
+            serde_json::from_value(json!({"metadata": {}, "spec": spec})).unwrap()
+        };
+        let effects = effects(&pool(json!(null)), &pool(json!({"discStorage": "null"})));
+        assert_eq!(effects, [r#"guest: unset becomes {"discStorage":"null"}"#]);
+    }
 }

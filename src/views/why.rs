@@ -54,7 +54,7 @@ pub struct Place {
 pub fn explain(job: &AnalysisJob, pools: Option<&[VmPool]>, jobs: Option<&[&AnalysisJob]>) -> Explanation {
     let (status, stage) = (job.status.clone().unwrap_or_default(), current_stage(job));
     let pool = pool_of(job, pools);
-    let share = pool.filter(|_| is_in_line(job)).and_then(|pool| share(job, pool));
+    let share = pool.filter(|_| is_queued(job)).and_then(|pool| share(job, pool));
     let remarks = status.stages.iter().flat_map(|shown| remarks(job, shown)).chain(status.ttl_message).collect();
     let shown = status.stages.into_iter().find(|shown| Some(&shown.name) == status.stage.as_ref());
     Explanation {
@@ -69,7 +69,7 @@ pub fn explain(job: &AnalysisJob, pools: Option<&[VmPool]>, jobs: Option<&[&Anal
         reason: status.reason,
         message: status.message,
         pool_message: pool.filter(|_| wait(job) == Some(Wait::PoolNotReady)).and_then(readiness),
-        queue: jobs.filter(|_| is_in_line(job)).map(|jobs| place(job, jobs, share.is_some())),
+        queue: jobs.filter(|_| is_queued(job)).map(|jobs| place(job, jobs, share.is_some())),
         share,
         stale: None,
     }
@@ -116,7 +116,7 @@ pub fn has_own_queue(job: &AnalysisJob, pools: Option<&[VmPool]>) -> bool {
 }
 
 /// Returns whether the job has a place in its pool's queue, as opposed to waiting for something else.
-pub fn is_in_line(job: &AnalysisJob) -> bool {
+pub fn is_queued(job: &AnalysisJob) -> bool {
     use Wait::*;
     matches!(
         wait(job),
@@ -138,8 +138,7 @@ fn place(job: &AnalysisJob, jobs: &[&AnalysisJob], by_namespace: bool) -> Place 
         (current_stage(job).map(|stage| stage.pool.clone()), job.namespace().filter(|_| by_namespace))
     };
     let rank = |job: &AnalysisJob| rank(job.spec.priority, job.creation_timestamp());
-    let others =
-        jobs.iter().filter(|other| other.uid() != job.uid() && is_in_line(other) && queue(other) == queue(job));
+    let others = jobs.iter().filter(|other| other.uid() != job.uid() && is_queued(other) && queue(other) == queue(job));
     let order: Vec<Ordering> = others.map(|other| rank(other).cmp(&rank(job))).collect();
     let count = |wanted: fn(Ordering) -> bool| 1 + order.iter().filter(|order| wanted(**order)).count();
     Place { first: count(Ordering::is_lt), last: count(Ordering::is_le), length: order.len() + 1 }

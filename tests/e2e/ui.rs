@@ -11,8 +11,8 @@ async fn open(w: &World) -> (Ui, Browser) {
     (ui, browser)
 }
 
-async fn photograph(browser: &Browser, page: &str) {
-    browser.photograph(&format!("{}/{page}", env!("CARGO_TARGET_TMPDIR"))).await;
+async fn save_screenshots(browser: &Browser, page: &str) {
+    browser.save_screenshots(&format!("{}/{page}", env!("CARGO_TARGET_TMPDIR"))).await;
     assert_eq!(browser.errors().await, [""; 0]);
 }
 
@@ -48,7 +48,7 @@ async fn a_dropped_file_runs_in_a_real_guest_takes_keys_and_gives_its_report() {
         browser.type_into("//canvas", &key.to_string()).await;
     }
     browser.until(&format!("{lit} > {before} + 300")).await;
-    photograph(&browser, "console").await;
+    save_screenshots(&browser, "console").await;
     browser.type_into("//canvas", "\u{e007}").await;
 
     browser.shows(&["Succeeded", "exit code 0", "admin opened the console", "booting", "Screenshot 1 of"]).await;
@@ -64,7 +64,7 @@ async fn a_dropped_file_runs_in_a_real_guest_takes_keys_and_gives_its_report() {
         std::fs::read_to_string(file).ok().filter(|text| is_whole && !text.is_empty())
     });
     assert_eq!(saved.await, "Hi\n");
-    photograph(&browser, "job").await;
+    save_screenshots(&browser, "job").await;
 
     browser.click("Every run of this sample").await;
     browser.shows(&["History", MARKUP, "console by admin"]).await;
@@ -95,7 +95,7 @@ async fn the_fleet_is_live_jobs_are_found_and_each_action_asks_first() {
 
     browser.go("/jobs").await;
     browser.shows(&["1–8 of 8", "guest.discStorage"]).await;
-    photograph(&browser, "jobs").await;
+    save_screenshots(&browser, "jobs").await;
     browser.type_into("//input[@name='text']", "invoice").await;
     browser.shows(&["1–1 of 1", "QuotaReached"]).await;
     assert_eq!(browser.run("return location.search").await, "?text=invoice");
@@ -113,7 +113,7 @@ async fn the_fleet_is_live_jobs_are_found_and_each_action_asks_first() {
     browser.shows(&["QuotaReached", "Place 1 of 1", "5 of at most 5"]).await;
     browser.click("Cancel job").await;
     browser.shows(&["The job fails"]).await;
-    photograph(&browser, "question").await;
+    save_screenshots(&browser, "question").await;
     browser.click("Back").await;
     assert_eq!(w.job("late").await["metadata"]["annotations"], Value::Null);
 
@@ -126,7 +126,7 @@ async fn the_fleet_is_live_jobs_are_found_and_each_action_asks_first() {
     w.release("a").await;
     browser.go("/").await;
     browser.shows(&["1 held", "6 leased"]).await;
-    photograph(&browser, "fleet").await;
+    save_screenshots(&browser, "fleet").await;
     for (job, action, outcome) in [
         ("late", "Cancel job", "LeaseReleased"),
         ("a", "Release VM", "Succeeded"),
@@ -142,7 +142,7 @@ async fn the_fleet_is_live_jobs_are_found_and_each_action_asks_first() {
 
     browser.go("/history").await;
     browser.shows(&["red-team/g", "LeaseReleased"]).await;
-    photograph(&browser, "history").await;
+    save_screenshots(&browser, "history").await;
     let held = vmid(&w.job("a").await["status"]["stages"][0]).to_string();
     browser.click(&held).await;
     browser.until("document.querySelectorAll('tbody tr').length == 1").await;
@@ -166,7 +166,7 @@ async fn sizing_shows_the_past_and_the_patch_and_a_lost_connection_recovers() {
     w.ends_clean().await;
     browser.go("/sizing?pool=p&wait=0").await;
     browser.shows(&["4 ← now", "recommended", "at most 4", "kind: VmPool", "vmidRange: {min: 9100"]).await;
-    photograph(&browser, "sizing").await;
+    save_screenshots(&browser, "sizing").await;
 
     browser.click("Jobs").await;
     browser.shows(&["of 24"]).await;

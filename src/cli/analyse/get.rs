@@ -1,6 +1,6 @@
 //! `sandpool get` lists or downloads a job's outputs.
 
-use super::results::{save, report_gaps};
+use super::results::{report_gaps, save};
 use crate::cli::shared::options::Cluster;
 use crate::cli::shared::terminal::{Output, note, table};
 use crate::views::outputs::{Evidence, evidence};

@@ -4,7 +4,7 @@ use super::review::Review;
 use crate::api::job::Stage;
 use crate::api::pool::VmPool;
 use crate::cli::shared::terminal::{note, print_data};
-use crate::model::privileges::{self, LOCAL_ZONE, NeededRole, Surroundings, is_plain};
+use crate::model::privileges::{self, LOCAL_ZONE, NeededRole, PoolFacts, is_plain};
 use anyhow::{Result, bail, ensure};
 use kube::ResourceExt;
 use std::collections::BTreeSet;
@@ -107,7 +107,7 @@ fn needs_of(pool: &VmPool, stages: &[&Stage], arguments: &Arguments) -> Result<V
     }
     let any_stage = |does: fn(&Stage) -> bool| stages.iter().any(|stage| stage.pool == name && does(stage));
     let networks = pool.spec.isolation.iter().flat_map(|rule| &rule.networks);
-    let around = Surroundings {
+    let around = PoolFacts {
         version: arguments.pve,
         storages: arguments.storage.iter().cloned().collect(),
         networks: networks.map(|network| (arguments.zone.clone(), network.clone())).collect(),

@@ -22,7 +22,7 @@ pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
     let job = cluster.job(&kube, &arguments.job).await?;
     // Listing pools and jobs needs rights beyond the job's namespace, so the explanation can do without either.
     let (mut pools, mut jobs) = (None, None);
-    if why::is_in_line(&job) {
+    if why::is_queued(&job) {
         pools = options::pools(&kube).await.ok();
         let api = if why::has_own_queue(&job, pools.as_deref()) {
             Api::namespaced(kube, &job.namespace().unwrap_or_default())

@@ -30,7 +30,8 @@ pub struct Arguments {
 pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
     start_logging(&arguments);
     let database = arguments.database.open()?;
-    let database = database.context("no database is given; set --database-url, SANDPOOL_DATABASE_URL or DATABASE_URL")?;
+    let database =
+        database.context("no database is given; set --database-url, SANDPOOL_DATABASE_URL or DATABASE_URL")?;
     let kube = cluster.connect().await?;
     let namespace = arguments.namespace.unwrap_or(kube.default_namespace().into());
     server::run(arguments.settings, kube, namespace, database).await

@@ -1,4 +1,4 @@
-//! The jobs whose next step keeps failing. Only the leader's memory holds them: the next try shows it again.
+//! The jobs whose next step keeps failing. They are only in the leader's memory, since the next try shows a failure again.
 
 use crate::model::text::brief;
 use crate::proxmox;

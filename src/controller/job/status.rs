@@ -18,8 +18,8 @@ use std::time::Duration;
 /// How long a stage that has just been queued may go without a status, since it is likely to be granted at once.
 const GRACE: Duration = Duration::from_secs(1);
 
-/// `limit` is what the scheduler has found to hold up the last row's pool, and `failing` is why the job's own next step
-/// keeps failing. `None` if there is nothing to say yet.
+/// The job's status, or `None` if there is nothing to say yet. `limit` is what the scheduler has found the current stage's
+/// pool to lack, and `failing` is why the job's own next step keeps failing.
 pub fn status(
     job: &AnalysisJob,
     rows: &[StageRow],
@@ -83,7 +83,7 @@ pub fn status(
     Some(object_size::fit(with_conditions(status, row.now)))
 }
 
-/// All that can change once a job has finished.
+/// Brings holds and consoles up to date. They are all that can change once a job has finished.
 fn show_holds(status: &mut AnalysisJobStatus, rows: &[StageRow]) {
     for (position, shown) in status.stages.iter_mut().enumerate() {
         let row = rows.get(position);
@@ -97,14 +97,14 @@ fn show_holds(status: &mut AnalysisJobStatus, rows: &[StageRow]) {
     }
 }
 
-/// What is worth an Event.
+/// A change of status that is worth an Event.
 pub struct Notable {
     pub is_grave: bool,
     pub reason: String,
     pub note: String,
 }
 
-/// What is in a new status and not in the job's own.
+/// The Events for what a new status has, and the job's present one does not.
 pub fn notable(job: &AnalysisJob, status: &AnalysisJobStatus) -> Vec<Notable> {
     let (mut news, unseen) = (Vec::new(), StageStatus::default());
     let mut add = |is_grave, reason: &str, note| news.push(Notable { is_grave, reason: reason.into(), note });
@@ -135,7 +135,7 @@ pub fn notable(job: &AnalysisJob, status: &AnalysisJobStatus) -> Vec<Notable> {
     news
 }
 
-/// Its times are fixed, so that writing it again changes nothing.
+/// The status of a job that cannot be parsed. Its times are fixed, so that writing it again changes nothing.
 pub fn unreadable(meta: &ObjectMeta, message: &str) -> AnalysisJobStatus {
     let status = AnalysisJobStatus {
         observed_generation: meta.generation.unwrap_or_default(),

@@ -125,7 +125,12 @@ impl Surveyor {
         let candidates: Vec<i32> = {
             let mut foreign_vmids = lock(&connection.foreign_vmids);
             foreign_vmids.retain(named_like_ours);
-            inventory.guests.keys().copied().filter(|vmid| named_like_ours(vmid) && !foreign_vmids.contains(vmid)).collect()
+            inventory
+                .guests
+                .keys()
+                .copied()
+                .filter(|vmid| named_like_ours(vmid) && !foreign_vmids.contains(vmid))
+                .collect()
         };
         for vmid in self.ctx.store.without_row(&candidates).await? {
             let listed_on = &inventory.guests[&vmid].node;

@@ -169,7 +169,12 @@ impl<'a, 'b> Stock<'a, 'b> {
         let source = place(open, figures, placed, is_avoided).ok_or(Limit::Room)?;
         // The first job that lacks only a permit still reserves its memory on the node.
         if self.permits > 0 || (for_job && self.shortage.for_jobs.is_none()) {
-            placed.push(Placed { node: source.node.clone(), memory: source.memory, used: for_job, ..Placed::default() });
+            placed.push(Placed {
+                node: source.node.clone(),
+                memory: source.memory,
+                used: for_job,
+                ..Placed::default()
+            });
         }
         self.permits = self.permits.checked_sub(1).ok_or(Limit::Permits)?;
         self.empty -= 1;

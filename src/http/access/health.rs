@@ -9,8 +9,10 @@ use std::time::Duration;
 const DEADLINE: Duration = Duration::from_secs(3);
 /// A leader records the time each second, and a new leader takes over within this long.
 const LONGEST_SILENCE: Duration = Duration::from_secs(15);
-const UNREACHABLE: &str = "the controller cannot reach its database; bring PostgreSQL back, and see the controller's log";
-const READ_ONLY: &str = "the controller's database is read-only; make it writable, or point the controller at the primary";
+const UNREACHABLE: &str =
+    "the controller cannot reach its database; bring PostgreSQL back, and see the controller's log";
+const READ_ONLY: &str =
+    "the controller's database is read-only; make it writable, or point the controller at the primary";
 
 /// Returns why statuses may be out of date. Any user who can log in may ask, so this tells only the database's state.
 pub async fn staleness(access: &Access) -> Option<String> {

@@ -44,6 +44,7 @@ async fn main() -> Result<()> {
         .install_with_access(Some(&store), |command| {
             command.env_remove("SANDPOOL_RESYNC_SECONDS");
             command.env_remove("SANDPOOL_CLONE_SETTLE_SECONDS");
+            command.env_remove("SANDPOOL_VMID_REST_SECONDS");
         })
         .await;
 

@@ -63,8 +63,12 @@ impl Stack {
             .until("chromedriver to listen", async || driver.log().contains("started successfully").then_some(()))
             .await;
         let session = format!("http://127.0.0.1:{port}/session");
-        let http =
-            reqwest::Client::builder().no_proxy().tls_certs_only([]).timeout(TIME_LIMIT).build().expect("an HTTP client");
+        let http = reqwest::Client::builder()
+            .no_proxy()
+            .tls_certs_only([])
+            .timeout(TIME_LIMIT)
+            .build()
+            .expect("an HTTP client");
         let mut browser = Browser {
             downloads: home.join("downloads"),
             origin: ui.origin.clone(),
@@ -193,7 +197,7 @@ impl Browser {
     }
 
     /// Saves screenshots of the page in a narrow window and in both themes, and checks that it fits each window.
-    pub async fn photograph(&self, stem: &str) {
+    pub async fn save_screenshots(&self, stem: &str) {
         for (look, width, theme) in [("narrow", 390, "light"), ("dark", 1280, "dark"), ("light", 1280, "light")] {
             self.set_look(width, 800, theme).await;
             let size =

@@ -11,7 +11,7 @@ pub fn stamp(description: &str) -> Option<&str> {
 
 /// Given the entries that bear one stamp, returns the instance that was stamped last. The others were given up before
 /// their hand-over. It need not be the newest, since a warm VM can replace one that was cloned after it.
-pub fn last_marked<'a>(entries: impl IntoIterator<Item = &'a Entry>) -> Option<u64> {
+pub fn last_stamped<'a>(entries: impl IntoIterator<Item = &'a Entry>) -> Option<u64> {
     let mut seen = HashSet::new();
     entries.into_iter().map(|entry| entry.instance).filter(|instance| seen.insert(*instance)).last()
 }
@@ -112,7 +112,7 @@ mod tests {
     fn a_stage_has_the_vm_that_was_marked_last_whichever_is_newer_or_goes_first() {
         let entry = |&instance| made_up(0, Configured, instance, "");
         for (instances, expected) in [(&[][..], None), (&[1, 2, 1], Some(2)), (&[2, 2, 1, 2, 1], Some(1))] {
-            assert_eq!(last_marked(&instances.iter().map(entry).collect::<Vec<_>>()), expected, "{instances:?}");
+            assert_eq!(last_stamped(&instances.iter().map(entry).collect::<Vec<_>>()), expected, "{instances:?}");
         }
     }
 }

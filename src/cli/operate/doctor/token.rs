@@ -2,7 +2,7 @@
 
 use super::{Findings, subject_of};
 use crate::api::pool::VmPool;
-use crate::model::privileges::{self, CLONES, LOCAL_ZONE, NeededRole, Surroundings};
+use crate::model::privileges::{self, CLONES, LOCAL_ZONE, NeededRole, PoolFacts};
 use crate::proxmox::Vm;
 use crate::proxmox::{Client, Result};
 use crate::store::pools::Source;
@@ -15,7 +15,7 @@ pub async fn check(client: &Client, pool: &VmPool, sources: &[Source], findings:
     let (around, unlisted) = surroundings(client, sources).await?;
     let mut needs = privileges::needs(spec, &around);
     // The pool's jobs may or may not run commands, so a privilege that only commands need is advice, not a fault.
-    let for_commands = privileges::needs(spec, &Surroundings { commands: true, ..around });
+    let for_commands = privileges::needs(spec, &PoolFacts { commands: true, ..around });
     let only_for_commands =
         Vec::from_iter(for_commands.into_iter().filter(|need| needs.iter().all(|known| known.role != need.role)));
     needs.extend(only_for_commands.into_iter().map(|need| NeededRole { is_advice: true, ..need }));
@@ -55,9 +55,9 @@ pub async fn check(client: &Client, pool: &VmPool, sources: &[Source], findings:
 
 /// Reads the storages, mappings and networks that the templates use. Also returns the templates' bridges that the
 /// token is not shown, each with its node.
-async fn surroundings(client: &Client, sources: &[Source]) -> Result<(Surroundings, BTreeSet<String>)> {
+async fn surroundings(client: &Client, sources: &[Source]) -> Result<(PoolFacts, BTreeSet<String>)> {
     let mut unlisted = BTreeSet::new();
-    let mut around = Surroundings { version: client.version().await?, ..Surroundings::default() };
+    let mut around = PoolFacts { version: client.version().await?, ..PoolFacts::default() };
     for Source { node, template, template_node, snapshot, .. } in sources {
         let config = client.config(&Vm { node: template_node.clone(), vmid: *template }, snapshot.as_deref()).await?;
         around.storages.extend(config.storages());

@@ -15,7 +15,7 @@ const LEASE_ENDED: &str = "the lease ended before it was read";
 
 #[derive(Debug, PartialEq)]
 pub enum Wanted {
-    /// The report of the command had all of this stream.
+    /// A stream that the command's report had in full, so the guest need not be asked.
     Known {
         name: String,
         text: String,
@@ -25,7 +25,7 @@ pub enum Wanted {
     /// A script's copy of a stream, with the SHA-256 that it must have, or else why that is not known.
     Stream(OutputFile, Result<String, &'static str>),
     Screenshots,
-    /// It can no longer be read.
+    /// An output that can no longer be read.
     Lost(MissingFile),
 }
 

@@ -244,7 +244,7 @@ async fn halted_by_host(leased: &Leased<'_>) -> Result<Option<String>, VmError> 
         Err(VmError::Unfit(_)) => return Ok(None),
         found => found?,
     };
-    Ok(leased.connection.client.halt(&own.vm).await?.map(|state| {
+    Ok(leased.connection.client.halted_state(&own.vm).await?.map(|state| {
         format!("Proxmox has halted VM {} ({state}); make room if its storage is full, and resume it", own.vm.vmid)
     }))
 }

@@ -23,7 +23,8 @@ impl Candidate<'_> {
         Discard::because(format!("VM {} {why}", self.lease.vmid))
     }
 
-    /// A warm VM has had time to come to harm. One that is spoilt from the start costs a try, or it could go on for ever.
+    /// Whether the VM became ready for this stage. A new VM that is unfit costs a try, since the next could be so too,
+    /// for ever. A warm one does not, since it has had time to come to harm.
     fn is_new(&self) -> bool {
         self.lease.vm_ready.as_ref().is_some_and(|ready| ready.at >= self.row.queued_at)
     }
@@ -62,7 +63,7 @@ impl Candidate<'_> {
         }
     }
 
-    /// An agent that became ready for this very lease has only just answered.
+    /// Whether the agent must be pinged. One that became ready for this very lease has only just answered.
     pub fn needs_ping(&self) -> bool {
         let Some(ready) = self.lease.vm_ready.as_ref().filter(|ready| ready.agent) else { return false };
         ready.at < self.lease.acquired_at || between(ready.at, self.row.now) > Duration::from_secs(5)

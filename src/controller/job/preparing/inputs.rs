@@ -25,7 +25,7 @@ use uuid::Uuid;
 
 /// Why no disc could be made.
 enum DiscError {
-    /// The file with this hash is gone from the store, or spoilt.
+    /// The file with this hash is gone from the file store, or spoilt.
     Lost(String),
     FileStore(file_store::Error),
     Local(io::Error),
@@ -79,7 +79,7 @@ impl Reconciler {
         Ok(AfterStep::Reread)
     }
 
-    /// A job that has to wait for a file does so in the queue, and not with a VM.
+    /// Gives the reason for letting the VM go, since a job that has to wait for a file does so in the queue.
     async fn without_disc(&self, namespace: &str, disc_error: DiscError) -> Result<Discard> {
         Ok(match disc_error {
             DiscError::Lost(sha256) => {

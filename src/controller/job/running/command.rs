@@ -1,7 +1,7 @@
 //! A stage's command: sent at most once, and followed to its end.
 //!
 //! The intent is committed before the command is sent. Without a shell it is withdrawn only if the command certainly
-//! did not reach the guest. With one, it holds the ticket that lets the guest run the command once however often it is asked.
+//! did not reach the guest. With one, the intent includes the ticket that lets the guest run the command once however often it is asked.
 
 use super::memory::AgentFault;
 use super::replies::{self, CommandEvent, Reaction, UnsavedEvent};

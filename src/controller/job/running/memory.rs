@@ -1,5 +1,5 @@
 //! What this process knows of running commands and the database does not, by lease.
-//! It outlives a term, since a database error often ends one.
+//! This memory outlives a term, since a database error often ends one.
 
 use super::replies::UnsavedEvent;
 use crate::sync::lock;
@@ -19,7 +19,7 @@ pub struct CommandMemory {
     faults: Mutex<HashMap<(Uuid, AgentFault), (Instant, u32)>>,
 }
 
-/// What may happen once to a command, and means something else if it happens again and again.
+/// A fault of the guest agent that is harmless once, but means something if it happens again and again.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) enum AgentFault {
     Refused,
@@ -48,7 +48,7 @@ impl CommandMemory {
         silences.entry(lease).or_insert_with(Instant::now).elapsed()
     }
 
-    /// Notes whether it has happened this time.
+    /// Counts the fault if it has happened this time, and otherwise starts the count again.
     pub(super) fn note(&self, lease: Uuid, fault: AgentFault, happened: bool) {
         let mut faults = lock(&self.faults);
         let earlier = faults.remove(&(lease, fault)).map_or(0, |(_, count)| count);
@@ -62,7 +62,7 @@ impl CommandMemory {
         lock(&self.faults).get(&(lease, fault)).map_or(0, |(_, count)| *count)
     }
 
-    /// Sending the command again works each time, so no failing step would show this.
+    /// Returns what to tell of an agent that forgets every command. No step fails for that, since each resend works.
     pub fn keeps_failing(&self, lease: Uuid) -> Option<String> {
         let why = "the guest agent forgets each command at once; most likely it keeps restarting";
         (self.in_a_row(lease, AgentFault::Forgotten) >= FORGOTTEN_TOO_OFTEN).then(|| why.into())

@@ -13,7 +13,7 @@ use std::fmt::Display;
 /// The cure for the losses that only a pool with no shell has.
 const USE_A_SHELL: &str = "with spec.guest.shell in its pool, a lost reply loses no result";
 
-/// What Proxmox says only once.
+/// What has happened to a command. Proxmox says each of these only once.
 #[derive(Clone, Debug)]
 pub enum CommandEvent {
     Started(i64),
@@ -22,7 +22,7 @@ pub enum CommandEvent {
     Ended(Ending),
 }
 
-/// News, and which try at the command it is of.
+/// An event that the database does not have yet, and the try at the command that it belongs to.
 #[derive(Clone, Debug)]
 pub struct UnsavedEvent {
     pub event: CommandEvent,
@@ -83,7 +83,7 @@ fn refusal(error: &Error) -> Option<Ending> {
     }
 }
 
-/// The command has certainly not run. It is tried again unless that is hopeless.
+/// The reaction to an error after which the command has certainly not run: it is tried again, unless that is hopeless.
 pub fn not_sent(error: Error) -> Reaction {
     refusal(&error).map_or(Reaction::Retry(error, not_started), end)
 }
@@ -121,7 +121,7 @@ pub fn polled(stage: &Stage, scripted: bool, answer: proxmox::Result<Option<Exit
     match answer {
         Ok(Some(exit)) if scripted => end(read_report(&exit).map_or_else(gone, |report| verdict(stage, report))),
         Ok(Some(exit)) => {
-            // The agent has held these streams itself, where the command could not change them.
+            // The agent has had these streams itself, where the command could not change them.
             let hashes = [&exit.stdout, &exit.stderr].map(|stream| Some(sha256(stream)));
             end(verdict(stage, Report { exit, hashes, still_open: [false; 2] }))
         }

@@ -99,7 +99,7 @@ fn a_guest_has_its_time_to_get_ready_only_while_proxmox_answers() {
         (299, silent(), "NotYet"),
         (300, silent(), "Discard"),
         (1, Err(Error::of(Delivery::Refused(500), Cause::NotRunning)), "Discard"),
-        (999, Err(Error::of(Delivery::Unknown, Cause::Unreachable)), "HeldUp"),
+        (999, Err(Error::of(Delivery::Unknown, Cause::Unreachable)), "Delayed"),
     ] {
         let mut slot = Slot {
             vm_started_at: Some(Timestamp::UNIX_EPOCH),

@@ -53,7 +53,7 @@ pub async fn measure(args: &Args, report: &mut Report) -> Result<()> {
     browser.go("/").await;
     browser.until("document.querySelector('.signs') != null").await;
     std::fs::create_dir_all("target/bench").expect("cannot create target/bench");
-    browser.photograph("target/bench/fleet").await;
+    browser.save_screenshots("target/bench/fleet").await;
     Ok(())
 }
 

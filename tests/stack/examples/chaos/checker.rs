@@ -4,11 +4,11 @@ use std::collections::HashMap;
 
 use jiff::Timestamp;
 use serde_json::Value;
-use stack::judge::{last_marked, stamp};
+use stack::judge::{last_stamped, stamp};
 use stack::manifests::Manifest;
 use stack::proxmox::{Action, Actor, Entry};
 
-use crate::clients::{HOLD_SECONDS, SeenLease, Job, Kind};
+use crate::clients::{HOLD_SECONDS, Job, Kind, SeenLease};
 
 /// The entries of the VMs that were stamped for each `namespace/job/stage`.
 type ByStamp<'a> = HashMap<&'a str, Vec<&'a Entry>>;
@@ -90,13 +90,13 @@ fn escapes(record: &[Entry]) -> Vec<String> {
 
 /// Returns whether a fault struck between the stamp of a stage's VM and its stop.
 fn was_hit_by_fault(entries: &[&Entry], fault_windows: &[FaultWindow]) -> bool {
-    let instance = last_marked(entries.iter().copied());
+    let instance = last_stamped(entries.iter().copied());
     let mut own = entries.iter().filter(|entry| Some(entry.instance) == instance);
     let Some(first) = own.next() else { return false };
     let end = own.find(|entry| entry.action == Action::Stopped).map_or(Timestamp::MAX, |stop| stop.at);
-    fault_windows
-        .iter()
-        .any(|window| window.vmid.is_none_or(|vmid| vmid == first.vmid) && window.from <= end && first.at <= window.until)
+    fault_windows.iter().any(|window| {
+        window.vmid.is_none_or(|vmid| vmid == first.vmid) && window.from <= end && first.at <= window.until
+    })
 }
 
 fn entries<'a>(by_stamp: &'a ByStamp, job: &Job, stage: &str) -> &'a [&'a Entry] {
@@ -109,7 +109,7 @@ fn judge_stage(job: &Job, spec: &Value, status: &Value, by_stamp: &ByStamp) -> O
         return (!entries.is_empty() || status["replayed"] != true).then_some("promise 7: a repeated job took a VM");
     }
     let vmid = status["vmid"].as_u64()?;
-    let instance = last_marked(entries.iter().copied());
+    let instance = last_stamped(entries.iter().copied());
     let own: Vec<_> = entries.iter().filter(|entry| Some(entry.instance) == instance).collect();
     let Some(first) = own.first().filter(|first| u64::from(first.vmid) == vmid) else {
         return Some("promise 2: the status shows another VM than the stage's own");
@@ -151,7 +151,7 @@ fn judge_evidence(job: &Job, by_stamp: &ByStamp) -> Option<&'static str> {
     let name = &stage["outputs"].get(0).filter(|_| shown["startTime"].is_string())?["name"];
     let listed = |list: &str| shown[list].as_array().into_iter().flatten().find(|file| file["name"] == *name);
     let entries = entries(by_stamp, job, stage["name"].text());
-    let instance = last_marked(entries.iter().copied());
+    let instance = last_stamped(entries.iter().copied());
     let is_taken_away = |entry: &&&Entry| {
         let by_hand = entry.actor == Actor::Person && matches!(entry.action, Action::Stopped | Action::Destroyed);
         Some(entry.instance) == instance && (by_hand || is_in_breach(entry))
@@ -180,7 +180,8 @@ fn judge_cancel(job: &Job, by_stamp: &ByStamp) -> Option<&'static str> {
 
 /// Checks that a job fails only by its own plan, or because its VM or its command's answer was really lost.
 fn judge_outcome(job: &Job, by_stamp: &ByStamp, fault_windows: &[FaultWindow]) -> Option<&'static str> {
-    let met_fault = ["one", "two"].into_iter().any(|stage| was_hit_by_fault(entries(by_stamp, job, stage), fault_windows));
+    let met_fault =
+        ["one", "two"].into_iter().any(|stage| was_hit_by_fault(entries(by_stamp, job, stage), fault_windows));
     let mut entries = ["one", "two"].into_iter().flat_map(|stage| entries(by_stamp, job, stage));
     let breached = entries.clone().any(|entry| is_in_breach(entry));
     let disturbed = entries.any(|entry| entry.actor == Actor::Person && entry.action != Action::Migrated);

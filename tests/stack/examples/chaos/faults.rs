@@ -246,7 +246,7 @@ pub async fn disturb(run: &Run, vmid: u32, holder: &str, random: &mut Rng) {
             proxmox.add(Guest::vm(vmid, &guest.node));
         }
     }
-    run.count("held VM deleted, moved, converted or replaced");
+    run.count("leased VM deleted, moved, converted or replaced");
 }
 
 /// Plays the operator, who clears the blocked slots that the pools' status names, and nothing else.

@@ -69,7 +69,11 @@ impl Run {
     /// extended, since the controllers take a moment to notice its end.
     fn count_outage(&self, fault: &'static str, from: Timestamp) {
         self.count(fault);
-        self.log().fault_windows.push(checker::FaultWindow { vmid: None, from, until: Timestamp::now() + Duration::from_secs(2) });
+        self.log().fault_windows.push(checker::FaultWindow {
+            vmid: None,
+            from,
+            until: Timestamp::now() + Duration::from_secs(2),
+        });
     }
 
     fn count(&self, fault: &'static str) {
@@ -118,8 +122,12 @@ async fn main() -> Result<()> {
             let _ = cleared.set(());
         });
     };
-    let (jobs, ..) =
-        tokio::join!(jobs, cause_faults, clients::sandgnat(&run, &jobs_done), faults::clear_named_slots(&run, &cleared));
+    let (jobs, ..) = tokio::join!(
+        jobs,
+        cause_faults,
+        clients::sandgnat(&run, &jobs_done),
+        faults::clear_named_slots(&run, &cleared)
+    );
 
     let mut log = run.log();
     log.faults.insert("failed Proxmox call or task", run.stack.proxmox.faults_fired());
