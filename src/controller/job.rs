@@ -9,8 +9,8 @@
 //!     a VM that fails is replaced
 //! ```
 //!
-//! Each phase has a file, with a pure `plan` and the steps that it can ask for. `plan.rs` picks the phase's planner,
-//! after `interruption.rs` has had its say: a cancel, a stop or a lost lease can end a stage from any phase.
+//! Each phase has a file, with a pure `plan` and the steps that it can ask for. `plan.rs` picks the phase's planner.
+//! Until a stage has its verdict, `interruption.rs` has its say first: a cancel, a stop or a lost lease can end the stage.
 //! A running stage that has outputs or a hold always ends by way of Collecting, whatever ended it.
 
 mod collecting;

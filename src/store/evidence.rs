@@ -31,7 +31,7 @@ impl Leader {
     /// Accounts for an output, unless that has been done. `asked` is the guest's time that went into it.
     pub async fn add_output(&self, row: &StageRow, name: &str, output: &Collected, asked: Duration) -> Result<Rows> {
         let file = output.as_ref().ok();
-        let cause = output.as_ref().map_or_else(|why| Some(storable(why)), |file| file.incomplete.clone());
+        let cause = output.as_ref().map_or_else(Some, |file| file.incomplete.as_ref()).map(|why| storable(why));
         let add = change_job! {"
             stage AS (
                 UPDATE sandpool.stages SET asked_seconds = coalesce(asked_seconds, 0) + $3, message = NULL

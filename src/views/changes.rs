@@ -181,20 +181,3 @@ fn effects(old: &VmPool, new: &VmPool) -> Vec<String> {
     effects.extend(changed.map(|field| format!("{field}: {} becomes {}", shown(&was[field]), shown(&will[field]))));
     effects
 }
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use serde_json::json;
-
-    #[test]
-    fn only_a_field_that_is_absent_is_shown_as_unset() {
-        let pool = |guest| {
-            let range = json!({"min": 100, "max": 101});
-            let spec = json!({"guestType": "linux", "vmidRange": range, "template": {"vmid": 900}, "guest": guest});
-            serde_json::from_value(json!({"metadata": {}, "spec": spec})).unwrap()
-        };
-        let effects = effects(&pool(json!(null)), &pool(json!({"discStorage": "null"})));
-        assert_eq!(effects, [r#"guest: unset becomes {"discStorage":"null"}"#]);
-    }
-}

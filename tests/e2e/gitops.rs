@@ -138,3 +138,15 @@ async fn the_flux_command_builds_the_examples_and_diffs_them() {
     w.change_pool("windows", json!({"warm": 1})).await;
     assert_contains(&w.run("flux", &diff, "").await.stdout, &["VmPool/windows drifted", "spec.warm"]);
 }
+
+#[test]
+fn plan_shows_only_a_field_that_is_absent_as_unset() {
+    let folder = tempfile::tempdir().unwrap();
+    let changed = pool("p", 9100, 9101).with(json!({"guest": {"discStorage": "null"}}));
+    for (name, pool) in [("old.json", pool("p", 9100, 9101)), ("new.json", changed)] {
+        std::fs::write(folder.path().join(name), pool.to_string()).unwrap();
+    }
+    let mut plan = std::process::Command::new(BINARY);
+    let printed = plan.args(["plan", "new.json", "--from", "old.json"]).current_dir(&folder).output().unwrap().stdout;
+    assert_contains(&String::from_utf8_lossy(&printed), &[r#"guest: unset becomes {"discStorage":"null"}"#]);
+}

@@ -1,10 +1,12 @@
 //! Collecting: the stage's verdict is known. Its outputs are read one by one, its VM is held if that is wanted, and it ends.
 //!
-//! A cancel that arrives now drops the read that is under way, and ends the job's leases at once. The outputs that are
-//! stored stay. Those that need no VM, such as the index of the frames, are still stored, and the rest are listed as missing.
-//! A stage that would have led to the next one fails as `LeaseReleased`. One that had failed keeps its reason, and one that
-//! skips the rest still succeeds unless a required output is missing. No VM is held.
-//! A job that is gone altogether collects nothing more: see `end_deleted` in `job.rs`.
+//! A cancel that arrives now drops the read that is under way, and ends at once this lease and those that the job keeps.
+//! The outputs that are stored stay. Those that need no VM, such as the index of the frames, are still stored, and the rest
+//! are listed as missing. A stage that had succeeded fails as `LeaseReleased`. One that had failed keeps its reason, and one
+//! that skips the rest still succeeds unless a required output is missing. No new hold begins.
+//!
+//! A deleted job comes here only while someone's finalizer keeps it. Once it is gone, `end_deleted` in `job.rs` ends all its
+//! leases, and nothing more is stored.
 
 mod outputs;
 mod pause;
