@@ -3,7 +3,7 @@
 # leaves the machine's own programs alone.
 
 # Unpacks the packages $2… into the folder $1, with every library that they need.
-# A name that ends in "!" is unpacked alone, and "linux-image!" is the current kernel.
+# A name that ends in "!" is unpacked alone, and "linux-image!" or "linux-image-cloud!" is the current kernel.
 debian_unpack() {
   local root=$1 apt=$1.apt package whole=()
   shift
@@ -14,8 +14,8 @@ debian_unpack() {
     -o Dir::State::status="$apt/status" -o Dir::State::lists="$apt/lists" -o Dir::Cache="$apt")
   apt-get "${private[@]}" update || return
   for package in "$@"; do
-    if [[ $package == 'linux-image!' ]]; then
-      package=$(apt-cache "${private[@]}" depends linux-image-amd64 | grep -om1 'linux-image-[0-9].*')!
+    if [[ $package == 'linux-image!' || $package == 'linux-image-cloud!' ]]; then
+      package=$(apt-cache "${private[@]}" depends "${package%!}-amd64" | grep -om1 'linux-image-[0-9].*')!
     fi
     if [[ $package == *! ]]; then
       (cd "$apt/archives" && apt-get "${private[@]}" download "${package%!}") || return
