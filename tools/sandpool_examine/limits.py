@@ -23,6 +23,8 @@ VOLUME_CHANGES = 20_000
 # A larger file in the place of an input is taken to have changed, and is not hashed.
 INPUT_BYTES = 1024 * MIB
 SAVED_FILES = 2_000
+# A flood is a crowd of FOLDER_CHANGES or more. Its files are mostly alike, and to save them all is slow.
+SAVED_FROM_FLOODS = 100
 LISTED_FILES = 10_000
 NOTES = 200
 NOTES_OF_A_CAUSE = 20

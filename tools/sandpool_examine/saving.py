@@ -17,9 +17,9 @@ UNFINISHED = "changed.part"
 
 def save_changes(report: Report, bounds: Limits, deadline: Deadline) -> None:
     wanted = [change for change in report.listed() if change.has_content() and not change.own]
-    room, count = bounds.saved_bytes, 0
+    room, count, from_floods = bounds.saved_bytes, 0, 0
     for change in sorted(wanted, key=_cost):
-        size = change.entry.size
+        size, is_in_flood = change.entry.size, change.crowd >= limits.FOLDER_CHANGES
         try:
             if _is_unchanged_input(change, deadline):
                 change.own, change.sha256 = True, change.input_hash
@@ -30,8 +30,10 @@ def save_changes(report: Report, bounds: Limits, deadline: Deadline) -> None:
                 raise Unreadable(f"at most {bounds.saved_bytes} bytes are saved in all")
             if count == limits.SAVED_FILES:
                 raise Unreadable(f"at most {limits.SAVED_FILES} files are saved")
-            change.sha256 = change.source.worker.call(deadline, _save, change.entry)
-            change.saved, room, count = True, room - size, count + 1
+            if is_in_flood and from_floods == limits.SAVED_FROM_FLOODS:
+                raise Unreadable(f"it is one of a flood of files, of which {from_floods} are saved")
+            change.sha256, change.saved = change.source.worker.call(deadline, _save, change.entry), True
+            room, count, from_floods = room - size, count + 1, from_floods + is_in_flood
         except Unreadable as error:
             report.note(change.source.describe(f"the content of {change.path}"), str(error))
     with contextlib.suppress(FileNotFoundError):
