@@ -98,6 +98,12 @@ spec:
                     - null
                     nullable: true
                     type: string
+                  user:
+                    description: 'The account as which `detonate` starts a sample. On Windows it is required, and must log on by itself. Default: the guest agent''s.'
+                    maxLength: 64
+                    nullable: true
+                    pattern: ^[A-Za-z0-9_][A-Za-z0-9._ \\-]*$
+                    type: string
                   workDir:
                     description: 'Where commands run: an absolute path in ASCII, created if need be. Default: `/var/tmp/sandpool`, or `C:\sandpool` for PowerShell.'
                     maxLength: 128
@@ -109,6 +115,9 @@ spec:
                 - fieldPath: .workDir
                   message: workDir is where the shell works; set shell too
                   rule: '!has(self.workDir) || has(self.shell)'
+                - fieldPath: .user
+                  message: a script starts the sample as that user; set shell too
+                  rule: '!has(self.user) || has(self.shell)'
                 - fieldPath: .workDir
                   message: with the shell Posix, workDir must begin with /
                   rule: '!has(self.workDir) || !has(self.shell) || self.shell != ''Posix'' || self.workDir.startsWith(''/'')'

@@ -9,7 +9,8 @@ spec:
       pool: linux
       exec: {command: [echo, hello]}
 ---
-# A whole chain with no worker. `triage` stands for a program in your Linux template.
+# A chain whose templates fetch and start the sample themselves. `triage` stands for a program in your Linux template.
+# To have sandpool start it and report on it, see profiles.yaml.
 apiVersion: sandpool.dev/v1alpha1
 kind: AnalysisJob
 metadata:

@@ -1,4 +1,5 @@
-# sandpool submit invoice.exe --profile triage --wait --output-dir out/
+# sandpool submit invoice.sh --profile triage --wait
+# Template 9003 is the tools image: see docs/tools-image.md. Here it is both the victim and the examiner.
 apiVersion: sandpool.dev/v1alpha1
 kind: VmPool
 metadata:
@@ -15,31 +16,38 @@ spec:
   holds: {maxSeconds: 86400, max: 2}
 ---
 apiVersion: sandpool.dev/v1alpha1
+kind: VmPool
+metadata:
+  name: tools
+spec:
+  guestType: tools
+  vmidRange: {min: 9310, max: 9313}
+  template: {vmid: 9003}
+  proxmox: {resourcePool: sandpool}
+  guest: {shell: Posix, discStorage: sandpool-iso}
+  isolation:
+    networks: [{bridge: vmbr9}]
+---
+apiVersion: sandpool.dev/v1alpha1
 kind: AnalysisProfile
 metadata:
   name: triage
 spec:
-  description: Describes a file, then runs it in a second VM and keeps what it drops
+  description: Runs a Linux program or script for a minute, as root, and then examines the disk from a second VM
   ttlSecondsAfterFinished: 604800
   stages:
-    - name: static
-      pool: triage
-      inputs:
-        - {sample: true}
-        - name: describe.sh
-          text: |
-            echo "bytes: $(wc -c <"$1")"
-            strings "$1" | grep -Eo 'https?://[^ "]+' | sed 's/^/url: /'
-      exec: {command: [sh, -c, 'sh describe.sh "$0" >report.txt', $(SAMPLE)]}
-      outputs:
-        - {name: report, path: report.txt}
     - name: detonate
       pool: triage
-      inputs:
-        - {sample: true}
-        - {name: static.txt, from: static/report}
-      exec: {command: [sh, -c, 'cat static.txt; timeout 60 "$0"; ls /tmp', $(SAMPLE)]}
+      detonate: {seconds: 60}
       outputs:
-        - {name: dropped, path: /tmp, archive: true, optional: true}
+        - {name: printed, path: .sandpool/printed}
       screenshots: {everySeconds: 5}
-      hold: {when: Failed, seconds: 3600}
+    - name: examine
+      pool: tools
+      disks: [{from: detonate}]
+      # For YARA, upload your rules and add: {name: rules.yar, sha256: …}
+      inputs: [{sample: true}]
+      exec: {command: [sandpool-examine]}
+      outputs:
+        - {name: report, path: report.json}
+        - {name: changed, path: changed, archive: true, maxBytes: 536870912}

@@ -4,6 +4,7 @@
 
 pub mod conditions;
 pub mod containment;
+pub mod detonation;
 pub mod files;
 pub mod job;
 pub mod pool;

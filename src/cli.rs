@@ -8,7 +8,7 @@ mod operate;
 mod shared;
 mod steer;
 
-use analyse::{get, submit, upload};
+use analyse::{get, report, submit, upload};
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use configure::{check, grants, import, plan};
 use inspect::{history, size, status, ui, why};
@@ -26,6 +26,7 @@ use steer::{hold, release, stop};
     version,
     after_help = "Examples:
   sandpool submit invoice.exe --profile triage --wait --output-dir out/
+  sandpool report invoice-exe
   sandpool run --pool windows -- ./detonate.sh
   sandpool status --watch
   sandpool why invoice-exe"
@@ -40,6 +41,7 @@ struct Arguments {
 #[derive(Subcommand)]
 enum Command {
     Submit(submit::Arguments),
+    Report(report::Arguments),
     Get(get::Arguments),
     Upload(upload::Arguments),
     Ui(ui::Arguments),
@@ -93,6 +95,7 @@ pub async fn main() -> ExitCode {
         Command::Console(arguments) => console::run(arguments, cluster).await,
         Command::Screenshot(arguments) => screenshot::run(arguments, cluster).await,
         Command::Hold(arguments) => hold::run(arguments, cluster).await,
+        Command::Report(arguments) => report::run(arguments, cluster).await,
         Command::Get(arguments) => get::run(arguments, cluster).await,
         Command::Upload(arguments) => upload::run(arguments, cluster).await,
         Command::Status(arguments) => status::run(arguments, cluster).await,

@@ -8,6 +8,7 @@ pub mod forecasts;
 pub mod health;
 pub mod occupants;
 pub mod operations;
+pub mod readers;
 pub mod survey;
 
 use uuid::Uuid;

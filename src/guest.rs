@@ -4,6 +4,8 @@ mod calls;
 pub mod command;
 pub mod disc;
 pub mod files;
+pub mod launch;
+pub mod look;
 pub mod screen;
 mod script;
 

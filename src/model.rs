@@ -2,6 +2,7 @@
 
 pub mod demand;
 pub mod digest;
+pub mod disks;
 pub mod fair_share;
 pub mod files;
 pub mod finish;
@@ -19,4 +20,5 @@ pub mod ranges;
 pub mod reasons;
 pub mod text;
 pub mod timing;
+pub mod watch;
 pub mod work_folder;

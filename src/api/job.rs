@@ -2,6 +2,7 @@
 
 use super::conditions::{Condition, Time};
 use super::containment::{Console, Hold, Screenshots};
+use super::detonation::{Detonate, Disks, Observation};
 use super::files::{File, Input, MissingFile, OutputFile};
 use super::{DNS_LABEL, DNS_NAME, SHA256, never_observed, number};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
@@ -70,7 +71,7 @@ pub struct AnalysisJobSpec {
     #[schemars(range(min = 1, max = i32::MAX))]
     #[x_kube(validation = Rule::new("self == oldSelf").message("attempt is immutable; create another job"))]
     pub attempt: i32,
-    /// What is analysed. A stage gets the file by listing it in `inputs`.
+    /// What is analysed. A `detonate` stage gets the file, and any other by listing it in `inputs`.
     pub sample: Option<Sample>,
     /// Higher is served first; among equals, the older job.
     #[serde(default)]
@@ -121,8 +122,8 @@ pub struct Sample {
 #[skip_serializing_none]
 #[derive(KubeSchema, Serialize, Deserialize, Clone, Debug, PartialEq)]
 #[x_kube(
-    validation = Rule::new("(has(self.timed) ? 1 : 0) + (has(self.exec) ? 1 : 0) + (has(self.worker) ? 1 : 0) == 1")
-        .message("a stage needs exactly one of timed, exec and worker (write `worker: {}`, with the braces)")
+    validation = Rule::new("(has(self.timed) ? 1 : 0) + (has(self.exec) ? 1 : 0) + (has(self.worker) ? 1 : 0) + (has(self.detonate) ? 1 : 0) == 1")
+        .message("a stage needs exactly one of detonate, timed, exec and worker (write `worker: {}`, with the braces)")
 )]
 #[serde(rename_all = "camelCase")]
 pub struct Stage {
@@ -132,6 +133,8 @@ pub struct Stage {
     /// The VmPool to lease from.
     #[schemars(length(max = 253), regex(pattern = DNS_NAME))]
     pub pool: String,
+    /// Start the sample, at most once, and watch the guest for a fixed time. The pool needs `guest.shell`.
+    pub detonate: Option<Detonate>,
     /// The guest does its own work, for a fixed time.
     pub timed: Option<Timed>,
     /// Run a command through the QEMU guest agent, at most once.
@@ -151,11 +154,15 @@ pub struct Stage {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 32))]
     pub inputs: Vec<Input>,
+    /// Earlier stages whose disks the VM gets, read-only. The stage then runs even if one of those has failed.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(length(max = 4))]
+    pub disks: Vec<Disks>,
     /// Files to read from the guest when the stage ends, also if it fails.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 32))]
     pub outputs: Vec<OutputFile>,
-    /// For how long the guest may be asked for them. Outages and waits for a turn do not count. Default: 300.
+    /// For how long the guest may be asked for them. Outages and waits for a turn do not count. Default: 300, or 20 if a `detonate` stage ends with its agent silent.
     #[schemars(range(min = 1, max = 86_400))]
     pub outputs_timeout_seconds: Option<i32>,
     /// Keep the frames of the VM's screen that differ, at most 200 and always the last, as the output `screenshots`.
@@ -167,6 +174,18 @@ pub struct Stage {
 impl Stage {
     pub fn timeout(&self) -> Option<i32> {
         self.timeout_seconds.or(self.exec.as_ref().map(|_| 3600))
+    }
+
+    /// The stage's `inputs`, and the sample that a `detonate` stage has without saying so.
+    pub(crate) fn all_inputs(&self) -> impl Iterator<Item = &Input> {
+        static SAMPLE: Input = Input { sample: true, name: None, sha256: None, text: None, from: None };
+        let is_implied = self.detonate.is_some() && !self.inputs.iter().any(|input| input.sample);
+        self.inputs.iter().chain(is_implied.then_some(&SAMPLE))
+    }
+
+    /// Whether the VM gets a disc. A stage with `disks` finds on it an account of the stages that they are from.
+    pub(crate) fn has_disc(&self) -> bool {
+        self.all_inputs().next().is_some() || !self.disks.is_empty()
     }
 }
 
@@ -226,7 +245,7 @@ pub struct AnalysisJobStatus {
     pub start_time: Option<Time>,
     /// When the job finished.
     pub completion_time: Option<Time>,
-    /// The current stage, or the one at which the job finished.
+    /// The current stage. Once the job has finished, the first that failed, or else the last that ran.
     pub stage: Option<String>,
     /// The current stage's VM, from hand-over until the stage ends.
     pub vmid: Option<i32>,
@@ -270,6 +289,11 @@ pub struct StageStatus {
     pub start_time: Option<Time>,
     /// When it ended.
     pub completion_time: Option<Time>,
+    /// What the sample or the command, and its guest, were seen to do, in order.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub observed: Vec<Observation>,
+    /// Why the commands of `detonate.after` did not all succeed.
+    pub after_message: Option<String>,
     /// The command's exit code.
     pub exit_code: Option<i64>,
     /// The signal, or Windows exception code, that ended the command.
@@ -282,9 +306,12 @@ pub struct StageStatus {
     /// Those that could not be had.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub missing_files: Vec<MissingFile>,
+    /// Its VM is stopped, and stays leased for a later stage's `disks` or for a hold.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub stopped: bool,
     /// Its VM is held, and will be destroyed at this time.
     pub held_until: Option<Time>,
-    /// Why a hold was not made, or is shorter than was asked for.
+    /// Why a hold was not made, or is not as was asked for.
     pub hold_message: Option<String>,
     /// The last 20 consoles that were opened on its VM.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]

@@ -100,6 +100,10 @@ impl VmPoolSpec {
         self.guest.as_ref()?.disc_storage.as_ref()
     }
 
+    pub(crate) fn shell(&self) -> Option<Shell> {
+        self.guest.as_ref()?.shell
+    }
+
     pub fn vmids(&self) -> VmidRange {
         VmidRange { min: self.vmid_range.min, max: self.vmid_range.max }
     }
@@ -224,6 +228,9 @@ pub enum ReadyWhen {
     validation = Rule::new("!has(self.workDir) || has(self.shell)")
         .message("workDir is where the shell works; set shell too")
         .field_path(".workDir"),
+    validation = Rule::new("!has(self.user) || has(self.shell)")
+        .message("a script starts the sample as that user; set shell too")
+        .field_path(".user"),
     validation = Rule::new("!has(self.workDir) || !has(self.shell) || self.shell != 'Posix' || self.workDir.startsWith('/')")
         .message("with the shell Posix, workDir must begin with /")
         .field_path(".workDir")
@@ -238,6 +245,9 @@ pub struct GuestSettings {
     /// A Proxmox storage for ISO images that nothing else uses. A stage's `inputs` travel there as a disc.
     #[schemars(length(max = 64), regex(pattern = "^[A-Za-z][A-Za-z0-9._-]*[A-Za-z0-9]$"))]
     pub disc_storage: Option<String>,
+    /// The account as which `detonate` starts a sample. On Windows it is required, and must log on by itself. Default: the guest agent's.
+    #[schemars(length(max = 64), regex(pattern = r"^[A-Za-z0-9_][A-Za-z0-9._ \\-]*$"))]
+    pub user: Option<String>,
 }
 
 #[derive(JsonSchema, Serialize, Deserialize, Clone, Copy, Debug, PartialEq)]

@@ -11,7 +11,7 @@
 //!
 //! Each phase has a file, with a pure `plan` and the steps that it can ask for. `plan.rs` picks the phase's planner.
 //! Until a stage has its verdict, `interruption.rs` has its say first: a cancel, a stop or a lost lease can end the stage.
-//! A running stage that has outputs or a hold always ends by way of Collecting, whatever ended it.
+//! A running stage that has outputs, or whose VM is to stay, always ends by way of Collecting, whatever ended it.
 
 mod collecting;
 mod ended;
@@ -24,9 +24,11 @@ mod preparing;
 mod provisioning;
 mod queue_entry;
 mod running;
+mod sources;
 mod status;
 mod step;
 mod waiting;
+mod watching;
 
 pub use running::CommandMemory;
 
@@ -41,7 +43,7 @@ use crate::runtime::leadership::ApiServerProbe;
 use crate::runtime::objects::Finished;
 use crate::runtime::queue::{Lane, Next};
 use crate::runtime::reporter::Reporter;
-use crate::store::phases::{Ending, Outcome, Rows, StagePhase, StageRow};
+use crate::store::phases::{Ended, Ending, Outcome, Rows, StagePhase, StageRow};
 use crate::sync::lock;
 use anyhow::Result;
 use jiff::Timestamp;
@@ -128,7 +130,7 @@ impl Reconciler {
         let object = self.ctx.objects.jobs.get(uid);
         let is_unseen = |job: &&AnalysisJob| job.status.as_ref().is_none_or(|status| status.phase.is_none());
         match object.as_ref().and_then(|object| object.0.as_ref().ok()).filter(is_unseen) {
-            Some(job) if step::has_more(job, &[]) => self.enqueue(uid, job, &[]).await,
+            Some(job) if ended::can_begin(job) => self.enqueue(uid, job, &[], 0).await,
             _ => Ok(self.ctx.store.stages(uid).await?),
         }
     }
@@ -156,24 +158,30 @@ impl Reconciler {
             Plan::Take(Step::Collecting(stage, phase, step)) => {
                 return Box::pin(self.collect(stage, phase, step)).await;
             }
-            Plan::Take(Step::Ended(ended::Step::Enqueue)) => self.enqueue(uid, job, rows).await?,
+            Plan::Take(Step::Ended(ended::Step::Enqueue(position))) => self.enqueue(uid, job, rows, position).await?,
             Plan::Take(Step::Ended(ended::Step::Close(last, succeeded))) => store.close_job(last, succeeded).await?,
             Plan::Take(Step::Hold(row, step)) => Box::pin(self.tend_hold(row, step)).await?,
+            Plan::Take(Step::Release(row)) => store.end_idle_lease(row).await?,
         };
         Ok(AfterStep::Replan(rows))
     }
 
-    /// Ends a stage. A running one goes to Collecting instead, if it has outputs to read or a VM to hold.
+    /// Ends a stage. A running one goes to Collecting instead, if there is anything left to do with its VM.
     async fn end(&self, stage: Current<'_>, ending: &Ending) -> Result<AfterStep> {
-        let Context { store, file_store, .. } = &*self.ctx;
-        if let StagePhase::Running(running) = &stage.row.phase
-            && collecting::is_needed(stage, running, ending, file_store.bucket.is_some())
-        {
-            return Ok(AfterStep::Replan(store.begin_collecting(stage.row, ending).await?));
+        let Context { store, file_store, metrics, .. } = &*self.ctx;
+        let mut ending = ending.clone();
+        if let StagePhase::Running(running) = &stage.row.phase {
+            ending = running::with_command(ending, running, stage.row.now);
+            if collecting::is_needed(stage, running, &ending, file_store.bucket.is_some()) {
+                return Ok(AfterStep::Replan(store.begin_collecting(stage.row, &ending).await?));
+            }
         }
         lock(&self.stamped).remove(&stage.row.lease_id.unwrap_or_default());
-        let closes = !step::has_more(stage.job, stage.rows) || ending.outcome != Outcome::Succeeded;
-        Ok(AfterStep::Replan(store.end_stage(stage.row, ending, closes).await?))
+        let closes = ended::next_stage(stage.job, stage.rows, &ending).is_none();
+        let rows = store.end_stage(stage.row, &ending, closes).await?;
+        let observed = rows.last().and_then(StageRow::ended).into_iter().flat_map(|ended| &ended.watch.observed);
+        observed.for_each(|observation| metrics.observed(observation.what, 1));
+        Ok(AfterStep::Replan(rows))
     }
 
     async fn report(
@@ -231,14 +239,14 @@ impl Reconciler {
 
     /// Ends the leases of a job that the cache lacks, once the API server confirms that it is gone. Nothing is collected.
     async fn end_deleted(&self, rows: &[StageRow]) -> Result<Next> {
-        let held = rows.iter().find(|row| row.ended().is_some_and(|ended| ended.hold().is_some()));
-        let Some(row) = held.or(rows.last().filter(|row| !row.is_settled())) else { return Ok(Next::Idle) };
+        let idle = rows.iter().find(|row| row.ended().is_some_and(Ended::has_idle_vm));
+        let Some(row) = idle.or(rows.last().filter(|row| !row.is_settled())) else { return Ok(Next::Idle) };
         let live = call(self.ctx.reporter.job_api(&row.namespace).get_metadata_opt(&row.job)).await?;
         if live.is_some_and(|live| kubernetes::uid(&live) == Some(row.job_uid)) {
             return Ok(Next::After(SOON));
         }
         let rows = match row.ended() {
-            Some(_) if held.is_some() => self.ctx.store.end_hold(row).await?,
+            Some(_) if idle.is_some() => self.ctx.store.end_idle_lease(row).await?,
             Some(ended) => self.ctx.store.close_job(row, ended.outcome == Outcome::SkipRest).await?,
             None => self.ctx.store.end_stage(row, &interruption::deleted(), true).await?,
         };

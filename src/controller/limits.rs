@@ -23,6 +23,8 @@ pub enum Limit {
     Storage,
     /// The job's namespace has all the VMs that it may.
     Quota,
+    /// The slots that are free are claimed by jobs that have, or will have, a stopped VM.
+    Claims,
     /// The pool is running as many clones and destroys at once as it may.
     Permits,
     /// The pool is backing off because its VMs have been failing, or the nodes' figures are yet to come.
@@ -37,6 +39,7 @@ impl Limit {
             Self::Room => Wait::NodesFull,
             Self::Storage => Wait::StorageFull,
             Self::Quota => Wait::QuotaReached,
+            Self::Claims => Wait::SlotsClaimed,
             Self::Permits | Self::Rest => Wait::PoolBusy,
         }
     }
@@ -111,7 +114,7 @@ impl Limits {
         shown.at_max.retain(|_, seen_at| seen_at.elapsed() < SETTLE);
         shown.at_max.extend(at_max.iter().map(|namespace| (namespace.clone(), now)));
         let is_brief = matches!(found.for_jobs, Some(Limit::Permits | Limit::Rest))
-            && matches!(shown.shortage.for_jobs, Some(Limit::Slots | Limit::Room | Limit::Storage));
+            && matches!(shown.shortage.for_jobs, Some(Limit::Slots | Limit::Room | Limit::Storage | Limit::Claims));
         if !is_brief || shown.confirmed_at.elapsed() >= SETTLE {
             (shown.shortage, shown.confirmed_at) = (found, now);
         }

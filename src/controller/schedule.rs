@@ -65,7 +65,7 @@ impl Scheduler {
         let mut acquired = std::mem::take(&mut self.acquired);
         let mut queues = self.ctx.store.queues().await?;
         for queue in &mut queues.pools {
-            queue.pool.recipe.warm = self.ctx.fleet.forecasts.target(&queue.pool, queue.spares);
+            queue.pool.recipe.warm = self.ctx.fleet.forecasts.target(&queue.pool, queue.spares.len());
         }
         let mut permits: Vec<Vec<Permit>> = Vec::new();
         for PoolQueue { pool, .. } in &queues.pools {
@@ -81,6 +81,9 @@ impl Scheduler {
             plan.grants.iter().map(|grant| self.decide(&queues, grant, &mut permits)).collect();
         drop((permits, acquired));
         let all_applied = self.carry_out(&decisions).await?;
+        for queue in plan.misplaced_spares.iter().filter(|_| all_applied) {
+            self.ctx.store.retire_one_spare(&queues.pools[*queue].pool).await?;
+        }
 
         let job_grants = plan.grants.iter().filter(|grant| all_applied && grant.stage.is_some());
         let served = job_grants.map(|grant| &queues.pools[grant.queue].pool);
@@ -156,7 +159,7 @@ impl Scheduler {
         if shortage.of_room() || (shortage.of(Limit::Rest) && supply.figures.is_none()) {
             self.refresh_figures(pool);
         }
-        let more_than_fit = queue.front.len() > queue.spares + queue.empty;
+        let more_than_fit = queue.front.len() > queue.spares.len() + queue.empty;
         let for_jobs =
             shortage.for_jobs.map(|limit| if limit == Limit::Permits && more_than_fit { Limit::Slots } else { limit });
         let at_max = queue.tenants.as_ref().map_or(&[][..], |tenants| &tenants.at_max);
@@ -207,13 +210,15 @@ impl Scheduler {
     fn could_help(&self, event: &SchedulerEvent) -> bool {
         let mut pools = self.shortages.iter();
         match event {
-            SchedulerEvent::Queued(pool) => {
-                !pools.any(|(_, (name, shortage))| name == pool && shortage.for_jobs.is_some())
-            }
+            SchedulerEvent::Queued(pool) => !pools.any(|(_, (name, shortage))| {
+                name == pool && shortage.for_jobs.is_some_and(|limit| limit != Limit::Claims)
+            }),
             SchedulerEvent::SlotFreed(pool) => {
                 pools.any(|(uid, (_, shortage))| shortage.of(Limit::Room) || (uid == pool && shortage.of(Limit::Slots)))
             }
-            SchedulerEvent::LeaseEnded(pool) => self.capped.contains(pool),
+            SchedulerEvent::LeaseEnded(pool) => {
+                self.capped.contains(pool) || pools.any(|(_, (_, shortage))| shortage.of(Limit::Claims))
+            }
             SchedulerEvent::Anything => true,
         }
     }

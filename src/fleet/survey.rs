@@ -12,7 +12,7 @@ use crate::proxmox::cluster::Inventory;
 use crate::proxmox::config::Config;
 use crate::proxmox::{Cause, Client, Error};
 use crate::store::pools::Source;
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -155,13 +155,14 @@ async fn sources(client: &Client, inputs: &Inputs, inventory: &Inventory) -> Res
                 let cure = "move it to shared storage, or give that node a copy in spec.nodes";
                 return Err(unusable(&source, &format!("is on storage that node {node} does not share; {cure}")));
             }
-            Some((config, _)) => survey.sources.push(Source {
+            Some((config, sharing)) => survey.sources.push(Source {
                 node: node.into(),
                 template: template.vmid,
                 snapshot: template.snapshot.clone(),
                 memory: config.memory_bytes(),
                 spare_memory: inputs.spare_memory,
                 storages: config.storages(),
+                disk_nodes: BTreeSet::from_iter(sharing.iter().cloned().chain([node.into()])).into_iter().collect(),
                 template_node: source.node.clone(),
             }),
         }

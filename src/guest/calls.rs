@@ -3,7 +3,7 @@
 use super::Guest;
 use crate::model::timing::backoff;
 use crate::proxmox::{self, Cause, Delivery, Error};
-use crate::sync::lock;
+use crate::sync::{Turn, lock};
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
@@ -27,11 +27,29 @@ pub enum GuestError {
     Late,
 }
 
+impl GuestError {
+    /// Separates what the guest may have caused, as words, from a fault of Proxmox's, which is worth another try.
+    pub fn of_the_guest(self) -> proxmox::Result<String> {
+        use Cause::*;
+        match self {
+            Self::Proxmox(error)
+                if !error.may_be_the_guests()
+                    && !matches!(error.cause, Guest | Garbled | NotRunning | AgentNotConfigured) =>
+            {
+                Err(error)
+            }
+            error => Ok(error.to_string()),
+        }
+    }
+}
+
 /// Which of a node's turns a call waits for.
 #[derive(Clone, Copy)]
 pub(super) enum Purpose {
     Script,
     Read,
+    /// A call to an agent that is likely to be silent.
+    Probe,
 }
 
 /// How long a guest has been asked, and may be. Waiting for a turn or for Proxmox does not count.
@@ -89,10 +107,7 @@ impl Guest<'_> {
             return Err(GuestError::Late);
         }
         loop {
-            let turn = match purpose {
-                Purpose::Script => self.budget.call(&self.own.vm.node).await,
-                Purpose::Read => self.budget.read(&self.own.vm.node).await,
-            };
+            let turn = self.turn_to(purpose).await;
             let began = Instant::now();
             let answer = match self.confirm().await {
                 Ok(()) => self.timed(call()).await,
@@ -114,6 +129,24 @@ impl Guest<'_> {
             }
             tokio::time::sleep(backoff(failures, Duration::from_secs(1))).await;
             (failures, failing_for) = (failures + 1, failing_for + began.elapsed());
+        }
+    }
+
+    pub(super) async fn ask_once<T>(
+        &self,
+        purpose: Purpose,
+        call: impl Future<Output = proxmox::Result<T>>,
+    ) -> proxmox::Result<T> {
+        let _turn = self.turn_to(purpose).await;
+        self.confirm().await?;
+        call.await
+    }
+
+    async fn turn_to(&self, purpose: Purpose) -> Turn {
+        match purpose {
+            Purpose::Script => self.budget.call(&self.own.vm.node).await,
+            Purpose::Read => self.budget.read(&self.own.vm.node).await,
+            Purpose::Probe => self.budget.probe(&self.own.vm.node).await,
         }
     }
 

@@ -4,6 +4,7 @@
 //! otherwise waits for the copy of itself that did. No ticket is written once one is in use, so the command runs
 //! at most once, whatever becomes of replies, the guest's files or its memory.
 
+use super::look::read_clock;
 use super::script::{Script, complaint};
 use super::{Guest, GuestError};
 use crate::api::files::DEFAULT_MAX_BYTES;
@@ -17,8 +18,10 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use std::time::Duration;
 use uuid::Uuid;
 
-const PREPARE: Script =
-    Script { posix: include_str!("scripts/prepare.sh"), powershell: include_str!("scripts/prepare.ps1") };
+const PREPARE: Script = Script {
+    posix: concat!(include_str!("scripts/prepare.sh"), include_str!("scripts/clock.sh")),
+    powershell: concat!(include_str!("scripts/prepare.ps1"), include_str!("scripts/clock.ps1")),
+};
 const RUN: Script = Script { posix: include_str!("scripts/run.sh"), powershell: include_str!("scripts/run.ps1") };
 
 /// The size of each part of a command. Even form-encoded, it fits the 64 KiB to which Proxmox VE 8 limits a request.
@@ -30,9 +33,14 @@ const PATIENCE: Duration = Duration::from_secs(120);
 impl Guest<'_> {
     /// Leaves the command in the guest without running it, and returns the ticket with which it can be run.
     pub async fn prepare(&self, work: &WorkFolder, lease: Uuid, exec: &Exec) -> Result<Ticket, GuestError> {
-        let (payload, state) = (payload(work.shell, exec), work.state_folder(lease));
+        let lines = lines_of(work.shell, &exec.command).into_iter().chain([exec.stdin.clone()]);
+        self.leave(work, lease, &payload(lines)).await
+    }
+
+    pub(super) async fn leave(&self, work: &WorkFolder, lease: Uuid, payload: &str) -> Result<Ticket, GuestError> {
+        let state = work.state_folder(lease);
         let parts: Vec<&[u8]> = payload.as_bytes().chunks(PART_BYTES).collect();
-        let mut number = Uuid::nil();
+        let (mut number, mut printed) = (Uuid::nil(), Vec::new());
         for (index, part) in parts.iter().enumerate() {
             let name = format!("part.{index:04}");
             let command = || {
@@ -42,15 +50,15 @@ impl Guest<'_> {
                 PREPARE.command(work.shell, &[("state", &state), ("part", &name), ("ticket", &ticket)])
             };
             self.clock.allow(PATIENCE);
-            self.run_script(command, part).await?;
+            printed = self.run_script(command, part).await?;
         }
-        Ok(Ticket { place: work.clone(), state, number })
+        Ok(Ticket { place: work.clone(), state, number, clock: read_clock(&printed) })
     }
 }
 
 /// Returns the script that runs the prepared command, or waits for it, and then prints a report.
 pub fn runner(ticket: &Ticket) -> Vec<String> {
-    let Ticket { place, state, number } = ticket;
+    let Ticket { place, state, number, .. } = ticket;
     let (ticket, limit) = (number.to_string(), DEFAULT_MAX_BYTES.to_string());
     RUN.command(place.shell, &[("work", &place.folder), ("state", state), ("ticket", &ticket), ("limit", &limit)])
 }
@@ -83,15 +91,19 @@ pub fn read_report(runner: &Exit) -> Result<Report, String> {
     exit().ok_or_else(|| complaint(runner))
 }
 
-/// Encodes a command as lines of Base64, of which the last is the standard input.
-fn payload(shell: Shell, exec: &Exec) -> String {
-    let lines = match (shell, exec.command.split_first()) {
+/// Returns a command as the scripts read it: one line for a POSIX shell, and the program and its arguments for PowerShell.
+pub(super) fn lines_of(shell: Shell, words: &[String]) -> Vec<String> {
+    match (shell, words.split_first()) {
         (Shell::PowerShell, Some((program, arguments))) => {
             vec![program.clone(), Vec::from_iter(arguments.iter().map(|word| windows_quoted(word))).join(" ")]
         }
-        _ => vec![format!("set -- {}", Vec::from_iter(exec.command.iter().map(|word| posix_quoted(word))).join(" "))],
-    };
-    lines.iter().chain([&exec.stdin]).map(|line| BASE64_STANDARD.encode(line) + "\n").collect()
+        _ => vec![format!("set -- {}", Vec::from_iter(words.iter().map(|word| posix_quoted(word))).join(" "))],
+    }
+}
+
+/// Encodes each line in Base64, so that any text arrives intact.
+pub(super) fn payload(lines: impl IntoIterator<Item = String>) -> String {
+    lines.into_iter().map(|line| BASE64_STANDARD.encode(line) + "\n").collect()
 }
 
 /// Quotes a word for a Windows program, which splits its command line itself. Backslashes are special only before a quote.

@@ -1,7 +1,9 @@
 //! Which files a stage gets, and under which names. A sample's name is chosen by whoever wrote the malware.
 
+use super::digest::sha256;
+use super::disks::ACCOUNT;
 use crate::api::files::{File, Input};
-use crate::api::job::{AnalysisJobSpec, Exec, Sample, Stage};
+use crate::api::job::{AnalysisJobSpec, Sample, Stage, StageStatus};
 
 pub const SAMPLE: &str = "$(SAMPLE)";
 pub const STREAMS: [&str; 2] = ["stdout", "stderr"];
@@ -15,6 +17,15 @@ pub enum Content {
     Text(String),
     /// A file in the file store, named by its SHA-256.
     Stored(String),
+}
+
+impl Content {
+    pub fn sha256(&self) -> String {
+        match self {
+            Self::Text(text) => sha256(text),
+            Self::Stored(sha256) => sha256.clone(),
+        }
+    }
 }
 
 /// Returns a name with the same extension that is a plain file name on every system, and a plain word in every shell.
@@ -43,16 +54,25 @@ pub fn is_device(name: &str) -> bool {
         || port.is_some_and(|n| n.chars().count() == 1 && n.starts_with(char::is_numeric))
 }
 
+/// Returns each command that the stage runs, as its words.
+pub fn commands(stage: &Stage) -> Vec<&[String]> {
+    let around = stage.detonate.iter().flat_map(|detonate| detonate.before.iter().chain(&detonate.after));
+    let main =
+        stage.exec.iter().map(|exec| &exec.command).chain(stage.detonate.iter().map(|detonate| &detonate.command));
+    main.chain(around.map(|words| &words.0)).map(Vec::as_slice).collect()
+}
+
 /// Returns the sample's file name, if the stage has it as an input. It can pass for none of the stage's files or programs.
 pub fn sample_name(sample: Option<&Sample>, stage: &Stage) -> Option<String> {
-    if let Some(chosen) = &stage.inputs.iter().find(|input| input.sample)?.name {
+    if let Some(chosen) = &stage.all_inputs().find(|input| input.sample)?.name {
         return Some(chosen.clone());
     }
     let inputs = stage.inputs.iter().filter_map(|input| input.name.clone());
+    let inputs = inputs.chain(stage.disks.first().map(|_| ACCOUNT.into()));
     let paths = stage.outputs.iter().map(|output| &output.path);
     let outputs = paths.filter_map(|path| path.split(['/', '\\']).find(|part| *part != ".").map(Into::into));
     // Windows looks for a program in the current folder first.
-    let program = stage.exec.iter().filter_map(|exec| exec.command.first());
+    let program = commands(stage).into_iter().filter_map(|words| words.first());
     let programs =
         program.flat_map(|program| ["", ".exe", ".com", ".bat", ".cmd"].map(|end| format!("{program}{end}")));
     let taken: Vec<String> = inputs.chain(outputs).chain(programs).map(|name| name.to_lowercase()).collect();
@@ -76,12 +96,12 @@ pub fn inputs(spec: &AnalysisJobSpec, stage: &Stage, earlier: impl Fn(&str) -> V
     let named = |input: &Input| {
         Some((input.name.clone().or_else(|| sample_name(sample, stage))?, content(sample, input, &earlier)?))
     };
-    stage.inputs.iter().filter_map(named).collect()
+    stage.all_inputs().filter_map(named).collect()
 }
 
 /// Returns the hashes of the stored files that these stages get, as far as they are known.
 pub fn stored_inputs(spec: &AnalysisJobSpec, stages: &[Stage], earlier: impl Fn(&str) -> Vec<File>) -> Vec<String> {
-    let inputs = stages.iter().flat_map(|stage| &stage.inputs);
+    let inputs = stages.iter().flat_map(Stage::all_inputs);
     let stored = inputs.filter_map(|input| match content(spec.sample.as_ref(), input, &earlier)? {
         Content::Stored(sha256) => Some(sha256),
         Content::Text(_) => None,
@@ -90,11 +110,26 @@ pub fn stored_inputs(spec: &AnalysisJobSpec, stages: &[Stage], earlier: impl Fn(
 }
 
 pub fn needs_file_store(stage: &Stage) -> bool {
-    !stage.outputs.is_empty() || stage.screenshots.is_some() || stage.inputs.iter().any(|input| input.text.is_none())
+    !stage.outputs.is_empty() || stage.screenshots.is_some() || stage.all_inputs().any(|input| input.text.is_none())
 }
 
-pub fn with_sample(exec: &Exec, path: &str) -> Exec {
-    Exec { command: exec.command.iter().map(|word| word.replace(SAMPLE, path)).collect(), ..exec.clone() }
+/// Returns a sentence for each of a stage's outputs that is missing, cut or incomplete. Each begins with the output's name.
+/// A failure of `detonate.after` is among them, since those commands finish outputs.
+pub fn gaps(stage: &StageStatus) -> Vec<String> {
+    let missing = stage.missing_files.iter().map(|file| format!("{} is missing: {}", file.name, file.message));
+    let partial =
+        stage.files.iter().filter(|file| file.truncated).map(|File { name, incomplete, .. }| match incomplete {
+            Some(why) => format!("{name} is incomplete: {why}"),
+            None => format!("{name} was cut at its limit"),
+        });
+    missing
+        .chain(partial)
+        .chain(stage.after_message.iter().map(|why| format!("after did not succeed: {why}")))
+        .collect()
+}
+
+pub fn with_sample(words: &[String], path: &str) -> Vec<String> {
+    words.iter().map(|word| word.replace(SAMPLE, path)).collect()
 }
 
 #[cfg(test)]

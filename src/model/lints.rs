@@ -62,6 +62,12 @@ fn of_stage(stage: &Stage, pool: Option<&VmPoolSpec>) -> impl Iterator<Item = &'
             "has an output whose path is taken as it stands, since ~, variables and braces are not expanded; write it out",
         ),
         (
+            stage.detonate.as_ref().is_some_and(|detonate| {
+                !detonate.command.is_empty() && !detonate.command.iter().any(|word| word.contains(super::files::SAMPLE))
+            }),
+            "has a detonate.command without $(SAMPLE), so Started does not show that the sample has run",
+        ),
+        (
             window.is_some() && stage.worker.is_none(),
             "has staleLeaseSeconds, which only a worker needs; did you mean timeoutSeconds?",
         ),

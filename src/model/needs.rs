@@ -1,21 +1,27 @@
 //! What a job asks of its pools. A job that one of them cannot serve is refused before it takes any VM.
 
-use super::files::{SAMPLE, SCREENSHOTS, STREAMS, is_device};
+use super::disks::{self, ACCOUNT};
+use super::files::{SAMPLE, SCREENSHOTS, STREAMS, commands, is_device};
 use crate::api::files::OutputFile;
 use crate::api::job::{AnalysisJobSpec, Exec, Stage};
-use crate::api::pool::VmPoolSpec;
+use crate::api::pool::{Shell, VmPoolSpec};
 use serde::{Deserialize, Serialize};
 
 /// The most bytes that Proxmox gives a program as its standard input.
 const MAX_BARE_STDIN: usize = 65_536;
+/// The commands of `after` travel in one request, which Proxmox VE 8 limits.
+const MAX_AFTER_BYTES: usize = 4096;
 
 #[derive(Serialize, Deserialize, Clone, Debug, PartialEq)]
 pub struct Need {
     pub pool: String,
     pub feature: Feature,
-    /// For `OtherGuestType`, the pool of the kept VM, whose guest type must differ.
+    /// The pool with which `OtherGuestType` and `SameProxmox` compare this one.
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub kept_pool: Option<String>,
+    pub other_pool: Option<String>,
+    /// How many `Slots`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub slots: Option<i32>,
     /// The message for the job if the pool lacks the feature.
     pub refusal: String,
 }
@@ -27,6 +33,11 @@ pub enum Feature {
     #[serde(rename = "workplace")]
     Shell,
     DiscStorage,
+    /// A Windows pool must name a user, since the agent's account has no desktop.
+    Desktop,
+    /// One VM can have another's disks only in the same cluster.
+    SameProxmox,
+    Slots,
     /// The guest type must differ from a kept VM's, since an analysis has one VM of a guest type at a time.
     OtherGuestType,
     /// No pool has this feature: the fault is in the job.
@@ -36,24 +47,22 @@ pub enum Feature {
 impl Need {
     /// Returns whether the need is met, or `None` if that depends on a pool that is not known.
     pub fn is_met<'a>(&self, pool_named: impl Fn(&str) -> Option<&'a VmPoolSpec>) -> Option<bool> {
-        match &self.kept_pool {
-            _ if self.feature == Feature::Impossible => Some(false),
-            Some(kept) => {
-                Some(*kept != self.pool && pool_named(kept)?.guest_type != pool_named(&self.pool)?.guest_type)
+        let pool = || pool_named(&self.pool);
+        let other = || pool_named(self.other_pool.as_ref()?);
+        Some(match self.feature {
+            Feature::Shell => pool()?.shell().is_some(),
+            Feature::DiscStorage => pool()?.disc_storage().is_some(),
+            Feature::Desktop => pool()?
+                .guest
+                .as_ref()
+                .is_none_or(|guest| guest.shell != Some(Shell::PowerShell) || guest.user.is_some()),
+            Feature::SameProxmox => pool()?.proxmox.secret_ref == other()?.proxmox.secret_ref,
+            Feature::Slots => Some(pool()?.vmids().size()) >= self.slots,
+            Feature::OtherGuestType => {
+                self.other_pool.as_ref() != Some(&self.pool) && pool()?.guest_type != other()?.guest_type
             }
-            None => Some(self.feature.is_in(pool_named(&self.pool)?)),
-        }
-    }
-}
-
-impl Feature {
-    pub fn is_in(self, pool: &VmPoolSpec) -> bool {
-        let Some(guest) = &pool.guest else { return false };
-        match self {
-            Self::Shell => guest.shell.is_some(),
-            Self::DiscStorage => guest.disc_storage.is_some(),
-            Self::OtherGuestType | Self::Impossible => false,
-        }
+            Feature::Impossible => false,
+        })
     }
 }
 
@@ -62,37 +71,65 @@ fn need(stage: &Stage, feature: Feature, why: &str) -> Need {
     let cure = match feature {
         Feature::Shell => format!("; set spec.guest.shell in pool \"{pool}\""),
         Feature::DiscStorage => format!("; set spec.guest.discStorage in pool \"{pool}\""),
+        Feature::Desktop => format!("; set spec.guest.user in pool \"{pool}\""),
+        Feature::SameProxmox => "; give both pools the same spec.proxmox.secretRef".into(),
+        Feature::Slots => format!("; widen spec.vmidRange of pool \"{pool}\""),
         Feature::OtherGuestType | Feature::Impossible => String::new(),
     };
-    Need { pool: pool.clone(), feature, kept_pool: None, refusal: format!("stage \"{name}\" {why}{cure}") }
+    Need {
+        pool: pool.clone(),
+        feature,
+        other_pool: None,
+        slots: None,
+        refusal: format!("stage \"{name}\" {why}{cure}"),
+    }
 }
 
 /// Returns the needs of the stages from position `first` on.
 pub fn needs(spec: &AnalysisJobSpec, first: usize) -> Vec<Need> {
-    let of_stage = |(position, stage): (usize, &Stage)| {
-        let fault = fault_in_times(stage)
-            .or_else(|| fault_in_command(stage))
-            .or_else(|| fault_in_inputs(spec, position))
-            .or_else(|| fault_in_outputs(stage));
-        let disc =
-            (!stage.inputs.is_empty()).then(|| need(stage, Feature::DiscStorage, "has inputs, which travel on a disc"));
-        let beside_kept = spec.stages[..position].iter().filter(|earlier| earlier.keep).map(move |kept| {
-            let why = format!("keeps a VM of the guest type that stage \"{}\" asks for; remove keep", stage.name);
-            Need {
-                pool: stage.pool.clone(),
-                kept_pool: Some(kept.pool.clone()),
-                ..need(kept, Feature::OtherGuestType, &why)
-            }
-        });
-        let streams = passes_on_a_stream(spec, stage)
-            .then(|| need(stage, Feature::Shell, "passes its stdout or stderr on, which only a script can keep"));
-        let own = [fault.map(|why| need(stage, Feature::Impossible, &why)), shell_need(stage), streams, disc];
-        Vec::from_iter(own.into_iter().flatten().chain(beside_kept))
-    };
     let too_large = spec.stages.first().filter(|_| first == 0).and_then(|stage| {
         Some(Need { refusal: super::object_size::fault_in_size(spec)?, ..need(stage, Feature::Impossible, "") })
     });
-    too_large.into_iter().chain(spec.stages.iter().enumerate().skip(first).flat_map(of_stage)).collect()
+    too_large.into_iter().chain((first..spec.stages.len()).flat_map(|position| of_stage(spec, position))).collect()
+}
+
+fn of_stage(spec: &AnalysisJobSpec, position: usize) -> Vec<Need> {
+    let (earlier, stage) = (&spec.stages[..position], &spec.stages[position]);
+    let fault = fault_in_times(stage)
+        .or_else(|| fault_in_commands(stage))
+        .or_else(|| fault_in_inputs(spec, position))
+        .or_else(|| fault_in_disks(earlier, stage))
+        .or_else(|| fault_in_outputs(stage));
+    let own = [
+        fault.map(|why| need(stage, Feature::Impossible, &why)),
+        shell_need(stage),
+        stage
+            .detonate
+            .as_ref()
+            .map(|_| need(stage, Feature::Desktop, "would start its sample on Windows with no desktop")),
+        passes_on_a_stream(spec, stage)
+            .then(|| need(stage, Feature::Shell, "passes its stdout or stderr on, which only a script can keep")),
+        stage.has_disc().then(|| need(stage, Feature::DiscStorage, "has inputs, which travel on a disc")),
+        slots_need(&spec.stages, stage),
+    ];
+    let beside_kept = earlier.iter().filter(|earlier| earlier.keep).map(|kept| {
+        let why = format!("keeps a VM of the guest type that stage \"{}\" asks for; remove keep", stage.name);
+        let other_pool = Some(kept.pool.clone());
+        Need { pool: stage.pool.clone(), other_pool, ..need(kept, Feature::OtherGuestType, &why) }
+    });
+    let beside_sources = earlier.iter().filter(|source| disks::reads(stage, &source.name)).map(|source| {
+        let why = format!("reads the disks of stage \"{}\", which may be in another Proxmox", source.name);
+        Need { other_pool: Some(source.pool.clone()), ..need(stage, Feature::SameProxmox, &why) }
+    });
+    own.into_iter().flatten().chain(beside_kept).chain(beside_sources).collect()
+}
+
+fn slots_need(stages: &[Stage], stage: &Stage) -> Option<Need> {
+    let slots = Some(disks::claims(stages).get(&*stage.pool)?.slots()).filter(|slots| *slots > 1)?;
+    let why = format!(
+        "is in a pool of which the job needs {slots} slots at once, since a VM whose disks are read keeps its own"
+    );
+    Some(Need { slots: Some(slots), ..need(stage, Feature::Slots, &why) })
 }
 
 fn passes_on_a_stream(spec: &AnalysisJobSpec, stage: &Stage) -> bool {
@@ -101,13 +138,18 @@ fn passes_on_a_stream(spec: &AnalysisJobSpec, stage: &Stage) -> bool {
     sources.any(|(maker, output)| maker == stage.name && STREAMS.contains(&output))
 }
 
+pub fn needs_agent(stage: &Stage) -> bool {
+    stage.exec.is_some() || stage.detonate.is_some() || !stage.outputs.is_empty()
+}
+
 pub fn names_sample(stage: &Stage) -> bool {
     stage.exec.iter().flat_map(|exec| &exec.command).any(|word| word.contains(SAMPLE))
 }
 
 pub fn shell_need(stage: &Stage) -> Option<Need> {
     let needs_path = names_sample(stage) && stage.inputs.iter().any(|input| input.sample);
-    let why = (stage.exec.as_ref().and_then(beyond_bare_agent))
+    let why = (stage.detonate.as_ref().map(|_| "detonates its sample, which only a script can do"))
+        .or(stage.exec.as_ref().and_then(beyond_bare_agent))
         .or(needs_path.then_some("uses $(SAMPLE), and only a script can copy the sample from its disc"))
         .or(stage.outputs.iter().find_map(beyond_bare_read))?;
     Some(need(stage, Feature::Shell, why))
@@ -132,18 +174,40 @@ fn beyond_bare_agent(exec: &Exec) -> Option<&'static str> {
 }
 
 fn fault_in_times(stage: &Stage) -> Option<String> {
-    let (seconds, limit) = (stage.timed.as_ref()?.seconds, stage.timeout_seconds?);
-    (seconds > limit)
+    let timed = stage.timed.as_ref().map(|timed| timed.seconds);
+    let (seconds, limit) =
+        (timed.or(stage.detonate.as_ref().map(|detonate| detonate.seconds))?, stage.timeout_seconds?);
+    // The timeout counts from the hand-over, and a watch only from the sample's start.
+    (seconds > limit || (seconds == limit && timed.is_none()))
         .then(|| format!("lasts {seconds} seconds, but would time out after {limit}; remove timeoutSeconds"))
 }
 
-fn fault_in_command(stage: &Stage) -> Option<String> {
-    let has_nul = stage.exec.as_ref()?.command.iter().any(|word| word.contains('\0'));
-    has_nul.then(|| "has a NUL character in its command, which no system can pass on; use stdin".into())
+fn fault_in_commands(stage: &Stage) -> Option<String> {
+    if commands(stage).concat().iter().any(|word| word.contains('\0')) {
+        return Some("has a NUL character in its command, which no system can pass on; use stdin".into());
+    }
+    let after_bytes: usize = stage.detonate.as_ref()?.after.iter().flat_map(|words| &words.0).map(String::len).sum();
+    (after_bytes > MAX_AFTER_BYTES).then(|| {
+        format!("has more than {MAX_AFTER_BYTES} bytes in detonate.after; put a script among its inputs, and run that")
+    })
+}
+
+fn fault_in_disks(earlier: &[Stage], stage: &Stage) -> Option<String> {
+    if let Some(from) = repeated(stage.disks.iter().map(|disks| &disks.from)) {
+        return Some(format!("lists the disks of \"{from}\" twice; remove one"));
+    }
+    stage.disks.iter().find_map(|disks| match (&disks.from, earlier.iter().find(|source| source.name == disks.from)) {
+        (from, None) => Some(format!("has disks from \"{from}\", which is no earlier stage; correct the name")),
+        (from, Some(source)) if source.keep => {
+            Some(format!("reads the disks of stage \"{from}\", whose VM must be stopped for that; remove its keep"))
+        }
+        _ => None,
+    })
 }
 
 fn fault_in_inputs(spec: &AnalysisJobSpec, position: usize) -> Option<String> {
-    let (earlier, inputs) = (&spec.stages[..position], &spec.stages[position].inputs);
+    let (earlier, stage) = (&spec.stages[..position], &spec.stages[position]);
+    let inputs = Vec::from_iter(stage.all_inputs());
     let is_made = |from: &str| {
         let (stage, output) = from.split_once('/').unwrap_or_default();
         let makes = |stage: &Stage| {
@@ -158,6 +222,9 @@ fn fault_in_inputs(spec: &AnalysisJobSpec, position: usize) -> Option<String> {
     inputs.iter().find_map(|input| match (&input.from, &input.name) {
         (Some(from), _) if !is_made(from) => {
             Some(format!("has an input from \"{from}\", which is no output of an earlier stage"))
+        }
+        (_, Some(name)) if name.eq_ignore_ascii_case(ACCOUNT) && !stage.disks.is_empty() => {
+            Some(format!("has an input \"{name}\", which is the file that tells it of its disks; rename it"))
         }
         (_, Some(name)) if is_device(name) => {
             Some(format!("has an input \"{name}\", which Windows takes for a device; rename it"))

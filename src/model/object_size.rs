@@ -47,7 +47,12 @@ fn shorten(stage: &mut StageStatus, longest: usize) {
     }
     let missing = stage.missing_files.iter_mut().map(|file| &mut file.message);
     let incomplete = stage.files.iter_mut().filter_map(|file| file.incomplete.as_mut());
-    missing.chain(incomplete).for_each(|message| *message = abridged(message, longest));
+    let observed = stage.observed.iter_mut().filter_map(|observation| observation.message.as_mut());
+    missing
+        .chain(incomplete)
+        .chain(observed)
+        .chain(&mut stage.after_message)
+        .for_each(|message| *message = abridged(message, longest));
 }
 
 #[cfg(test)]
@@ -63,6 +68,7 @@ mod tests {
             let stage = json!({
                 "name": name, "files": vec![file; 35], "output": {"stdout": tail, "stderr": tail, "truncated": false},
                 "consoles": vec![json!({"user": "u".repeat(253), "time": "2000-01-01T00:00:00Z"}); 20],
+                "observed": vec![json!({"type": "AgentSilent", "time": "2000-01-01T00:00:00Z", "message": character.repeat(500)}); 14],
                 "addresses": vec![json!({"ip": "f".repeat(39), "mac": "f".repeat(17)}); 16],
             });
             let status = fit(serde_json::from_value(json!({"stages": vec![stage; 16]})).unwrap());

@@ -1,6 +1,8 @@
 //! What a pool needs of Proxmox's token, and no more. `sandpool grants` prints this, and `doctor` checks it.
 
+use super::disks;
 use crate::api::containment::Network;
+use crate::api::job::Stage;
 use crate::api::pool::{ReadyWhen, VmPoolSpec};
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -28,6 +30,7 @@ const AGENT: Role = role("SandpoolAgent", &["VM.GuestAgent.Unrestricted"]);
 const AGENT_PING: Role = role("SandpoolAgentPing", &["VM.GuestAgent.Audit"]);
 const AGENT_OF_VE_8: Role = role("SandpoolMonitor", &["VM.Monitor"]);
 const DRIVE: Role = role("SandpoolDrive", &["VM.Config.CDROM"]);
+const DISKS: Role = role("SandpoolDisks", &["VM.Config.Disk"]);
 const SCREEN: Role = role("SandpoolScreen", &["VM.Console"]);
 const CARDS: Role = role("SandpoolCards", &["VM.Config.Network"]);
 
@@ -46,6 +49,22 @@ pub struct PoolFacts {
     pub commands: bool,
     /// Whether the pool's jobs take screenshots, or people open consoles.
     pub screens: bool,
+    /// Whether the pool's stages have `disks`.
+    pub reads_disks: bool,
+    /// Whether the disks of the pool's VMs are read by later stages.
+    pub lends_disks: bool,
+}
+
+impl PoolFacts {
+    /// Adds what these stages, which are those of whole jobs or profiles, do with disks in the pool of this name.
+    pub fn with_disks_of(self, jobs: &[&[Stage]], pool: &str) -> Self {
+        let any = |does: fn(&Stage, &[Stage]) -> bool| {
+            jobs.iter().any(|stages| stages.iter().any(|stage| stage.pool == pool && does(stage, stages)))
+        };
+        let reads_disks = self.reads_disks || any(|stage, _| !stage.disks.is_empty());
+        let lends_disks = self.lends_disks || any(|stage, stages| disks::is_read(&stage.name, stages));
+        Self { reads_disks, lends_disks, ..self }
+    }
 }
 
 /// The zone of every bridge that is no SDN vnet.
@@ -90,6 +109,7 @@ pub fn needs(spec: &VmPoolSpec, around: &PoolFacts) -> Vec<NeededRole> {
     for path in around.storages.iter().map(|storage| format!("/storage/{storage}")) {
         need(true, "a disk of the template", CLONE_SPACE, &path);
         need(reserve.storage_percent > 0, "spec.reserve.storagePercent", STORAGE_USE, &path);
+        need(around.lends_disks, "a stage's disks", STORAGE_USE, &path);
     }
     for (zone, Network { bridge, vlan }) in &around.networks {
         let tag = vlan.map(|tag| format!("/{tag}")).unwrap_or_default();
@@ -106,6 +126,7 @@ pub fn needs(spec: &VmPoolSpec, around: &PoolFacts) -> Vec<NeededRole> {
         need(true, "spec.guest.discStorage", DRIVE, &clones);
         need(true, "spec.guest.discStorage", ISO_IMAGES, &format!("/storage/{storage}"));
     }
+    need(around.reads_disks || around.lends_disks, "a stage's disks", DISKS, &clones);
     need(spec.holds.is_some(), "spec.holds", CARDS, &clones);
     need(spec.holds.is_some(), "spec.holds", SCREEN, &clones);
     need(spec.holds.is_none() && around.screens, "a screenshot", SCREEN, &clones);

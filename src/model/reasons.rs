@@ -57,15 +57,15 @@ pub trait Reason: Copy + 'static {
 reasons! {
     /// Why a job waits.
     Wait {
-        Waiting: PoolExhausted, PoolBusy, NodesFull, StorageFull, QuotaReached, AnalysisBusy, FilesUnavailable,
-            OutputsDelayed, Retrying;
+        Waiting: PoolExhausted, PoolBusy, NodesFull, StorageFull, QuotaReached, SlotsClaimed, DisksUnreachable,
+            AnalysisBusy, FilesUnavailable, OutputsDelayed, Retrying;
         Stalled: PoolNotFound, PoolNotReady, PoolPaused, NamespaceNotAllowed, InputMissing, FilesNotConfigured;
         Definite: InvalidSpec;
     }
     /// Why a job failed.
     Failure {
         Definite: LeaseExpired, LeaseReleased, VmLost, ProvisioningFailed, QueueTimeout, StageTimeout, CommandFailed,
-            Stopped, ResultLost, WorkerFailed, OutputMissing, IsolationBroken, InvalidSpec;
+            NotStarted, Stopped, ResultLost, WorkerFailed, OutputMissing, IsolationBroken, InvalidSpec;
     }
     /// Why a pool can make no VM, or none on some node.
     PoolFault {

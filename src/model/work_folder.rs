@@ -17,6 +17,18 @@ pub struct Ticket {
     pub place: WorkFolder,
     pub state: String,
     pub number: Uuid,
+    /// The guest's clock when the ticket was written.
+    #[serde(default)]
+    pub clock: GuestClock,
+}
+
+/// What a guest says of its own time. Either part is absent if the guest cannot tell.
+#[derive(Serialize, Deserialize, Clone, Debug, Default, PartialEq)]
+pub struct GuestClock {
+    /// The seconds since 1970.
+    pub time: Option<f64>,
+    /// A text that changes whenever the guest boots.
+    pub boot: Option<String>,
 }
 
 impl WorkFolder {
@@ -30,8 +42,12 @@ impl WorkFolder {
         Some(Self { shell, folder: guest.work_dir.clone().unwrap_or(default.into()) })
     }
 
+    pub fn separator(&self) -> &'static str {
+        if self.folder.starts_with('/') { "/" } else { "\\" }
+    }
+
     pub fn path(&self, relative: &str) -> String {
-        let separator = if self.folder.starts_with('/') { "/" } else { "\\" };
+        let separator = self.separator();
         format!("{}{separator}{}", self.folder.trim_end_matches(separator), relative.replace('/', separator))
     }
 

@@ -4,7 +4,7 @@ use super::config::Card;
 use super::ownership::OwnedVm;
 use super::replies::{self, Exit};
 use super::tail::Tails;
-use super::{Call, Client, Error, Result};
+use super::{Call, Cause, Client, Error, Result};
 use reqwest::Method;
 
 impl Client {
@@ -34,6 +34,21 @@ impl Client {
     /// Returns up to 16 pairs of IP and MAC address at which another machine could reach these cards, IPv4 first.
     pub async fn addresses(&self, own: &OwnedVm, cards: &[Card]) -> Result<Vec<(String, String)>> {
         replies::addresses(&self.ask_agent("network-get-interfaces", Method::GET, own, &[]).await?, cards)
+    }
+
+    /// Returns whether any of the guest's file systems that can be written is full.
+    pub async fn is_disk_full(&self, own: &OwnedVm) -> Result<bool> {
+        replies::is_disk_full(&self.ask_agent("get-fsinfo", Method::GET, own, &[]).await?)
+    }
+
+    /// Has the guest flush and freeze its file systems, and returns whether it froze any. The agent then runs nothing more.
+    pub async fn freeze(&self, own: &OwnedVm) -> Result<bool> {
+        match self.ask_agent("fsfreeze-freeze", Method::POST, own, &[]).await.and_then(|reply| replies::result(&reply))
+        {
+            // An earlier call has done it, and its reply was lost.
+            Err(error) if error.is(Cause::Guest) && error.to_string().contains("frozen state") => Ok(true),
+            count => Ok(count?.as_u64() > Some(0)),
+        }
     }
 
     /// Starts a command in the guest, and returns its pid.

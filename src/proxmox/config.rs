@@ -2,6 +2,7 @@
 
 use super::flag;
 use crate::api::containment::Network;
+use crate::model::disks::SERIAL_PREFIX;
 use crate::model::isolation::network_of;
 use crate::model::properties::{Properties, family, is_on};
 use serde::Deserialize;
@@ -66,13 +67,35 @@ impl Config {
         places.into_iter().find(|place| !self.options.contains_key(*place))
     }
 
+    /// Returns the key and the value of each drive on these buses that is no CD drive.
+    fn disks_on(&self, buses: &[&str]) -> impl Iterator<Item = (&str, Properties)> {
+        let drives = self.options.iter().filter(move |(key, _)| buses.contains(&family(key)));
+        drives
+            .map(|(key, value)| (&**key, Properties::of(value)))
+            .filter(|(_, drive)| drive.get("media") != Some("cdrom"))
+    }
+
     /// Returns the storages of the VM's disks.
     pub fn storages(&self) -> Vec<String> {
-        let buses = ["ide", "sata", "scsi", "virtio", "efidisk", "tpmstate"];
-        let drives = self.options.iter().filter(|(key, _)| buses.contains(&family(key)));
-        let disks = drives.map(|(_, value)| Properties::of(value)).filter(|drive| drive.get("media") != Some("cdrom"));
-        let storages = disks.filter_map(|disk| Some(disk.main("file")?.split_once(':')?.0.to_owned()));
+        let disks = self.disks_on(&["ide", "sata", "scsi", "virtio", "efidisk", "tpmstate"]);
+        let storages = disks.filter_map(|(_, disk)| Some(disk.main("file")?.split_once(':')?.0.to_owned()));
         std::collections::BTreeSet::from_iter(storages).into_iter().collect()
+    }
+
+    /// Returns the volume of each disk that the guest sees, by its key. Those of other VMs that sandpool has attached are left out.
+    pub fn own_volumes(&self) -> BTreeMap<String, String> {
+        let disks = self.disks_on(&["ide", "sata", "scsi", "virtio"]);
+        let own = disks.filter(|(_, disk)| !disk.get("serial").is_some_and(|serial| serial.starts_with(SERIAL_PREFIX)));
+        own.filter_map(|(key, disk)| Some((key.into(), disk.main("file")?.into()))).collect()
+    }
+
+    pub fn has_disk(&self, serial: &str) -> bool {
+        self.disks_on(&["virtio"]).any(|(_, disk)| disk.get("serial") == Some(serial))
+    }
+
+    /// Returns the unused keys for disks that can be attached, read-only, while the VM runs.
+    pub fn free_disk_places(&self) -> impl Iterator<Item = String> {
+        (0..16).map(|number| format!("virtio{number}")).filter(|place| !self.options.contains_key(place))
     }
 
     /// Returns the cluster's resource mappings that the VM uses, each as `KIND/NAME`.

@@ -107,7 +107,12 @@ mod tests {
     fn only_our_marker_for_this_vmid_on_an_ordinary_vm_is_proof() {
         let ours =
             Marker { installation: Uuid::from_u128(1), vmid: 9100, token: Uuid::from_u128(2), ..Marker::default() };
-        let stamped = Marker { job: Some("lab/invoice/static".into()), command: 2, ..ours.clone() };
+        let stamped = Marker {
+            job: Some("lab/invoice/static".into()),
+            command: 2,
+            readers: vec![(9101, Uuid::max()); 2],
+            ..ours.clone()
+        };
         let verdict = |description: String, template, lock: Option<&str>| {
             let config = Config { description, template, lock: lock.map(Into::into), ..Config::default() };
             match judge(ours.installation, Some(ours.token), Vm { node: "pve1".into(), vmid: 9100 }, config) {

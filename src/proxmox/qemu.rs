@@ -26,6 +26,14 @@ pub struct Setting {
     pub pending: Option<Value>,
 }
 
+#[derive(Debug, PartialEq)]
+pub enum Power {
+    Off,
+    /// The host does not let the guest run, and QEMU is in this state.
+    Halted(String),
+    On,
+}
+
 pub struct CloneOrder<'a> {
     pub target: &'a Vm,
     pub snapshot: Option<&'a str>,
@@ -106,10 +114,15 @@ impl Client {
         Ok(self.run_state(vm).await? == "running")
     }
 
-    /// Returns QEMU's state, if it is one in which the host has halted the guest.
-    pub async fn halted_state(&self, vm: &Vm) -> Result<Option<String>> {
-        let halts = ["paused", "io-error", "prelaunch", "inmigrate", "finish-migrate", "postmigrate", "save-vm"];
-        Ok(Some(self.run_state(vm).await?).filter(|state| halts.contains(&&**state)))
+    pub async fn power(&self, vm: &Vm) -> Result<Power> {
+        let state = self.run_state(vm).await?;
+        Ok(match &*state {
+            "stopped" | "shutdown" => Power::Off,
+            "paused" | "io-error" | "prelaunch" | "inmigrate" | "finish-migrate" | "postmigrate" | "save-vm" => {
+                Power::Halted(state)
+            }
+            _ => Power::On,
+        })
     }
 
     async fn run_state(&self, vm: &Vm) -> Result<String> {
@@ -120,6 +133,11 @@ impl Client {
         }
         let status: Status = self.on_vm("status", Method::GET, vm, &["status", "current"], &[]).await?;
         Ok(status.qmpstatus.unwrap_or(status.status))
+    }
+
+    /// Stops the VM unless it is stopped.
+    pub async fn ensure_stopped(&self, own: &OwnedVm) -> Result<()> {
+        if self.run_state(&own.vm).await? == "stopped" { Ok(()) } else { self.finish(&self.stop(own).await?).await }
     }
 
     /// Pauses the VM if it runs.

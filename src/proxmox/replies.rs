@@ -69,6 +69,20 @@ pub(super) fn too_long() -> Error {
     Error::refused(500, "Agent error: it sent more than was asked for")
 }
 
+pub fn is_disk_full(reply: &[u8]) -> Result<bool> {
+    Ok(result(reply)?.as_array().into_iter().flatten().any(is_full))
+}
+
+/// The agent's total is what is used and what an ordinary account could still use.
+fn is_full(file_system: &Value) -> bool {
+    let always_full = ["iso9660", "cdfs", "udf", "squashfs", "erofs", "cramfs"];
+    let kind = file_system["type"].as_str().unwrap_or_default().to_lowercase();
+    let (Some(used), Some(total)) = (file_system["used-bytes"].as_u64(), file_system["total-bytes"].as_u64()) else {
+        return false;
+    };
+    !always_full.contains(&&*kind) && total.saturating_sub(used) < (total / 100).min(1 << 20)
+}
+
 pub fn addresses(reply: &[u8], cards: &[Card]) -> Result<Vec<(String, String)>> {
     Ok(usable_addresses(&result(reply)?, cards))
 }
@@ -128,6 +142,26 @@ mod tests {
         ]);
         let expected = [("192.0.2.7".to_owned(), "bc:24:11:00:00:01".to_owned()), ("2001:db8::1".into(), "".into())];
         assert_eq!(usable_addresses(&reported, &[]), expected);
+    }
+
+    #[test]
+    fn a_file_system_is_full_only_if_it_could_have_had_room() {
+        let gib = 1u64 << 30;
+        for (kind, used, total, expected) in [
+            ("ext4", gib - 4096, gib, true),
+            ("NTFS", gib, gib, true),
+            ("ext4", gib - (2 << 20), gib, false),
+            ("vfat", 100_000, 900_000, false),
+            ("CDFS", gib, gib, false),
+            ("ext4", 0, 0, false),
+        ] {
+            assert_eq!(
+                is_full(&json!({"type": kind, "used-bytes": used, "total-bytes": total})),
+                expected,
+                "{kind} {used}"
+            );
+        }
+        assert!(!is_full(&json!({"type": "ext4"})));
     }
 
     #[test]

@@ -1,6 +1,7 @@
 //! Prometheus metrics. A label's value is a pool's name or one of a fixed set of words.
 
 use crate::api::conditions::holding;
+use crate::api::detonation::Observed;
 use crate::api::pool::VmPoolStatus;
 use crate::api::sharing::NodeState;
 use crate::model::reasons::{Failure, PoolState, Reason};
@@ -45,6 +46,7 @@ pub struct Metrics {
     reconciles: Family<Labels<2>, Counter>,
     file_bytes: Family<Labels<1>, Counter>,
     outputs: Family<Labels<1>, Counter>,
+    observations: Family<Labels<1>, Counter>,
 }
 
 fn by_pool(pool: &str) -> Labels<1> {
@@ -101,6 +103,7 @@ impl Metrics {
                 "Bytes of files, by direction: uploaded, downloaded, in or out of a guest",
             ),
             outputs: add(r, "outputs", "Outputs of stages, by state: whole, cut, incomplete or missing"),
+            observations: add(r, "observations", "What the guests of stages that have ended were seen to do, by type"),
             registry,
         };
         // `rate()` misses the first event of a counter that was not there at 0.
@@ -108,6 +111,7 @@ impl Metrics {
         for state in ["whole", "cut", "incomplete", "missing"] {
             metrics.outputs.get_or_create(&[("state", state.into())]).inc_by(0);
         }
+        Observed::ALL.into_iter().for_each(|what| metrics.observed(what, 0));
         metrics
     }
 
@@ -202,6 +206,10 @@ impl Metrics {
 
     pub fn collected(&self, state: &str) {
         self.outputs.get_or_create(&[("state", state.into())]).inc();
+    }
+
+    pub fn observed(&self, what: Observed, times: u64) {
+        self.observations.get_or_create(&[("type", format!("{what:?}"))]).inc_by(times);
     }
 
     pub fn reconciled(&self, name: &str, ok: bool) {

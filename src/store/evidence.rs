@@ -1,10 +1,11 @@
-//! The transitions that record a stage's evidence: its outputs, and the frames of its screen.
+//! The transitions that record a stage's evidence: its outputs, the frames of its screen, and what its guest did.
 
 use super::phases::{Ending, Rows, StagePhase, StageRow};
 use super::{Leader, Result};
 use crate::api::files::File;
 use crate::model::frames::Frame;
 use crate::model::identity::storable;
+use crate::model::watch::Watch;
 use serde_json::json;
 use sqlx::{query, query_scalar};
 use std::time::Duration;
@@ -21,7 +22,7 @@ impl Leader {
     pub async fn begin_collecting(&self, row: &StageRow, verdict: &Ending) -> Result<Rows> {
         let begin = change_job! {"
             stage AS (
-                UPDATE sandpool.stages SET verdict = $3, verdict_at = now()
+                UPDATE sandpool.stages SET verdict = $3, verdict_at = now(), watch = coalesce($3::jsonb -> 'watch', watch)
                 WHERE id = $2 AND state = 'running' AND verdict IS NULL RETURNING id, vmid)" then "
             UPDATE public.vm_pool_leases l SET stale_seconds = NULL FROM stage WHERE l.vmid = stage.vmid AND stage_id = stage.id",
         row, json!(verdict)};
@@ -40,6 +41,12 @@ impl Leader {
             SELECT id, $4, $5, $6, $7, $8 FROM stage ON CONFLICT DO NOTHING",
         row, asked.as_secs_f64(), name, state(output), file.map(|file| &*file.sha256), file.map(|file| file.bytes), cause};
         self.one(add).await
+    }
+
+    /// Records what has been seen of the guest. Whatever delayed that is over.
+    pub async fn note_watch(&self, row: &StageRow, watch: &Watch) -> Result<Rows> {
+        let note = change_job! {"UPDATE sandpool.stages SET watch = $3, message = NULL WHERE id = $2 AND state = 'running'", row, json!(watch)};
+        self.one(note).await
     }
 
     /// Records why the next output has not been read yet, and the guest's time that the attempt took.

@@ -23,13 +23,8 @@ impl Leader {
         self.one(change_job!("UPDATE sandpool.stages SET hold_woken = true WHERE id = $2", row)).await
     }
 
-    /// Ends a held VM's lease. History gives the lease the reason for which its stage ended.
-    pub async fn end_hold(&self, row: &StageRow) -> Result<Rows> {
-        let end = end_leases! {"
-            UPDATE public.vm_pool_leases l SET status = 'released', end_reason = coalesce(reason, 'Succeeded'), end_message = message
-            FROM sandpool.stages s WHERE s.id = $2 AND l.vmid = s.vmid AND stage_id = s.id
-            RETURNING json_build_object('pool_uid', pool_uid, 'pool', pool, 'vmid', l.vmid, 'reason', coalesce(reason, 'Succeeded')) AS lease",
-        row};
-        self.ending_leases(row, end).await
+    /// Ends the hold of a VM whose lease goes on, since a later stage needs its disks.
+    pub async fn drop_hold(&self, row: &StageRow) -> Result<Rows> {
+        self.one(change_job!("UPDATE sandpool.stages SET held_until = NULL WHERE id = $2", row)).await
     }
 }

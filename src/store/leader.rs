@@ -13,6 +13,7 @@ use std::time::Duration;
 use uuid::Uuid;
 
 const ROUTINES: &str = concat!(
+    include_str!("routines/disks.sql"),
     include_str!("routines/holds.sql"),
     include_str!("routines/jobs.sql"),
     include_str!("routines/schedule.sql")

@@ -10,6 +10,7 @@ use crate::api::files::{File, MissingFile};
 use crate::model::frames::Frame;
 use crate::model::identity::storable;
 use crate::model::reasons::{Failure, Wait};
+use crate::model::watch::Watch;
 use crate::model::work_folder::Ticket;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -92,6 +93,8 @@ pub struct Running {
     /// The last value of the worker's heartbeat annotation that was recorded.
     pub heartbeat: Option<String>,
     pub command: Command,
+    #[serde(default)]
+    pub watch: Watch,
     #[serde(flatten)]
     pub screen: Screen,
 }
@@ -105,6 +108,8 @@ pub struct Collecting {
     pub verdict: Ending,
     pub verdict_at: Timestamp,
     pub command: Command,
+    #[serde(default)]
+    pub watch: Watch,
     /// For how long the guest has been asked for its outputs.
     #[serde(default)]
     pub asked_seconds: f64,
@@ -120,7 +125,7 @@ pub struct Collecting {
     pub screen: Screen,
 }
 
-/// The stage is over. Its lease has ended too, unless its VM is kept or held.
+/// The stage is over. Its lease has ended too, unless its VM is kept, held or stopped.
 #[derive(Deserialize, Clone, Debug)]
 pub struct Ended {
     pub hand_over: Option<HandOver>,
@@ -133,17 +138,33 @@ pub struct Ended {
     pub result: Option<String>,
     #[serde(flatten)]
     pub outputs: Outputs,
+    pub command: Command,
+    #[serde(default)]
+    pub watch: Watch,
     pub replayed: bool,
+    /// For the replay of a stage whose VM was stopped: whether the job that ran it is still at work.
+    #[serde(default)]
+    pub is_original_open: bool,
     pub ended_at: Timestamp,
     /// When the whole job was over.
     pub closed_at: Option<Timestamp>,
     /// Whether the VM is to run on until the job is over.
     pub kept: bool,
+    pub stopped: Option<Stopped>,
     held_until: Option<Timestamp>,
     pub hold_message: Option<String>,
     /// Whether a console has had the held VM resumed.
     #[serde(default)]
     pub hold_woken: bool,
+}
+
+/// The disks of a VM that has been stopped, so that a later stage can read them.
+#[derive(Serialize, Deserialize, Clone, Debug, PartialEq)]
+pub struct Stopped {
+    /// Their keys in the VM's config.
+    pub drives: Vec<String>,
+    /// The nodes that can use them.
+    pub nodes: Vec<String>,
 }
 
 /// What a stage has from joining the queue until its hand-over. It returns to its place if its VM fails.
@@ -185,6 +206,7 @@ pub struct Lease {
     /// The stale window in force. There is none while the controller heartbeats the lease.
     pub stale_seconds: Option<i32>,
     pub vm_token: Option<Uuid>,
+    pub vm_template: Option<i32>,
     pub vm_revision: Option<String>,
     pub vm_ready: Option<Ready>,
     /// The lease that was granted on this slot when its pool had no isolation.
@@ -218,7 +240,7 @@ pub struct HandOver {
     pub consoles: Vec<Console>,
 }
 
-/// How far an `exec` stage's command has got.
+/// How far an `exec` stage's command has got, or the launch of a `detonate` stage's sample.
 #[derive(Deserialize, Clone, Debug)]
 pub struct Command {
     pub tries: i32,
@@ -267,6 +289,12 @@ pub struct Ending {
     pub keep: bool,
     /// A hand-over that a restored database has forgotten. Recording it keeps the stage from running again.
     pub forgotten_hand_over: Option<HandOver>,
+    /// If the VM has been stopped for its disks, the lease goes on until they have been read.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub stopped: Option<Stopped>,
+    /// The watch, if the stage's end adds to it. It goes into the stage's row, and is not read back from here.
+    #[serde(skip_deserializing, skip_serializing_if = "Option::is_none")]
+    pub watch: Option<Box<Watch>>,
     /// If the VM has been unplugged and paused for a hold, the lease goes on for this long.
     pub hold_seconds: Option<i32>,
     pub hold_message: Option<String>,
@@ -274,8 +302,9 @@ pub struct Ending {
 
 impl Ending {
     pub fn of(outcome: Outcome) -> Self {
-        let (reason, message, result, forgotten_hand_over, hold_seconds, hold_message) = Default::default();
-        Self { outcome, reason, message, result, keep: false, forgotten_hand_over, hold_seconds, hold_message }
+        let (reason, message, result, keep, forgotten_hand_over, stopped, watch, hold_seconds, hold_message) =
+            Default::default();
+        Self { outcome, reason, message, result, keep, forgotten_hand_over, stopped, watch, hold_seconds, hold_message }
     }
 
     pub fn failure(reason: Failure, message: impl AsRef<str>) -> Self {
@@ -321,7 +350,20 @@ impl StageRow {
 
     /// Whether the stage's job is over, and the stage holds no VM.
     pub fn is_settled(&self) -> bool {
-        self.ended().is_some_and(|ended| ended.closed_at.is_some() && ended.hold().is_none())
+        self.ended().is_some_and(|ended| ended.closed_at.is_some() && !ended.has_idle_vm())
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.ended().is_some_and(|ended| ended.outcome == Outcome::Failed)
+    }
+
+    pub fn watch(&self) -> Option<&Watch> {
+        match &self.phase {
+            StagePhase::Waiting(_) | StagePhase::Provisioning(_) | StagePhase::Preparing(_) => None,
+            StagePhase::Running(Running { watch, .. })
+            | StagePhase::Collecting(Collecting { watch, .. })
+            | StagePhase::Ended(Ended { watch, .. }) => Some(watch),
+        }
     }
 }
 
@@ -329,6 +371,16 @@ impl Ended {
     /// The lease of a VM that is held, and when the hold ends.
     pub fn hold(&self) -> Option<(&Lease, Timestamp)> {
         self.lease.live().zip(self.held_until)
+    }
+
+    /// The lease of a VM that is stopped, and its disks.
+    pub fn stopped_vm(&self) -> Option<(&Lease, &Stopped)> {
+        self.lease.live().zip(self.stopped.as_ref())
+    }
+
+    /// Whether the stage has a VM that is held or stopped. Such a VM can outlast the job.
+    pub fn has_idle_vm(&self) -> bool {
+        self.hold().is_some() || self.stopped_vm().is_some()
     }
 }
 

@@ -58,6 +58,7 @@ pub struct Recipe {
     #[serde(rename = "workplace")]
     pub work_folder: Option<WorkFolder>,
     pub disc_storage: Option<String>,
+    pub user: Option<String>,
     pub isolation: Option<Isolation>,
     pub holds: Option<Holds>,
     /// How many VMs to make before any job asks.
@@ -67,6 +68,9 @@ pub struct Recipe {
     pub shares: Option<Shares>,
     #[serde(default)]
     pub spare_storage_percent: i32,
+    /// All the pool's nodes, including those that can take no VM just now.
+    #[serde(default)]
+    pub nodes: Vec<String>,
     /// The nodes that take no new VMs, including those in HA maintenance.
     #[serde(default)]
     pub paused_nodes: Vec<String>,
@@ -88,6 +92,9 @@ pub struct Source {
     pub spare_memory: i64,
     #[serde(default)]
     pub storages: Vec<String>,
+    /// The nodes that can use the disks of a VM that is made here, this one among them.
+    #[serde(default)]
+    pub disk_nodes: Vec<String>,
 }
 
 impl Source {
@@ -262,6 +269,18 @@ impl Leader {
         let retired: Vec<i32> = self.all(retire).await?;
         self.announce(retired.iter().map(|&vmid| Change::VmDiscarded { pool: pool.uid, vmid }));
         Ok(!retired.is_empty())
+    }
+
+    /// Retires one spare VM so that its slot can be used on another node, unless a slot is about to be free anyway.
+    pub async fn retire_one_spare(&self, pool: &Pool) -> Result<()> {
+        let retire = query_scalar! {"
+            UPDATE public.vm_pool_leases SET vm_state = 'dirty' WHERE vmid = (
+                SELECT vmid FROM public.vm_pool_leases WHERE pool_uid = $1 AND status <> 'leased' AND vm_state IN ('cloning', 'starting', 'ready')
+                AND NOT EXISTS (SELECT FROM public.vm_pool_leases WHERE pool_uid = $1 AND vm_state = 'dirty' AND problem IS NULL)
+                LIMIT 1 FOR UPDATE SKIP LOCKED) RETURNING to_json(vmid)", pool.uid};
+        let retired = self.first(retire).await?;
+        self.announce(retired.map(|vmid| Change::VmDiscarded { pool: pool.uid, vmid }));
+        Ok(())
     }
 
     pub async fn count(&self, uid: Uuid) -> Result<Counts> {

@@ -27,20 +27,27 @@ pub struct Queues {
 #[derive(Deserialize, Clone, Debug, Default)]
 pub struct PoolQueue {
     pub pool: Pool,
+    /// The first eligible stages of jobs that have a stopped VM. They may be in `front` or in `tenants` as well.
+    pub continuing: Vec<QueuedStage>,
     /// The first eligible stages, in order. For a pool that shares, the planner takes them from `tenants`.
     pub front: Vec<QueuedStage>,
     pub tenants: Option<Tenants>,
-    /// The number of spare VMs, ready or on their way.
-    pub spares: usize,
+    /// The node of each spare VM, ready or on its way.
+    pub spares: Vec<String>,
     pub empty: usize,
 }
 
-#[derive(Deserialize, Clone, Copy, Debug, Default)]
+#[derive(Deserialize, Clone, Debug, Default)]
 pub struct QueuedStage {
     pub id: i64,
     pub priority: i32,
     pub created_at: Timestamp,
     pub arrival: i64,
+    pub namespace: String,
+    /// The only nodes that will do, for a stage that shares disks with another.
+    pub nodes: Option<Vec<String>>,
+    /// Whether the stage has claims that do not fit beside those of the jobs that have begun.
+    pub is_crowded_out: bool,
 }
 
 #[derive(Deserialize, Clone, Debug, Default)]

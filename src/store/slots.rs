@@ -51,6 +51,7 @@ pub struct Slot {
     pub vm_task: Option<String>,
     pub vm_started_at: Option<Timestamp>,
     pub vm_ready: Option<Ready>,
+    pub released_at: Option<Timestamp>,
     /// When the last VM on this vmid had stopped.
     pub resting_since: Option<Timestamp>,
     pub problem: Option<Obstacle>,

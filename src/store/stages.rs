@@ -4,6 +4,7 @@
 use super::change::{Change, EndedLease};
 use super::phases::{Ending, HandOver, Rows, StagePhase, StageRow};
 use super::{JsonQuery, Leader, Result};
+use crate::model::disks::{Claim, Reader};
 use crate::model::identity::storable;
 use crate::model::needs::Need;
 use crate::model::reasons::{Reason, Wait};
@@ -12,6 +13,7 @@ use jiff::Timestamp;
 use serde::Serialize;
 use serde_json::json;
 use sqlx::{query, query_scalar};
+use std::collections::BTreeMap;
 use uuid::Uuid;
 
 #[derive(Serialize, Default)]
@@ -37,6 +39,9 @@ pub struct NewStage<'a> {
     pub needs_file_store: bool,
     pub wanted_files: Vec<String>,
     pub later_pools: Vec<&'a str>,
+    pub readers: Vec<Reader<'a>>,
+    pub claims: Option<BTreeMap<&'a str, Claim>>,
+    pub is_continuing: bool,
 }
 
 impl Leader {
@@ -68,8 +73,9 @@ impl Leader {
         let replay = change_job! {"
             stage AS (
                 UPDATE sandpool.stages s SET state = 'ended', deferral = NULL, replayed = true,
-                    (vmid, node, addresses, provisioning, stale_seconds, outcome, reason, message, result, handed_over_at, ended_at) =
-                    (t.vmid, t.node, t.addresses, t.provisioning, t.stale_seconds, t.outcome, t.reason, t.message, t.result, t.handed_over_at, t.ended_at)
+                    (vmid, node, addresses, provisioning, stale_seconds, outcome, reason, message, result, handed_over_at, ended_at, watch, stopped) =
+                    (t.vmid, t.node, t.addresses, t.provisioning, t.stale_seconds, t.outcome, t.reason, t.message, t.result, t.handed_over_at, t.ended_at,
+                     t.watch, t.stopped)
                 FROM sandpool.stages t WHERE s.id = $2 AND s.state = 'waiting' AND t.id = $3 AND t.state = 'ended' RETURNING s.id)" then "
             INSERT INTO sandpool.evidence (stage_id, output, taken_at, state, sha256, bytes, cause)
             SELECT stage.id, output, taken_at, state, sha256, bytes, cause FROM stage, sandpool.evidence e WHERE stage_id = $3 ORDER BY e.id",
@@ -131,10 +137,20 @@ impl Leader {
         self.one(settle).await
     }
 
-    /// Ends a stage if it still has the lease that was seen, and ends that lease unless its VM is kept or held.
+    /// Ends a stage if it still has the lease that was seen, and ends that lease unless its VM is kept, held or stopped.
     /// With `closes`, the job is over too.
     pub async fn end_stage(&self, row: &StageRow, ending: &Ending, closes: bool) -> Result<Rows> {
         let end = end_leases! {"SELECT sandpool.end_stage($2, $3, $4, $5) AS lease", row, row.lease_id, json!(ending), closes};
+        self.ending_leases(row, end).await
+    }
+
+    /// Ends the lease of a VM that was held or stopped. History gives the lease the reason for which its stage ended.
+    pub async fn end_idle_lease(&self, row: &StageRow) -> Result<Rows> {
+        let end = end_leases! {"
+            UPDATE public.vm_pool_leases l SET status = 'released', end_reason = coalesce(reason, 'Succeeded'), end_message = message
+            FROM sandpool.stages s WHERE s.id = $2 AND l.vmid = s.vmid AND stage_id = s.id
+            RETURNING json_build_object('pool_uid', pool_uid, 'pool', pool, 'vmid', l.vmid, 'reason', coalesce(reason, 'Succeeded')) AS lease",
+        row};
         self.ending_leases(row, end).await
     }
 
@@ -160,14 +176,14 @@ impl Leader {
         self.all(waiting).await
     }
 
-    /// Returns every job that is not closed or has a held VM, and whether it is only waiting.
+    /// Returns every job that is not closed or has a held or stopped VM, and whether it is only waiting.
     pub async fn open_jobs(&self) -> Result<Vec<(Uuid, bool)>> {
         let open = query_scalar! {"
-            SELECT json_build_array(job_uid, bool_or(state = 'waiting') AND NOT bool_or(kept OR held_until IS NOT NULL)) FROM (
-                SELECT job_uid, state, kept, held_until FROM sandpool.stages WHERE closed_at IS NULL
+            SELECT json_build_array(job_uid, bool_or(state = 'waiting') AND NOT bool_or(kept OR held_until IS NOT NULL OR stopped IS NOT NULL)) FROM (
+                SELECT job_uid, state, kept, held_until, stopped FROM sandpool.stages WHERE closed_at IS NULL
                 UNION ALL
-                SELECT job_uid, state, kept, held_until FROM sandpool.stages s JOIN public.vm_pool_leases l USING (lease_id)
-                WHERE held_until IS NOT NULL AND l.status = 'leased') open GROUP BY job_uid"};
+                SELECT job_uid, state, kept, held_until, stopped FROM public.vm_pool_leases l JOIN sandpool.stages s ON s.id = stage_id
+                WHERE l.status = 'leased' AND closed_at IS NOT NULL) open GROUP BY job_uid"};
         self.all(open).await
     }
 }

@@ -159,7 +159,7 @@ async fn the_queue_is_in_order_and_leaves_out_those_that_cannot_be_served() {
         (rig.enqueue(1, 1, 0).await, rig.enqueue(2, 2, 5).await, rig.enqueue(3, 2, 1).await);
     let front = async || {
         let queue = rig.store.queues().await.unwrap().pools.remove(0);
-        (Vec::from_iter(queue.front.iter().map(|stage| stage.id)), queue.spares, queue.empty)
+        (Vec::from_iter(queue.front.iter().map(|stage| stage.id)), queue.spares.len(), queue.empty)
     };
     let spare = rig.grant(None, true).await;
     assert_eq!(front().await, (vec![high.id, same_analysis.id, low.id], 1, 1));
@@ -186,22 +186,26 @@ async fn a_later_term_shuts_out_this_one() {
 #[tokio::test]
 async fn sql_refuses_a_stage_exactly_when_check_does() {
     let (rig, mut random) = (Rig::start().await, fastrand::Rng::with_seed(1));
-    for round in 1..60 {
+    for round in 1..200 {
         let mut specs = Vec::<VmPoolSpec>::new();
         for (uid, name) in [(1, "a"), (2, "b")] {
-            let guest =
-                json!({"shell": random.bool().then_some("Posix"), "discStorage": random.bool().then_some("discs")});
-            let spec = stack::manifests::pool(name, 1, 1)
-                .with(json!({"guest": guest, "guestType": random.choice(["x", "y"])}));
+            let guest = json!({"shell": random.choice([None, Some("Posix"), Some("PowerShell")]), "discStorage": (random.u8(..4) > 0).then_some("discs"), "user": random.bool().then_some("lab")});
+            let proxmox = json!({"secretRef": {"name": random.choice(["s", "s", "t"])}});
+            let spec = stack::manifests::pool(name, 1, random.u32(1..3))
+                .with(json!({"guest": guest, "proxmox": proxmox, "guestType": random.choice(["x", "y"])}));
             let spec: VmPoolSpec = serde_json::from_value(spec["spec"].clone()).unwrap();
             let mut pool = Pool {
                 uid: Uuid::from_u128(uid),
                 name: name.into(),
                 guest_type: spec.guest_type.clone(),
+                vmid_min: spec.vmid_range.min,
+                vmid_max: spec.vmid_range.max,
                 ..Pool::default()
             };
             (pool.recipe.work_folder, pool.recipe.disc_storage) =
                 (spec.guest.as_ref().and_then(WorkFolder::of), spec.disc_storage().cloned());
+            (pool.recipe.secret, pool.recipe.user) =
+                (spec.proxmox.secret_ref.name.clone(), spec.guest.clone().unwrap().user);
             rig.store.forget_pool(pool.uid).await.unwrap();
             rig.store.save_pool(&pool).await.unwrap();
             specs.push(spec);
@@ -211,11 +215,19 @@ async fn sql_refuses_a_stage_exactly_when_check_does() {
             json!({"keep": true}),
             json!({"inputs": [{"name": "i", "text": ""}]}),
             json!({"outputs": [{"name": "o", "path": "o"}]}),
+            json!({"detonate": {"seconds": 1}}),
+            json!({"disks": [{"from": "s"}]}),
+            json!({"disks": [{"from": "s"}]}),
         ];
-        let mut stage = |name| {
-            stack::manifests::worker(name, random.choice(["a", "b"]).unwrap()).with(extras[random.usize(..4)].clone())
+        let mut stage = |name, kinds| {
+            stack::manifests::worker(name, random.choice(["a", "b"]).unwrap())
+                .with(extras[random.usize(..kinds)].clone())
         };
-        let needs = needs::needs(&serde_json::from_value(json!({"stages": [stage("s"), stage("t")]})).unwrap(), 0);
+        let needs = needs::needs(
+            &serde_json::from_value(json!({"sample": {"sha256": ""}, "stages": [stage("s", 5), stage("t", 7)]}))
+                .unwrap(),
+            0,
+        );
         let is_refused =
             needs.iter().any(|need| need.is_met(|name| specs.get(usize::from(name == "b"))) == Some(false));
         let id = Uuid::from_u128(round);

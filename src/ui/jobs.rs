@@ -69,7 +69,7 @@ pub async fn show(ui: Shared, Path((namespace, job)): JobPath) -> Answer<Json<Va
         "why": why::explain(&job, pools.as_deref(), others.as_deref()),
         "stages": stages,
         "timelines": Vec::from_iter(stages.iter().map(timeline::of)),
-        "hasScreen": fleet::live_leases(&job).iter().any(|lease| lease.vmid.is_some()),
+        "hasScreen": fleet::live_leases(&job).iter().any(|lease| lease.vmid.is_some() && !stages.iter().any(|shown| shown.stopped && shown.name == lease.stage)),
         "actions": actions::open_to(&job),
     })))
 }

@@ -2,6 +2,8 @@
 
 use super::fleet::live_leases;
 use crate::api::job::{AnalysisJob, Phase};
+use crate::model::disks;
+use crate::model::files::STREAMS;
 use serde::{Deserialize, Serialize};
 
 /// Something to do to a job. Each action names the stage that the user was shown.
@@ -12,7 +14,7 @@ pub enum Action {
     Cancel {
         stage: String,
     },
-    /// End the stage now, read its outputs, and start no later one.
+    /// End the stage now, read its outputs, and start no later one but those that read its disks.
     Stop {
         stage: String,
     },
@@ -43,15 +45,15 @@ pub fn open_to(job: &AnalysisJob) -> Vec<Action> {
     on_holds.chain(on_current.flatten()).collect()
 }
 
-/// Returns the outputs, as `STAGE/NAME`, that only the VM of the running stage has, and that a cancel would lose.
+/// Returns the outputs and the disks, as `STAGE/NAME`, that only the job's VMs have, and that a cancel would lose.
 pub fn unread_outputs(job: &AnalysisJob) -> Vec<String> {
-    let stages = job.spec.stages.iter().zip(job.status.iter().flat_map(|status| &status.stages));
-    let mut running = stages.filter(|(_, shown)| shown.phase == Some(Phase::Running) && !job.is_finished());
-    let Some((stage, shown)) = running.next() else { return Vec::new() };
-    let streams = stage.exec.iter().flat_map(|_| crate::model::files::STREAMS);
-    let names = stage.outputs.iter().map(|output| &*output.name).chain(streams);
-    names
-        .filter(|name| shown.files.iter().all(|file| file.name != *name))
-        .map(|name| format!("{}/{name}", stage.name))
-        .collect()
+    let mut unread = Vec::new();
+    for (stage, shown) in job.spec.stages.iter().zip(job.status.iter().flat_map(|status| &status.stages)) {
+        let is_running = shown.phase == Some(Phase::Running);
+        let names = stage.outputs.iter().map(|output| &*output.name).chain(stage.exec.iter().flat_map(|_| STREAMS));
+        let outputs = names.filter(|name| is_running && shown.files.iter().all(|file| file.name != *name));
+        let disks = ((is_running || shown.stopped) && disks::is_read(&stage.name, &job.spec.stages)).then_some("disks");
+        unread.extend(outputs.chain(disks).filter(|_| !job.is_finished()).map(|name| format!("{}/{name}", stage.name)));
+    }
+    unread
 }

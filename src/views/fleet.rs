@@ -73,6 +73,7 @@ pub fn live_leases(job: &AnalysisJob) -> Vec<LiveLease> {
     let leases = job.spec.stages.iter().zip(shown).filter_map(|(stage, shown)| {
         let state = match shown.phase? {
             _ if shown.held_until.is_some() => "held",
+            _ if shown.stopped => "stopped",
             _ if job.is_finished() => return None,
             Phase::Provisioning => "provisioning",
             Phase::Running => "running",

@@ -3,6 +3,7 @@
 use crate::api::files::File;
 use crate::api::is_name;
 use crate::api::job::AnalysisJob;
+use crate::model::files;
 use serde::Serialize;
 
 #[derive(Serialize, Clone, Copy)]
@@ -28,14 +29,6 @@ pub fn evidence(job: &AnalysisJob) -> Vec<Evidence<'_>> {
 
 /// Returns a sentence for each output that is missing, cut or incomplete. Each begins with `STAGE/NAME`.
 pub fn gaps(job: &AnalysisJob) -> Vec<String> {
-    let mut gaps = Vec::new();
-    for stage in job.status.iter().flat_map(|status| &status.stages) {
-        let missing = stage.missing_files.iter().map(|file| (&file.name, format!("is missing: {}", file.message)));
-        let partial = stage.files.iter().filter(|file| file.truncated).map(|file| match &file.incomplete {
-            Some(why) => (&file.name, format!("is incomplete: {why}")),
-            None => (&file.name, "was cut at its limit".to_string()),
-        });
-        gaps.extend(missing.chain(partial).map(|(name, gap)| format!("{}/{name} {gap}", stage.name)));
-    }
-    gaps
+    let stages = job.status.iter().flat_map(|status| &status.stages);
+    stages.flat_map(|stage| files::gaps(stage).into_iter().map(|gap| format!("{}/{gap}", stage.name))).collect()
 }

@@ -1,6 +1,6 @@
 //! Making the job that analyses a file, from a profile or from a job's spec.
 
-use crate::api::job::{AnalysisJob, AnalysisJobSpec, Sample};
+use crate::api::job::{AnalysisJob, AnalysisJobSpec, Sample, Stage};
 use crate::api::pool::VmPool;
 use crate::model::digest::sha256;
 use crate::model::files::safe_name;
@@ -21,7 +21,7 @@ pub struct JobTemplate(pub AnalysisJobSpec);
 impl JobTemplate {
     pub fn of(spec: &impl serde::Serialize) -> Result<Self> {
         let spec: AnalysisJobSpec = serde_json::from_value(json!(spec))?;
-        let takes_sample = spec.stages.iter().flat_map(|stage| &stage.inputs).any(|input| input.sample);
+        let takes_sample = spec.stages.iter().flat_map(Stage::all_inputs).any(|input| input.sample);
         ensure!(takes_sample, "no stage would get the file; give one of them inputs: [{{sample: true}}]");
         ensure!(
             spec.analysis_id.is_none(),

@@ -1,5 +1,6 @@
 //! Why a job waits or failed, and what to do about it.
 
+use super::observed;
 use crate::api::job::{self, AnalysisJob, Phase, Stage, StageStatus, finish_annotation};
 use crate::api::pool::VmPool;
 use crate::model::fair_share::{Shares, rank};
@@ -26,7 +27,7 @@ pub struct Explanation {
     pub output: Option<job::Output>,
     /// The outputs that are not whole.
     pub gaps: Vec<String>,
-    /// Remarks on the job's holds, consoles and time to live.
+    /// Remarks on what was observed, and on the job's holds, consoles and time to live.
     pub remarks: Vec<String>,
     pub advice: String,
     /// Why the explanation may be out of date.
@@ -55,7 +56,10 @@ pub fn explain(job: &AnalysisJob, pools: Option<&[VmPool]>, jobs: Option<&[&Anal
     let (status, stage) = (job.status.clone().unwrap_or_default(), current_stage(job));
     let pool = pool_of(job, pools);
     let share = pool.filter(|_| is_queued(job)).and_then(|pool| share(job, pool));
-    let remarks = status.stages.iter().flat_map(|shown| remarks(job, shown)).chain(status.ttl_message).collect();
+    let seen = observed::stages_of_note(job).into_iter().filter(|shown| !shown.observed.is_empty());
+    let seen = seen.map(|shown| format!("seen in stage {}: {}", shown.name, observed::in_one_line(&shown.observed)));
+    let remarks =
+        seen.chain(status.stages.iter().flat_map(|shown| remarks(job, shown))).chain(status.ttl_message).collect();
     let shown = status.stages.into_iter().find(|shown| Some(&shown.name) == status.stage.as_ref());
     Explanation {
         namespace: job.namespace().unwrap_or_default(),
@@ -95,10 +99,15 @@ fn share(job: &AnalysisJob, pool: &VmPool) -> Option<String> {
 fn remarks(job: &AnalysisJob, shown: &StageStatus) -> Vec<String> {
     let vm = format!("VM {} of stage {}", shown.vmid.unwrap_or_default(), shown.name);
     let command = format!("sandpool -n {} console {}", job.namespace().unwrap_or_default(), job.name_any());
-    let held = shown.held_until.iter().map(|until| format!("{vm} is held until {}; to see it: {command}", until.0));
+    let held = match (&shown.held_until, shown.stopped) {
+        (Some(until), false) => Some(format!("{vm} is held until {}; to see it: {command}", until.0)),
+        (Some(until), true) => Some(format!("{vm} is stopped, and held until {}", until.0)),
+        (None, true) => Some(format!("{vm} is stopped, and stays for the stage that reads its disks")),
+        (None, false) => None,
+    };
     let message = shown.hold_message.iter().map(|message| format!("the hold of {vm}: {message}"));
     let consoles = shown.consoles.iter().map(|c| format!("{} opened the console of {vm} at {}", c.user, c.time.0));
-    held.chain(message).chain(consoles).collect()
+    held.into_iter().chain(message).chain(consoles).collect()
 }
 
 pub fn wait(job: &AnalysisJob) -> Option<Wait> {
@@ -120,7 +129,16 @@ pub fn is_queued(job: &AnalysisJob) -> bool {
     use Wait::*;
     matches!(
         wait(job),
-        Some(PoolExhausted | PoolBusy | PoolNotReady | PoolPaused | NodesFull | StorageFull | QuotaReached)
+        Some(
+            PoolExhausted
+                | PoolBusy
+                | PoolNotReady
+                | PoolPaused
+                | NodesFull
+                | StorageFull
+                | QuotaReached
+                | SlotsClaimed
+        )
     )
 }
 
@@ -172,6 +190,9 @@ fn advice(job: &AnalysisJob, stage: Option<&Stage>) -> String {
         (Some(Phase::Running), ..) => {
             format!("Wait, or end the stage now and keep its evidence: sandpool -n {namespace} stop {name}")
         }
+        (Some(Phase::Succeeded), ..) if super::report::find(job).is_ok() => {
+            format!("Read its report: sandpool -n {namespace} report {name}")
+        }
         (Some(Phase::Provisioning), ..) => format!("Wait, or end the job: sandpool -n {namespace} stop {name}"),
         _ => "Nothing.".into(),
     }
@@ -198,6 +219,10 @@ fn advice_while_waiting(wait: Wait, pool: &str) -> String {
         Wait::StorageFull => "Make room on the pool's storage, and the job goes on.",
         Wait::QuotaReached => {
             "Wait for one of the namespace's leases to end, release a held VM, or ask for a higher max. See: sandpool status POOL"
+        }
+        Wait::SlotsClaimed => "Wait, or widen the pool. To see who holds its VMs: sandpool status POOL",
+        Wait::DisksUnreachable => {
+            "Bring back a node that the stages' pools share, and the job goes on. See: sandpool status"
         }
         Wait::InputMissing => "Upload the file to this namespace, and the job goes on: sandpool upload FILE",
         Wait::FilesNotConfigured => "Give the chart files.s3 or files.volume, and the job goes on.",
@@ -226,6 +251,7 @@ fn advice_after_failure(failure: Failure, pool: &str) -> String {
         Failure::CommandFailed => {
             "Correct the command, or list its exit code in skipRestOnExitCodes if it means \"nothing more to do\"."
         }
+        Failure::NotStarted => "Nothing is known of what the sample does. Do as the message says.",
         Failure::ResultLost => {
             "The command may have run, so sandpool does not repeat it. If the guest went down or silent, the sample may have done that."
         }

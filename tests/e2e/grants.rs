@@ -39,10 +39,14 @@ async fn run_as_root(w: &World, commands: &str) {
 async fn grants_are_enough_and_no_more(version: u8) {
     let (w, _store) = World::with_store(false).await;
     w.proxmox.configure(|settings| settings.version = version);
-    let more = json!({"proxmox": {"resourcePool": "lab"}, "holds": {}, "reserve": {"storagePercent": 5}, "readiness": {"until": "Address"}});
-    let (pool, mut job) = (pool("p", 9100, 9101).with(discs()).with(more), echo_job("j", b"x"));
+    let more = json!({"proxmox": {"resourcePool": "lab"}, "holds": {"max": 2}, "reserve": {"storagePercent": 5}, "readiness": {"until": "Address"}});
+    let (pool, mut job) = (pool("p", 9100, 9102).with(discs()).with(more), echo_job("j", b"x"));
     job["spec"]["stages"][0]["screenshots"] = json!({"everySeconds": 1});
     job["spec"]["stages"][0]["hold"] = json!({"when": "Always", "seconds": 1});
+    let reader = json!({"disks": [{"from": "run"}], "hold": {"when": "Always", "seconds": 1}});
+    job["spec"]["stages"].as_array_mut().unwrap().push(timed("read", "p", 0).with(reader));
+    let profile = json!({"apiVersion": job["apiVersion"], "kind": "AnalysisProfile", "metadata": job["metadata"], "spec": {"stages": job["spec"]["stages"]}});
+    w.add(profile).await;
     let files = w.file("lab.json", format!("{pool}{job}"));
     run_as_root(&w, &w.prints(&["grants", &files, "--storage", "ceph", "--pve", &version.to_string()], 0, &[]).await)
         .await;
@@ -50,8 +54,10 @@ async fn grants_are_enough_and_no_more(version: u8) {
     w.add_pool(pool).await;
     w.upload("default", b"x").await.unwrap();
     w.add(job).await;
-    let stage = w.succeeded("j").await["stages"][0].take();
-    assert!(stage["missingFiles"].is_null() && stage["holdMessage"].is_null(), "{stage}");
+    let stages = w.succeeded("j").await["stages"].take();
+    assert!(stages[1]["holdMessage"].is_null(), "{stages}");
+    let stage = &stages[0];
+    assert!(stage["missingFiles"].is_null() && stage["holdMessage"].text().starts_with("the VM is stopped"), "{stage}");
     w.ends_clean().await;
     let doctor = ["doctor", "-n", "sandpool"];
     assert!(!w.prints(&doctor, 0, &["the token may clone"]).await.contains("warning  pool"));
@@ -79,7 +85,7 @@ async fn what_grants_prints_for_proxmox_9_is_enough_and_no_more() {
 #[tokio::test]
 async fn every_example_and_cure_leads_to_the_least_privilege() {
     let w = World::new([]).await;
-    for example in ["pools.yaml", "profiles.yaml", "gitops/pools/base"] {
+    for example in ["pools.yaml", "profiles.yaml", "profiles-windows.yaml", "gitops/pools/base"] {
         let commands = w.prints(&["grants", &format!("{EXAMPLES}/{example}")], 0, &["/pool/sandpool"]).await;
         assert!(!commands.contains(" /vms "), "{commands}");
     }

@@ -49,10 +49,10 @@ async fn without_a_shell_stdin_arrives_intact_and_doctor_times_a_whole_life() {
 #[tokio::test]
 async fn a_guest_that_reboots_powers_off_or_kills_its_agent_loses_its_result_and_leaves_no_vm() {
     let Some(w) = World::with_real_guests(posix()).await else { return };
-    for (name, harm, message) in [
-        ("reboot", "reboot -f", "the guest has restarted"),
-        ("poweroff", "poweroff -f", "the VM was powered off"),
-        ("agent", "killall -9 qemu-ga", "the guest agent has not answered for 2 seconds"),
+    for (name, harm, message, seen) in [
+        ("reboot", "reboot -f", "the guest has restarted", "Restarted"),
+        ("poweroff", "poweroff -f", "the VM was powered off", "PoweredOff"),
+        ("agent", "killall -9 qemu-ga", "the guest agent has not answered for 2 seconds", "AgentSilent"),
     ] {
         let script = format!("echo ran >/dev/ttyS0; sync; sleep 1; {harm}; sleep 600");
         w.add(job(name, [sh("run", &script)])).await;
@@ -64,7 +64,7 @@ async fn a_guest_that_reboots_powers_off_or_kills_its_agent_loses_its_result_and
             w.change_pool("p", json!({"readiness": {"timeoutSeconds": 2}})).await;
         }
         w.finished_or(name, |_| false).await;
-        w.failed(name, "ResultLost", message).await;
+        assert_eq!(observed(&w.failed(name, "ResultLost", message).await["stages"][0]), format!("Started, {seen}"));
         let why = w.prints(&["why", name], 0, &[message]).await;
         assert!(!why.contains("guest.shell") && !why.contains("500"), "{why}");
         w.ends_clean().await;

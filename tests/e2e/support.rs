@@ -46,6 +46,16 @@ pub fn sh(name: &str, script: &str) -> Value {
     json!({"name": name, "pool": "p", "exec": {"command": ["sh", "-c", script]}})
 }
 
+pub fn detonate(name: &str, seconds: u32) -> Value {
+    json!({"name": name, "pool": "p", "detonate": {"seconds": seconds}})
+}
+
+/// The types of a stage's observations, each with its exit code if it has one.
+pub fn observed(stage: &Value) -> String {
+    let outline = |seen: &Value| format!("{} {}", seen["type"].text(), seen["exitCode"]).replace(" null", "");
+    Vec::from_iter(stage["observed"].as_array().into_iter().flatten().map(outline)).join(", ")
+}
+
 /// One of the kernel's figures for a process's memory, such as `RssAnon:`.
 pub fn memory_kib(pid: u32, field: &str) -> u64 {
     let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
@@ -154,6 +164,12 @@ impl World {
         let (world, store) = Self::with_store(s3).await;
         world.add_pool(pool("p", 9100, 9107).with(discs())).await;
         (world, store)
+    }
+
+    /// Uploads a sample, and adds a job of the same name for it.
+    pub async fn add_sample(&self, name: &str, content: impl AsRef<[u8]>, stages: impl IntoIterator<Item = Value>) {
+        let sha256 = self.upload("default", content.as_ref()).await.unwrap();
+        self.add(job(name, stages).with(json!({"sample": {"name": name, "sha256": sha256}}))).await;
     }
 
     /// The content of one of a stage's outputs.

@@ -1,4 +1,5 @@
 # A job can print its inputs. So only someone who may read a namespace's files may name one in a job.
+# A stage that detonates has the sample as an input without saying so.
 # With an analysisId, an earlier stage may be a replay, whose outputs are stored files too.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
@@ -11,8 +12,8 @@ spec:
       - {apiGroups: [sandpool.dev], apiVersions: ["*"], resources: [analysisjobs], operations: [CREATE]}
   validations:
     - expression: >-
-        !object.spec.stages.exists(s, has(s.inputs) && s.inputs.exists(i, has(i.sha256) || (has(i.sample) && i.sample)
-          || (has(i.from) && has(object.spec.analysisId))))
+        !object.spec.stages.exists(s, has(s.detonate) || has(s.inputs) && s.inputs.exists(i, has(i.sha256)
+          || (has(i.sample) && i.sample) || (has(i.from) && has(object.spec.analysisId))))
         || authorizer.group('access.sandpool.dev').resource('files').subresource('proxy')
           .namespace(request.namespace).check('get').allowed()
       reason: Forbidden

@@ -1,13 +1,15 @@
 //! `sandpool submit` uploads files and makes a job for each. It can also wait for the jobs and download their outputs.
 
 use super::results;
+use super::samples::{Sample, Unpacking};
+use super::summary::Submitted;
 use crate::api::containment::{Hold, HoldWhen};
 use crate::api::job::{AnalysisJob, Phase};
 use crate::api::profile::AnalysisProfile;
 use crate::cli::shared::manifest::{Rules, objects, read_text};
 use crate::cli::shared::options::{self, Cluster, object_name};
 use crate::cli::shared::terminal::{Output, cell, counted, note, table};
-use crate::cli::shared::transfer::{self, LocalFile};
+use crate::cli::shared::transfer;
 use crate::kubernetes::access::Access;
 use crate::kubernetes::{WATCH_SECONDS, call};
 use crate::views::outputs;
@@ -16,7 +18,6 @@ use anyhow::{Context, Result, bail, ensure};
 use futures::StreamExt;
 use kube::{Api, ResourceExt};
 use kube_runtime::watcher::{self, Event};
-use serde::Serialize;
 use serde_json::json;
 use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
@@ -29,6 +30,7 @@ use std::time::Duration;
 
 Examples:
   sandpool submit invoice.exe --profile triage --wait --output-dir out/
+  sandpool submit samples.zip --password infected --profile triage --wait
   sandpool submit inbox/ -f job.yaml --once
   sandpool submit invoice.exe --pool linux --wait -- strings '$(SAMPLE)'")]
 pub struct Arguments {
@@ -53,6 +55,8 @@ pub struct Arguments {
     /// Hold the VM of a stage that fails, for an hour or for this long
     #[arg(long, value_name = "DURATION", value_parser = options::duration, num_args = 0..=1, require_equals = true, default_missing_value = "1h")]
     hold: Option<Duration>,
+    #[command(flatten)]
+    unpacking: Unpacking,
     /// Wait until the jobs have finished
     #[arg(long, short)]
     wait: bool,
@@ -69,23 +73,6 @@ pub struct Arguments {
     command: Vec<String>,
 }
 
-#[derive(Serialize)]
-#[serde(rename_all = "camelCase")]
-struct Submitted {
-    path: String,
-    sha256: Option<String>,
-    job: Option<String>,
-    phase: Option<Phase>,
-    reason: Option<String>,
-    message: Option<String>,
-    replayed: bool,
-    outputs: usize,
-    /// The outputs that are not whole.
-    gaps: Vec<String>,
-    /// Where the outputs have been saved.
-    folder: Option<String>,
-}
-
 pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
     let (kube, access) = cluster.connect_with_access().await?;
     let mut template = template(&arguments, &kube).await?;
@@ -100,25 +87,33 @@ pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
     if let Ok(pools) = options::pools(&kube).await {
         template.check(&pools)?.iter().for_each(|lint| note(&format!("warning: {lint}")));
     }
-    let paths = transfer::find(&arguments.paths);
+    let samples = arguments.unpacking.samples(&arguments.paths);
     let (api, batch) = (Api::<AnalysisJob>::default_namespaced(kube), uuid::Uuid::new_v4().to_string());
-    let submit = async |path: &Path| {
-        let file = LocalFile::read(path)?;
+    let submit = async |sample: &Sample| {
+        let file = arguments.unpacking.read(sample)?;
         transfer::upload(&access, &file).await?;
         let mut job = template.job(&access.namespace, &file.name, &file.sha256, arguments.once);
         job.labels_mut().insert(BATCH.into(), batch.clone());
         call(api.create(&Default::default(), &job)).await
     };
-    let mut jobs = transfer::for_each(&paths, submit).await?;
+    let mut jobs = transfer::for_each(&samples, submit).await?;
     if arguments.wait || arguments.output_dir.is_some() {
         wait(api, &batch, jobs.iter_mut().flatten().collect()).await;
         jobs.iter().flatten().for_each(results::report_gaps);
     }
-    let mut summary: Vec<Submitted> = paths.iter().zip(&jobs).map(|(path, result)| summarise(path, result)).collect();
+    let mut summary = Vec::new();
+    for (sample, result) in samples.iter().zip(&jobs) {
+        summary.push(Submitted::of(&access, sample.as_ref(), result).await);
+    }
     if let Some(folder) = &arguments.output_dir {
         download(&access, &jobs, &mut summary, folder, arguments.zip).await;
     }
-    arguments.output.print(&summary, || table(["FILE", "JOB", "RESULT", "OUTPUTS", ""], summary.iter().map(row)))?;
+    arguments
+        .output
+        .print(&summary, || table(["FILE", "JOB", "RESULT", "OUTPUTS", ""], summary.iter().map(Submitted::row)))?;
+    if summary.iter().any(|submitted| submitted.counts.is_some()) {
+        note("For what a sample did: sandpool report JOB");
+    }
     let failures = summary.iter().filter(|submitted| submitted.phase == Some(Phase::Failed)).count();
     let has_job = |submitted: &Submitted| submitted.phase == Some(Phase::Failed) && submitted.job.is_some();
     let hint = if summary.iter().any(has_job) { "; sandpool why JOB says more" } else { "" };
@@ -207,36 +202,6 @@ fn progress(job: &AnalysisJob) -> String {
     }
 }
 
-fn summarise(path: &Path, result: &Result<AnalysisJob>) -> Submitted {
-    let job = result.as_ref().ok();
-    let status = job.and_then(|job| job.status.clone()).unwrap_or_default();
-    Submitted {
-        path: path.display().to_string(),
-        sha256: job.and_then(|job| job.spec.sample.as_ref()?.sha256.clone()),
-        job: job.map(ResourceExt::name_any),
-        phase: if job.is_some() { status.phase } else { Some(Phase::Failed) },
-        reason: status.reason,
-        message: result.as_ref().err().map(|error| format!("{error:#}")).or(status.message),
-        replayed: status.stages.iter().any(|stage| stage.replayed),
-        outputs: job.map_or(0, |job| outputs::evidence(job).len()),
-        gaps: job.map(outputs::gaps).unwrap_or_default(),
-        folder: None,
-    }
-}
-
-fn row(submitted: &Submitted) -> [String; 5] {
-    let result =
-        submitted.reason.clone().or(submitted.phase.map(|phase| format!("{phase:?}"))).unwrap_or("Submitted".into());
-    let gaps = submitted.gaps.len();
-    let remarks = [
-        submitted.message.clone().or(submitted.replayed.then(|| "from an earlier run".into())),
-        (gaps > 0).then(|| format!("{} missing or not whole", counted(gaps, "output"))),
-        submitted.folder.as_ref().map(|folder| format!("saved in {folder}")),
-    ];
-    let remarks = Vec::from_iter(remarks.into_iter().flatten()).join("; ");
-    [submitted.path.clone(), cell(submitted.job.as_ref()), result, submitted.outputs.to_string(), remarks]
-}
-
 async fn download(access: &Access, jobs: &[Result<AnalysisJob>], summary: &mut [Submitted], parent: &Path, zip: bool) {
     for (job, submitted) in jobs.iter().zip(summary) {
         let Ok(job) = job else { continue };
@@ -246,7 +211,8 @@ async fn download(access: &Access, jobs: &[Result<AnalysisJob>], summary: &mut [
         };
         match save.await {
             Ok((saved, folder)) => {
-                saved.iter().for_each(|path| note(&format!("Saved {}", path.display())));
+                submitted.saved = saved.iter().map(|path| path.display().to_string()).collect();
+                submitted.saved.iter().for_each(|path| note(&format!("Saved {path}")));
                 submitted.folder = Some(folder.display().to_string());
             }
             Err(error) => (submitted.phase, submitted.message) = (Some(Phase::Failed), Some(format!("{error:#}"))),

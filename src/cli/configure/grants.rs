@@ -4,6 +4,7 @@ use super::review::Review;
 use crate::api::job::Stage;
 use crate::api::pool::VmPool;
 use crate::cli::shared::terminal::{note, print_data};
+use crate::model::needs::needs_agent;
 use crate::model::privileges::{self, LOCAL_ZONE, NeededRole, PoolFacts, is_plain};
 use anyhow::{Result, bail, ensure};
 use kube::ResourceExt;
@@ -48,6 +49,8 @@ enum Use {
     Commands,
     /// Screenshots and consoles
     Screens,
+    /// Stages with disks
+    Disks,
 }
 
 fn name(text: &str) -> Result<String, &'static str> {
@@ -94,7 +97,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
     Ok(())
 }
 
-fn needs_of(pool: &VmPool, stages: &[&Stage], arguments: &Arguments) -> Result<Vec<NeededRole>> {
+fn needs_of(pool: &VmPool, jobs: &[&[Stage]], arguments: &Arguments) -> Result<Vec<NeededRole>> {
     let name = pool.name_any();
     ensure!(
         pool.spec.proxmox.resource_pool.is_some(),
@@ -105,16 +108,18 @@ fn needs_of(pool: &VmPool, stages: &[&Stage], arguments: &Arguments) -> Result<V
             "pool \"{name}\" would let the token delete every disk on {storage}; give spec.guest.discStorage a storage of its own"
         );
     }
-    let any_stage = |does: fn(&Stage) -> bool| stages.iter().any(|stage| stage.pool == name && does(stage));
+    let any_stage =
+        |does: fn(&Stage) -> bool| jobs.iter().copied().flatten().any(|stage| stage.pool == name && does(stage));
     let networks = pool.spec.isolation.iter().flat_map(|rule| &rule.networks);
     let around = PoolFacts {
         version: arguments.pve,
         storages: arguments.storage.iter().cloned().collect(),
         networks: networks.map(|network| (arguments.zone.clone(), network.clone())).collect(),
         mappings: arguments.mapping.iter().cloned().collect(),
-        commands: arguments.allow.contains(&Use::Commands)
-            || any_stage(|stage| stage.exec.is_some() || !stage.outputs.is_empty()),
+        commands: arguments.allow.contains(&Use::Commands) || any_stage(needs_agent),
         screens: arguments.allow.contains(&Use::Screens) || any_stage(|stage| stage.screenshots.is_some()),
+        reads_disks: arguments.allow.contains(&Use::Disks),
+        lends_disks: arguments.allow.contains(&Use::Disks),
     };
-    Ok(privileges::needs(&pool.spec, &around))
+    Ok(privileges::needs(&pool.spec, &around.with_disks_of(jobs, &name)))
 }

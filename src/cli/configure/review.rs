@@ -4,6 +4,7 @@ use crate::api::job::{AnalysisJob, AnalysisJobSpec, Sample, Stage};
 use crate::api::pool::{VmPool, VmPoolSpec};
 use crate::cli::shared::manifest::{Rules, objects, read_text};
 use crate::cli::shared::terminal::{Line, Tone};
+use crate::model::needs::Feature;
 use crate::model::ranges::Claim;
 use crate::model::{lints, needs};
 use anyhow::Result;
@@ -137,9 +138,9 @@ impl Review {
     }
 
     /// Returns the stages of all the jobs and profiles.
-    pub fn stages(&self) -> Vec<&Stage> {
+    pub fn stages(&self) -> Vec<&[Stage]> {
         let specs = self.jobs.iter().map(|(job, _)| &job.spec).chain(self.profiles.iter().map(|(spec, _)| spec));
-        specs.flat_map(|spec| &spec.stages).collect()
+        specs.map(|spec| &spec.stages[..]).collect()
     }
 
     /// Checks the pools against each other, such as for overlapping ranges, and lints each one.
@@ -195,7 +196,7 @@ fn judge_job(spec: &AnalysisJobSpec, pools: &HashMap<String, &VmPoolSpec>) -> Ve
     for need in needs::needs(spec, 0) {
         match need.is_met(pool_named) {
             Some(false) => findings.push(("error", need.refusal)),
-            None if need.kept_pool.is_none() => {
+            None if matches!(need.feature, Feature::Shell | Feature::DiscStorage) => {
                 findings.push(("warning", format!("{}, which is not among these files", need.refusal)))
             }
             _ => {}

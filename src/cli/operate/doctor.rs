@@ -5,8 +5,9 @@ mod token;
 mod trial;
 
 use crate::api::conditions::holding;
-use crate::api::job::AnalysisJob;
+use crate::api::job::{AnalysisJob, Stage};
 use crate::api::pool::{MAX_VMID, VmPool};
+use crate::api::profile::AnalysisProfile;
 use crate::cli::shared::options::{self, Cluster};
 use crate::cli::shared::terminal::{Output, Tone, counted, plain};
 use crate::fleet::connections::{Unusable, credentials};
@@ -108,8 +109,13 @@ pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
                 let message = "there are none; apply a VmPool, such as those in examples/pools.yaml";
                 findings.add("warning", "pools", message);
             }
+            let profiles: Vec<AnalysisProfile> =
+                options::list(Api::all(kube.clone()), ListParams::default()).await.unwrap_or_default();
+            features::check_profiles(&profiles, &pools, &mut findings);
+            let of_jobs = jobs.iter().filter(|job| !job.is_finished()).map(|job| &job.spec.stages[..]);
+            let uses = Vec::from_iter(of_jobs.chain(profiles.iter().map(|profile| &profile.spec.stages[..])));
             for pool in &pools {
-                check_pool(&kube, namespace.as_deref(), pool, &mut findings).await;
+                check_pool(&kube, namespace.as_deref(), pool, &uses, &mut findings).await;
             }
             if let Some(name) = &arguments.trial {
                 let pool = options::find_pool(&pools, name)?;
@@ -158,12 +164,19 @@ async fn check_webhook(kube: &kube::Client, findings: &mut Findings) -> Option<S
     Some(webhook.client_config.service?.namespace)
 }
 
-async fn check_pool(kube: &kube::Client, namespace: Option<&str>, pool: &VmPool, findings: &mut Findings) {
+/// `uses` has the stages of every profile and unfinished job.
+async fn check_pool(
+    kube: &kube::Client,
+    namespace: Option<&str>,
+    pool: &VmPool,
+    uses: &[&[Stage]],
+    findings: &mut Findings,
+) {
     let (subject, status) = (&subject_of(pool), pool.status.clone().unwrap_or_default());
     let before = findings.0.len();
     lints::of_pool(&pool.name_any(), &pool.spec).into_iter().for_each(|lint| findings.add("warning", subject, lint));
     if let Some(client) = connect(kube, namespace, pool, findings).await {
-        check_proxmox(&client, pool, subject, findings).await;
+        check_proxmox(&client, pool, uses, findings).await;
     }
 
     // The controller's own status is reported only where it adds to the findings above.
@@ -210,7 +223,8 @@ async fn connect(
     client.inspect_err(|unusable| findings.add("fault", subject, unusable.to_string())).ok()
 }
 
-async fn check_proxmox(client: &Client, pool: &VmPool, subject: &str, findings: &mut Findings) {
+async fn check_proxmox(client: &Client, pool: &VmPool, uses: &[&[Stage]], findings: &mut Findings) {
+    let subject = &subject_of(pool);
     let (survey, inventory) = survey(client, &Inputs::of(&pool.spec), Instant::now()).await;
     match survey.fault {
         Some(fault) if fault.reason == PoolFault::ProxmoxUnreachable => {
@@ -224,7 +238,7 @@ async fn check_proxmox(client: &Client, pool: &VmPool, subject: &str, findings: 
         findings.add("warning", subject, format!("node {node} is down; start it, or take it out of spec.nodes"));
     }
     let Some(inventory) = inventory else { return };
-    if let Err(error) = token::check(client, pool, &survey.sources, findings).await {
+    if let Err(error) = token::check(client, pool, &survey.sources, uses, findings).await {
         findings.add("fault", subject, format!("cannot read the token's privileges: {error}"));
     }
     features::check_disc_storage(client, pool, &survey.sources, findings).await;

@@ -4,10 +4,11 @@ use crate::api::files::File;
 use crate::cli::shared::terminal::{note, printable};
 use crate::kubernetes::access::Access;
 use crate::kubernetes::{code, lacks_right};
-use crate::model::digest::{Digest, is_sha256};
+use crate::model::digest::{Digest, is_sha256, sha256};
 use crate::model::timing::backoff;
 use anyhow::{Context, Result, anyhow, ensure};
 use axum::body::Body;
+use bytes::Bytes;
 use futures::TryStreamExt;
 use http_body_util::BodyExt;
 use hyper::{Method, StatusCode, header};
@@ -15,6 +16,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 use std::io::{BufReader, Seek, Write};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
+use tokio::io::AsyncRead;
 use tokio_util::io::ReaderStream;
 
 /// How often a transfer is retried. With the pauses between them, the retries outlast a controller's restart.
@@ -28,6 +30,8 @@ pub struct LocalFile {
     pub name: String,
     pub sha256: String,
     pub bytes: u64,
+    /// The content of a file that is on no disk. Its path is then only what it is called in messages.
+    content: Option<Bytes>,
 }
 
 impl LocalFile {
@@ -41,7 +45,25 @@ impl LocalFile {
         };
         let digest = read().with_context(|| format!("cannot read {}", path.display()))?;
         let name = path.file_name().unwrap_or_default().to_string_lossy().into();
-        Ok(Self { path: path.into(), name, sha256: digest.sha256(), bytes: digest.bytes })
+        Ok(Self { path: path.into(), name, sha256: digest.sha256(), bytes: digest.bytes, content: None })
+    }
+
+    pub fn in_memory(label: &Path, content: Vec<u8>) -> Self {
+        let name = label.to_string_lossy().rsplit(['/', '\\']).next().unwrap_or_default().into();
+        Self {
+            path: label.into(),
+            name,
+            sha256: sha256(&content),
+            bytes: content.len() as u64,
+            content: Some(content.into()),
+        }
+    }
+
+    async fn open(&self) -> std::io::Result<Box<dyn AsyncRead + Send + Unpin>> {
+        Ok(match &self.content {
+            Some(content) => Box::new(std::io::Cursor::new(content.clone())),
+            None => Box::new(tokio::fs::File::open(&self.path).await?),
+        })
     }
 }
 
@@ -65,7 +87,10 @@ pub fn find(paths: &[PathBuf]) -> Vec<PathBuf> {
 
 /// Does `work` for each file, and reports each failure at once. A fault in the installation or the user's rights would
 /// fail every file, so the rest are not tried after one. The call itself fails only if it has no other result to show.
-pub async fn for_each<T>(paths: &[PathBuf], mut work: impl AsyncFnMut(&Path) -> Result<T>) -> Result<Vec<Result<T>>> {
+pub async fn for_each<P: AsRef<Path>, T>(
+    paths: &[P],
+    mut work: impl AsyncFnMut(&P) -> Result<T>,
+) -> Result<Vec<Result<T>>> {
     ensure!(!paths.is_empty(), "there are no files there");
     let mut results = Vec::new();
     for path in paths {
@@ -87,7 +112,7 @@ pub async fn for_each<T>(paths: &[PathBuf], mut work: impl AsyncFnMut(&Path) -> 
         }
     }
     for path in &paths[results.len()..] {
-        note(&format!("{} was not tried", path.display()));
+        note(&format!("{} was not tried", path.as_ref().display()));
         results.push(Err(anyhow!("it was not tried, after that failure")));
     }
     Ok(results)
@@ -148,7 +173,7 @@ pub async fn upload(access: &Access, file: &LocalFile) -> Result<bool> {
             }
         }
         let bar = progress_bar(&file.name, file.bytes);
-        let content = ReaderStream::with_capacity(tokio::fs::File::open(&file.path).await?, BUFFER_BYTES);
+        let content = ReaderStream::with_capacity(file.open().await?, BUFFER_BYTES);
         let body = Body::from_stream(content.inspect_ok(move |chunk| bar.inc(chunk.len() as u64)));
         access.send(request(Method::PUT).header(header::CONTENT_LENGTH, file.bytes).body(body)?).await?;
         Ok(true)

@@ -10,12 +10,11 @@ use kube::{Api, ResourceExt};
 
 /// End a job's current stage now, and keep its evidence
 #[derive(clap::Args)]
-#[command(
-    after_help = "The stage's outputs are read as usual. The job then fails as Stopped, and no later stage starts.
+#[command(after_help = "The stage's outputs are read as usual. Of the later stages, only those with disks still run.
+The job then fails as Stopped.
 
 Example:
-  sandpool stop invoice-exe"
-)]
+  sandpool stop invoice-exe")]
 pub struct Arguments {
     /// The job's name
     job: String,

@@ -1,4 +1,5 @@
-//! Collecting: the stage's verdict is known. Its outputs are read one by one, its VM is held if that is wanted, and it ends.
+//! Collecting: the stage's verdict is known. Its guest gets a last look, its outputs are read one by one, its VM is stopped
+//! or held if that is wanted, and it ends.
 //!
 //! A cancel that arrives now drops the read that is under way, and ends at once this lease and those that the job keeps.
 //! The outputs that are stored stay. Those that need no VM, such as the index of the frames, are still stored, and the rest
@@ -8,14 +9,17 @@
 //! A deleted job comes here only while someone's finalizer keeps it. Once it is gone, `end_deleted` in `job.rs` ends all its
 //! leases, and nothing more is stored.
 
+mod last_look;
 mod outputs;
 mod pause;
 mod read;
+mod stop;
 
 pub use outputs::missing;
 
 use super::step::{AfterStep, Current, Plan};
 use super::{Reconciler, holds, interruption};
+use crate::model::disks;
 use crate::model::reasons::Failure;
 use crate::store::phases::{Collecting, Ending, Outcome, Running};
 use anyhow::Result;
@@ -24,6 +28,7 @@ use std::time::Duration;
 
 #[derive(Debug)]
 pub enum Step {
+    Look,
     /// Account for one output. The guest may be asked for this long.
     Read(Wanted, Duration),
     WaitForFileStore,
@@ -33,18 +38,26 @@ pub enum Step {
     Resume(Ending),
     /// Unplug and pause the VM, and then end the stage with a hold of so many seconds.
     Hold(Ending, i32),
+    /// Stop the VM so that its disks can be read, and then end the stage, perhaps with a hold of so many seconds.
+    Stop(Ending, Option<i32>),
 }
 
-/// Whether a running stage that ends in this way has anything to collect or to hold first.
+/// Whether a running stage that ends in this way has anything to collect, or its VM is to stay.
 pub fn is_needed(stage: Current, running: &Running, ending: &Ending, has_file_store: bool) -> bool {
-    let has_streams = has_file_store && running.command.ticket.is_some();
+    let has_streams = has_file_store && stage.spec.exec.is_some() && running.command.ticket.is_some();
     let has_outputs = !stage.spec.outputs.is_empty() || stage.spec.screenshots.is_some() || has_streams;
-    !stage.job.is_finished() && (has_outputs || hold_wish(stage, ending).is_some())
+    let wants_look = has_use(stage, ending) && last_look::is_wanted(stage, &running.hand_over, ending, stage.row.now);
+    !stage.job.is_finished()
+        && (has_outputs || wants_look || is_source(stage, ending) || hold_wish(stage, ending).is_some())
 }
 
 pub fn plan(stage: Current, collecting: &Collecting) -> Plan<Step> {
     let (verdict, has_vm) = (&collecting.verdict, collecting.lease.live().is_some());
     let cancel = interruption::cancel(stage.job);
+    let wants_look = last_look::is_wanted(stage, &collecting.hand_over, verdict, collecting.verdict_at);
+    if wants_look && has_use(stage, verdict) && !collecting.watch.is_over {
+        return Plan::Take(Step::Look);
+    }
     if let Some(wanted) = outputs::next(stage.spec, collecting) {
         return Plan::Take(match cancel.filter(|_| has_vm) {
             Some(cancel) => Step::ReleaseVms(cancel.message),
@@ -59,25 +72,44 @@ pub fn plan(stage: Current, collecting: &Collecting) -> Plan<Step> {
     // A cancelled stage must fail, since success would start the next stage.
     let ending = match cancel.filter(|_| verdict.outcome == Outcome::Succeeded) {
         Some(cancel) => Ending { result: verdict.result.clone(), ..cancel },
-        None => outputs::final_verdict(stage.spec, &collecting.outputs, verdict),
+        None => outputs::final_verdict(stage.spec, &collecting.outputs, verdict, has_vm),
     };
-    let ending = match hold_wish(stage, &ending) {
-        Some(Ok(seconds)) => return Plan::Take(Step::Hold(ending, seconds)),
-        refusal => Ending { hold_message: refusal.and_then(Result::err), ..ending },
+    let (ending, hold_seconds) = match hold_wish(stage, &ending) {
+        Some(Ok(seconds)) => (ending, Some(seconds)),
+        refusal => (Ending { hold_message: refusal.and_then(Result::err), ..ending }, None),
     };
-    if ending.keep && has_vm && collecting.may_be_paused { Plan::Take(Step::Resume(ending)) } else { Plan::End(ending) }
+    match hold_seconds {
+        _ if is_source(stage, &ending) => Plan::Take(Step::Stop(ending, hold_seconds)),
+        Some(seconds) => Plan::Take(Step::Hold(ending, seconds)),
+        None if ending.keep && has_vm && collecting.may_be_paused => Plan::Take(Step::Resume(ending)),
+        None => Plan::End(ending),
+    }
 }
 
-fn hold_wish(Current { job, spec, row, .. }: Current, ending: &Ending) -> Option<Result<i32, String>> {
+/// Whether the stage has its VM, and nobody wants that gone.
+fn has_use(Current { job, row, .. }: Current, ending: &Ending) -> bool {
     let is_wanted_gone = matches!(ending.reason, Some(Failure::LeaseReleased | Failure::VmLost));
-    holds::wish(job, spec, ending)
-        .filter(|_| row.lease().is_some() && !is_wanted_gone && interruption::cancel(job).is_none())
+    row.lease().is_some() && !is_wanted_gone && interruption::cancel(job).is_none()
+}
+
+fn is_source(stage: Current, ending: &Ending) -> bool {
+    has_use(stage, ending)
+        && ending.outcome != Outcome::SkipRest
+        && disks::is_read(&stage.spec.name, &stage.job.spec.stages)
+}
+
+fn hold_wish(stage: Current, ending: &Ending) -> Option<Result<i32, String>> {
+    holds::wish(stage.job, stage.spec, ending).filter(|_| has_use(stage, ending))
 }
 
 impl Reconciler {
     pub(super) async fn collect(&self, stage: Current<'_>, collecting: &Collecting, step: Step) -> Result<AfterStep> {
         let reader = read::Reader { jobs: self, stage, collecting };
         match step {
+            Step::Look => self
+                .unless_called_off(stage.row, reader.look_for_the_last_time())
+                .await
+                .unwrap_or(Ok(AfterStep::Reread)),
             // With the VM gone, a cancel has nothing left to call off.
             Step::Read(wanted, time) if collecting.lease.live().is_none() => reader.account_for(wanted, time).await,
             Step::Read(wanted, time) => self
@@ -92,6 +124,7 @@ impl Reconciler {
                 self.resume(stage.row).await?;
                 self.end(stage, &ending).await
             }
+            Step::Stop(ending, hold_seconds) => reader.stop_and_end(ending, hold_seconds).await,
             Step::Hold(ending, seconds) => self.end(stage, &self.begin_hold(stage.row, ending, seconds).await?).await,
         }
     }

@@ -1,10 +1,10 @@
 //! A hold keeps a stage's VM after the stage, unplugged and paused.
 //!
 //! It begins as the last step of Collecting. From then on it follows its annotation, and a console wakes the VM, which stays
-//! unplugged. The job's later stages go on meanwhile.
+//! unplugged. The job's later stages go on meanwhile. A VM whose disks one of those reads is stopped instead, and stays so.
 
-use super::Reconciler;
 use super::leased::{Leased, VmError};
+use super::{Reconciler, sources};
 use crate::api::containment::{HoldWhen, hold_annotation};
 use crate::api::job::{AnalysisJob, Stage};
 use crate::fleet::containment;
@@ -25,6 +25,8 @@ pub enum Step {
     /// Resume the VM for its console.
     Wake,
     End,
+    /// End the hold but not the lease, since a later stage needs the VM's disks.
+    Drop,
 }
 
 /// The seconds that the annotation asks for, or why it cannot be read.
@@ -45,19 +47,22 @@ pub fn wish(job: &AnalysisJob, stage: &Stage, ending: &Ending) -> Option<Result<
 }
 
 /// A hold's length, and what to say of it. A hold that has `granted` seconds does not lose them to a change in its pool.
-fn allowance(pool: &Pool, asked: i32, granted: i32) -> (i32, Option<String>) {
+fn allowance(pool: &Pool, asked: i32, granted: i32, is_stopped: bool) -> (i32, Option<String>) {
     let limit = pool.recipe.holds.map_or(0, |holds| holds.max_seconds).max(granted);
-    let message = || format!("the hold is cut to {limit} seconds by spec.holds of pool \"{}\"", pool.name);
-    (asked.min(limit), (asked > limit).then(message))
+    let cut =
+        (asked > limit).then(|| format!("the hold is cut to {limit} seconds by spec.holds of pool \"{}\"", pool.name));
+    let stopped =
+        is_stopped.then(|| "the VM is stopped rather than paused, since a later stage reads its disks".into());
+    (asked.min(limit), cut.into_iter().chain(stopped).reduce(|first, second| format!("{first}; {second}")))
 }
 
 /// What the stage's held VM needs now, if it has one.
-pub fn plan(job: &AnalysisJob, row: &StageRow) -> Option<Step> {
+pub fn plan(job: &AnalysisJob, rows: &[StageRow], row: &StageRow) -> Option<Step> {
     let ended = row.ended()?;
     let (lease, until) = ended.hold()?;
     let granted = between(ended.ended_at, until).as_secs() as i32;
     let (seconds, message) = match annotated(job, &row.name) {
-        Some(Ok(asked)) => allowance(&lease.pool, asked, granted),
+        Some(Ok(asked)) => allowance(&lease.pool, asked, granted, ended.stopped.is_some()),
         Some(Err(why)) => (granted, Some(why)),
         None => (granted, ended.hold_message.clone()),
     };
@@ -66,9 +71,9 @@ pub fn plan(job: &AnalysisJob, row: &StageRow) -> Option<Step> {
     if (seconds, &message) != (granted, &ended.hold_message) {
         Some(Step::Resize { seconds, message })
     } else if until <= row.now || job.metadata.deletion_timestamp.is_some() {
-        Some(Step::End)
+        Some(if ended.stopped.is_some() && sources::is_needed(job, rows, row) { Step::Drop } else { Step::End })
     } else {
-        (is_watched && !ended.hold_woken).then_some(Step::Wake)
+        (is_watched && !ended.hold_woken && ended.stopped.is_none()).then_some(Step::Wake)
     }
 }
 
@@ -82,19 +87,20 @@ impl Reconciler {
     pub(super) async fn begin_hold(&self, row: &StageRow, ending: Ending, asked: i32) -> Result<Ending> {
         let leased = self.leased(row).await?;
         let refusal = match self.ctx.store.reserve_hold(row, leased.lease.pool.uid).await? {
-            None => set_paused(&leased, true).await?,
+            None => unplug(&leased, if ending.stopped.is_some() { Then::Nothing } else { Then::Pause }).await?,
             refusal => refusal,
         };
-        let (seconds, remark) = allowance(&leased.lease.pool, asked, 0);
+        let (seconds, remark) = allowance(&leased.lease.pool, asked, 0, ending.stopped.is_some());
         Ok(Ending { hold_seconds: refusal.is_none().then_some(seconds), hold_message: refusal.or(remark), ..ending })
     }
 
     pub(super) async fn tend_hold(&self, row: &StageRow, step: Step) -> Result<Rows> {
         Ok(match step {
             Step::Resize { seconds, message } => self.ctx.store.resize_hold(row, seconds, message.as_deref()).await?,
-            Step::End => self.ctx.store.end_hold(row).await?,
+            Step::End => self.ctx.store.end_idle_lease(row).await?,
+            Step::Drop => self.ctx.store.drop_hold(row).await?,
             Step::Wake => {
-                if let Some(why) = set_paused(&self.leased(row).await?, false).await? {
+                if let Some(why) = unplug(&self.leased(row).await?, Then::Resume).await? {
                     tracing::warn!("the held VM stays paused: {why}");
                 }
                 self.ctx.store.note_woken(row).await?
@@ -103,15 +109,26 @@ impl Reconciler {
     }
 }
 
-/// Unplugs the VM, and then pauses or resumes it. Returns why that cannot be done; an error is worth another try.
-async fn set_paused(leased: &Leased<'_>, paused: bool) -> proxmox::Result<Option<String>> {
+/// What is done with a VM once it is unplugged.
+enum Then {
+    Pause,
+    Resume,
+    Nothing,
+}
+
+/// Returns why the VM cannot be unplugged, paused or resumed. An error is worth another try.
+async fn unplug(leased: &Leased<'_>, then: Then) -> proxmox::Result<Option<String>> {
     let client = &leased.connection.client;
     let attempt = async {
         let own = leased.find().await?;
         if let Some(why) = containment::unplug(client, &own).await? {
             return Ok(Some(why));
         }
-        let task = if paused { client.pause(&own).await? } else { client.resume(&own).await? };
+        let task = match then {
+            Then::Pause => client.pause(&own).await?,
+            Then::Resume => client.resume(&own).await?,
+            Then::Nothing => return Ok(None),
+        };
         Ok(client.finish(&task).await.map(|()| None)?)
     };
     match attempt.await {

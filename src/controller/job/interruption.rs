@@ -2,10 +2,11 @@
 //!
 //! A *cancel* is `sandpool release` or the job's deletion: the VMs go at once, unread. A *stop* has the outputs read first.
 //! Whoever asks for either may have seen a stage that has ended since. So such a request belongs to the job, whichever
-//! stage it names, and only a claim of success belongs to its stage.
+//! stage it names, and only a claim of success belongs to its stage. A stop spares the later stages that have `disks`, since
+//! those are how the evidence is read.
 
-use super::Reconciler;
 use super::step::{Current, success};
+use super::{Reconciler, sources};
 use crate::api::job::{AnalysisJob, Stage, finish_annotation};
 use crate::model::finish::{self, FAILED, RELEASED, SKIP_REST, STOPPED, SUCCEEDED};
 use crate::model::reasons::{Failure, Reason};
@@ -15,7 +16,8 @@ use std::time::Duration;
 
 /// How a stage that has no verdict yet must end, if something outside says that it must.
 pub fn find(stage: Current) -> Option<Ending> {
-    forgotten_work(stage).or_else(|| requested(stage.job, stage.row)).or_else(|| stage.rows.iter().find_map(lost_lease))
+    let lost = || stage.rows.iter().find_map(lost_lease).or_else(|| sources::lost(stage));
+    forgotten_work(stage).or_else(|| requested(stage.job, stage.row)).or_else(lost)
 }
 
 pub fn deleted() -> Ending {
@@ -60,7 +62,10 @@ fn requested(job: &AnalysisJob, row: &StageRow) -> Option<Ending> {
     let (stage, earlier) = job.spec.stages.get(..=row.position)?.split_last()?;
     let request = |stage: &Stage| finish::request(job, &stage.name);
     let is_stop = |value: &String| [STOPPED, FAILED].contains(&&**value);
-    let late = earlier.iter().find_map(|stage| Some((stage, request(stage).filter(is_stop)?)));
+    let late = earlier
+        .iter()
+        .filter(|_| stage.disks.is_empty())
+        .find_map(|stage| Some((stage, request(stage).filter(is_stop)?)));
     let asked = request(stage).map(|value| (stage, value)).or(late);
     let asked = asked.map(|(stage, value)| ending_for(stage, &value, row.hand_over().is_some()));
     // A worker's own word counts even if its job is deleted right after it.

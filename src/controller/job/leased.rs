@@ -7,6 +7,7 @@ use crate::fleet::health::Activity;
 use crate::guest::Guest;
 use crate::model::marker::Marker;
 use crate::proxmox::ownership::{Found, OwnedVm};
+use crate::proxmox::qemu::Power;
 use crate::proxmox::{self, Cause, Error};
 use crate::store::phases::{Lease, StageRow};
 use crate::store::slots::Discard;
@@ -84,6 +85,20 @@ impl Leased<'_> {
                 Err(error.into())
             }
         }
+    }
+
+    /// Why the host does not let the guest run, if it does not.
+    pub async fn halted_by_host(&self) -> Result<Option<String>, VmError> {
+        let own = match self.find().await {
+            Err(VmError::Unfit(_)) => return Ok(None),
+            found => found?,
+        };
+        let Power::Halted(state) = self.connection.client.power(&own.vm).await? else { return Ok(None) };
+        Ok(Some(self.halted(&state)))
+    }
+
+    pub fn halted(&self, state: &str) -> String {
+        format!("Proxmox has halted VM {} ({state}); make room if its storage is full, and resume it", self.lease.vmid)
     }
 
     pub fn guest<'a>(&'a self, own: &'a OwnedVm) -> Guest<'a> {

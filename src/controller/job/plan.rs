@@ -1,7 +1,7 @@
 //! Which planner decides a job's next step. No I/O.
 
 use super::step::{Current, Plan};
-use super::{collecting, ended, holds, interruption, preparing, provisioning, running, waiting};
+use super::{collecting, ended, holds, interruption, preparing, provisioning, running, sources, waiting};
 use crate::api::job::AnalysisJob;
 use crate::model::reasons::Failure;
 use crate::store::phases::{Collecting, Ending, Preparing, Running, StagePhase, StageRow};
@@ -14,12 +14,17 @@ pub enum Step<'a> {
     Collecting(Current<'a>, &'a Collecting, collecting::Step),
     Ended(ended::Step<'a>),
     Hold(&'a StageRow, holds::Step),
+    /// End the lease of a stopped VM.
+    Release(&'a StageRow),
 }
 
-/// The VMs that earlier stages hold are seen to first, since the current stage may wait for long.
+/// The VMs that earlier stages still have are seen to first, since the current stage may wait for long.
 pub fn plan<'a>(job: &'a AnalysisJob, rows: &'a [StageRow]) -> Plan<Step<'a>> {
-    if let Some(step) = rows.iter().find_map(|row| Some(Step::Hold(row, holds::plan(job, row)?))) {
+    if let Some(step) = rows.iter().find_map(|row| Some(Step::Hold(row, holds::plan(job, rows, row)?))) {
         return Plan::Take(step);
+    }
+    if let Some(row) = rows.iter().find(|row| sources::is_spent(job, rows, row)) {
+        return Plan::Take(Step::Release(row));
     }
     match plan_stage(job, rows) {
         Plan::Wait(pause) => Plan::Wait(pause.into_iter().chain(holds::time_left(rows)).min()),

@@ -1,6 +1,7 @@
-//! Preparing: the VM is ready. It is checked, stamped with the stage, and given its inputs. Then it is handed over.
+//! Preparing: the VM is ready. It is checked, stamped with the stage, and given its disks and inputs. Then it is handed over.
 
 mod claim;
+mod disks;
 mod fitness;
 mod inputs;
 
@@ -26,7 +27,7 @@ pub fn plan(stage: Current, preparing: &Preparing) -> Plan<Step> {
         Some(plan) => plan,
         // The reply to this write shows every cancel that was accepted while the status still had an earlier stage.
         None if stage.row.position > 0 && shown_stage != Some(&stage.spec.name) => Plan::Report,
-        None if !stage.spec.inputs.is_empty() && preparing.disc.is_none() => Plan::Take(Step::MakeDisc),
+        None if stage.spec.has_disc() && preparing.disc.is_none() => Plan::Take(Step::MakeDisc),
         None => Plan::Take(Step::HandOver),
     }
 }
@@ -51,6 +52,9 @@ impl Reconciler {
             Ok(own) => own,
             Err(error) => return leased.recover(Activity::HandOver, error).await,
         };
+        if let Some(instead) = Box::pin(self.attach_disks(stage, &leased)).await? {
+            return Ok(instead);
+        }
         if let Some(disc) = disc {
             match self.unless_called_off(row, leased.deliver(stage, disc)).await {
                 None => return Ok(AfterStep::Reread),

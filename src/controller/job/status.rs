@@ -42,23 +42,26 @@ pub fn status(
         return None;
     }
     let shown = previous.reason.as_deref().and_then(Wait::named);
-    let shown = shown.filter(|wait| matches!(wait, Wait::PoolExhausted | Wait::NodesFull | Wait::StorageFull));
+    let shown = shown
+        .filter(|wait| matches!(wait, Wait::PoolExhausted | Wait::NodesFull | Wait::StorageFull | Wait::SlotsClaimed));
     let shortage = limit.map(Limit::wait).or(shown).unwrap_or(Wait::PoolBusy);
+    let (reached, closed_at) = (row.position, row.ended().and_then(|ended| ended.closed_at));
+    // A stage with `disks` may have run after the one that failed.
+    let row = rows.iter().find(|row| closed_at.is_some() && row.has_failed()).unwrap_or(row);
     let (phase, reason, message) = match (progress(row, shortage), failing) {
         ((phase @ (Phase::Provisioning | Phase::Running), None, _), Some(why)) => {
             (phase, Some(Wait::Retrying.name().into()), Some(format!("{}: {why}", in_words(row, Wait::Retrying))))
         }
         (progress, _) => progress,
     };
-    let closed_at = row.ended().and_then(|ended| ended.closed_at);
     let stages = job.spec.stages.iter().enumerate().map(|(position, stage)| {
         let known = previous.stages.get(position).filter(|shown| shown.start_time.is_some());
-        match rows.get(position).filter(|row| row.hand_over().is_some() || known.is_none()) {
+        match row_at(rows, position).filter(|row| row.hand_over().is_some() || known.is_none()) {
             Some(row) => stage_status(stage, row, shortage),
             // What the status has shown of a hand-over stays, should the database forget it.
             None => known.cloned().unwrap_or(StageStatus {
                 name: stage.name.clone(),
-                phase: closed_at.map(|_| Phase::Skipped),
+                phase: (closed_at.is_some() || position < reached).then_some(Phase::Skipped),
                 ..StageStatus::default()
             }),
         }
@@ -83,12 +86,17 @@ pub fn status(
     Some(object_size::fit(with_conditions(status, row.now)))
 }
 
-/// Brings holds and consoles up to date. They are all that can change once a job has finished.
+fn row_at(rows: &[StageRow], position: usize) -> Option<&StageRow> {
+    rows.iter().find(|row| row.position == position)
+}
+
+/// Brings holds, stopped VMs and consoles up to date. They are all that can change once a job has finished.
 fn show_holds(status: &mut AnalysisJobStatus, rows: &[StageRow]) {
     for (position, shown) in status.stages.iter_mut().enumerate() {
-        let row = rows.get(position);
+        let row = row_at(rows, position);
         let ended = row.and_then(StageRow::ended);
         shown.held_until = ended.and_then(|ended| Some(time(ended.hold()?.1)));
+        shown.stopped = ended.is_some_and(|ended| ended.stopped_vm().is_some());
         if let Some(row) = row {
             let in_seconds = |console: &Console| Console { time: time(console.time.0), ..console.clone() };
             shown.consoles = row.hand_over().iter().flat_map(|vm| &vm.consoles).map(in_seconds).collect();
@@ -224,6 +232,14 @@ fn in_words(row: &StageRow, wait: Wait) -> String {
         Wait::QuotaReached => {
             format!("namespace \"{namespace}\" has as many VMs as spec.sharing of pool \"{pool}\" allows it")
         }
+        Wait::SlotsClaimed => {
+            format!(
+                "the free slots of pool \"{pool}\" are kept for the jobs that have begun, so that their disks can be read"
+            )
+        }
+        Wait::DisksUnreachable => {
+            "no node that takes VMs just now can serve both this stage and those with which it shares disks".into()
+        }
         Wait::InputMissing => format!("the file {detail} has not been uploaded to namespace \"{namespace}\""),
         Wait::FilesNotConfigured => "the job has inputs or outputs, and the controller has no file store".into(),
         Wait::FilesUnavailable => "the file store is down or full".into(),
@@ -250,6 +266,9 @@ fn stage_status(stage: &Stage, row: &StageRow, shortage: Wait) -> StageStatus {
             let [clone_time, power_on_time, boot_time, ready_time] = times.map(MicroTime);
             Provisioning { clone_time, power_on_time, boot_time, ready_time }
         });
+    }
+    if let Some(watch) = row.watch() {
+        (shown.observed, shown.after_message) = (watch.observed.clone(), watch.after_fault.clone());
     }
     match &row.phase {
         StagePhase::Collecting(collecting) => StageStatus { files: collecting.outputs.files.clone(), ..shown },

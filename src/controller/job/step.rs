@@ -101,11 +101,6 @@ pub fn success(stage: &Stage, outcome: Outcome) -> Ending {
     Ending { keep: stage.keep && outcome == Outcome::Succeeded, ..Ending::of(outcome) }
 }
 
-/// Whether the job has a stage that is still to be queued.
-pub fn has_more(job: &AnalysisJob, rows: &[StageRow]) -> bool {
-    rows.len() < job.spec.stages.len() && !job.is_finished()
-}
-
 /// The stored outputs of the earlier stage of this name.
 pub fn files_of(rows: &[StageRow], stage: &str) -> Vec<File> {
     let ended = rows.iter().find(|row| row.name == stage).and_then(StageRow::ended);

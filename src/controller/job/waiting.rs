@@ -5,7 +5,7 @@ use super::{Reconciler, queue_entry};
 use crate::api::job::AnalysisJob;
 use crate::model::reasons::{Failure, Wait};
 use crate::model::timing::{Poll, between};
-use crate::model::{files, identity, needs};
+use crate::model::{disks, files, identity, needs};
 use crate::runtime::cache::version;
 use crate::store::phases::{Ending, Rows, StageRow, Waiting};
 use crate::store::stages::NewStage;
@@ -43,16 +43,24 @@ pub fn plan(stage: Current, waiting: &Waiting) -> Plan<Replay> {
     let slow_poll = SLOW_POLL.pause(between(stage.row.queued_at, stage.row.now));
     let poll = match waiting.deferral {
         Some(Wait::AnalysisBusy) => Some(Duration::from_secs(1)),
-        Some(Wait::InputMissing | Wait::FilesUnavailable | Wait::FilesNotConfigured) => Some(slow_poll),
+        Some(Wait::InputMissing | Wait::FilesUnavailable | Wait::FilesNotConfigured | Wait::DisksUnreachable) => {
+            Some(slow_poll)
+        }
         _ => waiting.closed_pool.as_ref().map(|_| slow_poll),
     };
     Plan::Wait(queue_entry::time_left(stage, &waiting.entry).into_iter().chain(poll).min())
 }
 
 impl Reconciler {
-    /// Queues the stage after the `earlier` ones, with all that the scheduler must know of it and of the later ones.
-    pub(super) async fn enqueue(&self, uid: Uuid, job: &AnalysisJob, earlier: &[StageRow]) -> Result<Rows> {
-        let (spec, position) = (&job.spec, earlier.len());
+    /// Queues the stage at this position, with all that the scheduler must know of it and of the later ones.
+    pub(super) async fn enqueue(
+        &self,
+        uid: Uuid,
+        job: &AnalysisJob,
+        earlier: &[StageRow],
+        position: usize,
+    ) -> Result<Rows> {
+        let spec = &job.spec;
         let (stage, remaining) = (&spec.stages[position], &spec.stages[position..]);
         let (sample_sha256, sample_name) = identity::sample(spec);
         let namespace = job.meta().namespace.as_deref().unwrap_or_default();
@@ -73,13 +81,16 @@ impl Reconciler {
             priority: spec.priority,
             created_at: job.creation_timestamp().map_or_else(Timestamp::now, |time| time.0),
             arrival: version(job),
-            needs_agent: stage.exec.is_some() || !stage.outputs.is_empty(),
+            needs_agent: needs::needs_agent(stage),
             tries_left: spec.backoff_limit,
             needs: needs::needs(spec, position),
             later_pools: remaining.iter().map(|later| &*later.pool).filter(|pool| *pool != stage.pool).collect(),
-            has_inputs: !stage.inputs.is_empty(),
+            has_inputs: stage.has_disc(),
             needs_file_store: remaining.iter().any(files::needs_file_store),
             wanted_files: files::stored_inputs(spec, remaining, |name| files_of(earlier, name)),
+            readers: disks::readers(&spec.stages, position),
+            claims: disks::is_read(&stage.name, remaining).then(|| disks::claims(&spec.stages)),
+            is_continuing: earlier.iter().filter_map(StageRow::ended).any(|ended| ended.stopped_vm().is_some()),
         };
         Ok(self.ctx.store.enqueue(&new, &identity::of_stage(spec, stage)).await?)
     }

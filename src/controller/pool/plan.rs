@@ -75,11 +75,13 @@ fn record(uid: Uuid, pool: &VmPool, survey: &Survey, namespaces: Option<Vec<Stri
             sources: survey.sources.clone(),
             work_folder: spec.guest.as_ref().and_then(WorkFolder::of),
             disc_storage: spec.disc_storage().cloned(),
+            user: spec.guest.as_ref().and_then(|guest| guest.user.clone()),
             isolation: spec.isolation.clone(),
             holds: spec.holds,
             autoscale: spec.autoscale,
             shares: spec.sharing.as_ref().map(Shares::of),
             spare_storage_percent: spec.reserve.unwrap_or_default().storage_percent,
+            nodes: survey.nodes.iter().map(|node| node.name.clone()).collect(),
             paused_nodes: paused.chain(in_maintenance).cloned().collect(),
             givers,
             warm: 0,
@@ -151,8 +153,10 @@ pub fn steps(
 
 /// Returns whether the reason for which a job waits may have changed.
 pub fn concerns_waiting_jobs(old: &Pool, new: &Pool) -> bool {
-    let offer =
-        |pool: &Pool| (pool.namespaces.clone(), pool.recipe.work_folder.is_some(), pool.recipe.disc_storage.is_some());
+    let offer = |Pool { namespaces, recipe, .. }: &Pool| {
+        let has = [recipe.work_folder.is_some(), recipe.disc_storage.is_some(), recipe.user.is_some()];
+        (namespaces.clone(), has, recipe.nodes.clone())
+    };
     let state = |pool: &Pool| (pool.paused, pool.deleting, pool.not_ready, pool.trouble);
     state(old) != state(new) || offer(old) != offer(new)
 }

@@ -1,17 +1,19 @@
 //! Decides which stages get VMs, given the fronts of the queues and what there is to serve them with. No I/O.
 //!
 //! Each pool has an order of its own. The pools' jobs are merged by priority and age, since they share the nodes'
-//! memory. Spare VMs get what the jobs leave.
+//! memory. Spare VMs get what the jobs leave. Within a pool, the jobs that have a stopped VM go first, since they free a
+//! slot by going on.
 
 use crate::controller::limits::{Limit, Shortage};
 use crate::fleet::capacity::{Figures, place};
-use crate::model::fair_share::{next_to_serve, rank};
+use crate::model::fair_share::{Shares, next_to_serve, rank};
 use crate::store::pools::Source;
-use crate::store::schedule::{DEPTH, Placed, PoolQueue, QueuedStage, Queues, SHARED_DEPTH};
-use std::collections::VecDeque;
+use crate::store::schedule::{DEPTH, Placed, PoolQueue, QueuedStage, Queues, SHARED_DEPTH, Tenant};
+use std::collections::{HashSet, VecDeque};
 use std::time::Duration;
 
 /// How often a pool that lacks memory or storage is planned again, since nothing announces that a node has more.
+/// Nor does anything announce each claim that ends.
 const ROOM_POLL: Duration = Duration::from_secs(1);
 
 /// What a pool has besides its slots.
@@ -38,6 +40,8 @@ pub struct Plan<'a> {
     pub grants: Vec<Grant<'a>>,
     /// The shortage of each pool, in the order of the queues.
     pub shortages: Vec<Shortage>,
+    /// The queues that have no empty slot, and whose spares are all on nodes that a waiting stage cannot use.
+    pub misplaced_spares: Vec<usize>,
     /// There may be more to do beyond what was looked at.
     pub more: bool,
     pub look_again: Option<Duration>,
@@ -48,28 +52,44 @@ struct Stock<'a, 'b> {
     queue: &'a PoolQueue,
     supply: &'b Supply,
     /// The stages that have not been served yet, in the order of service.
-    unserved: VecDeque<QueuedStage>,
-    spares: usize,
+    unserved: VecDeque<&'a QueuedStage>,
+    /// The node of each spare VM.
+    spares: Vec<&'a str>,
     empty: usize,
     permits: usize,
     shortage: Shortage,
 }
 
 /// Returns the front of a pool's queue, in the order in which it is to be served.
-fn front(queue: &PoolQueue) -> Vec<QueuedStage> {
+fn front(queue: &PoolQueue) -> Vec<&QueuedStage> {
+    let mut first = Vec::from_iter(&queue.continuing);
     let Some((shares, tenants)) = queue.pool.recipe.shares.as_ref().zip(queue.tenants.as_ref()) else {
-        return queue.front.clone();
+        let is_new = |stage: &&QueuedStage| queue.continuing.iter().all(|other| other.id != stage.id);
+        return first
+            .into_iter()
+            .chain(queue.front.iter().filter(is_new))
+            .filter(|stage| !stage.is_crowded_out)
+            .collect();
     };
-    let mut waiting = Vec::from_iter(
-        tenants.next.iter().map(|tenant| (shares.entitlement(&tenant.namespace), tenant.standing, &tenant.front[..])),
-    );
+    // A namespace that goes first gets nothing else in this pass, so that it cannot pass its max.
+    let mut passed_over = HashSet::<&String>::from_iter(&tenants.at_max);
+    first.retain(|stage| !stage.is_crowded_out && passed_over.insert(&stage.namespace));
+    first.extend(in_fair_order(shares, tenants.next.iter().filter(|tenant| !passed_over.contains(&tenant.namespace))));
+    first
+}
+
+fn in_fair_order<'a>(shares: &Shares, tenants: impl Iterator<Item = &'a Tenant>) -> Vec<&'a QueuedStage> {
+    let mut waiting = Vec::from_iter(tenants.map(|tenant| {
+        let front = VecDeque::from_iter(tenant.front.iter().filter(|stage| !stage.is_crowded_out));
+        (shares.entitlement(&tenant.namespace), tenant.standing, front)
+    }));
     let next = |position: usize| {
         let index = next_to_serve(
-            waiting.iter().map(|(entitlement, standing, front)| front.first().map(|_| (*entitlement, *standing))),
+            waiting.iter().map(|(entitlement, standing, front)| front.front().map(|_| (*entitlement, *standing))),
         )?;
         let (_, standing, front) = &mut waiting[index];
         *standing = standing.served(i64::MAX - (SHARED_DEPTH - position) as i64);
-        front.split_off_first().copied()
+        front.pop_front()
     };
     (0..SHARED_DEPTH).map_while(next).collect()
 }
@@ -81,39 +101,55 @@ pub fn plan<'a>(queues: &'a Queues, supplies: &[Supply]) -> Plan<'a> {
     let may_be_longer = |queue: &PoolQueue| {
         queue.front.len() == DEPTH || queue.tenants.as_ref().is_some_and(|tenants| !tenants.next.is_empty())
     };
-    let queue_goes_on = |stock: &Stock| may_be_longer(stock.queue) && stock.shortage.for_jobs.is_none();
-    let mut more = stocks.iter().any(queue_goes_on);
+    let was_served = |index: usize| grants.iter().any(|grant| grant.queue == index);
+    let queue_goes_on = |(index, stock): (usize, &Stock)| {
+        may_be_longer(stock.queue)
+            && stock.shortage.for_jobs.is_none()
+            && (was_served(index) || !stock.has_crowded_out())
+    };
+    let mut more = stocks.iter().enumerate().any(queue_goes_on);
+    let is_misplaced = |stock: &Stock| stock.shortage.for_jobs == Some(Limit::Slots) && !stock.spares.is_empty();
+    let misplaced_spares = (0..stocks.len()).filter(|index| is_misplaced(&stocks[*index])).collect();
     if !more {
         grants.extend(add_spares(&mut stocks, &mut placed));
     }
     more |= stocks.iter().any(|stock| stock.queue.empty == DEPTH && stock.empty == 0);
+    for stock in stocks.iter_mut().filter(|stock| stock.has_crowded_out()) {
+        let is_full = stock.empty == 0 && stock.spares.is_empty();
+        stock.shortage.for_jobs.get_or_insert(if is_full { Limit::Slots } else { Limit::Claims });
+    }
     let look_again = stocks.iter().filter_map(Stock::look_again).min();
-    Plan { grants, shortages: stocks.iter().map(|stock| stock.shortage).collect(), more, look_again }
+    Plan { grants, shortages: stocks.iter().map(|stock| stock.shortage).collect(), misplaced_spares, more, look_again }
 }
 
 fn serve_jobs<'a>(stocks: &mut [Stock<'a, '_>], placed: &mut Vec<Placed>) -> Vec<Grant<'a>> {
     let (mut grants, mut promised) = (Vec::new(), Vec::new());
     while let Some((queue, stage)) = take_first(stocks) {
         let stock = &mut stocks[queue];
-        if stock.spares > 0 {
-            stock.spares -= 1;
+        let nodes = stage.nodes.as_deref();
+        if let Some(spare) = stock.spares.iter().position(|node| is_among(node, nodes)) {
+            stock.spares.swap_remove(spare);
             grants.push(Grant { queue, stage: Some(stage.id), clone: None });
             continue;
         }
-        match stock.take_clone(placed, true, &promised) {
+        match stock.take_clone(placed, Some(stage), &promised) {
             Ok(source) => grants.push(Grant { queue, stage: Some(stage.id), clone: Some(source) }),
             Err(_) if stock.shortage.for_jobs.is_some() => {}
             Err(limit) => {
                 stock.shortage.for_jobs = Some(limit);
-                promised.extend(stock.nodes_worth_waiting_for(placed));
+                promised.extend(stock.nodes_worth_waiting_for(placed).into_iter().filter(|node| is_among(node, nodes)));
             }
         }
     }
     grants
 }
 
+fn is_among(node: &str, allowed: Option<&[String]>) -> bool {
+    allowed.is_none_or(|allowed| allowed.iter().any(|other| other == node))
+}
+
 /// Takes the stage that is served next across all pools, with the index of its queue.
-fn take_first(stocks: &mut [Stock]) -> Option<(usize, QueuedStage)> {
+fn take_first<'a>(stocks: &mut [Stock<'a, '_>]) -> Option<(usize, &'a QueuedStage)> {
     let fronts = stocks.iter().enumerate().filter_map(|(queue, stock)| Some((queue, stock.unserved.front()?)));
     let (queue, _) = fronts.min_by_key(|(_, stage)| rank(stage.priority, (stage.created_at, stage.arrival)))?;
     Some((queue, stocks[queue].unserved.pop_front()?))
@@ -124,10 +160,10 @@ fn add_spares<'a>(stocks: &mut [Stock<'a, '_>], placed: &mut Vec<Placed>) -> Vec
     let promised: Vec<&str> = stocks.iter().flat_map(|stock| stock.nodes_worth_waiting_for(placed)).collect();
     let mut grants = Vec::new();
     for (queue, stock) in stocks.iter_mut().enumerate() {
-        while stock.shortage == Shortage::default() && stock.spares < stock.queue.pool.recipe.warm {
-            match stock.take_clone(placed, false, &promised) {
+        while stock.shortage == Shortage::default() && stock.spares.len() < stock.queue.pool.recipe.warm {
+            match stock.take_clone(placed, None, &promised) {
                 Ok(source) => {
-                    stock.spares += 1;
+                    stock.spares.push(&source.node);
                     grants.push(Grant { queue, stage: None, clone: Some(source) });
                 }
                 Err(limit) => stock.shortage.for_spares = Some(limit),
@@ -139,8 +175,13 @@ fn add_spares<'a>(stocks: &mut [Stock<'a, '_>], placed: &mut Vec<Placed>) -> Vec
 
 impl<'a, 'b> Stock<'a, 'b> {
     fn new((queue, supply): (&'a PoolQueue, &'b Supply)) -> Self {
-        let (spares, empty, permits) = (queue.spares, queue.empty, supply.permits);
+        let (spares, empty, permits) = (queue.spares.iter().map(String::as_str).collect(), queue.empty, supply.permits);
         Self { queue, supply, unserved: front(queue).into(), spares, empty, permits, shortage: Shortage::default() }
+    }
+
+    fn has_crowded_out(&self) -> bool {
+        let of_tenants = self.queue.tenants.iter().flat_map(|tenants| &tenants.next).flat_map(|tenant| &tenant.front);
+        self.queue.front.iter().chain(of_tenants).any(|stage| stage.is_crowded_out)
     }
 
     fn rested_sources(&self) -> Vec<&'a Source> {
@@ -154,11 +195,17 @@ impl<'a, 'b> Stock<'a, 'b> {
     }
 
     /// Takes a slot, room on a node and a permit, or none of them.
-    fn take_clone(&mut self, placed: &mut Vec<Placed>, for_job: bool, promised: &[&str]) -> Result<&'a Source, Limit> {
+    fn take_clone(
+        &mut self,
+        placed: &mut Vec<Placed>,
+        stage: Option<&QueuedStage>,
+        promised: &[&str],
+    ) -> Result<&'a Source, Limit> {
         if self.empty == 0 {
             return Err(Limit::Slots);
         }
-        let sources = self.rested_sources();
+        let (mut sources, for_job) = (self.rested_sources(), stage.is_some());
+        sources.retain(|source| is_among(&source.node, stage.and_then(|stage| stage.nodes.as_deref())));
         let figures = self.supply.figures.as_ref().filter(|_| !sources.is_empty()).ok_or(Limit::Rest)?;
         let sources = self.with_storage(sources, figures);
         if sources.is_empty() {
@@ -197,7 +244,7 @@ impl<'a, 'b> Stock<'a, 'b> {
 
     fn look_again(&self) -> Option<Duration> {
         let shortest_rest = self.supply.rests.iter().copied().filter(|rest| !rest.is_zero()).min();
-        match self.shortage.of_room() {
+        match self.shortage.of_room() || self.shortage.of(Limit::Claims) {
             true => Some(ROOM_POLL),
             false => shortest_rest.filter(|_| self.shortage.of(Limit::Rest)),
         }

@@ -3,18 +3,23 @@
 use super::Driver;
 use super::plan::{self, Cleanup};
 use crate::fleet::occupants::{stuck_lock, stuck_stub};
+use crate::fleet::readers;
 use crate::model::reasons::{Notice, Obstacle};
+use crate::model::timing::{Poll, between};
 use crate::proxmox::ownership::OwnedVm;
 use crate::proxmox::{self, Cause, Client, Delivery};
 use crate::runtime::queue::Next;
 use crate::store::pools::Source;
 use crate::store::slots::Slot;
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use std::time::{Duration, Instant};
 use uuid::Uuid;
 
 /// The number of failures in a row after which a slot is named in its pool's status.
 const FAILURES_BEFORE_WARNING: u32 = 5;
+const READER_POLL: Poll = Poll { fraction: 4, millis: 200..=5000 };
+/// After this long, a VM that waits for the one that has its disks counts as failing to be destroyed.
+const READER_PATIENCE: Duration = Duration::from_secs(300);
 
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
@@ -90,11 +95,20 @@ impl Driver {
     }
 
     async fn destroy(&self, client: &Client, slot: &Slot, own: &OwnedVm) -> Result<Next> {
+        if let Some((reader, _)) = readers::remaining(client, own).await?.first() {
+            client.ensure_stopped(own).await?;
+            let waited = slot.released_at.map_or(Duration::MAX, |at| between(at, slot.now));
+            ensure!(waited < READER_PATIENCE, "the guest on vmid {reader} may still have its disks, and must go first");
+            return Ok(Next::After(READER_POLL.pause(waited)));
+        }
         client.finish(&client.stop(own).await?).await?;
         let stopped_at = Instant::now();
 
         let permit = self.ctx.fleet.operations.of(&slot.pool).acquire().await;
-        let Cleanup::Destroy(own) = self.assess(client, slot).await? else { return Ok(Next::Again) };
+        let own = match self.assess(client, slot).await? {
+            Cleanup::Destroy(now) if now.marker.readers == own.marker.readers => now,
+            _ => return Ok(Next::Again),
+        };
         let flags = plan::inherited_flags(&own.config);
         if !flags.is_empty() {
             client.configure(&own, &flags).await?;

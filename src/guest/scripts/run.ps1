@@ -1,6 +1,7 @@
 # Runs the command in $work if $ticket is unused, or else waits for whoever used it. Then reports.
 $ErrorActionPreference = 'Stop'
 $ProgressPreference = 'SilentlyContinue'
+trap { [Console]::Error.WriteLine($_.Exception.GetBaseException().Message); exit 1 }
 function Get-Path($name) { [IO.Path]::Combine($state, $name) }
 function Exit-Lost($why) { [Console]::Out.WriteLine("sandpool lost $why"); exit }
 $hashes = @{ stdout = 'open'; stderr = 'open' }
@@ -46,12 +47,23 @@ function Read-Tail($name) {
     , (New-Object IO.BinaryReader $file).ReadBytes(4100)
 }
 
+# Windows would pass the agent's pipes on to the command and its children. The agent reports this script's end only
+# once those are closed, so a child that lives on would keep the stage from ending.
+function Disable-Inheritance {
+    if ([Environment]::OSVersion.Platform -ne 'Win32NT') { return }
+    $kernel = Add-Type -PassThru -Name Kernel -Namespace Sandpool -MemberDefinition '
+        [DllImport("kernel32.dll")] public static extern IntPtr GetStdHandle(int which);
+        [DllImport("kernel32.dll")] public static extern bool SetHandleInformation(IntPtr handle, int mask, int flags);'
+    foreach ($which in -10, -11, -12) { $null = $kernel::SetHandleInformation($kernel::GetStdHandle($which), 1, 0) }
+}
+
 function Invoke-Prepared {
     $parts = [IO.Directory]::GetFiles($state, 'part.*') | Sort-Object | ForEach-Object { [IO.File]::ReadAllText($_) }
     $lines = (-join $parts).Split("`n")
     $program, $words = $lines[0, 1] | ForEach-Object { [Text.Encoding]::UTF8.GetString([Convert]::FromBase64String($_)) }
     $stdin = [Convert]::FromBase64String($lines[2])
 
+    Disable-Inheritance
     [Environment]::CurrentDirectory = $work
     $start = New-Object Diagnostics.ProcessStartInfo
     $start.FileName, $start.Arguments, $start.UseShellExecute = $program, $words, $false

@@ -7,11 +7,16 @@ BEGIN
     IF stage.needs IS NULL THEN
         RETURN NULL;
     END IF;
-    RETURN (SELECT need ->> 'refusal' FROM jsonb_array_elements(stage.needs) need
-            JOIN sandpool.pools ON name = need ->> 'pool' AND NOT deleting
-            WHERE CASE WHEN need ? 'kept_pool'
-                       THEN guest_type = (SELECT guest_type FROM sandpool.pools WHERE name = need ->> 'kept_pool' AND NOT deleting)
-                       ELSE recipe ->> (need ->> 'feature') IS NULL END LIMIT 1);
+    RETURN coalesce(
+        (SELECT need ->> 'refusal' FROM jsonb_array_elements(stage.needs) need
+         JOIN sandpool.pools p ON p.name = need ->> 'pool' AND NOT p.deleting
+         LEFT JOIN sandpool.pools other ON other.name = need ->> 'other_pool' AND NOT other.deleting
+         WHERE CASE WHEN need ->> 'feature' = 'same_proxmox' THEN p.recipe -> 'secret' <> other.recipe -> 'secret'
+                    WHEN need ? 'other_pool' THEN p.guest_type = other.guest_type
+                    WHEN need ? 'slots' THEN p.vmid_max - p.vmid_min + 1 < (need -> 'slots')::integer
+                    WHEN need ->> 'feature' = 'desktop' THEN p.recipe #>> '{workplace,shell}' = 'PowerShell' AND p.recipe ->> 'user' IS NULL
+                    ELSE p.recipe ->> (need ->> 'feature') IS NULL END LIMIT 1),
+        CASE WHEN stage.readers IS NOT NULL THEN sandpool.disks_refusal(stage) END);
 END $$;
 
 -- Returns the pool of a later stage that would leave the job waiting, and why. No VM is spent on a job that cannot finish.
@@ -46,7 +51,17 @@ BEGIN
         RETURN 'InvalidSpec';
     ELSIF sandpool.closed_pool(stage) IS NOT NULL THEN
         RETURN sandpool.closed_pool(stage) ->> 1;
-    ELSIF stage.needs_file_store THEN
+    END IF;
+    IF stage.readers IS NOT NULL THEN
+        -- A source that was replayed has no VM. The job that ran it may still run this stage too.
+        IF EXISTS (SELECT FROM sandpool.stages source WHERE job_uid = stage.job_uid AND replayed
+                   AND stage.readers -> 0 ->> 'stage' = stage.name AND sandpool.reads(stage.readers -> 0, source.name)) THEN
+            RETURN 'AnalysisBusy';
+        ELSIF pool.recipe -> 'sources' <> '[]' AND sandpool.allowed_nodes(stage, pool) = '{}' THEN
+            RETURN 'DisksUnreachable';
+        END IF;
+    END IF;
+    IF stage.needs_file_store THEN
         RETURN coalesce((SELECT file_store_fault FROM sandpool.installation),
                         CASE WHEN sandpool.missing_input(stage) IS NOT NULL THEN 'InputMissing' END);
     END IF;
@@ -82,6 +97,9 @@ BEGIN
                 'node', coalesce(l.node, s.node), 'addresses', s.addresses, 'provisioning', s.provisioning, 'stale_seconds', s.stale_seconds,
                 'consoles', (SELECT sandpool.consoles_of(s.lease_id) FROM sandpool.consoles WHERE lease_id = s.lease_id LIMIT 1)) END AS hand_over,
             json_build_object('tries', command_tries, 'sent', command_sent, 'pid', command_pid, 'ticket', command_ticket) AS command,
+            CASE WHEN s.replayed AND s.stopped IS NOT NULL THEN
+                (SELECT closed_at IS NULL FROM sandpool.stages WHERE (analysis_id, attempt, name) = (s.analysis_id, s.attempt, s.name)
+                 AND handed_over_at IS NOT NULL AND NOT replayed) END AS is_original_open,
             CASE WHEN s.verdict IS NOT NULL THEN (SELECT file_store_fault FROM sandpool.installation) END AS file_store_fault
         FROM sandpool.stages s
         LEFT JOIN public.vm_pool_leases l ON l.vmid = s.vmid AND l.lease_id = s.lease_id AND l.status = 'leased'
@@ -130,18 +148,23 @@ BEGIN
     END IF;
     INSERT INTO sandpool.stages (job_uid, position, namespace, job, name, pool, analysis_id, attempt, sample_sha256, sample_name,
         fingerprint, priority, created_at, arrival, needs_agent, needs, tries_left, state, outcome, reason, message, ended_at,
-        has_inputs, needs_file_store, wanted_files, later_pools, input_files)
+        has_inputs, needs_file_store, wanted_files, later_pools, input_files, readers, claims, is_continuing)
     VALUES (stage.job_uid, stage.position, stage.namespace, stage.job, stage.name, stage.pool, stage.analysis_id, stage.attempt,
         stage.sample_sha256, stage.sample_name, sha256(convert_to(identity, 'UTF8')), stage.priority, stage.created_at, stage.arrival,
         stage.needs_agent, stage.needs, stage.tries_left, coalesce(stage.state, 'waiting'), stage.outcome, stage.reason,
         stage.message, stage.ended_at, stage.has_inputs, stage.needs_file_store, nullif(stage.wanted_files, '{}'), nullif(stage.later_pools, '{}'),
-        nullif(array_remove(stage.wanted_files || stage.sample_sha256, NULL), '{}'));
+        nullif(array_remove(stage.wanted_files || stage.sample_sha256, NULL), '{}'), nullif(stage.readers, '[]'), stage.claims,
+        stage.is_continuing);
     RETURN true;
 END $$;
 
 -- Closes a job whose stages have all ended: settles its analysis, and frees the VMs that it kept. Returns their leases.
 CREATE OR REPLACE FUNCTION sandpool.close_job(last sandpool.stages, succeeded boolean) RETURNS SETOF json LANGUAGE plpgsql AS $$
 BEGIN
+    -- A stage with `disks` can succeed after an earlier one has failed.
+    IF succeeded AND last.position > 0 THEN
+        succeeded := NOT EXISTS (SELECT FROM sandpool.stages WHERE job_uid = last.job_uid AND outcome = 'failed');
+    END IF;
     UPDATE public.analysis_jobs SET status = CASE WHEN succeeded THEN 'completed' ELSE 'failed' END, completed_at = now()
     WHERE id = last.analysis_id AND status IN ('queued', 'running')
       AND (SELECT own_row AND namespace = last.namespace FROM sandpool.analyses WHERE id = last.analysis_id)
@@ -157,7 +180,8 @@ BEGIN
         RETURNING json_build_object('pool_uid', pool_uid, 'pool', pool, 'vmid', l.vmid, 'reason', 'Succeeded');
 END $$;
 
--- Ends a stage that has this lease or none, and the lease with it unless that is kept or held. Returns the leases that ended.
+-- Ends a stage that has this lease or none, and the lease with it unless its VM is kept, held or stopped.
+-- Returns the leases that ended.
 CREATE OR REPLACE FUNCTION sandpool.end_stage(wanted bigint, lease uuid, ending jsonb, closes boolean) RETURNS SETOF json
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -175,14 +199,15 @@ BEGIN
         handed_over_at = coalesce(handed_over_at, (forgotten ->> 'at')::timestamptz),
         vmid = coalesce((forgotten ->> 'vmid')::integer, vmid), node = coalesce(forgotten ->> 'node', slot.node, node),
         addresses = coalesce(forgotten -> 'addresses', addresses), hold_message = ending ->> 'hold_message',
+        watch = coalesce(ending -> 'watch', watch), stopped = ending -> 'stopped',
         closed_at = CASE WHEN closes THEN now() END, held_until = now() + (ending ->> 'hold_seconds')::integer * interval '1 second'
     WHERE id = wanted RETURNING * INTO stage;
 
     IF stage.kept THEN
         UPDATE public.vm_pool_leases SET stale_seconds = NULL WHERE vmid = slot.vmid;
-    ELSIF stage.held_until IS NOT NULL THEN
+    ELSIF stage.held_until IS NOT NULL OR stage.stopped IS NOT NULL THEN
         -- The analysis may go on to another VM of this guest type.
-        UPDATE public.vm_pool_leases SET analysis_id = NULL WHERE vmid = slot.vmid;
+        UPDATE public.vm_pool_leases SET analysis_id = NULL, vm_memory = CASE WHEN stage.stopped IS NULL THEN vm_memory END WHERE vmid = slot.vmid;
     ELSE
         RETURN QUERY
             UPDATE public.vm_pool_leases SET status = 'released', end_reason = coalesce(stage.reason, 'Succeeded'), end_message = stage.message

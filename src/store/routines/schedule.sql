@@ -14,6 +14,12 @@ BEGIN
         WHERE l.vmid = wanted) r);
 END $$;
 
+-- Returns a waiting stage as the planner sees it.
+CREATE OR REPLACE FUNCTION sandpool.queued(s sandpool.stages, pool sandpool.pools) RETURNS json LANGUAGE sql STABLE AS $$
+    SELECT json_build_object('id', s.id, 'priority', s.priority, 'created_at', s.created_at, 'arrival', s.arrival, 'namespace', s.namespace,
+        'nodes', CASE WHEN s.readers IS NOT NULL THEN nullif(sandpool.allowed_nodes(s, pool), '{}') END,
+        'is_crowded_out', CASE WHEN s.claims IS NULL THEN false ELSE NOT sandpool.claims_fit(s) END) $$;
+
 -- For a pool with fair share, returns the namespaces at their max, and the `depth` that are served next, each with the front of
 -- its queue. The first `depth` grants all come from those. The order is that of model/fair_share.rs.
 CREATE OR REPLACE FUNCTION sandpool.tenants(target sandpool.pools, depth integer) RETURNS json LANGUAGE plpgsql STABLE
@@ -45,8 +51,8 @@ BEGIN
             ORDER BY slots / (coalesce(named -> name, usual) -> 'weight')::float8, last_grant, name LIMIT depth)
         SELECT json_build_object('at_max', array(SELECT name FROM judged WHERE at_max), 'next', array(
             SELECT json_build_object('namespace', name, 'standing', to_json(next), 'front', array(
-                SELECT json_build_object('id', id, 'priority', priority, 'created_at', created_at, 'arrival', arrival)
-                FROM sandpool.stages WHERE pool = target.name AND namespace = next.name AND state = 'waiting' AND deferral IS NULL
+                SELECT sandpool.queued(s, target)
+                FROM sandpool.stages s WHERE pool = target.name AND namespace = next.name AND state = 'waiting' AND deferral IS NULL
                 ORDER BY priority DESC, created_at, arrival LIMIT depth)) FROM next)));
 END $$;
 
@@ -58,12 +64,15 @@ BEGIN
         WITH queue AS MATERIALIZED (
             SELECT to_json(p) AS pool, greatest((recipe -> 'warm')::integer, (recipe #> '{autoscale,max}')::integer, 0) AS warm,
                 CASE WHEN recipe ->> 'shares' IS NOT NULL THEN sandpool.tenants(p, depth / 4) END AS tenants,
-                array(SELECT json_build_object('id', id, 'priority', priority, 'created_at', created_at, 'arrival', arrival)
-                      FROM sandpool.stages WHERE pool = p.name AND state = 'waiting' AND deferral IS NULL AND recipe ->> 'shares' IS NULL
+                array(SELECT sandpool.queued(s, p) FROM sandpool.stages s
+                      WHERE pool = p.name AND state = 'waiting' AND deferral IS NULL AND is_continuing
+                      ORDER BY priority DESC, created_at, arrival LIMIT depth) AS continuing,
+                array(SELECT sandpool.queued(s, p) FROM sandpool.stages s
+                      WHERE pool = p.name AND state = 'waiting' AND deferral IS NULL AND recipe ->> 'shares' IS NULL
                       ORDER BY priority DESC, created_at, arrival LIMIT depth) AS front,
-                (SELECT count(*) FROM public.vm_pool_leases WHERE pool_uid = p.uid AND status <> 'leased'
-                 AND vm_state IN ('cloning', 'starting', 'ready') AND NOT draining AND vm_revision = p.revision
-                 AND NOT sandpool.is_paused(p.recipe, node)) AS spares,
+                array(SELECT node FROM public.vm_pool_leases WHERE pool_uid = p.uid AND status <> 'leased'
+                      AND vm_state IN ('cloning', 'starting', 'ready') AND NOT draining AND vm_revision = p.revision
+                      AND NOT sandpool.is_paused(p.recipe, node)) AS spares,
                 (SELECT count(*) FROM (SELECT FROM public.vm_pool_leases WHERE pool_uid = p.uid AND status <> 'leased'
                  AND NOT draining AND vm_state = 'absent' ORDER BY greatest(released_at, resting_since) NULLS FIRST, vmid LIMIT depth) first) AS empty
             FROM sandpool.pools p WHERE NOT deleting AND NOT paused AND not_ready IS NULL)
@@ -71,7 +80,8 @@ BEGIN
             SELECT json_build_object('vmid', vmid, 'node', node, 'memory', vm_memory, 'used', status = 'leased' OR vm_state = 'dirty',
                 'age', extract(epoch FROM now() - coalesce(vm_started_at, now())))
             FROM public.vm_pool_leases WHERE vm_state <> 'absent' AND vm_memory IS NOT NULL
-            AND EXISTS (SELECT FROM queue WHERE empty > 0 AND (cardinality(front) + warm > spares OR json_array_length(tenants -> 'next') > 0)))));
+            AND EXISTS (SELECT FROM queue WHERE empty > 0 AND (cardinality(front) + warm > cardinality(spares) OR json_array_length(tenants -> 'next') > 0
+                OR EXISTS (SELECT FROM unnest(continuing || front) stage WHERE stage ->> 'nodes' IS NOT NULL))))));
 END $$;
 
 -- Locks the slot that has rested longest, and returns it with the intent to clone. Its vmid is null if there is none.
@@ -117,6 +127,7 @@ SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off AS $$
 DECLARE
     target sandpool.pools;
     head sandpool.stages;
+    nodes text[];
     slot public.vm_pool_leases;
 BEGIN
     SELECT * INTO target FROM sandpool.pools WHERE uid = (decision ->> 'pool')::uuid AND revision = decision ->> 'revision'
@@ -137,6 +148,13 @@ BEGIN
         UPDATE sandpool.stages SET deferral = head.deferral WHERE id = head.id;
         RETURN json_build_object('deferred', head.job_uid);
     END IF;
+    IF head.readers IS NOT NULL THEN
+        nodes := sandpool.allowed_nodes(head, target);
+        -- An earlier decision of the same pass may have claimed the last slot.
+        IF decision #>> '{clone,source,node}' <> ALL (nodes) OR (head.claims IS NOT NULL AND NOT sandpool.claims_fit(head)) THEN
+            RETURN NULL;
+        END IF;
+    END IF;
     PERFORM FROM public.analysis_jobs WHERE id = head.analysis_id FOR KEY SHARE;
     IF NOT FOUND THEN
         -- Someone deleted the analysis. Without its row the foreign key would fail this grant, and all behind it, for ever.
@@ -151,6 +169,7 @@ BEGIN
         SELECT * INTO slot FROM public.vm_pool_leases WHERE pool_uid = target.uid AND status <> 'leased'
         AND vm_state IN ('cloning', 'starting', 'ready') AND NOT draining AND vm_revision = target.revision
         AND vmid BETWEEN target.vmid_min AND target.vmid_max AND NOT sandpool.is_paused(target.recipe, node)
+        AND (nodes IS NULL OR node = ANY (nodes))
         ORDER BY array_position('{ready,starting,cloning}', vm_state), vm_created_at LIMIT 1 FOR UPDATE SKIP LOCKED;
     END IF;
     IF slot.vmid IS NULL THEN

@@ -14,8 +14,7 @@ use tokio::signal::unix::{SignalKind, signal};
 
 const POOLS: &str = include_str!("../../../examples/pools.yaml");
 const PROFILES: &str = include_str!("../../../examples/profiles.yaml");
-const SAMPLE: &str =
-    "#!/bin/sh\n# http://example.org/payload\necho \"Grüße from $(uname -sr)\"\necho harmless >/tmp/dropped.txt\n";
+const SAMPLE: &str = "#!/bin/sh\necho \"Grüße from $(uname -sr)\"\necho harmless >/etc/dropped\nsync\npoweroff -f\n";
 const BURST: usize = 20;
 const STALE_SECONDS: u32 = 3;
 
@@ -200,8 +199,8 @@ async fn roll_out_template(stack: &Stack) {
 
 /// Analyses a file in real guests, if those are available. Returns how many jobs it ran.
 async fn run_in_real_guest(stack: &Stack) -> Result<usize> {
-    let Some(template) = Guest::real_template(9003, "pve1") else { return Ok(0) };
-    heading("A file is analysed in real guests: Linux in QEMU, with the real guest agent");
+    let Some(template) = Guest::tools_template(9003, "pve1") else { return Ok(0) };
+    heading("A script is detonated in a real guest, which it powers off. A second one examines the disk");
     stack.proxmox.add(template);
     println!("$ kubectl apply -f examples/profiles.yaml");
     print!("{}", apply(stack, PROFILES).await?);
@@ -210,9 +209,18 @@ async fn run_in_real_guest(stack: &Stack) -> Result<usize> {
     let submit = "submit invoice.sh --profile triage --wait --output-dir out/";
     println!("$ sandpool {submit}");
     let submitted = stack.command(&stack.binary).args(submit.split(' ')).current_dir(&stack.dir).status().await?;
-    let printed = std::fs::read_to_string(stack.dir.join("out/invoice.sh/detonate/stdout"))?;
-    print!("$ cat out/invoice.sh/detonate/stdout\n{printed}");
-    ensure!(submitted.success() && printed.contains("url: http") && printed.contains("Linux "), "the analysis failed");
+    let jobs = stack.all_jobs().await;
+    let name = jobs
+        .iter()
+        .map(|job| text(&job["metadata"]["name"]))
+        .find(|name| name.starts_with("invoice-sh"))
+        .unwrap_or_default();
+    let report = stack.sandpool(&["report", name]).await.stdout;
+    print!("$ sandpool report {name}\n{report}");
+    ensure!(
+        submitted.success() && report.contains("powered off") && report.contains("/etc/dropped"),
+        "the analysis failed"
+    );
     Ok(1)
 }
 
@@ -250,7 +258,7 @@ fn explain(stack: &Stack) {
 
   export PATH="{binaries}:{tools}:$PATH" KUBECONFIG="{kubeconfig}"
   export DATABASE_URL={database}
-  sandpool submit README.md --profile triage --wait --output-dir {dir}/out
+  sandpool submit {dir}/invoice.sh --profile triage --wait --output-dir {dir}/out
   sandpool status linux
   sandpool doctor -n sandpool --try triage
   kubectl explain analysisjob.spec.stages

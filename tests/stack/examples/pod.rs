@@ -183,13 +183,13 @@ impl Lab {
 
     async fn analyses_a_file(&self) -> Result<()> {
         self.heading("A file through the access API, into a real guest");
-        self.stack.proxmox.add(Guest::real_template(9003, "pve1").ok_or(anyhow!("no real guests"))?);
+        self.stack.proxmox.add(Guest::tools_template(9003, "pve1").ok_or(anyhow!("no real guests"))?);
         self.stack.apply(include_str!("../../../examples/profiles.yaml")).await.map_err(|refusal| anyhow!(refusal))?;
         self.shell(
             "kubectl wait vmpool/triage --for=condition=Ready --timeout=5m
 printf '#!/bin/sh\\necho it ran\\n' >invoice.sh
 sandpool submit invoice.sh --profile triage --wait --output-dir out/
-grep 'it ran' out/invoice.sh/detonate/stdout",
+grep 'it ran' out/invoice.sh/detonate/printed",
         )
         .await
     }

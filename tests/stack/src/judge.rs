@@ -51,6 +51,42 @@ pub fn breaches(record: &[Entry]) -> Vec<String> {
             breaches.push(format!("promise 7: the command of {stamp} ran twice"));
         }
     }
+    breaches.extend(breaches_with_disks(record));
+    breaches
+}
+
+/// A VM may have the disks only of a stopped VM of its own job, read-only, and must be gone before that one is.
+fn breaches_with_disks(record: &[Entry]) -> Vec<String> {
+    let job = |entry: &Entry| Some(stamp(&entry.description)?.rsplit_once('/')?.0.to_owned());
+    let (mut breaches, mut jobs, mut running, mut lent) = (Vec::new(), HashMap::new(), HashSet::new(), Vec::new());
+    for entry @ Entry { vmid, instance, .. } in record {
+        jobs.extend(job(entry).map(|job| (*instance, job)));
+        match entry.action {
+            Action::Started => _ = running.insert(*instance),
+            Action::Stopped => _ = running.remove(instance),
+            Action::DiskAttached { lender, is_read_only } => {
+                let faults = [
+                    (job(entry).is_none_or(|job| jobs.get(&lender) != Some(&job)), "a disk of another job"),
+                    (running.contains(&lender), "the disk of a running VM"),
+                    (!is_read_only, "a disk that it can write"),
+                ];
+                breaches.extend(
+                    faults
+                        .iter()
+                        .filter(|fault| fault.0)
+                        .map(|(_, what)| format!("promise 8: {vmid} was given {what}")),
+                );
+                lent.push((lender, *instance));
+            }
+            Action::Destroyed => {
+                if entry.actor == Actor::Api && lent.iter().any(|(lender, _)| lender == instance) {
+                    breaches.push(format!("promise 8: {vmid} was destroyed while another VM had its disk"));
+                }
+                lent.retain(|(_, reader)| reader != instance);
+            }
+            _ => {}
+        }
+    }
     breaches
 }
 
@@ -81,7 +117,20 @@ mod tests {
     #[test]
     fn each_breach_in_a_made_up_history_is_reported() {
         let did = |action, instance, stage| made_up(0, action, instance, stage);
+        let lend = |stage, is_read_only| did(DiskAttached { lender: 1, is_read_only }, 2, stage);
+        let stopped = did(Stopped, 1, "j/a");
         for (history, expected) in [
+            (vec![stopped.clone(), lend("j/b", true), did(Destroyed, 2, "j/b"), did(Destroyed, 1, "j/a")], ""),
+            (vec![stopped.clone(), lend("k/b", true)], "promise 8: 9100 was given a disk of another job"),
+            (vec![stopped.clone(), lend("j/b", false)], "promise 8: 9100 was given a disk that it can write"),
+            (
+                vec![did(Started, 1, ""), did(Configured, 1, "j/a"), lend("j/b", true)],
+                "promise 8: 9100 was given the disk of a running VM",
+            ),
+            (
+                vec![stopped, lend("j/b", true), did(Destroyed, 1, "j/a")],
+                "promise 8: 9100 was destroyed while another VM had its disk",
+            ),
             (vec![did(Started, 1, ""), did(Exec, 1, "a"), did(Destroyed, 1, "a"), did(Exec, 2, "b")], ""),
             (vec![did(Configured, 1, "a"), did(Configured, 1, "b")], "promise 2: one VM on 9100 served both a and b"),
             (vec![did(Exec, 1, "")], "promise 2: a command ran on 9100 before hand-over"),

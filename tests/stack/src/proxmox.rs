@@ -12,6 +12,7 @@ mod access;
 mod agent;
 mod clone;
 mod discs;
+mod disks;
 mod display;
 mod faults;
 mod files;

@@ -91,7 +91,7 @@ spec:
                 nullable: true
                 type: integer
               sample:
-                description: What is analysed. A stage gets the file by listing it in `inputs`.
+                description: What is analysed. A `detonate` stage gets the file, and any other by listing it in `inputs`.
                 properties:
                   name:
                     description: The sample's file name.
@@ -107,6 +107,63 @@ spec:
                 description: Run in order, each on a fresh VM.
                 items:
                   properties:
+                    detonate:
+                      description: Start the sample, at most once, and watch the guest for a fixed time. The pool needs `guest.shell`.
+                      properties:
+                        after:
+                          description: Commands to run when the watch has ended, in order, if the guest still answers.
+                          items:
+                            description: A program and its arguments, which no shell interprets.
+                            items:
+                              maxLength: 1024
+                              type: string
+                            maxItems: 64
+                            minItems: 1
+                            type: array
+                          maxItems: 8
+                          type: array
+                        before:
+                          description: Commands to run first, in order. The sample is started only if each exits with 0.
+                          items:
+                            description: A program and its arguments, which no shell interprets.
+                            items:
+                              maxLength: 1024
+                              type: string
+                            maxItems: 64
+                            minItems: 1
+                            type: array
+                          maxItems: 8
+                          type: array
+                        command:
+                          description: 'The program and its arguments, which no shell interprets. `$(SAMPLE)` becomes the sample''s path. Default: the sample is opened as the guest''s system would open it.'
+                          items:
+                            maxLength: 1024
+                            type: string
+                          maxItems: 64
+                          type: array
+                        seconds:
+                          description: The guest is watched for this long after the sample's start, whatever the sample does.
+                          format: int32
+                          maximum: 2147483647.0
+                          minimum: 0.0
+                          type: integer
+                      required:
+                      - seconds
+                      type: object
+                    disks:
+                      description: Earlier stages whose disks the VM gets, read-only. The stage then runs even if one of those has failed.
+                      items:
+                        properties:
+                          from:
+                            description: The name of an earlier stage.
+                            maxLength: 63
+                            pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                            type: string
+                        required:
+                        - from
+                        type: object
+                      maxItems: 4
+                      type: array
                     exec:
                       description: Run a command through the QEMU guest agent, at most once.
                       properties:
@@ -226,7 +283,7 @@ spec:
                       maxItems: 32
                       type: array
                     outputsTimeoutSeconds:
-                      description: 'For how long the guest may be asked for them. Outages and waits for a turn do not count. Default: 300.'
+                      description: 'For how long the guest may be asked for them. Outages and waits for a turn do not count. Default: 300, or 20 if a `detonate` stage ends with its agent silent.'
                       format: int32
                       maximum: 86400.0
                       minimum: 1.0
@@ -279,8 +336,8 @@ spec:
                   - pool
                   type: object
                   x-kubernetes-validations:
-                  - message: 'a stage needs exactly one of timed, exec and worker (write `worker: {}`, with the braces)'
-                    rule: '(has(self.timed) ? 1 : 0) + (has(self.exec) ? 1 : 0) + (has(self.worker) ? 1 : 0) == 1'
+                  - message: 'a stage needs exactly one of detonate, timed, exec and worker (write `worker: {}`, with the braces)'
+                    rule: '(has(self.timed) ? 1 : 0) + (has(self.exec) ? 1 : 0) + (has(self.worker) ? 1 : 0) + (has(self.detonate) ? 1 : 0) == 1'
                 maxItems: 16
                 minItems: 1
                 type: array
@@ -395,7 +452,7 @@ spec:
                 nullable: true
                 type: string
               stage:
-                description: The current stage, or the one at which the job finished.
+                description: The current stage. Once the job has finished, the first that failed, or else the last that ran.
                 nullable: true
                 type: string
               stages:
@@ -417,6 +474,10 @@ spec:
                         - mac
                         type: object
                       type: array
+                    afterMessage:
+                      description: Why the commands of `detonate.after` did not all succeed.
+                      nullable: true
+                      type: string
                     completionTime:
                       description: When it ended.
                       format: date-time
@@ -478,7 +539,7 @@ spec:
                       nullable: true
                       type: string
                     holdMessage:
-                      description: Why a hold was not made, or is shorter than was asked for.
+                      description: Why a hold was not made, or is not as was asked for.
                       nullable: true
                       type: string
                     missingFiles:
@@ -503,6 +564,38 @@ spec:
                       description: The node of that VM.
                       nullable: true
                       type: string
+                    observed:
+                      description: What the sample or the command, and its guest, were seen to do, in order.
+                      items:
+                        properties:
+                          exitCode:
+                            description: For `Exited`, the exit code. A POSIX shell gives 128 plus the number of a signal.
+                            format: int64
+                            nullable: true
+                            type: integer
+                          message:
+                            description: What qualifies it. `Started` has a message only if the guest did not confirm the start.
+                            nullable: true
+                            type: string
+                          time:
+                            description: When it was seen, which can be some seconds after it happened.
+                            format: date-time
+                            type: string
+                          type:
+                            description: '`Started`, `Exited`, `Restarted`, `PoweredOff`, `AgentSilent` or `DiskFull`.'
+                            enum:
+                            - Started
+                            - Exited
+                            - Restarted
+                            - PoweredOff
+                            - AgentSilent
+                            - DiskFull
+                            type: string
+                        required:
+                        - time
+                        - type
+                        type: object
+                      type: array
                     output:
                       description: What the command printed. It comes from a guest that may run malware.
                       nullable: true
@@ -586,6 +679,9 @@ spec:
                       format: date-time
                       nullable: true
                       type: string
+                    stopped:
+                      description: Its VM is stopped, and stays leased for a later stage's `disks` or for a hold.
+                      type: boolean
                     vmid:
                       description: The VM that was handed over. Once its lease has ended, the vmid serves others.
                       format: int32

@@ -60,6 +60,63 @@ spec:
                 description: Run in order, each on a fresh VM.
                 items:
                   properties:
+                    detonate:
+                      description: Start the sample, at most once, and watch the guest for a fixed time. The pool needs `guest.shell`.
+                      properties:
+                        after:
+                          description: Commands to run when the watch has ended, in order, if the guest still answers.
+                          items:
+                            description: A program and its arguments, which no shell interprets.
+                            items:
+                              maxLength: 1024
+                              type: string
+                            maxItems: 64
+                            minItems: 1
+                            type: array
+                          maxItems: 8
+                          type: array
+                        before:
+                          description: Commands to run first, in order. The sample is started only if each exits with 0.
+                          items:
+                            description: A program and its arguments, which no shell interprets.
+                            items:
+                              maxLength: 1024
+                              type: string
+                            maxItems: 64
+                            minItems: 1
+                            type: array
+                          maxItems: 8
+                          type: array
+                        command:
+                          description: 'The program and its arguments, which no shell interprets. `$(SAMPLE)` becomes the sample''s path. Default: the sample is opened as the guest''s system would open it.'
+                          items:
+                            maxLength: 1024
+                            type: string
+                          maxItems: 64
+                          type: array
+                        seconds:
+                          description: The guest is watched for this long after the sample's start, whatever the sample does.
+                          format: int32
+                          maximum: 2147483647.0
+                          minimum: 0.0
+                          type: integer
+                      required:
+                      - seconds
+                      type: object
+                    disks:
+                      description: Earlier stages whose disks the VM gets, read-only. The stage then runs even if one of those has failed.
+                      items:
+                        properties:
+                          from:
+                            description: The name of an earlier stage.
+                            maxLength: 63
+                            pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                            type: string
+                        required:
+                        - from
+                        type: object
+                      maxItems: 4
+                      type: array
                     exec:
                       description: Run a command through the QEMU guest agent, at most once.
                       properties:
@@ -179,7 +236,7 @@ spec:
                       maxItems: 32
                       type: array
                     outputsTimeoutSeconds:
-                      description: 'For how long the guest may be asked for them. Outages and waits for a turn do not count. Default: 300.'
+                      description: 'For how long the guest may be asked for them. Outages and waits for a turn do not count. Default: 300, or 20 if a `detonate` stage ends with its agent silent.'
                       format: int32
                       maximum: 86400.0
                       minimum: 1.0
@@ -232,8 +289,8 @@ spec:
                   - pool
                   type: object
                   x-kubernetes-validations:
-                  - message: 'a stage needs exactly one of timed, exec and worker (write `worker: {}`, with the braces)'
-                    rule: '(has(self.timed) ? 1 : 0) + (has(self.exec) ? 1 : 0) + (has(self.worker) ? 1 : 0) == 1'
+                  - message: 'a stage needs exactly one of detonate, timed, exec and worker (write `worker: {}`, with the braces)'
+                    rule: '(has(self.timed) ? 1 : 0) + (has(self.exec) ? 1 : 0) + (has(self.worker) ? 1 : 0) + (has(self.detonate) ? 1 : 0) == 1'
                 maxItems: 16
                 minItems: 1
                 type: array

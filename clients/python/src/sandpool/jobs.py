@@ -122,7 +122,8 @@ def _profile(api: CustomObjectsApi, namespace: str, name: str) -> Mapping[str, A
 
 
 def _check_stages(api: CustomObjectsApi, stages: list[Mapping[str, Any]]) -> None:
-    if not any(given.get("sample") for stage in stages for given in stage.get("inputs") or []):
+    detonates = any(stage.get("detonate") is not None for stage in stages)
+    if not detonates and not any(given.get("sample") for stage in stages for given in stage.get("inputs") or []):
         raise ValueError("no stage would get the file; give one of them inputs: [{sample: true}]")
     try:
         pools = _names(api.list_cluster_custom_object(*GROUP, "vmpools", _request_timeout=DEADLINE_SECONDS))

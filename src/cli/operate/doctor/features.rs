@@ -1,16 +1,18 @@
-//! Doctor's checks of optional features: the access API, the file store, disc storage and network isolation.
+//! Doctor's checks of optional features: the access API, the file store, profiles, disc storage and network isolation.
 
 use super::{Findings, subject_of};
 use crate::api::pool::VmPool;
+use crate::api::profile::AnalysisProfile;
 use crate::kubernetes::access::Access;
 use crate::kubernetes::{call, code};
 use crate::proxmox::Client;
 use crate::proxmox::network::Bridge;
 use crate::store::pools::Source;
+use crate::views::submission::JobTemplate;
 use hyper::Method;
 use k8s_openapi::api::admissionregistration::v1::ValidatingAdmissionPolicyBinding;
-use kube::Api;
 use kube::api::ListParams;
+use kube::{Api, ResourceExt};
 use serde::de::IgnoredAny;
 use std::collections::BTreeSet;
 
@@ -53,6 +55,16 @@ pub async fn check_file_policy(kube: &kube::Client, findings: &mut Findings) {
             findings.add("warning", "file policy", message);
         }
         Ok(_) => findings.add("ok", "file policy", "only those who may read files can name one in a job"),
+    }
+}
+
+/// Checks that the pools can serve each profile, such as that a Windows pool which detonates has a user.
+pub fn check_profiles(profiles: &[AnalysisProfile], pools: &[VmPool], findings: &mut Findings) {
+    for profile in profiles {
+        if let Err(error) = JobTemplate::of(&profile.spec).and_then(|template| template.check(pools)) {
+            let subject = format!("profile {}/{}", profile.namespace().unwrap_or_default(), profile.name_any());
+            findings.add("warning", &subject, error.to_string());
+        }
     }
 }
 

@@ -1,18 +1,27 @@
 //! Doctor's check that the Proxmox token has the privileges that a pool needs, and not too many.
 
 use super::{Findings, subject_of};
+use crate::api::job::Stage;
 use crate::api::pool::VmPool;
 use crate::model::privileges::{self, CLONES, LOCAL_ZONE, NeededRole, PoolFacts};
 use crate::proxmox::Vm;
 use crate::proxmox::{Client, Result};
 use crate::store::pools::Source;
+use kube::ResourceExt;
 use std::collections::BTreeSet;
 
 const USE_A_RESOURCE_POOL: &str = "set spec.proxmox.resourcePool, and run what sandpool grants prints for the pool";
 
-pub async fn check(client: &Client, pool: &VmPool, sources: &[Source], findings: &mut Findings) -> Result<()> {
+pub async fn check(
+    client: &Client,
+    pool: &VmPool,
+    sources: &[Source],
+    uses: &[&[Stage]],
+    findings: &mut Findings,
+) -> Result<()> {
     let (spec, subject) = (&pool.spec, &subject_of(pool));
     let (around, unlisted) = surroundings(client, sources).await?;
+    let around = around.with_disks_of(uses, &pool.name_any());
     let mut needs = privileges::needs(spec, &around);
     // The pool's jobs may or may not run commands, so a privilege that only commands need is advice, not a fault.
     let for_commands = privileges::needs(spec, &PoolFacts { commands: true, ..around });

@@ -9,7 +9,6 @@ use crate::cli::shared::terminal::{note, span};
 use crate::cli::shared::transfer::{self, LocalFile};
 use crate::kubernetes::{access::Access, call};
 use crate::model::marker::Marker;
-use crate::model::needs::Feature;
 use crate::model::reasons::{Class, Reason, Wait};
 use crate::model::timing::between;
 use crate::proxmox::Client;
@@ -45,7 +44,7 @@ pub async fn run(
 }
 
 fn job_for(pool: &VmPool, file: Option<&str>) -> Result<AnalysisJob> {
-    let has_shell = Feature::Shell.is_in(&pool.spec);
+    let has_shell = pool.spec.shell().is_some();
     let mut stage = json!({"name": "try", "pool": pool.name_any(), "timeoutSeconds": MAX_WAIT.as_secs()});
     match has_shell || pool.spec.readiness.until != ReadyWhen::Started {
         // Every operating system has `hostname`.
@@ -70,7 +69,7 @@ impl<'a> Trial<'a> {
         proxmox: Option<&Client>,
         files: Option<&'a Access>,
     ) -> Result<()> {
-        let takes_files = [Feature::Shell, Feature::DiscStorage].iter().all(|feature| feature.is_in(&pool.spec));
+        let takes_files = pool.spec.shell().is_some() && pool.spec.disc_storage().is_some();
         if let Some(access) = files.filter(|_| takes_files) {
             self.files = Some((access, self.upload(access).await?));
         }

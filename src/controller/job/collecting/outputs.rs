@@ -11,6 +11,8 @@ use crate::store::phases::{Collecting, Ending, LeaseState, Outcome, Outputs};
 use std::time::Duration;
 
 const DEFAULT_SECONDS: i32 = 300;
+/// The default for a detonated guest whose agent has stayed silent, which is most likely the sample's doing.
+const SECONDS_IF_SILENT: i32 = 20;
 const LEASE_ENDED: &str = "the lease ended before it was read";
 
 #[derive(Debug, PartialEq)]
@@ -74,7 +76,7 @@ pub fn judge_stream(file: File, expected: &Result<String, &'static str>) -> File
 /// The first output that is not accounted for.
 pub fn next(stage: &Stage, collecting: &Collecting) -> Option<Wanted> {
     let has_file_store = collecting.file_store_fault != Some(Wait::FilesNotConfigured);
-    let streams = if has_file_store { streams(collecting) } else { Vec::new() };
+    let streams = if has_file_store && stage.exec.is_some() { streams(collecting) } else { Vec::new() };
     // The last frame is to show how the stage ended, so it comes first.
     let screenshots = stage.screenshots.map(|_| Wanted::Screenshots);
     let declared = stage.outputs.iter().cloned().map(Wanted::Declared);
@@ -97,13 +99,19 @@ pub fn next(stage: &Stage, collecting: &Collecting) -> Option<Wanted> {
 /// For how much longer the guest may be asked.
 pub fn time_left(stage: &Stage, collecting: &Collecting) -> Duration {
     let asked = Duration::try_from_secs_f64(collecting.asked_seconds).unwrap_or_default();
-    let left = seconds(stage.outputs_timeout_seconds.unwrap_or(DEFAULT_SECONDS)).saturating_sub(asked);
+    let default =
+        if stage.detonate.is_some() && collecting.watch.is_silent() { SECONDS_IF_SILENT } else { DEFAULT_SECONDS };
+    let left = seconds(stage.outputs_timeout_seconds.unwrap_or(default)).saturating_sub(asked);
     // What rounding in the database has left is no time to speak of.
     if left < Duration::from_millis(1) { Duration::ZERO } else { left }
 }
 
 /// The verdict, once every output has been tried or the VM has gone.
-pub fn final_verdict(stage: &Stage, outputs: &Outputs, verdict: &Ending) -> Ending {
+pub fn final_verdict(stage: &Stage, outputs: &Outputs, verdict: &Ending, has_vm: bool) -> Ending {
+    // While the VM is there only the guest can lose an output, and what a sample does to its guest is no failure.
+    if stage.detonate.is_some() && has_vm {
+        return verdict.clone();
+    }
     let is_required =
         |missing: &MissingFile| stage.outputs.iter().any(|output| output.name == missing.name && !output.optional);
     match missing(stage, outputs).into_iter().find(is_required) {
@@ -139,7 +147,7 @@ mod tests {
             (vec![stored("b")], &good, Some(Failure::OutputMissing)),
             (vec![], &bad, Some(Failure::StageTimeout)),
         ] {
-            assert_eq!(final_verdict(&stage, &Outputs { files, ..Outputs::default() }, verdict).reason, reason);
+            assert_eq!(final_verdict(&stage, &Outputs { files, ..Outputs::default() }, verdict, true).reason, reason);
         }
     }
 }

@@ -17,6 +17,7 @@ use crate::model::frames::{self, Index};
 use crate::model::reasons::Class;
 use crate::model::timing::{Poll, between};
 use crate::proxmox::Cause;
+use crate::proxmox::ownership::OwnedVm;
 use crate::store::evidence;
 use crate::store::phases::Collecting;
 use crate::sync::Turn;
@@ -120,7 +121,7 @@ impl<'a> Reader<'a> {
         Ok(AfterStep::Replan(rows))
     }
 
-    async fn delay(self, why: &str, asked: Duration) -> Result<AfterStep> {
+    pub async fn delay(self, why: &str, asked: Duration) -> Result<AfterStep> {
         tracing::warn!("cannot read the outputs yet: {why}");
         let rows = self.jobs.ctx.store.note_delay(self.stage.row, why, asked).await?;
         if !asked.is_zero() {
@@ -173,7 +174,7 @@ impl<'a> Reader<'a> {
             ScreenError::Proxmox(error) if error.class() == Class::Transient && !error.may_be_the_guests() => {
                 Err(ReadError::Outage(error.advice()))
             }
-            _ => Ok(halted_by_host(&self.leased().await?).await.map(drop)?),
+            _ => Ok(self.leased().await?.halted_by_host().await.map(drop)?),
         }
     }
 
@@ -181,10 +182,15 @@ impl<'a> Reader<'a> {
         self.jobs.leased(self.stage.row).await.map_err(|error| ReadError::Outage(error.to_string()))
     }
 
+    /// Finds the VM, and resumes it if it has had to wait.
+    pub async fn find(self, leased: &Leased<'_>) -> Result<OwnedVm, VmError> {
+        if self.collecting.may_be_paused { leased.find_running().await } else { leased.find().await }
+    }
+
     /// Reads a file from the guest into the file store, and sets `asked` to the guest's time that this took.
     async fn fetch(self, output: &OutputFile, time_left: Duration, asked: &mut Duration) -> Result<File, ReadError> {
         let (ctx, row, leased) = (&self.jobs.ctx, self.stage.row, self.leased().await?);
-        let own = if self.collecting.may_be_paused { leased.find_running().await? } else { leased.find().await? };
+        let own = self.find(&leased).await?;
         let guest = leased.guest(&own);
         guest.clock.allow(time_left);
         let spooled = self.spool(&leased, &guest, output).await;
@@ -192,7 +198,7 @@ impl<'a> Reader<'a> {
         let (content, file) = match spooled {
             // Silence is the guest's doing only if Proxmox answers, and lets the guest run.
             Err(ReadError::Guest(why)) => {
-                return Err(halted_by_host(&leased).await?.map_or(ReadError::Guest(why), ReadError::Outage));
+                return Err(leased.halted_by_host().await?.map_or(ReadError::Guest(why), ReadError::Outage));
             }
             spooled => spooled?,
         };
@@ -236,15 +242,4 @@ impl<'a> Reader<'a> {
         let file = File { name, sha256: digest.sha256(), bytes, truncated: download.truncated, incomplete: None };
         Ok((content, file.marked_incomplete(download.gap)))
     }
-}
-
-/// Why the host does not let the guest run, if it does not.
-async fn halted_by_host(leased: &Leased<'_>) -> Result<Option<String>, VmError> {
-    let own = match leased.find().await {
-        Err(VmError::Unfit(_)) => return Ok(None),
-        found => found?,
-    };
-    Ok(leased.connection.client.halted_state(&own.vm).await?.map(|state| {
-        format!("Proxmox has halted VM {} ({state}); make room if its storage is full, and resume it", own.vm.vmid)
-    }))
 }

@@ -56,6 +56,7 @@ fn outline(plan: Plan<Step>) -> String {
         Plan::Take(Step::Collecting(.., step)) => format!("{step:?}"),
         Plan::Take(Step::Ended(step)) => format!("{step:?}"),
         Plan::Take(Step::Hold(_, step)) => format!("Hold{step:?}"),
+        Plan::Take(Step::Release(row)) => format!("Release({})", row.name),
         other => format!("{other:?}"),
     }
 }
@@ -185,6 +186,76 @@ fn a_command_is_sent_once_and_only_after_the_status_shows_the_hand_over() {
 }
 
 #[test]
+fn a_sample_is_launched_and_then_watched_for_its_whole_time() {
+    let watched = |seconds, watch: Value| {
+        leased("running", seconds).with(json!({"watch": json!({"started_at": at(10)}).with(watch)}))
+    };
+    let powered_off = json!({"observed": [{"type": "PoweredOff", "time": at(12)}]});
+    let unanswered = |looked_at: Option<Timestamp>, silent_since: Option<Timestamp>| json!({"awaits_answer": true, "looked_at": looked_at, "silent_since": silent_since});
+    let detonate = json!({"detonate": {"seconds": 60}});
+    check(&job(detonate.clone(), json!({}), Value::Null), &[(&[leased("running", 0)], "Report")]);
+    check(
+        &job(detonate, json!({}), handed_over()),
+        &[
+            (&[leased("running", 0)], "Launch"),
+            (&[watched(10, json!({}))], "Wait(Some(500ms))"),
+            (&[watched(52, json!({"looked_at": at(50)}))], "Wait(Some(3s))"),
+            (&[watched(69, json!({"looked_at": at(50)}))], "Look"),
+            (&[watched(70, json!({}))], "Succeeded"),
+            (&[watched(70, json!({"looked_at": at(70), "halted_for": {"secs": 2, "nanos": 0}}))], "Wait(Some(2s))"),
+            (&[watched(12, powered_off)], "Succeeded"),
+            (&[watched(70, unanswered(None, None))], "Look"),
+            (&[watched(70, unanswered(Some(at(70)), None))], "Launch"),
+            (&[watched(70, unanswered(Some(at(70)), Some(at(70))))], "Succeeded"),
+            (&[leased("collecting", 70)], "Look"),
+        ],
+    );
+}
+
+#[test]
+fn a_stopped_vm_is_read_even_after_a_failure_and_goes_once_that_is_done() {
+    let with_reader = |annotations| {
+        let mut job = job(json!({"worker": {}}), annotations, Value::Null);
+        let reader = json!({"name": "c", "pool": "p", "worker": {}, "disks": [{"from": "a"}]});
+        job.spec.stages.push(serde_json::from_value(reader).unwrap());
+        job
+    };
+    let stopped = |outcome| json!({"outcome": outcome, "stopped": {"drives": [], "nodes": []}});
+    let source = |outcome| leased("ended", 0).with(stopped(outcome));
+    let (other, closed) = (|phase| row(phase, 0).with(json!({"name": "b"})), json!({"closed_at": at(0)}));
+    let reader = |row: Value| row.with(json!({"name": "c"}));
+    let replayed = |is_open| {
+        row("ended", 0).with(stopped("succeeded")).with(json!({"replayed": true, "is_original_open": is_open}))
+    };
+    let held = |until| source("succeeded").with(json!({"held_until": at(until)}));
+    check(
+        &with_reader(json!({})),
+        &[
+            (&[leased("collecting", 0)], "Stop("),
+            (&[leased("collecting", 0).with(json!({"verdict": {"outcome": "skip-rest"}}))], "SkipRest"),
+            (&[source("succeeded")], "Enqueue(1)"),
+            (&[source("failed")], "Enqueue(2)"),
+            (&[source("succeeded"), other("ended").with(json!({"outcome": "failed"}))], "Enqueue(2)"),
+            (&[row("ended", 0).with(json!({"outcome": "failed"}))], "Close"),
+            (&[source("succeeded"), other("ended"), reader(row("waiting", 0))], "Wait"),
+            (&[source("succeeded"), other("ended"), reader(row("ended", 0))], "Release(a)"),
+            (&[source("succeeded"), other("ended"), reader(leased("ended", 0)).with(closed.clone())], "Wait"),
+            (&[source("succeeded").with(closed)], "Release(a)"),
+            (&[held(0), other("waiting")], "HoldDrop"),
+            (&[row("ended", 0).with(stopped("succeeded")), other("ended"), reader(row("waiting", 0))], "VmLost"),
+            (&[replayed(true), other("ended"), reader(row("waiting", 0))], "Wait"),
+            (&[replayed(false), other("ended"), reader(row("waiting", 0))], "VmLost"),
+        ],
+    );
+    let after_stop = [source("failed"), other("ended"), reader(row("waiting", 0))];
+    check(&with_reader(json!({"finish.sandpool.dev/a": "stopped"})), &[(&after_stop, "Wait")]);
+    check(
+        &with_reader(json!({"finish.sandpool.dev/a": "released"})),
+        &[(&after_stop, "LeaseReleased"), (&after_stop[..1], "Close")],
+    );
+}
+
+#[test]
 fn a_heartbeat_is_recorded_once() {
     let seen = leased("running", 0).with(json!({"heartbeat": "a\u{fffd}"}));
     let job = job(json!({"worker": {}}), json!({HEARTBEAT: "a\0"}), Value::Null);
@@ -249,7 +320,7 @@ fn act(job: &mut AnalysisJob, given: &mut Vec<Value>, seed: u64) -> bool {
         |field: &str, value: Value| (given.last().unwrap()["once"][field].is_null()).then_some(value).expect(field);
     let change = match plan(&observed, &rows) {
         Plan::Wait(_) | Plan::Take(Step::Running(.., running::Step::PollCommand(None))) => return false,
-        Plan::Take(Step::Ended(ended::Step::Enqueue)) => {
+        Plan::Take(Step::Ended(ended::Step::Enqueue(_))) => {
             given.push(row("waiting", 0));
             json!({})
         }
@@ -272,6 +343,7 @@ fn act(job: &mut AnalysisJob, given: &mut Vec<Value>, seed: u64) -> bool {
         Plan::Take(Step::Running(.., running::Step::SendCommand)) => {
             first("command", json!({"command": {"pid": 1}, "once": {"command": true}}))
         }
+        Plan::Take(Step::Running(stage, _, running::Step::Look)) => json!({"watch": {"looked_at": stage.row.now}}),
         Plan::Take(Step::Running(.., running::Step::Succeed)) => json!({"phase": "ended"}),
         Plan::End(ending) => json!({"phase": "ended", "outcome": ending.outcome}),
         Plan::Take(Step::Ended(ended::Step::Close(..))) => json!({"closed_at": at(0)}),

@@ -6,6 +6,7 @@ use crate::fleet::containment;
 use crate::model::marker::Marker;
 use crate::proxmox::ownership::OwnedVm;
 use crate::proxmox::{self, Cause, Delivery};
+use crate::store::slots::Discard;
 use crate::sync::lock;
 
 /// A sound agent misses a ping now and then, but not so many in a row.
@@ -33,6 +34,16 @@ impl Leased<'_> {
             addresses if addresses.is_empty() => Err(candidate.unfit("no longer has an address").into()),
             addresses => Ok(Some(addresses)),
         }
+    }
+
+    /// Finds the VM, and checks that it is stamped for this stage.
+    pub(super) async fn find_stamped(&self) -> Result<OwnedVm, VmError> {
+        let own = self.find().await?;
+        if own.marker.job == Some(stamp(self.row)) { Ok(own) } else { Err(self.unfit("has lost its stamp")) }
+    }
+
+    pub(super) fn unfit(&self, why: &str) -> VmError {
+        Discard::costing_a_try(format!("VM {} {why}", self.lease.vmid)).into()
     }
 
     async fn ask_agent<T, F>(

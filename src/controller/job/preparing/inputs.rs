@@ -1,6 +1,6 @@
 //! A stage's inputs: onto a disc before the VM is touched, and into the VM only once it is stamped.
 
-use super::fitness::stamp;
+use super::disks;
 use crate::bucket;
 use crate::controller::job::Reconciler;
 use crate::controller::job::leased::{Leased, VmError};
@@ -8,7 +8,8 @@ use crate::controller::job::step::{AfterStep, Current, files_of};
 use crate::file_store::{self, FileStore};
 use crate::fleet::health::Activity;
 use crate::guest::{GuestError, disc};
-use crate::model::digest::{Digest, sha256};
+use crate::model::digest::Digest;
+use crate::model::disks::ACCOUNT;
 use crate::model::files::{self, Content};
 use crate::model::reasons::Class;
 use crate::proxmox::config::EMPTY_DRIVE;
@@ -38,7 +39,9 @@ impl From<io::Error> for DiscError {
 }
 
 fn inputs(stage: Current) -> Vec<(String, Content)> {
-    files::inputs(&stage.job.spec, stage.spec, |name| files_of(stage.rows, name))
+    let mut inputs = files::inputs(&stage.job.spec, stage.spec, |name| files_of(stage.rows, name));
+    inputs.extend(stage.spec.disks.first().map(|_| (ACCOUNT.into(), Content::Text(disks::account(stage)))));
+    inputs
 }
 
 impl Reconciler {
@@ -142,11 +145,7 @@ impl Leased<'_> {
         let image = volume(&disc.storage, &self.jobs.ctx.fleet.disc_name(disc.id));
         let own = self.load_drive(disc, &format!("{image},media=cdrom")).await?;
         let Some(place) = &self.lease.pool.recipe.work_folder else { return Ok(()) };
-        let with_hash = |(name, content)| match content {
-            Content::Text(text) => (name, sha256(text)),
-            Content::Stored(sha256) => (name, sha256),
-        };
-        let files: Vec<_> = inputs(stage).into_iter().map(with_hash).collect();
+        let files = Vec::from_iter(inputs(stage).into_iter().map(|(name, content)| (name, content.sha256())));
         match self.guest(&own).copy_from_disc(place, self.lease.id, &files).await {
             Ok(()) => self.load_drive(disc, EMPTY_DRIVE).await.map(drop),
             Err(GuestError::Proxmox(error)) if error.class() != Class::Definite && !error.is(Cause::AgentSilent) => {
@@ -158,10 +157,7 @@ impl Leased<'_> {
 
     /// Changes the disc, but only in a VM that has just been seen to be ours and stamped for this stage.
     async fn load_drive(&self, disc: &Disc, medium: &str) -> Result<OwnedVm, VmError> {
-        let own = self.find().await?;
-        if own.marker.job != Some(stamp(self.row)) {
-            return Err(self.unfit("has lost its stamp"));
-        }
+        let own = self.find_stamped().await?;
         let drive = own.config.disc_drive(&disc.storage).ok_or_else(|| self.unfit("has no empty CD drive"))?;
         match self.connection.client.configure(&own, &[(drive, medium)]).await {
             Err(error) if error.class() == Class::Definite => {
@@ -169,9 +165,5 @@ impl Leased<'_> {
             }
             loaded => Ok(loaded.map(|()| own)?),
         }
-    }
-
-    fn unfit(&self, why: &str) -> VmError {
-        Discard::costing_a_try(format!("VM {} {why}", self.lease.vmid)).into()
     }
 }

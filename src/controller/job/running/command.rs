@@ -66,7 +66,10 @@ impl RunningCommand<'_> {
             (Some(ticket), ..) => self.send_runner(&leased, &own, ticket).await,
             (None, Some(place), _) => {
                 let sample = files::sample_name(job.spec.sample.as_ref(), spec);
-                let exec = sample.map_or_else(|| exec.clone(), |name| files::with_sample(exec, &place.path(&name)));
+                let exec = sample.map_or_else(
+                    || exec.clone(),
+                    |name| Exec { command: files::with_sample(&exec.command, &place.path(&name)), ..exec.clone() },
+                );
                 let prepare = self.leave_in_guest(&leased, &own, place, &exec);
                 self.jobs.unless_called_off(row, prepare).await.unwrap_or(Ok(AfterStep::Reread))
             }

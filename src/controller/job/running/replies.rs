@@ -7,7 +7,8 @@ use crate::model::digest::sha256;
 use crate::model::reasons::Failure::{CommandFailed, ResultLost, VmLost};
 use crate::proxmox::replies::Exit;
 use crate::proxmox::{self, Cause, Delivery, Error, text_tail};
-use crate::store::phases::{Command, Ending, Outcome};
+use crate::store::phases::{Command, Ending, Outcome, Running};
+use jiff::Timestamp;
 use std::fmt::Display;
 
 /// The cure for the losses that only a pool with no shell has.
@@ -131,6 +132,20 @@ pub fn polled(stage: &Stage, scripted: bool, answer: proxmox::Result<Option<Exit
         Err(error) if error.is(Cause::NotRunning) => end(gone(error.in_plain_words())),
         Err(error) => Reaction::Retry(error, gone),
     }
+}
+
+/// Adds to a stage's ending what has been seen of its command, if it has one that was started.
+pub fn with_command(ending: Ending, running: &Running, now: Timestamp) -> Ending {
+    let result = ending.result.as_deref().and_then(|json| serde_json::from_str::<CommandResult>(json).ok());
+    let started = || running.watch.clone().started(running.hand_over.at, None);
+    let watch = match result {
+        Some(CommandResult { exit_code, signal, .. }) => {
+            started().exited(now, exit_code, signal.map(|signal| format!("it was ended by signal {signal}")))
+        }
+        None if running.command.pid.is_some() => started(),
+        None => return ending,
+    };
+    Ending { watch: Some(watch.into()), ..ending }
 }
 
 fn verdict(stage: &Stage, Report { exit, hashes, still_open }: Report) -> Ending {

@@ -6,7 +6,8 @@ use crate::store::schedule::QueuedStage;
 fn queue(memory: i64, priorities: &[i32], spares: usize, empty: usize, warm: usize) -> PoolQueue {
     let front =
         priorities.iter().map(|&priority| QueuedStage { id: priority.into(), priority, ..QueuedStage::default() });
-    let mut queue = PoolQueue { front: front.collect(), spares, empty, ..PoolQueue::default() };
+    let mut queue =
+        PoolQueue { front: front.collect(), spares: vec!["pve1".into(); spares], empty, ..PoolQueue::default() };
     queue.pool.recipe.sources = vec![Source { node: "pve1".into(), memory, ..Source::default() }];
     queue.pool.recipe.warm = warm;
     queue
@@ -55,6 +56,42 @@ fn only_what_can_start_now_is_granted() {
 }
 
 #[test]
+fn stages_that_share_disks_get_their_nodes_and_their_turn() {
+    let stage = |id, node: Option<&str>, is_crowded_out| QueuedStage {
+        id,
+        nodes: node.map(|node| vec![node.into()]),
+        is_crowded_out,
+        ..QueuedStage::default()
+    };
+    for (continuing, front, spare, empty, expected, retires) in [
+        (
+            vec![stage(2, None, false)],
+            vec![stage(1, None, false), stage(2, None, false)],
+            None,
+            1,
+            "clone:2 Slots",
+            false,
+        ),
+        (vec![], vec![stage(1, None, true), stage(2, None, false)], None, 2, "clone:2 Claims", false),
+        (vec![], vec![stage(1, None, true)], None, 0, "Slots", false),
+        (vec![], vec![stage(1, Some("pve1"), false)], Some("pve1"), 1, "spare:1", false),
+        (vec![], vec![stage(1, Some("pve1"), false)], Some("pve2"), 1, "clone:1", false),
+        (vec![], vec![stage(1, Some("pve1"), false)], Some("pve2"), 0, "Slots", true),
+        (vec![], vec![stage(1, Some("pve1"), false), stage(2, None, false)], Some("pve2"), 0, "spare:2 Slots", false),
+    ] {
+        let pool = PoolQueue {
+            continuing,
+            front,
+            spares: Vec::from_iter(spare.map(Into::into)),
+            ..queue(1, &[], 0, empty, 0)
+        };
+        let queues = Queues { pools: vec![pool], placed: Vec::new() };
+        let plan = plan(&queues, &[supply(99, 9)]);
+        assert_eq!((&*outline(&plan), !plan.misplaced_spares.is_empty()), (expected, retires));
+    }
+}
+
+#[test]
 fn planning_again_after_acting_grants_nothing_and_nothing_is_overdrawn() {
     for seed in 0..500 {
         let mut random = fastrand::Rng::with_seed(seed);
@@ -77,7 +114,10 @@ fn planning_again_after_acting_grants_nothing_and_nothing_is_overdrawn() {
             if stage.is_some() {
                 assert_eq!(stage, Some(queue.front.remove(0).id), "seed {seed}: out of order");
             }
-            queue.spares = queue.spares + usize::from(stage.is_none()) - usize::from(clone.is_none());
+            queue.spares.resize(
+                queue.spares.len() + usize::from(stage.is_none()) - usize::from(clone.is_none()),
+                "pve1".into(),
+            );
             if let Some(Source { node, memory, .. }) = clone.cloned() {
                 (queue.empty, supplies[index].permits) = (queue.empty - 1, supplies[index].permits - 1);
                 queues.placed.push(Placed { node, memory, used: stage.is_some(), ..Placed::default() });

@@ -2,6 +2,7 @@
 
 mod autoscale;
 mod chart;
+mod detonation;
 mod grant;
 mod guest;
 mod history;
@@ -52,6 +53,7 @@ enum Part {
     Crowd,
     Transfers,
     Guest,
+    Detonation,
     History,
     Failover,
     Sizing,
@@ -83,6 +85,7 @@ async fn main() -> Result<()> {
             Part::Crowd => load::crowd(&args, &mut report).await?,
             Part::Transfers => transfers::measure(&args, &mut report).await?,
             Part::Guest => guest::measure(&args, &mut report).await?,
+            Part::Detonation => detonation::measure(&args, &mut report).await?,
             Part::History => history::measure(&args, &mut report).await?,
             Part::Failover => operations::failover(&args, &mut report).await,
             Part::Sizing => operations::sizing(&args, &mut report).await?,

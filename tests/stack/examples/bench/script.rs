@@ -61,9 +61,13 @@ impl Script {
         self.join(self.call(Method::POST, "/agent/exec", &command).await?).await
     }
 
+    pub async fn stop(&self) -> Result<()> {
+        self.finish(self.call(Method::POST, "/status/stop", &[]).await?).await
+    }
+
     /// Replaces the VM with a new clone, and waits for its agent.
     pub async fn renew(&self, template: u32) -> Result<()> {
-        self.finish(self.call(Method::POST, "/status/stop", &[]).await?).await?;
+        self.stop().await?;
         self.finish(self.call(Method::DELETE, "", &[]).await?).await?;
         let clone = self.request(Method::POST, &format!("/api2/json/nodes/pve1/qemu/{template}/clone"));
         self.finish(data(clone.form(&[("newid", self.vmid)])).await?).await?;

@@ -47,6 +47,7 @@ pub fn breaches(record: &[Entry], jobs: &[Job], leases: &[SeenLease], fault_wind
             judge_files(job, &by_stamp),
             judge_evidence(job, &by_stamp),
             judge_cancel(job, &by_stamp),
+            judge_detonation(job, &by_stamp),
         ];
         let verdicts = verdicts.chain(of_job).flatten();
         breaches.extend(verdicts.map(|verdict| format!("{verdict}: {} ({:?}) {}", job.name, job.kind, job.status)));
@@ -136,9 +137,11 @@ fn judge_stage(job: &Job, spec: &Value, status: &Value, by_stamp: &ByStamp) -> O
 
 fn judge_files(job: &Job, by_stamp: &ByStamp) -> Option<&'static str> {
     let sample = job.spec["sample"]["sha256"].text();
-    let entries = ["one", "two"].into_iter().flat_map(|stage| entries(by_stamp, job, stage));
-    let mut discs = entries.filter(|entry| entry.action == Action::DiscInserted);
-    if discs.any(|entry| job.kind != Kind::File || entry.disc != [sample]) {
+    let discs = |stage| entries(by_stamp, job, stage).iter().filter(|entry| entry.action == Action::DiscInserted);
+    // A stage with `disks` gets one file, which sandpool has written for it.
+    if discs("one").any(|entry| !matches!(job.kind, Kind::File | Kind::Detonated) || entry.disc != [sample])
+        || discs("two").any(|entry| job.kind != Kind::Detonated || entry.disc.len() != 1)
+    {
         return Some("promise 8: a VM got a file that is not its stage's");
     }
     let is_lost = job.kind == Kind::File && job.outcome() == "Succeeded" && job.downloaded.as_deref() != Some(sample);
@@ -171,6 +174,28 @@ fn judge_evidence(job: &Job, by_stamp: &ByStamp) -> Option<&'static str> {
     }
 }
 
+/// Checks that a sample ran at most once, that the status tells whether it did, and that its VM's disk was read.
+fn judge_detonation(job: &Job, by_stamp: &ByStamp) -> Option<&'static str> {
+    let observed = job.status["stages"][0]["observed"].as_array().filter(|_| job.kind == Kind::Detonated);
+    let is_confirmed =
+        observed.into_iter().flatten().any(|seen| seen["type"] == "Started" && seen["message"].is_null());
+    let victim = last_stamped(entries(by_stamp, job, "one").iter().copied());
+    let readers = entries(by_stamp, job, "two");
+    let has_its_disk = |entry: &&Entry| {
+        Some(entry.instance) == last_stamped(readers.iter().copied())
+            && matches!(entry.action, Action::DiskAttached { lender, .. } if Some(lender) == victim)
+    };
+    match (job.starts, job.outcome()) {
+        (2.., _) => Some("promise 7: a sample was started twice"),
+        (0, _) if is_confirmed => Some("promise 11: a sample that never ran is shown as started"),
+        (1, "NotStarted") => Some("promise 11: a sample that ran is shown as not started"),
+        (_, "Succeeded") if job.kind == Kind::Detonated && !readers.iter().any(has_its_disk) => {
+            Some("promise 8: a stage succeeded without the disk that it was to read")
+        }
+        _ => None,
+    }
+}
+
 /// Checks that once a cancel has been accepted, no stage starts that the job had not reached.
 fn judge_cancel(job: &Job, by_stamp: &ByStamp) -> Option<&'static str> {
     let was_in_time = job.cancelled_in.as_ref().is_some_and(|then| then["stage"] == "one");
@@ -199,7 +224,7 @@ fn judge_outcome(job: &Job, by_stamp: &ByStamp, fault_windows: &[FaultWindow]) -
             Some("a stage was not skipped")
         }
         ("Succeeded" | "Replayed", _) => None,
-        ("VmLost", _) | ("LeaseReleased", Kind::Breached) if disturbed => None,
+        ("VmLost", _) | ("LeaseReleased", Kind::Breached) | ("NotStarted", Kind::Detonated) if disturbed => None,
         ("ResultLost", _) if has_command && met_fault => None,
         ("ResultLost", _) => Some("promise 6: a result was lost though no fault explains it"),
         ("LeaseExpired" | "LeaseReleased" | "VmLost" | "IsolationBroken", _) => {
@@ -232,6 +257,7 @@ mod tests {
             spec: json!({"stages": [stage], "sample": {"sha256": "own"}}),
             status,
             downloaded: None,
+            starts: 0,
             cancelled_in: None,
         }
     }
@@ -251,6 +277,25 @@ mod tests {
             breaches.len() == usize::from(!expected.is_empty()) && breaches.concat().starts_with(expected),
             "{breaches:?}"
         );
+    }
+
+    #[test]
+    fn a_detonation_is_judged_by_what_its_sample_did() {
+        let attached = made_up(12, Action::DiskAttached { lender: 1, is_read_only: true }, 2, "default/j/two");
+        let victim = made_up(10, Action::Configured, 1, STAGE);
+        for (starts, reason, reader, expected) in [
+            (1, None, vec![&attached], ""),
+            (2, None, vec![&attached], "started twice"),
+            (0, None, vec![&attached], "never ran"),
+            (1, Some("NotStarted"), vec![&attached], "shown as not started"),
+            (1, None, vec![], "without the disk"),
+        ] {
+            let mut job = Job { starts, ..job(Kind::Detonated, json!({}), reason) };
+            job.status["stages"][0]["observed"] = json!([{"type": "Started"}]);
+            let verdict =
+                judge_detonation(&job, &[(STAGE, vec![&victim]), ("default/j/two", reader)].into()).unwrap_or_default();
+            assert!(verdict.contains(expected) && verdict.is_empty() == expected.is_empty(), "{verdict}");
+        }
     }
 
     #[test]

@@ -31,6 +31,8 @@ pub enum Kind {
     Chain,
     /// The job's sample goes in on a disc, and is read back.
     File,
+    /// The job's sample is detonated, and a second VM gets the first one's disk.
+    Detonated,
     SkipsRest,
     FailingCommand,
     Worker,
@@ -66,6 +68,8 @@ pub struct Job {
     pub status: Value,
     /// The SHA-256 of the job's output, as it was downloaded.
     pub downloaded: Option<String>,
+    /// How often the job's sample has run, by its own account.
+    pub starts: usize,
     /// The job's status in the reply that accepted its cancel.
     pub cancelled_in: Option<Value>,
 }
@@ -96,13 +100,16 @@ impl Plan {
         let files = json!({
             "inputs": [{"sample": true, "name": "s"}], "outputs": [{"name": "back", "path": "/disc/s"}], "outputsTimeoutSeconds": 8,
         });
+        let detonate = json!({"name": "one", "pool": "victims", "detonate": {"seconds": 1}});
+        let disks = json!({"disks": [{"from": "one"}]});
         let keep = json!({"keep": true});
         let skip = json!({"exec": {"skipRestOnExitCodes": [10]}});
         let (kind, stages) = match random.u8(..100) {
             0..12 => (Kind::File, vec![timed("one", pool, 0).with(files)]),
             12..19 => (Kind::Cancelled, vec![timed("one", pool, 1), exec("two", pool, "echo late")]),
             19..25 => (Kind::Timed, vec![timed("one", pool, random.u32(..2))]),
-            25..45 => (Kind::Chain, vec![exec("one", "linux", "sleep 0.2").with(keep), timed("two", "windows", 1)]),
+            25..35 => (Kind::Detonated, vec![detonate, timed("two", pool, 0).with(disks)]),
+            35..45 => (Kind::Chain, vec![exec("one", "linux", "sleep 0.2").with(keep), timed("two", "windows", 1)]),
             45..50 => (Kind::SkipsRest, vec![exec("one", pool, "exit 10").with(skip), timed("two", pool, 0)]),
             50..55 => (Kind::FailingCommand, vec![exec("one", pool, "exit 3")]),
             55..60 => (Kind::Held, vec![exec("one", pool, "exit 3").with(json!({"hold": {"seconds": HOLD_SECONDS}}))]),
@@ -117,7 +124,7 @@ impl Plan {
         let name = format!("job-{number}");
         let manifest = job(&name, stages).with(json!({
             "analysisId": Uuid::from_u128(random.u128(..)),
-            "sample": {"sha256": stack::sha256(sample(&name))},
+            "sample": {"name": name, "sha256": stack::sha256(sample(&name))},
             "priority": random.i8(-1..2),
             "backoffLimit": 100,
             "queueTimeoutSeconds": 3600,
@@ -136,12 +143,13 @@ pub async fn board(stack: &Stack) -> anyhow::Result<Board> {
     Ok(Board::of(Api::namespaced_with(config.try_into()?, "default", &jobs)))
 }
 
+/// Returns a script that adds a line to a file beside it each time that it runs.
 fn sample(job: &str) -> String {
-    job.repeat(5000)
+    format!("#!/bin/sh\necho >>\"$0.starts\"\nexit 3\n{}", job.repeat(5000))
 }
 
 pub async fn run_job(run: &Run, mut plan: Plan) -> Vec<Job> {
-    if matches!(plan.kind, Kind::File | Kind::Held | Kind::Breached | Kind::Cancelled) {
+    if matches!(plan.kind, Kind::File | Kind::Detonated | Kind::Held | Kind::Breached | Kind::Cancelled) {
         run.current.wait().await;
     }
     let mut jobs = vec![follow(run, &mut plan).await];
@@ -173,7 +181,7 @@ async fn follow(run: &Run, plan: &mut Plan) -> Job {
             }
             Kind::Breached => breach_own_vm(run, &name).await,
             Kind::Cancelled => cancelled_in = Some(cancel(run, &name, &mut plan.random).await),
-            Kind::File => downloaded = move_files(run, &name).await,
+            Kind::File | Kind::Detonated => downloaded = move_files(run, &name).await,
             Kind::Worker | Kind::SlowWorker | Kind::DisturbedWorker => work(run, plan).await,
             _ => {}
         }
@@ -182,7 +190,8 @@ async fn follow(run: &Run, plan: &mut Plan) -> Job {
     if timeout(JOB_LIMIT, life).await.is_err() {
         run.log().breaches.push(format!("promise 6: {name} did not finish in {JOB_LIMIT:?}"));
     }
-    Job { status: run.board.status(&name), name, kind, spec, downloaded, cancelled_in }
+    let starts = std::fs::read(run.stack.dir.join(format!("work/{name}.starts"))).unwrap_or_default().len();
+    Job { status: run.board.status(&name), name, kind, spec, downloaded, starts, cancelled_in }
 }
 
 async fn cancel(run: &Run, job: &str, random: &mut Rng) -> Value {

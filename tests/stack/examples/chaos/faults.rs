@@ -167,6 +167,8 @@ fn bad_call(random: &mut Rng) -> (Call, Fault) {
         FileRead,
         ReadPending,
         Suspend,
+        FileSystems,
+        Freeze,
     ];
     let losses = [Fault::LoseRequest, Fault::LoseReply, Fault::DropConnection];
     if random.u8(..3) == 0 {

@@ -1,10 +1,10 @@
-//! The two pools, from their creation to their deletion.
+//! The pools, from their creation to their deletion.
 
 use std::time::Duration;
 
 use serde_json::json;
 use stack::manifests::{Manifest, pool};
-use stack::proxmox::Guest;
+use stack::proxmox::{Guest, Runs};
 use stack::{NAMESPACE, Stack, until};
 use tokio::time::{sleep, timeout};
 
@@ -48,17 +48,36 @@ pub async fn use_every_feature(Run { stack, scale, .. }: &Run) {
         let is_seen = async || (stack.pool(name).await["status"]["observedGeneration"] == generation).then_some(());
         until("the new fields to be seen", is_seen).await;
     }
+    add_victims(stack, *scale).await;
+}
+
+/// Adds a pool whose guests run sandpool's own scripts, and the samples that those start.
+async fn add_victims(stack: &Stack, scale: u32) {
+    let mut template = Guest::template(9003, "pve1");
+    template.runs = Runs::HostPrograms;
+    stack.proxmox.add(template);
+    let spec = json!({
+        "template": {"vmid": 9003},
+        "nodes": NODES.map(|name| json!({"name": name})),
+        "guest": {"shell": "Posix", "discStorage": "discs", "workDir": stack.dir.join("work")},
+    });
+    let victims = pool("victims", 9300, 9300 + SLOTS * scale / 2).with(spec);
+    until("the pool to be admitted", async || stack.create(victims.clone()).await.ok()).await;
 }
 
 /// Deletes the pools. Promise 4 says that every VM then goes.
 pub async fn drain(run: &Run) {
     let stack = &run.stack;
     stack.proxmox.clear_faults();
-    stack.delete_pool("windows").await;
-    stack.delete_pool("linux").await;
+    let pools = ["windows", "linux", "victims"];
+    for pool in pools {
+        stack.delete_pool(pool).await;
+    }
     let gone = async {
-        while !stack.pool("windows").await.is_null() || !stack.pool("linux").await.is_null() {
-            sleep(Duration::from_millis(200)).await;
+        for pool in pools {
+            while !stack.pool(pool).await.is_null() {
+                sleep(Duration::from_millis(200)).await;
+            }
         }
     };
     if timeout(Duration::from_secs(90), gone).await.is_err() {

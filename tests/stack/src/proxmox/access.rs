@@ -9,7 +9,7 @@ use super::reply::Failure;
 use super::routes::Request;
 use super::state::State;
 
-const PRIVILEGES: [&str; 19] = [
+const PRIVILEGES: [&str; 20] = [
     "Mapping.Use",
     "VM.Config.Network",
     "VM.Console",
@@ -17,6 +17,7 @@ const PRIVILEGES: [&str; 19] = [
     "Datastore.AllocateTemplate",
     "Datastore.Audit",
     "VM.Config.CDROM",
+    "VM.Config.Disk",
     "Datastore.AllocateSpace",
     "Pool.Audit",
     "SDN.Use",
@@ -42,7 +43,7 @@ pub struct Grant {
 impl State {
     /// Returns whether the access control list gives a privilege on a path. The deepest entries that reach the path
     /// replace those above them. A resource pool's entries add to those of its members.
-    fn is_granted(&self, path: &str, privilege: &str) -> bool {
+    pub fn is_granted(&self, path: &str, privilege: &str) -> bool {
         let is_below = |above: &str| path.starts_with(&format!("{}/", above.trim_end_matches('/')));
         let reaching = self.settings.grants.iter().filter(|it| it.path == path || it.propagates && is_below(&it.path));
         let depth = reaching.clone().map(|grant| grant.path.len()).max();
@@ -117,6 +118,7 @@ impl State {
             _ if !request.is_for_agent() => return Ok(()),
             _ if self.settings.version < 9 => &["VM.Monitor"],
             Call::Exec | Call::ExecStatus | Call::FileRead | Call::FileWrite => &["VM.GuestAgent.Unrestricted"],
+            Call::Freeze => &["VM.GuestAgent.FileSystemMgmt", "VM.GuestAgent.Unrestricted"],
             _ => &["VM.GuestAgent.Audit", "VM.GuestAgent.Unrestricted"],
         };
         self.require(&vm, any_of)
@@ -129,6 +131,7 @@ impl State {
                 self.require(vm, &["VM.Config.Network"])?;
                 self.authorize_card(request.params.get(name).unwrap_or_default())
             }
+            "virtio" => self.authorize_disk(vm, request.params.get(name).unwrap_or_default()),
             "ide" | "sata" => {
                 if let Some((storage, _)) = request.params.get(name).and_then(|drive| drive.split_once(":iso/")) {
                     self.require(

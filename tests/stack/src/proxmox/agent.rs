@@ -78,7 +78,7 @@ async fn checked(cluster: &Cluster, request: &Request, name: &str, arguments: Va
     Ok(command(cluster, request, name, arguments).await?.map_err(|error| format!("Agent error: {error}"))?)
 }
 
-/// Runs `ping` or `network-get-interfaces`, for which an error in the guest comes back as a success.
+/// Runs a command that takes no arguments, for which an error in the guest comes back as a success.
 pub async fn query(cluster: &Cluster, request: &Request, name: &str) -> Reply {
     let answer = command(cluster, request, name, json!({})).await?;
     let result = answer.unwrap_or_else(|desc| json!({"error": {"class": "GenericError", "desc": desc}}));

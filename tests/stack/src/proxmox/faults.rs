@@ -32,6 +32,8 @@ pub enum Call {
     ClusterStatus,
     AgentPing,
     AgentInterfaces,
+    FileSystems,
+    Freeze,
     Exec,
     ExecStatus,
     FileRead,

@@ -27,8 +27,10 @@ pub enum Runs {
     Nothing,
     /// Nothing boots, but the guest's agent starts programs on this machine. `powershell.exe` is `pwsh` there.
     HostPrograms,
-    /// A real Linux in QEMU, with the real agent.
+    /// A small real Linux in QEMU, with the real agent.
     Qemu,
+    /// The tools image in QEMU, booted from its disk as Proxmox would boot it.
+    ToolsImage,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -46,6 +48,11 @@ pub enum Action {
     Migrated,
     Templated,
     DiscInserted,
+    /// The guest was given a disk of the guest whose instance is `lender`.
+    DiskAttached {
+        lender: u64,
+        is_read_only: bool,
+    },
     /// The agent started a program.
     Exec,
     /// The agent started one of sandpool's scripts, which may be sent any number of times.
@@ -138,6 +145,11 @@ impl Guest {
                 .with("memory", 192)
                 .with("ide2", "none,media=cdrom"),
         )
+    }
+
+    /// Returns a template whose clones boot the tools image, or `None` if real guests are not available.
+    pub fn tools_template(vmid: u32, node: &str) -> Option<Self> {
+        Some(Self { runs: Runs::ToolsImage, ..Self::real_template(vmid, node)? }.with("memory", 256))
     }
 
     pub fn container(vmid: u32, node: &str) -> Self {

@@ -34,6 +34,8 @@ const OUTPUT_CAP: usize = 16 << 20;
 #[derive(Clone, Debug, Default)]
 pub struct Agent {
     pub silent: bool,
+    pub(super) is_frozen: bool,
+    pub(super) is_disk_full: bool,
     /// The path and position of each open file, by handle.
     pub(super) open_files: HashMap<u64, (String, u64)>,
     commands: HashMap<u64, Command>,
@@ -79,6 +81,17 @@ pub async fn ask(cluster: &Cluster, request: &Request, command: &Value, time_lim
     let arguments = &command["arguments"];
     Some(match command["execute"].as_str()? {
         "guest-ping" => Ok(json!({})),
+        other if vm.agent.is_frozen => Err(format!("Command {other} has been disabled: the agent is in frozen state")),
+        "guest-fsfreeze-freeze" => {
+            vm.agent.is_frozen = true;
+            Ok(json!(1))
+        }
+        "guest-get-fsinfo" => {
+            let used = if vm.agent.is_disk_full { 32u64 << 30 } else { 1 << 30 };
+            Ok(
+                json!([{"name": "sda1", "mountpoint": "/", "type": "ext4", "used-bytes": used, "total-bytes": 32u64 << 30}]),
+            )
+        }
         "guest-network-get-interfaces" => Ok(interfaces(vm, &settings)),
         "guest-exec" => exec(vm, host.as_ref(), arguments),
         "guest-exec-status" => {
@@ -86,7 +99,12 @@ pub async fn ask(cluster: &Cluster, request: &Request, command: &Value, time_lim
             drop(state);
             exit.map(|exit| exit.as_ref().and_then(|exit| exit.get()).map_or(json!({"exited": false}), Exit::to_json))
         }
-        other if other.starts_with("guest-file-") => super::files::answer(vm, &other["guest-file-".len()..], arguments),
+        other if other.starts_with("guest-file-") => {
+            let mut arguments = arguments.clone();
+            arguments["path"] =
+                with_own_memory(host.as_ref(), vm, arguments["path"].as_str().unwrap_or_default()).into();
+            super::files::answer(vm, &other["guest-file-".len()..], &arguments)
+        }
         other => Err(format!("The command {other} has not been found")),
     })
 }
@@ -120,7 +138,10 @@ fn exec(vm: &mut Guest, host: Option<&Host>, arguments: &Value) -> Answer {
     let words: Vec<&str> = arguments["arg"].as_array().into_iter().flatten().filter_map(Value::as_str).collect();
     let stdin = BASE64_STANDARD.decode(arguments["input-data"].as_str().unwrap_or_default()).unwrap_or_default();
     let command = match host.filter(|_| vm.runs == Runs::HostPrograms) {
-        Some(host) => run_on(host, &mount(host, vm), program, &words, stdin),
+        Some(host) => {
+            let words = Vec::from_iter(words.iter().map(|word| with_own_memory(Some(host), vm, word)));
+            run_on(host, &mount(host, vm), program, &words, stdin)
+        }
         None => pretend(program, &words, stdin),
     };
     let command = command.ok_or_else(|| {
@@ -158,6 +179,12 @@ impl Exit {
     }
 }
 
+/// Puts a folder of the guest's own in place of `/dev/shm`, so that nothing is left in this machine's.
+fn with_own_memory(host: Option<&Host>, vm: &Guest, text: &str) -> String {
+    let folder = host.map(|host| host.dir.join(format!("memory-{}/", vm.instance)));
+    folder.map_or(text.into(), |folder| text.replace("/dev/shm/", &folder.to_string_lossy()))
+}
+
 /// Unpacks the guest's disc into a folder and returns that, since no script may mount anything on this machine.
 fn mount(host: &Host, vm: &Guest) -> std::path::PathBuf {
     let folder = host.dir.join(format!("disc-{}", vm.instance));
@@ -169,7 +196,7 @@ fn mount(host: &Host, vm: &Guest) -> std::path::PathBuf {
     folder
 }
 
-fn run_on(host: &Host, disc: &std::path::Path, program: &str, words: &[&str], stdin: Vec<u8>) -> Option<Command> {
+fn run_on(host: &Host, disc: &std::path::Path, program: &str, words: &[String], stdin: Vec<u8>) -> Option<Command> {
     let mut command = tokio::process::Command::from(host.command(program.replace("powershell.exe", "pwsh")));
     command.args(words).env("SANDPOOL_DISC", disc).env("HOME", &host.dir).env("POWERSHELL_TELEMETRY_OPTOUT", "1");
     let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().ok()?;

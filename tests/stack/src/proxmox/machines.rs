@@ -38,9 +38,9 @@ impl Machines {
 
     /// Gives a guest its disk, if it is a real one.
     pub fn create(&mut self, guest: &Guest) {
-        if guest.runs == Runs::Qemu && !guest.template {
+        if matches!(guest.runs, Runs::Qemu | Runs::ToolsImage) && !guest.template {
             let host = self.host.as_ref().expect("real guests need a stack");
-            self.by_vmid.insert(guest.vmid, Arc::new(Machine::create(host, guest.instance)));
+            self.by_vmid.insert(guest.vmid, Arc::new(Machine::create(host, guest)));
         }
     }
 

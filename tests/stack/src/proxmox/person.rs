@@ -129,6 +129,11 @@ impl Proxmox {
         self.state().guests.entry(vmid).and_modify(|g| g.agent.silent = true);
     }
 
+    /// Makes the agent of a guest that never boots say that its disk is full.
+    pub fn fill_disk(&self, vmid: u32) {
+        self.state().guests.entry(vmid).and_modify(|g| g.agent.is_disk_full = true);
+    }
+
     /// Makes the guest's agent lose its commands and their results, as when it restarts.
     pub fn forget_commands(&self, vmid: u32) {
         self.state().guests.entry(vmid).and_modify(|g| g.agent.forget_commands());

@@ -1,4 +1,4 @@
-//! One real guest: a qcow2 overlay on the template that `scripts/build-guest` makes, and a QEMU that boots it.
+//! One real guest: a qcow2 overlay on the small template of `scripts/build-guest` or on the tools image, and a QEMU that boots it.
 
 use std::fs::{self, File};
 use std::path::PathBuf;
@@ -10,7 +10,8 @@ use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
 
 use super::agent::Answer;
-use super::guest::Guest;
+use super::disks::Attached;
+use super::guest::{Guest, Runs};
 use super::machines::Host;
 use crate::process::{Process, lock};
 
@@ -50,35 +51,50 @@ pub struct Machine {
 }
 
 impl Machine {
-    pub fn create(host: &Host, instance: u64) -> Self {
+    pub fn create(host: &Host, guest: &Guest) -> Self {
         let image = image().expect("real guests were left out");
-        let home = Host { dir: host.dir.join(format!("vm-{instance}")), ..*host };
+        let template = match guest.runs {
+            Runs::ToolsImage => {
+                std::env::var_os("SANDPOOL_TOOLS_IMAGE").expect("scripts/guests.sh names the tools image").into()
+            }
+            _ => image.join("template.qcow2"),
+        };
+        let home = Host { dir: host.dir.join(format!("vm-{}", guest.instance)), ..*host };
         fs::create_dir(&home.dir).expect("cannot create a guest's folder");
         let mut overlay = home.command(image.join("bin/qemu-img"));
-        overlay
-            .args(["create", "-f", "qcow2", "-F", "qcow2", "-b"])
-            .arg(image.join("template.qcow2"))
-            .arg("disk.qcow2");
+        overlay.args(["create", "-f", "qcow2", "-F", "qcow2", "-b"]).arg(template).arg("disk.qcow2");
         let made = overlay.output().expect("cannot run qemu-img");
         assert!(made.status.success(), "{}", String::from_utf8_lossy(&made.stderr));
         Self { image, home, qemu: Mutex::default(), agent_lock: Default::default() }
     }
 
-    pub fn start(&self, guest: &Guest) {
+    pub fn disk(&self) -> PathBuf {
+        self.home.dir.join("disk.qcow2")
+    }
+
+    pub fn start(&self, guest: &Guest, attached: &[Attached]) {
         let mut qemu = self.home.command(self.image.join("bin/qemu-system-x86_64"));
         qemu.args(["-accel", if has_kvm() { "kvm" } else { "tcg" }]).args(HARDWARE.split_whitespace());
         qemu.args(["-m", &guest.memory().to_string()]);
         qemu.args(["-device", &format!("virtio-net-pci,id=nic0,netdev=net0,romfile=,mac={}", guest.mac())]);
-        qemu.args(["-append", &format!("{KERNEL_OPTIONS} guest_address=192.0.2.{}/24", 1 + guest.instance % 254)]);
-        for (option, file) in [
-            ("-kernel", "kernel"),
-            ("-initrd", "initrd"),
-            ("-L", "debian/usr/share/qemu"),
-            ("-L", "debian/usr/share/seabios"),
-        ] {
-            qemu.arg(option).arg(self.image.join(file));
+        for firmware in ["debian/usr/share/qemu", "debian/usr/share/seabios"] {
+            qemu.arg("-L").arg(self.image.join(firmware));
+        }
+        if guest.runs == Runs::Qemu {
+            qemu.args(["-append", &format!("{KERNEL_OPTIONS} guest_address=192.0.2.{}/24", 1 + guest.instance % 254)]);
+            qemu.arg("-kernel").arg(self.image.join("kernel")).arg("-initrd").arg(self.image.join("initrd"));
+        }
+        for [backend, device] in attached.iter().map(backend_and_device) {
+            qemu.args(["-blockdev", &backend.to_string(), "-device", &device.to_string()]);
         }
         *lock(&self.qemu) = Some(Process::spawn(qemu, self.home.group, self.home.dir.join("qemu.log")));
+    }
+
+    pub async fn hot_plug(&self, disk: &Attached) -> Result<(), String> {
+        for (command, arguments) in ["blockdev-add", "device_add"].into_iter().zip(backend_and_device(disk)) {
+            self.ask_monitor(&json!({"execute": command, "arguments": arguments})).await?;
+        }
+        Ok(())
     }
 
     pub fn stop(&self) {
@@ -92,7 +108,7 @@ impl Machine {
     /// Stops the guest and removes its disk. What it wrote to its serial port stays, for tests to read.
     pub fn destroy(&self) {
         self.stop();
-        fs::remove_file(self.home.dir.join("disk.qcow2")).expect("cannot remove a guest's disk");
+        fs::remove_file(self.disk()).expect("cannot remove a guest's disk");
     }
 
     /// Sends a command to the agent, and waits for ever if the agent is silent. Returns `None` if QEMU goes.
@@ -128,6 +144,15 @@ impl Machine {
         }
         None
     }
+}
+
+/// Describes a disk to QEMU. Proxmox's QEMU takes no lock on an image.
+fn backend_and_device(Attached { place, file, serial, is_read_only }: &Attached) -> [Value; 2] {
+    let file = json!({"driver": "file", "filename": file, "locking": "off"});
+    [
+        json!({"driver": "qcow2", "node-name": format!("drive-{place}"), "read-only": is_read_only, "file": file}),
+        json!({"driver": "virtio-blk-pci", "id": format!("disk-{place}"), "drive": format!("drive-{place}"), "serial": serial}),
+    ]
 }
 
 async fn exchange(socket: &mut BufReader<UnixStream>, command: &Value) -> Option<Answer> {

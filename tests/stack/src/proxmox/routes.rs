@@ -59,7 +59,10 @@ impl Request {
 
     pub fn is_for_agent(&self) -> bool {
         use Call::*;
-        matches!(self.call, AgentPing | AgentInterfaces | Exec | ExecStatus | FileRead | FileWrite)
+        matches!(
+            self.call,
+            AgentPing | AgentInterfaces | FileSystems | Freeze | Exec | ExecStatus | FileRead | FileWrite
+        )
     }
 
     pub fn storage(&self) -> &str {
@@ -106,6 +109,8 @@ impl Request {
             Call::ClusterStatus => Ok(cluster.state().cluster_status(&self.node)),
             Call::AgentPing => agent::query(cluster, self, "ping").await,
             Call::AgentInterfaces => agent::query(cluster, self, "network-get-interfaces").await,
+            Call::FileSystems => agent::query(cluster, self, "get-fsinfo").await,
+            Call::Freeze => agent::query(cluster, self, "fsfreeze-freeze").await,
             Call::Exec => agent::exec(cluster, self).await,
             Call::ExecStatus => agent::exec_status(cluster, self).await,
             Call::FileRead => agent::file_read(cluster, self).await,
@@ -144,6 +149,7 @@ impl Request {
                 ("ideN", ANY),
                 ("netN", ANY),
                 ("sataN", ANY),
+                ("virtioN", ANY),
                 ("delete", ANY),
                 ("digest", Text(40)),
                 ("skiplock", RootOnly),
@@ -205,6 +211,8 @@ fn route(method: &str, path: &[&str]) -> Option<Call> {
             ("GET", ["feature"]) => Call::Feature,
             ("POST", ["agent", "ping"]) => Call::AgentPing,
             ("GET", ["agent", "network-get-interfaces"]) => Call::AgentInterfaces,
+            ("GET", ["agent", "get-fsinfo"]) => Call::FileSystems,
+            ("POST", ["agent", "fsfreeze-freeze"]) => Call::Freeze,
             ("GET", ["agent", "file-read"]) => Call::FileRead,
             ("POST", ["agent", "file-write"]) => Call::FileWrite,
             ("POST", ["agent", "exec"]) => Call::Exec,

@@ -213,12 +213,13 @@ impl State {
 
     /// Powers a guest on or off, and returns whether anything changed. As on a real node, memory can be overcommitted.
     fn set_power(&mut self, vmid: u32, on: bool) -> bool {
+        let attached = self.attached(vmid);
         let Some(guest) = self.guests.get_mut(&vmid).filter(|g| g.boot.is_some() != on) else {
             return false;
         };
         (guest.running, guest.paused) = (on, false);
         match self.machines.get(vmid) {
-            Some(machine) if on => machine.start(guest),
+            Some(machine) if on => machine.start(guest, &attached),
             Some(machine) => machine.stop(),
             None => {}
         }

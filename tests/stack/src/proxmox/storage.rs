@@ -42,6 +42,7 @@ impl State {
     /// Checks that a guest's disks and discs are there for it to start.
     pub fn activate_volumes(&self, guest: &Guest) -> Result<(), String> {
         self.activate_storage(&guest.node)?;
+        self.check_borrowed(guest)?;
         let mut discs =
             guest.config.values().filter_map(|drive| drive.split(',').next().filter(|file| file.contains(":iso/")));
         match discs.find(|disc| !self.settings.volumes.contains(*disc)) {

@@ -73,7 +73,8 @@ pub async fn write_config(cluster: &Cluster, request: &Request) -> Reply {
     }
     let drives = Vec::from_iter(params.names().filter(|name| name.starts_with("ide") || name.starts_with("sata")));
     let cards = Vec::from_iter(params.names().filter(|name| name.starts_with("net")));
-    if written.is_empty() && deleted.is_empty() && drives.is_empty() && cards.is_empty() {
+    let disks = Vec::from_iter(params.names().filter(|name| name.starts_with("virtio")));
+    if written.is_empty() && deleted.is_empty() && drives.is_empty() && cards.is_empty() && disks.is_empty() {
         return Err("no options specified".to_string().into());
     }
 
@@ -95,6 +96,9 @@ pub async fn write_config(cluster: &Cluster, request: &Request) -> Reply {
     }
     for drive in drives {
         set_drive(cluster, request, drive).await?;
+    }
+    for disk in disks {
+        super::disks::set_disk(cluster, request, disk).await?;
     }
     Ok(Value::Null)
 }
@@ -201,6 +205,11 @@ pub fn stop(cluster: &Cluster, request: &Request) -> Reply {
             Err(_) => return Err(not_found(node, vmid).into()),
         };
         pause(worker.settings.stop_time).await;
+        // Proxmox asks QEMU to quit, which writes out what the guest has written. So does a pause.
+        let machine = cluster.state().machines.get(vmid);
+        if let Some(machine) = machine {
+            let _ = machine.ask_monitor(&json!({"execute": "stop"})).await;
+        }
         let mut state = cluster.state();
         state.same_vm(node, vmid, instance)?;
         state.stop(vmid, Actor::Api);

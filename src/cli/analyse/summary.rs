@@ -1,0 +1,106 @@
+//! What `submit` says of each sample at the end.
+
+use super::report;
+use crate::api::detonation::Observation;
+use crate::api::job::{AnalysisJob, Phase};
+use crate::cli::shared::terminal::{cell, counted};
+use crate::kubernetes::access::Access;
+use crate::views::report::{Counts, NotExamined, examining_stage};
+use crate::views::{observed, outputs};
+use anyhow::Result;
+use kube::ResourceExt;
+use serde::Serialize;
+use std::path::Path;
+
+#[derive(Serialize, Default)]
+#[serde(rename_all = "camelCase")]
+pub struct Submitted {
+    path: String,
+    sha256: Option<String>,
+    pub job: Option<String>,
+    pub phase: Option<Phase>,
+    reason: Option<String>,
+    pub message: Option<String>,
+    replayed: bool,
+    /// Whether the sample was started, if the job detonates it and has finished.
+    started: Option<bool>,
+    observed: Vec<Observation>,
+    /// How many files the sample changed, if the job has a report.
+    pub counts: Option<Counts>,
+    /// The paths of those files in the guest.
+    changed: Vec<String>,
+    not_examined: Vec<NotExamined>,
+    /// Why a job that is to have a report has none.
+    report_message: Option<String>,
+    outputs: usize,
+    /// The outputs that are not whole.
+    gaps: Vec<String>,
+    /// Where the outputs have been saved, and the path of each.
+    pub folder: Option<String>,
+    pub saved: Vec<String>,
+}
+
+impl Submitted {
+    pub async fn of(access: &Access, path: &Path, result: &Result<AnalysisJob>) -> Self {
+        let path = path.display().to_string();
+        let job = match result {
+            Ok(job) => job,
+            Err(error) => {
+                return Self {
+                    path,
+                    phase: Some(Phase::Failed),
+                    message: Some(format!("{error:#}")),
+                    ..Self::default()
+                };
+            }
+        };
+        let status = job.status.clone().unwrap_or_default();
+        let mut submitted = Self {
+            path,
+            sha256: job.spec.sample.as_ref().and_then(|sample| sample.sha256.clone()),
+            job: Some(job.name_any()),
+            phase: status.phase,
+            reason: status.reason,
+            message: status.message,
+            replayed: status.stages.iter().any(|stage| stage.replayed),
+            started: observed::has_started(job).filter(|_| job.is_finished()),
+            observed: observed::stages_of_note(job).into_iter().flat_map(|stage| stage.observed.clone()).collect(),
+            outputs: outputs::evidence(job).len(),
+            gaps: outputs::gaps(job),
+            ..Self::default()
+        };
+        if job.is_finished() && examining_stage(job).is_some() {
+            submitted.add_report(access, job).await;
+        }
+        submitted
+    }
+
+    async fn add_report(&mut self, access: &Access, job: &AnalysisJob) {
+        match report::fetch(access, job).await {
+            Ok((_, report)) => {
+                self.changed = report.files_of_the_sample().map(|file| file.path.clone()).collect();
+                (self.counts, self.not_examined) = (Some(report.counts), report.not_examined);
+            }
+            Err(error) => self.report_message = Some(format!("{error:#}")),
+        }
+    }
+
+    pub fn row(&self) -> [String; 5] {
+        let result = self.reason.clone().or(self.phase.map(|phase| format!("{phase:?}"))).unwrap_or("Submitted".into());
+        let (gaps, unexamined) = (self.gaps.len(), self.not_examined.len());
+        let remarks = [
+            self.message.clone().or(self.replayed.then(|| "from an earlier run".into())),
+            (!self.observed.is_empty()).then(|| observed::in_one_line(&self.observed)),
+            // A count for a sample that never ran would read as a clean result.
+            self.counts
+                .filter(|_| self.started != Some(false))
+                .map(|counts| format!("{} changed", counted(counts.total(), "file"))),
+            (unexamined > 0).then(|| format!("{} not examined", counted(unexamined, "thing"))),
+            self.report_message.clone(),
+            (gaps > 0).then(|| format!("{} missing or not whole", counted(gaps, "output"))),
+            self.folder.as_ref().map(|folder| format!("saved in {folder}")),
+        ];
+        let remarks = Vec::from_iter(remarks.into_iter().flatten()).join("; ");
+        [self.path.clone(), cell(self.job.as_ref()), result, self.outputs.to_string(), remarks]
+    }
+}

@@ -1,0 +1,107 @@
+# shellcheck shell=sh disable=SC2154
+# Starts the sample if $ticket is still there, or else waits for whoever took it. Then answers.
+# The payload's lines are the sample's path, its command, and the commands of `before`.
+refuse() {
+  printf 'sandpool refused %s\n' "$1"
+  exit
+}
+line() {
+  sed -n "$1p" "$state/payload" | base64 -d
+}
+first_bytes() {
+  od -An -v -tx1 -N20 "$1" | tr -d ' \n'
+}
+
+# A shell that is given a file which the kernel will not run reads it as a script, and that would pass for a start.
+check_format() {
+  case $(first_bytes "$sample") in
+    7f454c46*) check_program ;;
+    2321*) check_script ;;
+    504b0304* | 504b0506*) refuse "it is a zip archive; submit what is in it, or name a program for it in detonate.command" ;;
+    4d5a*) refuse "it is a Windows program; use a pool of Windows guests" ;;
+    *) [ "${sample%.sh}" != "$sample" ] ||
+      refuse "it is neither a program nor a script that begins with #!; name a program for it in detonate.command" ;;
+  esac
+  case $(head -c 256 "$sample" | head -n 1) in
+    *"$(printf '\r')") [ "$(head -c 4 "$sample")" = "$(printf '\177ELF')" ] ||
+      refuse "it is a script with Windows line ends (CRLF); convert them, or name its interpreter in detonate.command" ;;
+  esac
+}
+
+# The last two fields of those bytes are the kind of file and the processor. A 64-bit x86 also runs 32-bit programs.
+check_program() {
+  case $(first_bytes "$sample" | cut -c 33-)/$(first_bytes /bin/sh | cut -c 37-) in
+    0[23]000300/3e00 | 0[23]00"$(first_bytes /bin/sh | cut -c 37-)"/*) ;;
+    *) refuse "it is an ELF file, but no program for this guest's processor; name an emulator in detonate.command" ;;
+  esac
+}
+
+check_script() {
+  read -r interpreter argument _ <<END
+$(head -c 256 "$sample" | head -n 1 | cut -c 3- | tr -d '\r')
+END
+  case $interpreter/$argument in
+    */env/[!-]*) command -v "$interpreter" >/dev/null && interpreter=$argument ;;
+  esac
+  command -v "$interpreter" >/dev/null ||
+    refuse "the guest lacks its interpreter, $interpreter; add that to the template, or name another in detonate.command"
+}
+
+# A shell closes its saved copy of a descriptor once exec has succeeded, and runs its trap only if exec has failed.
+# shellcheck disable=SC2016
+write_starter() {
+  line 2
+  printf '\n%s' 'exec 4>"${0%/*}/pipe"' "trap 'echo \$? >\"\${0%/*}/failed\"' EXIT" '{ exec "$@"; } 4>&-'
+}
+
+# In a session of its own, a sample that signals its process group reaches neither the agent nor this script.
+supervise() {
+  if [ -n "$user" ]; then set -- su -s /bin/sh "$user"; else set -- /bin/sh; fi
+  if command -v setsid; then set -- setsid "$@"; fi
+  {
+    "$@" "$notes/start" 2>&1
+    echo $? >"$notes/exit"
+  } | keep_printed
+}
+
+# A sample must be able to print on when the file is full.
+keep_printed() {
+  trap '' XFSZ
+  ulimit -f $((limit / 512 + 1))
+  tee "$work/.sandpool/printed"
+}
+
+launch() {
+  cat "$state"/part.* >"$state/payload" && cd "$work" || refuse "sandpool's files in the guest are gone"
+  sample=$(line 1)
+  eval "$(line 2)"
+  [ -e "$sample" ] || refuse "something in the guest has removed it, perhaps a virus scanner; turn that off in the template"
+  [ -s "$sample" ] || refuse "it is an empty file"
+  [ "$1" != "$sample" ] || check_format
+  write_starter >"$notes/start" && mkfifo "$notes/pipe" && : >"$notes/exit" || refuse "cannot write to $notes"
+  if [ -n "$user" ]; then
+    chown -R "$user" "$notes" && chown "$user" . ./* && su -s /bin/sh "$user" -c "test -r '$notes/start'" ||
+      refuse "the guest has no user $user; add that to the template, or correct the pool's spec.guest.user"
+  fi
+  fault=$(sed 1,2d "$state/payload" | run_each "$state/before") || refuse "in detonate.before, $fault"
+
+  supervise >/dev/null 2>&1 &
+  read -r _ <"$notes/pipe"
+  # From here on the sample may have changed any program, so only the shell's own commands are used.
+  [ -s "$notes/failed" ] || return 0
+  read -r code <"$notes/failed"
+  [ "$code" = 127 ] || refuse "the guest may not run $1, or does not know its format"
+  refuse "the guest lacks $1, or the loader that it asks for"
+}
+
+exec </dev/null
+if mv "$state/ticket.$ticket" "$state/runner.$$" 2>/dev/null; then
+  # A restart can undo the taking of a ticket, so a ticket is good for one boot.
+  [ "$(cat "$state/runner.$$")" = "$(cat /proc/sys/kernel/random/boot_id 2>/dev/null)" ] || exit 0
+  mkdir -p "$notes" || refuse "cannot make $notes"
+  (launch && echo "sandpool started") >"$notes/answer" 2>/dev/null
+else
+  set -- "$state"/runner.*
+  while [ ! -s "$notes/answer" ] && kill -0 "${1##*.}" 2>/dev/null; do sleep 1; done
+fi
+[ ! -s "$notes/answer" ] || while read -r answer; do printf '%s\n' "$answer"; done <"$notes/answer"
