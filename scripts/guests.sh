@@ -1,7 +1,7 @@
 # shellcheck shell=bash
 # Source this file after servers.sh, from the repository's root, to give tests/stack real guests.
 # It sets SANDPOOL_GUESTS to a folder that holds QEMU and a small Linux template, and SANDPOOL_TOOLS_IMAGE to the
-# tools image, or leaves both empty.
+# tools image, or leaves both empty. With them it puts Debian's tcpdump on PATH, which needs `-Z root` when root runs it.
 #
 #   SANDPOOL_REAL_GUESTS=auto       use them if they can be had, and say so if not (the default)
 #   SANDPOOL_REAL_GUESTS=required   fail if they cannot be had
@@ -42,6 +42,8 @@ sandpool_guests() {
     why="their image could not be built; see $prefix.log"
   elif ! sandpool_build_guest "$tools" scripts/build-tools-image "$tools/tools.qcow2"; then
     why="the tools image could not be built; see $tools.log"
+  elif ! sandpool_use_debian bin/tcpdump tcpdump; then
+    why="tcpdump could not be unpacked"
   else
     SANDPOOL_GUESTS=$prefix SANDPOOL_TOOLS_IMAGE=$tools/tools.qcow2
     return

@@ -1,4 +1,4 @@
-"""Prints the files of Python's library that the examiner needs, for scripts/build-tools-image.
+"""Prints the files of Python's library that the examiner and the gateway need, for scripts/build-tools-image.
 
 The image leaves out the rest, because every file in it is one more to look at when a clone is examined.
 """
@@ -9,8 +9,9 @@ import sys
 
 # The library imports these only on first use, to print help or a traceback.
 IMPORTED_LATE = ["locale", "shutil", "textwrap", "traceback", "linecache"]
+PROGRAMS = ["sandpool_examine.cli", "sandpool_examine.scanner", "sandpool_gateway.cli", "sandpool_gateway.start"]
 
-for name in ["sandpool_examine.cli", "sandpool_examine.scanner", *IMPORTED_LATE]:
+for name in PROGRAMS + IMPORTED_LATE:
     importlib.import_module(name)
 
 library = os.path.dirname(os.__file__) + "/"

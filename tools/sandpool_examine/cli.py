@@ -7,6 +7,7 @@ import sys
 from . import saving
 from .examine import examine
 from .limits import Limits
+from .network import add_network
 from .report import Report
 from .request import Request, read_request, request_for_images
 from .times import parse_time
@@ -22,6 +23,7 @@ def main() -> None:
     report = Report(request)
     os.makedirs(saving.FOLDER, exist_ok=True)
     try:
+        add_network(report, request.sample)
         examine(request, Limits(options.seconds, options.file_bytes, options.saved_bytes), report)
     except Exception as error:  # noqa: BLE001 - What was found before a fault is still evidence.
         sys.excepthook(type(error), error, error.__traceback__)

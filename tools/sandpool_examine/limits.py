@@ -32,6 +32,8 @@ NOTE_LENGTH = 300
 # The notes take at most 0.7 MiB, so that the whole report stays under 8 MiB.
 LISTED_BYTES = 6 * MIB
 MATCH_BYTES = 1 * MIB
+# The network takes its room from that of the listed files.
+NETWORK_BYTES = 4 * MIB
 
 
 class Limits(NamedTuple):

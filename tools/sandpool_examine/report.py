@@ -64,7 +64,8 @@ class Change:
 
 class Report:
     def __init__(self, request: Request) -> None:
-        self._head = {"version": 1, "sample": request.sample, "stages": [stage.shown for stage in request.stages]}
+        stages = [stage.shown for stage in request.stages]
+        self._head: Json = {"version": 1, "sample": request.sample, "stages": stages, "network": None}
         self.changes: list[Change] = []
         self._listed: list[Change] | None = None
         self._matches: list[Json] = []
@@ -84,6 +85,9 @@ class Report:
         if len(self._notes) >= limits.NOTES - 1:
             what, why = "more than is named here", f"a report has at most {limits.NOTES} of these notes"
         self._notes[what, why] = None
+
+    def set_network(self, network: Json) -> None:
+        self._head["network"] = network
 
     def add_match(self, rule: str, path: str) -> None:
         match = {"rule": rule, "path": path}
