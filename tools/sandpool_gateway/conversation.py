@@ -11,21 +11,21 @@ from .tls import Encrypted
 def converse(stream: Stream, destination: Destination, context: ssl.SSLContext, findings: Findings) -> None:
     if hello.is_next(stream):
         name = hello.server_name(stream)
-        findings.add("understood", destination._asdict())
+        findings.add_understood(destination)
         findings.add("tls", {"serverName": name, "address": destination.address, "port": destination.port})
         stream = Stream(Encrypted(stream, context))
         if request := http.read_request(stream):
             findings.add("http", request.to_json(destination, is_tls=True))
             http.respond(stream, request)
     elif destination.port == dns.PORT and (query := _take_query(stream)):
-        findings.add("understood", destination._asdict())
+        findings.add_understood(destination)
         while query:
             findings.add("dns", query.to_json())
             answer = query.answer()
             stream.channel.send(len(answer).to_bytes(2) + answer)
             query = _take_query(stream)
     elif request := http.read_request(stream):
-        findings.add("understood", destination._asdict())
+        findings.add_understood(destination)
         findings.add("http", request.to_json(destination, is_tls=False))
         http.respond(stream, request)
     # The guest goes on sending only while it is read, and what it sends belongs in the capture.

@@ -18,7 +18,8 @@ LISTS = {
     "tcp": "TCP destinations",
     "udp": "UDP destinations",
     "icmp": "ICMP destinations",
-    "understood": "destinations of DNS, HTTP and TLS",
+    "understood tcp": "answered TCP destinations",
+    "understood udp": "DNS servers",
 }
 
 
@@ -53,6 +54,10 @@ class Findings:
                 entries[key] = fields | {"count": 1, "time": time.time() if seen is None else seen}
             else:
                 self._notes[f"the list of {LISTS[to]} was cut at {limits.ENTRIES} entries"] = None
+
+    def add_understood(self, destination: Destination) -> None:
+        """Counts a connection or a datagram that is in the list of DNS, HTTP or TLS."""
+        self.add(f"understood {destination.protocol}", destination._asdict())
 
     def note(self, sentence: str) -> None:
         """Records that something is missing. No sentence may quote the guest, since they are not bounded."""

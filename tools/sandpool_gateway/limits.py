@@ -4,8 +4,9 @@ KIB = 1 << 10
 MIB = 1 << 20
 
 CAPTURE_BYTES = 32 * MIB
-# Frames wait here in a burst. The kernel doubles the figure, to allow for its own records.
+# Frames and DNS queries wait here in a burst. The kernel doubles the figures, to allow for its own records.
 WAITING_FRAME_BYTES = 24 * MIB
+WAITING_QUERY_BYTES = 2 * MIB
 
 # With these three, network.json stays under the 4 MiB that the examiner accepts.
 ENTRIES = 1_000

@@ -61,7 +61,7 @@ class Services:
         message, [(level, kind, route)], _, client = self._queries.recvmsg(4096, socket.CMSG_SPACE(ROUTE_BYTES))
         if query := dns.parse(message):
             server = Destination("udp", socket.inet_ntoa(route[-4:]), self._queries.getsockname()[1])
-            self._findings.add("understood", server._asdict())
+            self._findings.add_understood(server)
             self._findings.add("dns", query.to_json())
             # With the route handed back, the answer comes from whichever address the guest asked.
             self._queries.sendmsg([query.answer()], [(level, kind, route)], 0, client)

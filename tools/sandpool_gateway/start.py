@@ -5,7 +5,7 @@ import socket
 import subprocess
 import time
 
-from . import daemon, dns, folder, sockets, tls
+from . import daemon, dns, folder, limits, sockets, tls
 from .capture import Capture
 from .daemon import CannotStart
 from .findings import Findings
@@ -55,6 +55,7 @@ def _capture(bound: int, findings: Findings) -> Capture:
 
 def _services(findings: Findings) -> Services:
     queries = sockets.for_queries("0.0.0.0", dns.PORT)
+    queries.setsockopt(socket.SOL_SOCKET, sockets.SO_RCVBUFFORCE, limits.WAITING_QUERY_BYTES)
     listener = sockets.for_connections(ADDRESS, DIVERTED_PORT)
     listener.setsockopt(socket.SOL_IP, socket.IP_TRANSPARENT, 1)
     context = tls.context_for(f"{SETTINGS}/certificate.pem")

@@ -46,7 +46,8 @@ def _other_connections(capture: Saved, services: Saved) -> list[Json]:
     def destination(entry: Json) -> tuple[object, ...]:
         return entry["protocol"], entry["address"], entry["port"]
 
-    understood = {destination(entry): entry["count"] for entry in services.lists["understood"]}
+    answered = services.lists["understood tcp"] + services.lists["understood udp"]
+    understood = {destination(entry): entry["count"] for entry in answered}
     return [
         entry | {"count": others}
         for entry in capture.lists["tcp"] + capture.lists["udp"] + capture.lists["icmp"]
