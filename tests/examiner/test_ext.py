@@ -30,7 +30,7 @@ class Changes(Case):
             "yara": [],
             "notExamined": [],
         }
-        self.assertEqual(result.report, expected)
+        self.assertEqual(result.report, expected | {"network": None})
         self.assertEqual(os.listdir(self.work / "changed"), [])
 
     def test_a_file_that_claims_to_be_from_2001_is_found_and_saved(self):
