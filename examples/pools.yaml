@@ -1,6 +1,6 @@
 # A Windows pool for detonation and a Linux pool for static analysis, with 8 slots each.
 # Both reach Proxmox through the Secret `proxmox` in the controller's namespace.
-# docs/proxmox.md builds the bridge vmbr9, which leads nowhere.
+# docs/proxmox.md builds the bridge vmbr8, on which each VM gets a VLAN of its own.
 # `sandpool grants examples/pools.yaml examples/jobs.yaml` prints the commands that make the token.
 apiVersion: sandpool.dev/v1alpha1
 kind: VmPool
@@ -12,7 +12,7 @@ spec:
   template: {vmid: 9000}
   staleLeaseSeconds: 1800
   isolation:
-    networks: [{bridge: vmbr9}]
+    private: {bridge: vmbr8}
   proxmox:
     resourcePool: sandpool
     namePrefix: sandgnat
@@ -27,7 +27,7 @@ spec:
   template: {vmid: 9001}
   staleLeaseSeconds: 600
   isolation:
-    networks: [{bridge: vmbr9}]
+    private: {bridge: vmbr8}
   proxmox:
     resourcePool: sandpool
     namePrefix: sandgnat-static

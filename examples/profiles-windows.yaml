@@ -11,7 +11,7 @@ spec:
   proxmox: {resourcePool: sandpool}
   guest: {shell: PowerShell, discStorage: sandpool-iso, user: lab}
   isolation:
-    networks: [{bridge: vmbr9}]
+    private: {bridge: vmbr8}
   holds: {maxSeconds: 86400, max: 2}
 ---
 apiVersion: sandpool.dev/v1alpha1
@@ -19,17 +19,18 @@ kind: AnalysisProfile
 metadata:
   name: windows
 spec:
-  description: Opens a file on a Windows desktop for two minutes, and then examines the disk from a second VM
+  description: Opens a file on a Windows desktop for two minutes, behind a fake internet, and then examines the disk from a second VM
   ttlSecondsAfterFinished: 604800
   stages:
     - name: detonate
       pool: desktop
       detonate: {seconds: 120}
+      gateway: {pool: tools}
       screenshots: {everySeconds: 5}
     - name: examine
       pool: tools
       disks: [{from: detonate}]
-      inputs: [{sample: true}]
+      inputs: [{sample: true}, {name: network.json, from: detonate/network}]
       exec: {command: [sandpool-examine]}
       outputs:
         - {name: report, path: report.json}

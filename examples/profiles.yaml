@@ -1,5 +1,5 @@
 # sandpool submit invoice.sh --profile triage --wait
-# Template 9003 is the tools image: see docs/tools-image.md. Here it is both the victim and the examiner.
+# Template 9003 is the tools image: see docs/tools-image.md. Here it is the victim, the gateway and the examiner.
 apiVersion: sandpool.dev/v1alpha1
 kind: VmPool
 metadata:
@@ -12,7 +12,7 @@ spec:
   # Files need both. `sandpool grants` prints the command that makes the storage.
   guest: {shell: Posix, discStorage: sandpool-iso}
   isolation:
-    networks: [{bridge: vmbr9}]
+    private: {bridge: vmbr8}
   holds: {maxSeconds: 86400, max: 2}
 ---
 apiVersion: sandpool.dev/v1alpha1
@@ -21,19 +21,19 @@ metadata:
   name: tools
 spec:
   guestType: tools
-  vmidRange: {min: 9310, max: 9313}
+  vmidRange: {min: 9310, max: 9317}
   template: {vmid: 9003}
   proxmox: {resourcePool: sandpool}
   guest: {shell: Posix, discStorage: sandpool-iso}
   isolation:
-    networks: [{bridge: vmbr9}]
+    private: {bridge: vmbr8}
 ---
 apiVersion: sandpool.dev/v1alpha1
 kind: AnalysisProfile
 metadata:
   name: triage
 spec:
-  description: Runs a Linux program or script for a minute, as root, and then examines the disk from a second VM
+  description: Runs a Linux program or script for a minute, as root, behind a fake internet, and then examines the disk from a second VM
   ttlSecondsAfterFinished: 604800
   stages:
     - name: detonate
@@ -41,12 +41,13 @@ spec:
       detonate: {seconds: 60}
       outputs:
         - {name: printed, path: .sandpool/printed}
+      gateway: {pool: tools}
       screenshots: {everySeconds: 5}
     - name: examine
       pool: tools
       disks: [{from: detonate}]
       # For YARA, upload your rules and add: {name: rules.yar, sha256: …}
-      inputs: [{sample: true}]
+      inputs: [{sample: true}, {name: network.json, from: detonate/network}]
       exec: {command: [sandpool-examine]}
       outputs:
         - {name: report, path: report.json}

@@ -6,7 +6,7 @@ ALTER TABLE sandpool.stages
     ADD COLUMN stopped       jsonb,                           -- its VM was stopped, so that a later stage can read its disks
     ADD COLUMN readers       jsonb,                           -- those of it and the later stages that have `disks`
     ADD COLUMN claims        jsonb,                           -- if its disks are read, the slots that its job can come to need
-    ADD COLUMN is_continuing boolean NOT NULL DEFAULT false;  -- its job had a stopped VM when it was queued
+    ADD COLUMN is_continuing boolean NOT NULL DEFAULT false;  -- its job has had a VM kept or stopped, and so goes first
 CREATE INDEX stages_claiming ON sandpool.stages (job_uid)
     WHERE claims IS NOT NULL AND closed_at IS NULL AND state <> 'waiting' AND NOT replayed;
 CREATE INDEX stages_continuing ON sandpool.stages (pool, priority DESC, created_at, arrival)

@@ -7,6 +7,7 @@ pub mod containment;
 pub mod detonation;
 pub mod files;
 pub mod job;
+pub mod network;
 pub mod pool;
 pub mod profile;
 pub mod sharing;
@@ -17,6 +18,7 @@ use serde_json::{Value, json};
 pub(crate) const DNS_LABEL: &str = "^[a-z0-9]([-a-z0-9]*[a-z0-9])?$";
 pub(crate) const DNS_NAME: &str = r"^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$";
 
+const BRIDGE: &str = "^[A-Za-z0-9][-A-Za-z0-9_.]*$";
 const SHA256: &str = "^[0-9a-fA-F]{64}$";
 
 /// Where the access API is.

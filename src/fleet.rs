@@ -10,6 +10,7 @@ pub mod occupants;
 pub mod operations;
 pub mod readers;
 pub mod survey;
+pub mod vlans;
 
 use uuid::Uuid;
 

@@ -87,7 +87,7 @@ fn config(reply: &[u8]) {
             let parts = Vec::from_iter(card.0.split(',').map(str::trim));
             assert!(parts.contains(&"bridge=lab") && !parts.iter().any(|part| part.starts_with("trunks=")));
         }
-        let unplugged = Properties(card.with("link_down", "1"));
+        let unplugged = card.with("link_down", "1");
         assert!(is_on(unplugged.get("link_down")) && unplugged.get("bridge") == card.get("bridge"));
     }
 }

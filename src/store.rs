@@ -52,6 +52,7 @@ pub mod slots;
 pub mod stages;
 #[cfg(test)]
 mod tests;
+pub mod vlans;
 
 use change::Change;
 use futures::TryStreamExt;

@@ -5,6 +5,7 @@ pub mod changes;
 pub mod fleet;
 pub mod history;
 pub mod hold_request;
+pub mod network;
 pub mod observed;
 pub mod outputs;
 pub mod report;

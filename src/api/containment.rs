@@ -1,7 +1,9 @@
 //! Isolation, holds and screens. Doc comments here are what `kubectl explain` prints.
 
 use super::conditions::Time;
-use super::number;
+use super::network::PrivateNetwork;
+use super::{BRIDGE, number};
+use kube::KubeSchema;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -12,9 +14,17 @@ pub fn hold_annotation(stage: &str) -> String {
     format!("hold.sandpool.dev/{stage}")
 }
 
-#[derive(JsonSchema, Serialize, Deserialize, Clone, Debug, Default, PartialEq)]
+#[derive(KubeSchema, Serialize, Deserialize, Clone, Debug, Default, PartialEq)]
+#[x_kube(
+    validation = Rule::new("!has(self.private) || !has(self.networks) || self.networks.all(n, n.bridge != self.private.bridge)")
+        .message("a private bridge cannot also be a shared network; remove it from networks")
+        .field_path(".networks")
+)]
 pub struct Isolation {
-    /// Every network card must be on one of these. With none, a VM may have no card.
+    /// Give each VM a VLAN of its own on one bridge, where it reaches only its stage's gateway.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub private: Option<PrivateNetwork>,
+    /// Shared networks, on which guests reach each other. Every card that is not private must be on one of these.
     #[serde(default)]
     #[schemars(length(max = 32))]
     pub networks: Vec<Network>,
@@ -30,7 +40,7 @@ pub struct Isolation {
 #[derive(JsonSchema, Serialize, Deserialize, Clone, Debug, PartialEq)]
 pub struct Network {
     /// A bridge or an SDN vnet.
-    #[schemars(length(max = 32), regex(pattern = "^[A-Za-z0-9][-A-Za-z0-9_.]*$"))]
+    #[schemars(length(max = 32), regex(pattern = BRIDGE))]
     pub bridge: String,
     /// The tag that the card must have. Default: it must have none.
     #[serde(skip_serializing_if = "Option::is_none")]

@@ -4,12 +4,14 @@ use super::conditions::{Condition, Time};
 use super::containment::{Console, Hold, Screenshots};
 use super::detonation::{Detonate, Disks, Observation};
 use super::files::{File, Input, MissingFile, OutputFile};
+use super::network::Gateway;
 use super::{DNS_LABEL, DNS_NAME, SHA256, never_observed, number};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
 use kube::{CustomResource, KubeSchema, ResourceExt};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
+use std::borrow::Cow;
 use uuid::Uuid;
 
 pub const HEARTBEAT: &str = "sandpool.dev/heartbeat";
@@ -120,7 +122,7 @@ pub struct Sample {
 }
 
 #[skip_serializing_none]
-#[derive(KubeSchema, Serialize, Deserialize, Clone, Debug, PartialEq)]
+#[derive(KubeSchema, Serialize, Deserialize, Clone, Debug, Default, PartialEq)]
 #[x_kube(
     validation = Rule::new("(has(self.timed) ? 1 : 0) + (has(self.exec) ? 1 : 0) + (has(self.worker) ? 1 : 0) + (has(self.detonate) ? 1 : 0) == 1")
         .message("a stage needs exactly one of detonate, timed, exec and worker (write `worker: {}`, with the braces)")
@@ -158,6 +160,8 @@ pub struct Stage {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 4))]
     pub disks: Vec<Disks>,
+    /// A second VM in the stage's private network, which plays the internet and records it.
+    pub gateway: Option<Gateway>,
     /// Files to read from the guest when the stage ends, also if it fails.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(length(max = 32))]
@@ -181,6 +185,27 @@ impl Stage {
         static SAMPLE: Input = Input { sample: true, name: None, sha256: None, text: None, from: None };
         let is_implied = self.detonate.is_some() && !self.inputs.iter().any(|input| input.sample);
         self.inputs.iter().chain(is_implied.then_some(&SAMPLE))
+    }
+
+    /// The stage's `outputs`, and those of its gateway.
+    pub(crate) fn all_outputs(&self) -> impl Iterator<Item = &OutputFile> {
+        self.outputs.iter().chain(self.gateway.iter().flat_map(|gateway| &gateway.outputs))
+    }
+
+    /// The gateway in the form of a stage, since it has a pool, inputs and outputs by the same rules.
+    pub(crate) fn gateway_as_stage(&self) -> Option<Self> {
+        let Gateway { pool, inputs, outputs, .. } = self.gateway.clone()?;
+        Some(Self { name: self.name.clone(), pool, inputs, outputs, ..Self::default() })
+    }
+
+    /// The stage, and then its gateway in the form of a stage.
+    pub(crate) fn and_gateway(&self) -> impl Iterator<Item = Cow<'_, Self>> {
+        std::iter::once(Cow::Borrowed(self)).chain(self.gateway_as_stage().map(Cow::Owned))
+    }
+
+    /// The pools from which the stage leases a VM.
+    pub(crate) fn pools(&self) -> impl Iterator<Item = &String> {
+        std::iter::once(&self.pool).chain(self.gateway.iter().map(|gateway| &gateway.pool))
     }
 
     /// Whether the VM gets a disc. A stage with `disks` finds on it an account of the stages that they are from.
@@ -289,6 +314,10 @@ pub struct StageStatus {
     pub start_time: Option<Time>,
     /// When it ended.
     pub completion_time: Option<Time>,
+    /// The tag of its private network.
+    pub vlan: Option<i32>,
+    /// The VM that was its gateway.
+    pub gateway_vmid: Option<i32>,
     /// What the sample or the command, and its guest, were seen to do, in order.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub observed: Vec<Observation>,

@@ -1,6 +1,7 @@
 //! The `VmPool` resource. Doc comments here are what `kubectl explain` prints.
 
 use super::containment::{Holds, Isolation};
+use super::network::PrivateNetwork;
 use super::sharing::{Autoscale, NamespaceUse, NodeUse, Reserve, Sharing};
 use super::{DNS_LABEL, DNS_NAME, conditions::Condition, never_observed, number};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
@@ -98,6 +99,10 @@ pub struct VmPoolSpec {
 impl VmPoolSpec {
     pub(crate) fn disc_storage(&self) -> Option<&String> {
         self.guest.as_ref()?.disc_storage.as_ref()
+    }
+
+    pub(crate) fn private_network(&self) -> Option<&PrivateNetwork> {
+        self.isolation.as_ref()?.private.as_ref()
     }
 
     pub(crate) fn shell(&self) -> Option<Shell> {
@@ -328,6 +333,9 @@ pub struct VmPoolStatus {
     /// How many of those the pool is to have now.
     #[serde(default)]
     pub warm_target: i32,
+    /// The tags of `isolation.private` that no VM has, of this pool or another.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub free_vlans: Option<i32>,
     /// Jobs that wait for this pool.
     #[serde(default)]
     pub queued: i32,

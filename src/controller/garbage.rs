@@ -13,7 +13,7 @@
 
 use super::context::Context;
 use crate::api::files::File;
-use crate::api::job::AnalysisJob;
+use crate::api::job::{AnalysisJob, Stage};
 use crate::api::profile::AnalysisProfile;
 use crate::bucket;
 use crate::file_store;
@@ -130,7 +130,8 @@ impl GarbageCollector {
         let mut named = Vec::new();
         for profile in list::<AnalysisProfile>(Api::all(self.ctx.reporter.kube.clone()), Default::default()).await? {
             let namespace = profile.namespace().unwrap_or_default();
-            let inputs = profile.spec.stages.into_iter().flat_map(|stage| stage.inputs);
+            let inputs =
+                profile.spec.stages.iter().flat_map(Stage::and_gateway).flat_map(|stage| stage.into_owned().inputs);
             named.extend(inputs.filter_map(|input| Some(format!("{namespace}/{}", input.sha256?.to_lowercase()))));
         }
         Ok(named)

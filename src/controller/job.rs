@@ -44,7 +44,6 @@ use crate::runtime::objects::Finished;
 use crate::runtime::queue::{Lane, Next};
 use crate::runtime::reporter::Reporter;
 use crate::store::phases::{Ended, Ending, Outcome, Rows, StagePhase, StageRow};
-use crate::sync::lock;
 use anyhow::Result;
 use jiff::Timestamp;
 use kube::api::{DeleteParams, Preconditions};
@@ -171,12 +170,13 @@ impl Reconciler {
         let Context { store, file_store, metrics, .. } = &*self.ctx;
         let mut ending = ending.clone();
         if let StagePhase::Running(running) = &stage.row.phase {
-            ending = running::with_command(ending, running, stage.row.now);
+            let with_work = if stage.spec.detonate.is_some() { running::with_launch } else { running::with_command };
+            ending = with_work(ending, running, stage.row.now);
             if collecting::is_needed(stage, running, &ending, file_store.bucket.is_some()) {
                 return Ok(AfterStep::Replan(store.begin_collecting(stage.row, &ending).await?));
             }
         }
-        lock(&self.stamped).remove(&stage.row.lease_id.unwrap_or_default());
+        self.forget_stamps(stage.row);
         let closes = ended::next_stage(stage.job, stage.rows, &ending).is_none();
         let rows = store.end_stage(stage.row, &ending, closes).await?;
         let observed = rows.last().and_then(StageRow::ended).into_iter().flat_map(|ended| &ended.watch.observed);

@@ -25,9 +25,13 @@ pub enum Limit {
     Quota,
     /// The slots that are free are claimed by jobs that have, or will have, a stopped VM.
     Claims,
+    /// No tag of the pool's private network is free.
+    Vlans,
+    /// A stage waits for a VM of its gateway's pool.
+    Gateway,
     /// The pool is running as many clones and destroys at once as it may.
     Permits,
-    /// The pool is backing off because its VMs have been failing, or the nodes' figures are yet to come.
+    /// The pool is backing off because its VMs have been failing, or the nodes' figures or VLANs are yet to be read.
     Rest,
 }
 
@@ -40,6 +44,8 @@ impl Limit {
             Self::Storage => Wait::StorageFull,
             Self::Quota => Wait::QuotaReached,
             Self::Claims => Wait::SlotsClaimed,
+            Self::Vlans => Wait::VlansExhausted,
+            Self::Gateway => Wait::GatewayUnavailable,
             Self::Permits | Self::Rest => Wait::PoolBusy,
         }
     }
@@ -114,7 +120,10 @@ impl Limits {
         shown.at_max.retain(|_, seen_at| seen_at.elapsed() < SETTLE);
         shown.at_max.extend(at_max.iter().map(|namespace| (namespace.clone(), now)));
         let is_brief = matches!(found.for_jobs, Some(Limit::Permits | Limit::Rest))
-            && matches!(shown.shortage.for_jobs, Some(Limit::Slots | Limit::Room | Limit::Storage | Limit::Claims));
+            && matches!(
+                shown.shortage.for_jobs,
+                Some(Limit::Slots | Limit::Room | Limit::Storage | Limit::Claims | Limit::Vlans)
+            );
         if !is_brief || shown.confirmed_at.elapsed() >= SETTLE {
             (shown.shortage, shown.confirmed_at) = (found, now);
         }

@@ -11,6 +11,7 @@
 //! No state is recorded as such: on each pass, `plan.rs` compares the VmPool with the store and lists the steps that
 //! are missing. `surveyor.rs` asks Proxmox, `reap.rs` finds stale leases, and `status.rs` works out the status.
 
+mod census;
 mod plan;
 mod reap;
 mod status;
@@ -24,6 +25,7 @@ use crate::api::conditions::holding;
 use crate::api::pool::{FINALIZER, VmPool, VmPoolSpec, VmPoolStatus, VmidRange};
 use crate::fleet::survey::Fault;
 use crate::kubernetes::{self, call, code};
+use crate::model::ranges::Claim;
 use crate::model::reasons::{Notice, PoolFault, Reason};
 use crate::runtime::cache::Object;
 use crate::runtime::queue::{Lane, Next};
@@ -182,7 +184,7 @@ impl Reconciler {
             Some(Vec::new())
         });
         if pool.meta().deletion_timestamp.is_none() {
-            survey.fault = self.overlap(uid, &pool.spec).await?.or(survey.fault);
+            survey.fault = self.overlap(uid, &pool.spec).await?.or(self.intrusion(pool)).or(survey.fault);
         }
         let givers =
             pool.spec.vmid_range.take_from.iter().map(|name| (name.clone(), self.withheld(uid, &pool.spec, name)));
@@ -209,6 +211,20 @@ impl Reconciler {
             names.sort();
             names
         }))
+    }
+
+    /// Finds another pool on this one's private bridge. Admission does not see one that is being deleted, and may still have VMs.
+    fn intrusion(&self, pool: &VmPool) -> Option<Fault> {
+        let claim = |pool: &VmPool| Claim::of(&pool.name_any(), &pool.spec);
+        let own = Some(claim(pool)).filter(|own| own.private_bridge.is_some())?;
+        let fault = self
+            .ctx
+            .objects
+            .pools
+            .all()
+            .iter()
+            .find_map(|(_, other)| own.intrusion_by(&claim(other.0.as_ref().ok()?)))?;
+        Some(Fault::new(PoolFault::NotIsolated, fault))
     }
 
     /// Finds an overlap of ranges that got past admission. Slots that their pool is about to give up do not count.

@@ -20,9 +20,9 @@ use crate::fleet::operations::Permit;
 use crate::runtime::queue::Next;
 use crate::runtime::wakeups::SchedulerEvent;
 use crate::store::pools::Pool;
-use crate::store::schedule::{Applied, CloneIntent, Decision, PoolQueue, Queues};
+use crate::store::schedule::{Applied, Choice, CloneIntent, Decision, PoolQueue, Queues};
 use anyhow::Result;
-use plan::{Grant, Supply};
+use plan::{Grant, Supply, Vm};
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
@@ -84,9 +84,16 @@ impl Scheduler {
         for queue in plan.misplaced_spares.iter().filter(|_| all_applied) {
             self.ctx.store.retire_one_spare(&queues.pools[*queue].pool).await?;
         }
+        let lacking_vlans =
+            queues.pools.iter().zip(&plan.shortages).filter(|(_, shortage)| shortage.for_jobs == Some(Limit::Vlans));
+        for network in
+            Vec::from_iter(lacking_vlans.filter_map(|(queue, _)| queue.pool.private_network()).filter(|_| all_applied))
+        {
+            self.ctx.store.retire_spare_with_vlan(network).await?;
+        }
 
         let job_grants = plan.grants.iter().filter(|grant| all_applied && grant.stage.is_some());
-        let served = job_grants.map(|grant| &queues.pools[grant.queue].pool);
+        let served = job_grants.flat_map(Grant::vms).map(|vm| &queues.pools[vm.queue].pool);
         served.clone().for_each(|pool| self.ctx.fleet.forecasts.job_served(pool));
         let wants_more_spares =
             served.into_iter().any(|pool| self.ctx.fleet.forecasts.target(pool, 0) > pool.recipe.warm);
@@ -113,22 +120,28 @@ impl Scheduler {
         let nodes = || pool.recipe.sources.iter().map(|source| source.node.clone());
         Supply {
             permits,
+            are_vlans_known: figures
+                .as_ref()
+                .is_some_and(|(seen, _)| self.ctx.fleet.connections.is_counted(&pool.recipe.secret, seen)),
             figures: figures.map(|(inventory, age)| Figures { inventory, age }),
             rests: nodes().map(|node| health.node_rest(pool.uid, &node).max(health.pool_rest(pool.uid))).collect(),
             avoided: nodes().filter(|node| health.is_avoided(node)).collect(),
         }
     }
 
-    /// Turns a grant into a decision for the store. A grant that needs a clone gets its order and permit here.
+    /// Turns a grant into a decision for the store. A VM that is to be cloned gets its order and permit here.
     fn decide<'a>(&mut self, queues: &'a Queues, grant: &Grant<'a>, permits: &mut [Vec<Permit>]) -> Decision<'a> {
-        let pool = &queues.pools[grant.queue].pool;
-        let clone = grant.clone.and_then(|source| {
-            let (token, permit) = (Uuid::new_v4(), permits[grant.queue].pop()?);
-            self.ctx.orders.place(token, Order { source: source.clone(), permit });
-            self.refresh_figures(pool);
-            Some(CloneIntent { token, source })
-        });
-        Decision { pool: pool.uid, revision: &pool.revision, stage: grant.stage, clone }
+        let mut choose = |vm: Vm<'a>| {
+            let pool = &queues.pools[vm.queue].pool;
+            let clone = vm.clone.and_then(|source| {
+                let (token, permit) = (Uuid::new_v4(), permits[vm.queue].pop()?);
+                self.ctx.orders.place(token, Order { source: source.clone(), permit });
+                self.refresh_figures(pool);
+                Some(CloneIntent { token, source, vlan: vm.vlan })
+            });
+            Choice { pool: pool.uid, revision: &pool.revision, node: vm.node, clone }
+        };
+        Decision { stage: grant.stage, vm: choose(grant.vm), gateway: grant.gateway.map(choose) }
     }
 
     /// Commits the decisions, and confirms or withdraws their orders. Returns whether all were carried out as planned.
@@ -146,7 +159,7 @@ impl Scheduler {
             }
         }
         orders.withdraw_unconfirmed();
-        Ok(granted == decisions.len())
+        Ok(granted == decisions.len() + decisions.iter().filter(|decision| decision.gateway.is_some()).count())
     }
 
     /// Starts to fetch what a pool lacks, and records its shortage for statuses.
@@ -211,11 +224,11 @@ impl Scheduler {
         let mut pools = self.shortages.iter();
         match event {
             SchedulerEvent::Queued(pool) => !pools.any(|(_, (name, shortage))| {
-                name == pool && shortage.for_jobs.is_some_and(|limit| limit != Limit::Claims)
+                name == pool && shortage.for_jobs.is_some_and(|limit| ![Limit::Claims, Limit::Gateway].contains(&limit))
             }),
-            SchedulerEvent::SlotFreed(pool) => {
-                pools.any(|(uid, (_, shortage))| shortage.of(Limit::Room) || (uid == pool && shortage.of(Limit::Slots)))
-            }
+            SchedulerEvent::SlotFreed(pool) => pools.any(|(uid, (_, shortage))| {
+                shortage.of(Limit::Room) || shortage.of(Limit::Vlans) || (uid == pool && shortage.of(Limit::Slots))
+            }),
             SchedulerEvent::LeaseEnded(pool) => {
                 self.capped.contains(pool) || pools.any(|(_, (_, shortage))| shortage.of(Limit::Claims))
             }

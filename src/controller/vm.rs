@@ -77,7 +77,9 @@ impl Driver {
             Check::Ours(own) => own,
         };
         if let Some(why) = self.breach(&connection.client, slot, &own).await? {
-            return self.discard(slot, &why).await;
+            // The VM may have become a gateway, and been moved to its stage's VLAN, since the slot was read.
+            let has_moved = self.ctx.store.slot(slot.vmid).await?.is_some_and(|now| now.vm_vlans != slot.vm_vlans);
+            return if has_moved { Ok(Next::Again) } else { self.discard(slot, &why).await };
         }
         if own.vm.node != slot.node {
             self.ctx.store.relocate(slot, &own.vm.node).await?;
@@ -89,7 +91,9 @@ impl Driver {
 
     /// Returns the reason to discard a VM, if it breaks its pool's isolation rule.
     async fn breach(&self, client: &Client, slot: &Slot, own: &OwnedVm) -> proxmox::Result<Option<Discard>> {
-        let Some(rule) = slot.pool.isolation_of(slot.lease_id, slot.unchecked_lease) else { return Ok(None) };
+        let Some(rule) = slot.pool.isolation_of(slot.lease_id, slot.unchecked_lease, &slot.vm_vlans) else {
+            return Ok(None);
+        };
         let breach = containment::breach(client, &rule, &own.vm).await?;
         // A VM that is in breach from the start would otherwise be cloned again for ever.
         Ok(breach

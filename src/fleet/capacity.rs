@@ -27,6 +27,11 @@ impl Figures {
         Some(figures.maxmem?.saturating_sub(figures.mem?).saturating_sub(promised))
     }
 
+    /// Returns a key by which the best node for a new VM sorts first: its free memory, and then the number of our VMs there.
+    pub fn load(&self, node: &str, placed: &[Placed]) -> (Reverse<Option<i64>>, usize) {
+        (Reverse(self.free_memory(node, placed)), placed.iter().filter(|vm| vm.node == node).count())
+    }
+
     /// Returns whether any storage that a clone would use has less than `reserve_percent` free.
     pub fn is_low_on_storage(&self, source: &Source, reserve_percent: i32) -> bool {
         let is_used = |row: &&Resource| row.node == source.node && source.storages.contains(&row.storage);
@@ -59,10 +64,8 @@ pub fn place<'a>(
 ) -> Option<&'a Source> {
     let candidates =
         sources.into_iter().filter(|source| !figures.inventory.is_down(&source.node)).filter_map(|source| {
-            let free = figures.free_memory(&source.node, placed);
-            let ours = placed.iter().filter(|vm| vm.node == source.node).count();
-            let rank = (avoided(&source.node), Reverse(free), ours);
-            free.is_none_or(|free| free >= source.room()).then_some((rank, source))
+            let load @ (Reverse(free), _) = figures.load(&source.node, placed);
+            free.is_none_or(|free| free >= source.room()).then_some(((avoided(&source.node), load), source))
         });
     // The first source listed wins a tie.
     candidates.min_by_key(|(rank, _)| *rank).map(|(_, source)| source)

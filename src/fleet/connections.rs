@@ -32,9 +32,23 @@ pub struct Connection {
     pub foreign_vmids: Mutex<HashSet<i32>>,
     /// The pools that have been swept at least once.
     pub swept: Mutex<HashSet<uuid::Uuid>>,
+    /// The nodes whose VLANs the census has read, and the lock under which it does so.
+    pub counted_nodes: Mutex<HashSet<String>>,
+    pub counting: tokio::sync::Mutex<()>,
 }
 
 impl Connection {
+    /// Returns the nodes that are up, and whose VLANs the census has yet to read.
+    pub fn uncounted_nodes<'a>(&self, inventory: &'a Inventory) -> Vec<&'a str> {
+        let counted = lock(&self.counted_nodes);
+        inventory
+            .nodes
+            .keys()
+            .filter(|node| !inventory.is_down(node) && !counted.contains(*node))
+            .map(String::as_str)
+            .collect()
+    }
+
     /// Remembers an inventory, unless a newer one is known.
     pub fn note_inventory(&self, inventory: Arc<Inventory>) {
         let mut latest = lock(&self.inventory);
@@ -85,6 +99,11 @@ impl Connections {
         let (_, connection) = lock(&self.known).get(secret)?.clone();
         let inventory = lock(&connection.inventory).clone()?;
         inventory.read_at.map(|at| (inventory, at.elapsed()))
+    }
+
+    /// Returns whether the database knows every VLAN that is in use in this inventory of the Secret's cluster.
+    pub fn is_counted(&self, secret: &str, inventory: &Inventory) -> bool {
+        lock(&self.known).get(secret).is_some_and(|(_, connection)| connection.uncounted_nodes(inventory).is_empty())
     }
 
     pub async fn get(&self, secret: &str) -> Result<Arc<Connection>, Unusable> {
@@ -144,6 +163,8 @@ impl Connections {
             inventory: Default::default(),
             foreign_vmids: Mutex::default(),
             swept: Mutex::default(),
+            counted_nodes: Mutex::default(),
+            counting: Default::default(),
         }))
     }
 }

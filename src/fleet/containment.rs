@@ -66,7 +66,7 @@ pub async fn unplug(client: &Client, own: &OwnedVm) -> Result<Option<String>> {
     let is_plugged_in = |card: &Properties| !is_on(card.get("link_down"));
     // The whole value is sent, since a card that lacks its address would be replaced.
     let cards = own.config.card_options().filter(|(_, card)| is_plugged_in(card));
-    let unplugged = Vec::from_iter(cards.map(|(key, card)| (key, card.with("link_down", "1"))));
+    let unplugged = Vec::from_iter(cards.map(|(key, card)| (key, card.with("link_down", "1").0)));
     if !unplugged.is_empty() {
         let changes = Vec::from_iter(unplugged.iter().map(|(key, value)| (*key, &**value)));
         client.configure(own, &changes).await?;

@@ -3,6 +3,7 @@
 use super::containment::Options;
 use super::health;
 use crate::api::containment::Isolation;
+use crate::api::network::PARKING_VLAN;
 use crate::api::pool::{Node, ReadyWhen, Template, VmPoolSpec};
 use crate::api::sharing::{NodeState, NodeUse};
 use crate::model::isolation;
@@ -246,7 +247,8 @@ async fn check_template(
         return refuse("has no network card that is plugged in, so no address; add one, or change spec.readiness");
     }
     let options = if snapshot.is_some() { Options::of_snapshot(&config) } else { Options::of(client, source).await? };
-    if let Some(breach) = options.breach(client, &inputs.isolation.clone().unwrap_or_default(), source).await? {
+    let rule = isolation::with_vlans(inputs.isolation.clone().unwrap_or_default(), &[PARKING_VLAN]);
+    if let Some(breach) = options.breach(client, &rule, source).await? {
         let message = match inputs.isolation {
             Some(_) => format!("template {vmid} breaks spec.isolation: {breach}; correct the template, or the rule"),
             None => format!(
@@ -256,6 +258,13 @@ async fn check_template(
             ),
         };
         return Err(Fault::new(PoolFault::NotIsolated, message));
+    }
+    if let Some(bridge) = rule.private.map(|private| private.bridge)
+        && config.networks().iter().all(|network| network.bridge != bridge)
+    {
+        return refuse(&format!(
+            "has no card on the private bridge; run: qm set {vmid} --net0 e1000,bridge={bridge},tag={PARKING_VLAN}"
+        ));
     }
     let linkable = client.linkable(source, snapshot).await?;
     // A clone copies a TPM's state, so Proxmox's answer about linked clones does not count for a template with a TPM.

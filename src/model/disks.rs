@@ -60,7 +60,7 @@ pub fn readers(stages: &[Stage], first: usize) -> Vec<Reader<'_>> {
 pub struct Claim {
     /// The most slots that the job's sources take at once.
     pub sources: i32,
-    /// Whether it also needs a slot for a stage that is no source. That stage ends by itself, so all jobs can share one.
+    /// Whether it also needs a slot for a gateway, or for a stage that is no source. Those end by themselves, so all jobs can share one.
     pub passes: bool,
 }
 
@@ -80,6 +80,9 @@ pub fn claims(stages: &[Stage]) -> BTreeMap<&str, Claim> {
             let claim = claims.entry(&stage.pool).or_default();
             claim.sources = claim.sources.max(sources.iter().filter(|source| source.pool == stage.pool).count() as i32);
             claim.passes |= !is_read(&stage.name, remaining);
+            if let Some(gateway) = &stage.gateway {
+                claims.entry(&gateway.pool).or_default().passes = true;
+            }
         }
     }
     claims

@@ -59,7 +59,8 @@ pub fn commands(stage: &Stage) -> Vec<&[String]> {
     let around = stage.detonate.iter().flat_map(|detonate| detonate.before.iter().chain(&detonate.after));
     let main =
         stage.exec.iter().map(|exec| &exec.command).chain(stage.detonate.iter().map(|detonate| &detonate.command));
-    main.chain(around.map(|words| &words.0)).map(Vec::as_slice).collect()
+    let of_gateway = stage.gateway.iter().flat_map(|gateway| [&gateway.start, &gateway.stop]);
+    main.chain(around.map(|words| &words.0)).chain(of_gateway).map(Vec::as_slice).collect()
 }
 
 /// Returns the sample's file name, if the stage has it as an input. It can pass for none of the stage's files or programs.
@@ -101,7 +102,8 @@ pub fn inputs(spec: &AnalysisJobSpec, stage: &Stage, earlier: impl Fn(&str) -> V
 
 /// Returns the hashes of the stored files that these stages get, as far as they are known.
 pub fn stored_inputs(spec: &AnalysisJobSpec, stages: &[Stage], earlier: impl Fn(&str) -> Vec<File>) -> Vec<String> {
-    let inputs = stages.iter().flat_map(Stage::all_inputs);
+    let stages = Vec::from_iter(stages.iter().flat_map(Stage::and_gateway));
+    let inputs = stages.iter().flat_map(|stage| stage.all_inputs());
     let stored = inputs.filter_map(|input| match content(spec.sample.as_ref(), input, &earlier)? {
         Content::Stored(sha256) => Some(sha256),
         Content::Text(_) => None,
@@ -110,7 +112,9 @@ pub fn stored_inputs(spec: &AnalysisJobSpec, stages: &[Stage], earlier: impl Fn(
 }
 
 pub fn needs_file_store(stage: &Stage) -> bool {
-    !stage.outputs.is_empty() || stage.screenshots.is_some() || stage.all_inputs().any(|input| input.text.is_none())
+    stage.and_gateway().any(|stage| {
+        !stage.outputs.is_empty() || stage.screenshots.is_some() || stage.all_inputs().any(|input| input.text.is_none())
+    })
 }
 
 /// Returns a sentence for each of a stage's outputs that is missing, cut or incomplete. Each begins with the output's name.

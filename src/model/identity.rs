@@ -31,7 +31,9 @@ pub fn work_of(stage: &Stage) -> Stage {
 pub fn revision(spec: &VmPoolSpec) -> String {
     let mut nodes = Vec::from_iter(spec.nodes.iter().map(|node| Node { paused: false, ..node.clone() }));
     nodes.sort_by(|a, b| a.name.cmp(&b.name));
-    json!([spec.template, nodes, spec.readiness.until]).to_string()
+    let mut parts = vec![json!(spec.template), json!(nodes), json!(spec.readiness.until)];
+    parts.extend(spec.private_network().map(|private| json!(private.bridge)));
+    json!(parts).to_string()
 }
 
 #[cfg(test)]

@@ -2,10 +2,24 @@
 
 use super::properties::{Properties, family, is_on};
 use crate::api::containment::{Isolation, Network};
+use crate::api::network::PARKING_VLAN;
+
+/// Returns the rule for one VM, which may have these tags on the private bridge and no others.
+pub fn with_vlans(mut rule: Isolation, tags: &[i32]) -> Isolation {
+    if let Some(private) = &rule.private {
+        rule.networks.extend(tags.iter().map(|tag| Network { bridge: private.bridge.clone(), vlan: Some(*tag) }));
+    }
+    rule
+}
+
+fn is_private(rule: &Isolation, card: &Properties) -> bool {
+    rule.private.as_ref().is_some_and(|private| card.get("bridge") == Some(&private.bridge))
+}
 
 /// Returns how the option breaks the rule, if it does.
 pub fn breach(rule: &Isolation, key: &str, value: &Properties) -> Option<String> {
-    if rule.allow.iter().any(|allowed| allowed == key) {
+    // One wrong card on a private bridge would reach the VMs of every job.
+    if rule.allow.iter().any(|allowed| allowed == key) && !is_private(rule, value) {
         return None;
     }
     let why = match family(key) {
@@ -22,9 +36,15 @@ fn wrong_network(rule: &Isolation, card: &Properties) -> Option<String> {
     };
     let tag = card.get("tag");
     let is_this = |network: &Network| network.bridge == bridge && network.vlan.map(Ok) == tag.map(str::parse);
-    if !rule.networks.iter().any(is_this) {
+    let is_parked =
+        is_private(rule, card) && tag.map(str::parse) == Some(Ok(PARKING_VLAN)) && is_on(card.get("link_down"));
+    if !is_parked && !rule.networks.iter().any(is_this) {
         let vlan = tag.map_or("with no VLAN tag".into(), |tag| format!("in VLAN {tag}"));
-        return Some(format!("is on {bridge} {vlan}, which spec.isolation.networks does not list"));
+        let own = rule.networks.iter().rfind(|network| network.bridge == bridge).and_then(|network| network.vlan);
+        return Some(match own.filter(|_| is_private(rule, card)) {
+            Some(own) => format!("is on the private bridge {bridge} {vlan}, and must have tag={own}"),
+            None => format!("is on {bridge} {vlan}, which spec.isolation.networks does not list"),
+        });
     }
     if let Some(trunks) = card.get("trunks") {
         return Some(format!("also reaches the VLANs {trunks}"));
@@ -131,6 +151,25 @@ mod tests {
                 ("net0", "virtio,bridge=lab,firewall=on", ""),
                 ("net0", "virtio,bridge=lab,firewall=0", "firewall off"),
                 ("net0", "virtio,bridge=lab", "firewall off"),
+            ],
+        );
+    }
+
+    #[test]
+    fn a_private_card_has_exactly_its_own_tag_or_is_parked() {
+        let rule = json!({"private": {"bridge": "vmbr9"}, "networks": [{"bridge": "lab"}], "allow": ["net1"]});
+        check(
+            json!(with_vlans(serde_json::from_value(rule).unwrap(), &[101])),
+            &[
+                ("net0", "virtio,bridge=vmbr9,tag=101", ""),
+                ("net0", "virtio,bridge=lab", ""),
+                ("net0", "virtio,bridge=vmbr9,tag=4094,link_down=1", ""),
+                ("net0", "virtio,bridge=vmbr9,tag=4094", "in VLAN 4094, and must have tag=101"),
+                ("net0", "virtio,bridge=vmbr9,tag=102,link_down=1", "in VLAN 102"),
+                ("net0", "virtio,bridge=vmbr9,tag=1", "in VLAN 1,"),
+                ("net1", "virtio,bridge=vmbr9", "with no VLAN tag"),
+                ("net0", "virtio,bridge=vmbr9,tag=101,trunks=102", "also reaches the VLANs 102"),
+                ("net0", "virtio,bridge=lab,tag=4094,link_down=1", "does not list"),
             ],
         );
     }

@@ -34,11 +34,22 @@ pub fn of_pool(name: &str, spec: &VmPoolSpec) -> Vec<String> {
             "spec.readiness waits for an address, but with no spec.isolation a VM may have no network card; name its bridge there",
         ),
         (
+            spec.readiness.until == ReadyWhen::Address && spec.private_network().is_some(),
+            "spec.readiness waits for an address, but on a private network nothing offers one before a stage's gateway; use GuestAgent",
+        ),
+        (
             spec.vmid_range.take_from.iter().any(|giver| giver == name),
             "spec.vmidRange.takeFrom names the pool itself; name the one that gives",
         ),
     ];
-    beyond_slots.chain(others.into_iter().filter(|(applies, _)| *applies).map(|(_, lint)| lint.into())).collect()
+    let vlans = spec.private_network().map(|private| private.vlans.size()).filter(|vlans| *vlans < slots);
+    let few_vlans = vlans.map(|vlans| {
+        format!("each VM takes a tag, so only {vlans} of its {slots} slots can be in use at once; widen spec.isolation.private.vlans")
+    });
+    beyond_slots
+        .chain(few_vlans)
+        .chain(others.into_iter().filter(|(applies, _)| *applies).map(|(_, lint)| lint.into()))
+        .collect()
 }
 
 /// Returns the warnings about a job. `pool_named` gives the pools that are known.

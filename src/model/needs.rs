@@ -9,14 +9,14 @@ use serde::{Deserialize, Serialize};
 
 /// The most bytes that Proxmox gives a program as its standard input.
 const MAX_BARE_STDIN: usize = 65_536;
-/// The commands of `after` travel in one request, which Proxmox VE 8 limits.
-const MAX_AFTER_BYTES: usize = 4096;
+/// The commands of `after`, and each of a gateway's, travel in one request, which Proxmox VE 8 limits.
+const MAX_COMMAND_BYTES: usize = 4096;
 
 #[derive(Serialize, Deserialize, Clone, Debug, PartialEq)]
 pub struct Need {
     pub pool: String,
     pub feature: Feature,
-    /// The pool with which `OtherGuestType` and `SameProxmox` compare this one.
+    /// The pool with which a feature that concerns two pools compares this one.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub other_pool: Option<String>,
     /// How many `Slots`.
@@ -35,8 +35,12 @@ pub enum Feature {
     DiscStorage,
     /// A Windows pool must name a user, since the agent's account has no desktop.
     Desktop,
-    /// One VM can have another's disks only in the same cluster.
+    /// One VM can have another's disks, or be its gateway, only in the same cluster.
     SameProxmox,
+    /// Both pools must have their private networks on one bridge.
+    SameBridge,
+    /// The pools must have a node in common, unless their bridge spans the nodes.
+    SameNode,
     Slots,
     /// The guest type must differ from a kept VM's, since an analysis has one VM of a guest type at a time.
     OtherGuestType,
@@ -57,6 +61,17 @@ impl Need {
                 .as_ref()
                 .is_none_or(|guest| guest.shell != Some(Shell::PowerShell) || guest.user.is_some()),
             Feature::SameProxmox => pool()?.proxmox.secret_ref == other()?.proxmox.secret_ref,
+            Feature::SameBridge => {
+                let [own, other] = [pool()?, other()?].map(|pool| Some(&pool.private_network()?.bridge));
+                own.is_some() && own == other
+            }
+            Feature::SameNode => {
+                // The node of a pool that lists none is its template's, which only Proxmox knows.
+                let pools =
+                    Some([pool()?, other()?]).filter(|pools| pools.iter().all(|pool| !pool.nodes.is_empty()))?;
+                pools.iter().all(|pool| pool.private_network().is_some_and(|private| private.spans_nodes))
+                    || pools[0].nodes.iter().any(|own| pools[1].nodes.iter().any(|other| own.name == other.name))
+            }
             Feature::Slots => Some(pool()?.vmids().size()) >= self.slots,
             Feature::OtherGuestType => {
                 self.other_pool.as_ref() != Some(&self.pool) && pool()?.guest_type != other()?.guest_type
@@ -73,6 +88,8 @@ fn need(stage: &Stage, feature: Feature, why: &str) -> Need {
         Feature::DiscStorage => format!("; set spec.guest.discStorage in pool \"{pool}\""),
         Feature::Desktop => format!("; set spec.guest.user in pool \"{pool}\""),
         Feature::SameProxmox => "; give both pools the same spec.proxmox.secretRef".into(),
+        Feature::SameBridge => "; give both pools the same spec.isolation.private.bridge".into(),
+        Feature::SameNode => "; give the pools a node in common".into(),
         Feature::Slots => format!("; widen spec.vmidRange of pool \"{pool}\""),
         Feature::OtherGuestType | Feature::Impossible => String::new(),
     };
@@ -97,7 +114,8 @@ fn of_stage(spec: &AnalysisJobSpec, position: usize) -> Vec<Need> {
     let (earlier, stage) = (&spec.stages[..position], &spec.stages[position]);
     let fault = fault_in_times(stage)
         .or_else(|| fault_in_commands(stage))
-        .or_else(|| fault_in_inputs(spec, position))
+        .or_else(|| fault_in_gateway(stage))
+        .or_else(|| stage.and_gateway().find_map(|stage| fault_in_inputs(spec, earlier, &stage)))
         .or_else(|| fault_in_disks(earlier, stage))
         .or_else(|| fault_in_outputs(stage));
     let own = [
@@ -121,7 +139,25 @@ fn of_stage(spec: &AnalysisJobSpec, position: usize) -> Vec<Need> {
         let why = format!("reads the disks of stage \"{}\", which may be in another Proxmox", source.name);
         Need { other_pool: Some(source.pool.clone()), ..need(stage, Feature::SameProxmox, &why) }
     });
-    own.into_iter().flatten().chain(beside_kept).chain(beside_sources).collect()
+    own.into_iter().flatten().chain(beside_kept).chain(beside_sources).chain(of_gateway(stage)).collect()
+}
+
+fn of_gateway(stage: &Stage) -> Vec<Need> {
+    let Some(gateway) = stage.gateway_as_stage() else { return Vec::new() };
+    let beside_stage = |feature, but: &str| {
+        let why = format!("is in pool \"{}\" and its gateway in \"{}\", {but}", stage.pool, gateway.pool);
+        Need { other_pool: Some(stage.pool.clone()), ..need(&gateway, feature, &why) }
+    };
+    let disc = gateway
+        .has_disc()
+        .then(|| need(&gateway, Feature::DiscStorage, "gives its gateway inputs, which travel on a disc"));
+    let always = [
+        beside_stage(Feature::SameProxmox, "which may be in another Proxmox"),
+        beside_stage(Feature::SameBridge, "which share no private network"),
+        beside_stage(Feature::SameNode, "whose VMs cannot reach each other"),
+        need(&gateway, Feature::Shell, "has a gateway, which only a script can start"),
+    ];
+    always.into_iter().chain(disc).collect()
 }
 
 fn slots_need(stages: &[Stage], stage: &Stage) -> Option<Need> {
@@ -133,7 +169,8 @@ fn slots_need(stages: &[Stage], stage: &Stage) -> Option<Need> {
 }
 
 fn passes_on_a_stream(spec: &AnalysisJobSpec, stage: &Stage) -> bool {
-    let inputs = spec.stages.iter().flat_map(|stage| &stage.inputs);
+    let of_gateways = spec.stages.iter().flat_map(|stage| &stage.gateway).flat_map(|gateway| &gateway.inputs);
+    let inputs = spec.stages.iter().flat_map(|stage| &stage.inputs).chain(of_gateways);
     let mut sources = inputs.filter_map(|input| input.from.as_ref()?.split_once('/'));
     sources.any(|(maker, output)| maker == stage.name && STREAMS.contains(&output))
 }
@@ -187,9 +224,22 @@ fn fault_in_commands(stage: &Stage) -> Option<String> {
         return Some("has a NUL character in its command, which no system can pass on; use stdin".into());
     }
     let after_bytes: usize = stage.detonate.as_ref()?.after.iter().flat_map(|words| &words.0).map(String::len).sum();
-    (after_bytes > MAX_AFTER_BYTES).then(|| {
-        format!("has more than {MAX_AFTER_BYTES} bytes in detonate.after; put a script among its inputs, and run that")
+    too_long(after_bytes, "detonate.after")
+}
+
+fn too_long(bytes: usize, field: &str) -> Option<String> {
+    (bytes > MAX_COMMAND_BYTES).then(|| {
+        format!("has more than {MAX_COMMAND_BYTES} bytes in {field}; put a script among its inputs, and run that")
     })
+}
+
+fn fault_in_gateway(stage: &Stage) -> Option<String> {
+    let gateway = stage.gateway.as_ref()?;
+    let is_own_pool =
+        (gateway.pool == stage.pool).then(|| "has its gateway in its own pool; make a second pool for gateways".into());
+    is_own_pool
+        .or(too_long(gateway.start.concat().len(), "gateway.start"))
+        .or(too_long(gateway.stop.concat().len(), "gateway.stop"))
 }
 
 fn fault_in_disks(earlier: &[Stage], stage: &Stage) -> Option<String> {
@@ -205,13 +255,12 @@ fn fault_in_disks(earlier: &[Stage], stage: &Stage) -> Option<String> {
     })
 }
 
-fn fault_in_inputs(spec: &AnalysisJobSpec, position: usize) -> Option<String> {
-    let (earlier, stage) = (&spec.stages[..position], &spec.stages[position]);
+fn fault_in_inputs(spec: &AnalysisJobSpec, earlier: &[Stage], stage: &Stage) -> Option<String> {
     let inputs = Vec::from_iter(stage.all_inputs());
     let is_made = |from: &str| {
         let (stage, output) = from.split_once('/').unwrap_or_default();
         let makes = |stage: &Stage| {
-            stage.outputs.iter().any(|made| made.name == output) || (stage.exec.is_some() && STREAMS.contains(&output))
+            stage.all_outputs().any(|made| made.name == output) || (stage.exec.is_some() && STREAMS.contains(&output))
         };
         earlier.iter().any(|earlier| earlier.name == stage && makes(earlier))
     };
@@ -237,15 +286,15 @@ fn fault_in_inputs(spec: &AnalysisJobSpec, position: usize) -> Option<String> {
 }
 
 fn fault_in_outputs(stage: &Stage) -> Option<String> {
-    if stage.outputs.iter().any(|output| output.path.contains('\0')) {
+    if stage.all_outputs().any(|output| output.path.contains('\0')) {
         return Some("has a NUL character in an output's path, which no file has".into());
     }
-    if stage.outputs.iter().any(|output| output.path.contains("**")) {
+    if stage.all_outputs().any(|output| output.path.contains("**")) {
         return Some(
             "has ** in an output's path, but a pattern cannot span folders; archive the folder instead".into(),
         );
     }
-    let names = stage.outputs.iter().map(|output| &*output.name).chain(STREAMS).chain([SCREENSHOTS]);
+    let names = stage.all_outputs().map(|output| &*output.name).chain(STREAMS).chain([SCREENSHOTS]);
     repeated(names).map(|name| format!("has an output named \"{name}\", which is taken; rename it"))
 }
 

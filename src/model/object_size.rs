@@ -66,7 +66,7 @@ mod tests {
             let (name, tail) = ("n".repeat(63), character.repeat(4096 / character.len()));
             let file = json!({"name": name, "sha256": "0".repeat(64), "bytes": i64::MAX, "truncated": true, "incomplete": character.repeat(600)});
             let stage = json!({
-                "name": name, "files": vec![file; 35], "output": {"stdout": tail, "stderr": tail, "truncated": false},
+                "name": name, "files": vec![file; 39], "output": {"stdout": tail, "stderr": tail, "truncated": false},
                 "consoles": vec![json!({"user": "u".repeat(253), "time": "2000-01-01T00:00:00Z"}); 20],
                 "observed": vec![json!({"type": "AgentSilent", "time": "2000-01-01T00:00:00Z", "message": character.repeat(500)}); 14],
                 "addresses": vec![json!({"ip": "f".repeat(39), "mac": "f".repeat(17)}); 16],
@@ -74,7 +74,7 @@ mod tests {
             let status = fit(serde_json::from_value(json!({"stages": vec![stage; 16]})).unwrap());
             assert!(stored_size(&status) <= STATUS_BYTES, "{character:?}: {}", stored_size(&status));
             assert!(
-                status.stages.iter().all(|stage| stage.files.len() == 35 && stage.output.as_ref().unwrap().truncated)
+                status.stages.iter().all(|stage| stage.files.len() == 39 && stage.output.as_ref().unwrap().truncated)
             );
         }
     }

@@ -93,6 +93,11 @@ pub fn clones_path(spec: &VmPoolSpec) -> String {
     spec.proxmox.resource_pool.as_ref().map_or("/vms".into(), |name| format!("/pool/{name}"))
 }
 
+/// Returns the ACL path of a bridge that is no SDN vnet. A grant on it covers every tag.
+pub fn bridge_path(bridge: &str) -> String {
+    format!("/sdn/zones/{LOCAL_ZONE}/{bridge}")
+}
+
 pub fn needs(spec: &VmPoolSpec, around: &PoolFacts) -> Vec<NeededRole> {
     let (mut needs, clones) = (Vec::new(), clones_path(spec));
     let mut need = |applies: bool, purpose, role, path: &str| {
@@ -114,6 +119,10 @@ pub fn needs(spec: &VmPoolSpec, around: &PoolFacts) -> Vec<NeededRole> {
     for (zone, Network { bridge, vlan }) in &around.networks {
         let tag = vlan.map(|tag| format!("/{tag}")).unwrap_or_default();
         need(true, "a card of the template", NETWORK, &format!("/sdn/zones/{zone}/{bridge}{tag}"));
+    }
+    if let Some(private) = spec.private_network() {
+        need(true, "spec.isolation.private", NETWORK, &bridge_path(&private.bridge));
+        need(true, "spec.isolation.private", CARDS, &clones);
     }
     for mapping in &around.mappings {
         // Proxmox VE 8 lets anyone use a custom CPU model.

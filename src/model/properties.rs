@@ -23,9 +23,12 @@ impl Properties {
         self.get(key).or(self.parts().find(|property| !property.contains('=')))
     }
 
-    pub fn with(&self, key: &str, value: &str) -> String {
-        let others = self.parts().filter(|property| property.split('=').next() != Some(key));
-        format!("{},{key}={value}", Vec::from_iter(others).join(","))
+    pub fn without(&self, key: &str) -> Self {
+        Self(Vec::from_iter(self.parts().filter(|property| property.split('=').next() != Some(key))).join(","))
+    }
+
+    pub fn with(&self, key: &str, value: &str) -> Self {
+        Self(format!("{},{key}={value}", self.without(key).0))
     }
 }
 

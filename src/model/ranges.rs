@@ -1,10 +1,11 @@
-//! The rules that apply between pools: ranges are disjoint unless one takes from the other, and no template lies in a range.
+//! The rules that apply between pools: ranges are disjoint unless one takes from the other, no template lies in a range,
+//! and no pool shares the bridge on which another has its private networks.
 
 use crate::api::pool::{MAX_VMID, MIN_VMID, VmPoolSpec, VmidRange};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeSet;
 
-/// The vmids that one pool needs for itself.
+/// The vmids and the bridges that one pool needs for itself.
 #[derive(Serialize, Deserialize, Clone, Debug, PartialEq)]
 pub struct Claim {
     pub pool: String,
@@ -12,6 +13,9 @@ pub struct Claim {
     pub templates: Vec<i32>,
     #[serde(default)]
     pub take_from: Vec<String>,
+    pub private_bridge: Option<String>,
+    #[serde(default)]
+    pub shared_bridges: Vec<String>,
 }
 
 impl Claim {
@@ -21,7 +25,23 @@ impl Claim {
             range: spec.vmids(),
             templates: spec.template_vmids(),
             take_from: spec.vmid_range.take_from.clone(),
+            private_bridge: spec.private_network().map(|private| private.bridge.clone()),
+            shared_bridges: spec
+                .isolation
+                .iter()
+                .flat_map(|rule| &rule.networks)
+                .map(|network| network.bridge.clone())
+                .collect(),
         }
+    }
+
+    /// Returns the fault if `other` lets its VMs onto this pool's private bridge, where they could reach every VLAN.
+    pub fn intrusion_by(&self, other: &Claim) -> Option<String> {
+        let bridge = self.private_bridge.as_ref().filter(|bridge| other.shared_bridges.contains(bridge))?;
+        Some(format!(
+            "spec.isolation: {bridge} is the private bridge of pool \"{}\" and a shared network of pool \"{}\", so give one of them another bridge",
+            self.pool, other.pool
+        ))
     }
 
     /// Returns every way in which this claim collides with `others`, followed by a cure, or nothing if it fits.
@@ -34,7 +54,8 @@ impl Claim {
             }
         };
         let (mut range_collides, mut givers) = (false, BTreeSet::new());
-        for Claim { pool, range, templates, take_from } in others {
+        for other @ Claim { pool, range, templates, take_from, .. } in others {
+            self.intrusion_by(other).or(other.intrusion_by(self)).into_iter().for_each(&mut report);
             let is_agreed = |shared: &VmidRange| {
                 self.take_from.contains(pool)
                     || (take_from.contains(&self.pool) && current.is_some_and(|own| shared.without(own).is_empty()))
@@ -86,7 +107,15 @@ mod tests {
     use super::*;
 
     fn claim(pool: &str, min: i32, max: i32, template: i32) -> Claim {
-        Claim { pool: pool.into(), range: VmidRange { min, max }, templates: vec![template], take_from: Vec::new() }
+        let (take_from, private_bridge, shared_bridges) = Default::default();
+        Claim {
+            pool: pool.into(),
+            range: VmidRange { min, max },
+            templates: vec![template],
+            take_from,
+            private_bridge,
+            shared_bridges,
+        }
     }
 
     #[test]

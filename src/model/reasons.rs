@@ -58,6 +58,7 @@ reasons! {
     /// Why a job waits.
     Wait {
         Waiting: PoolExhausted, PoolBusy, NodesFull, StorageFull, QuotaReached, SlotsClaimed, DisksUnreachable,
+            VlansExhausted, GatewayUnavailable,
             AnalysisBusy, FilesUnavailable, OutputsDelayed, Retrying;
         Stalled: PoolNotFound, PoolNotReady, PoolPaused, NamespaceNotAllowed, InputMissing, FilesNotConfigured;
         Definite: InvalidSpec;
@@ -77,7 +78,7 @@ reasons! {
     /// How a sound pool is doing.
     PoolState {
         Transient: Available, ProvisioningFailing;
-        Waiting: Exhausted, NodesFull, StorageFull, TakingOver, Draining, JobsWaiting;
+        Waiting: Exhausted, VlansExhausted, NodesFull, StorageFull, TakingOver, Draining, JobsWaiting;
         Stalled: Paused;
     }
     /// Why a slot is out of service.

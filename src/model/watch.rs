@@ -55,6 +55,9 @@ pub struct Watch {
     pub after_fault: Option<String>,
     /// Whether the guest has flushed and frozen its file systems, for a later stage's `disks`.
     pub is_frozen: bool,
+    /// Whether the gateway's `stop` has been dealt with, and why it failed if it did.
+    pub is_gateway_stopped: bool,
+    pub gateway_fault: Option<String>,
 }
 
 impl Watch {

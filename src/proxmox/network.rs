@@ -16,9 +16,15 @@ pub struct Bridge {
     #[serde(deserialize_with = "flag")]
     pub bridge_vlan_aware: bool,
     #[serde(alias = "ovs_ports")]
-    pub bridge_ports: String,
+    bridge_ports: String,
     pub cidr: Option<String>,
     pub cidr6: Option<String>,
+}
+
+impl Bridge {
+    pub fn ports(&self) -> Option<&str> {
+        Some(self.bridge_ports.trim()).filter(|ports| !["", "none"].contains(ports))
+    }
 }
 
 #[derive(Deserialize)]

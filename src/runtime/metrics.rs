@@ -29,6 +29,7 @@ pub struct Metrics {
     pub consoles: Counter,
     pub jobs_without_pool: Gauge,
     warm_target: Family<Labels<1>, Gauge>,
+    free_vlans: Family<Labels<1>, Gauge>,
     at_max: Family<Labels<1>, Gauge>,
     paused_nodes: Family<Labels<1>, Gauge>,
     low_storage: Family<Labels<1>, Gauge>,
@@ -82,6 +83,7 @@ impl Metrics {
             consoles: add(r, "consoles", "Consoles that were opened through this replica"),
             jobs_without_pool: add(r, "jobs_without_pool", "Jobs that wait for a pool that does not exist"),
             warm_target: add(r, "pool_warm_target", "How many warm VMs the pool is to have"),
+            free_vlans: add(r, "pool_free_vlans", "The free tags of a pool that has a private network"),
             at_max: add(r, "pool_namespaces_at_max", "Namespaces that have all the VMs that they may"),
             paused_nodes: add(r, "pool_paused_nodes", "Nodes that are paused or in HA maintenance"),
             low_storage: add(r, "pool_storage_full", "1 while a lack of storage keeps the pool from making VMs"),
@@ -122,12 +124,13 @@ impl Metrics {
         text
     }
 
-    fn gauges_by_pool(&self) -> [&Family<Labels<1>, Gauge>; 7] {
+    fn gauges_by_pool(&self) -> [&Family<Labels<1>, Gauge>; 8] {
         [
             &self.capacity,
             &self.queued,
             &self.oldest_wait,
             &self.warm_target,
+            &self.free_vlans,
             &self.at_max,
             &self.paused_nodes,
             &self.low_storage,
@@ -140,6 +143,10 @@ impl Metrics {
             status.nodes.iter().filter(|node| matches!(node.state, NodeState::Paused | NodeState::Maintenance));
         let lacks_storage = status.conditions.iter().any(|condition| condition.reason == PoolState::StorageFull.name());
         self.warm_target.get_or_create(&by_pool(pool)).set(status.warm_target.into());
+        match status.free_vlans {
+            Some(free) => _ = self.free_vlans.get_or_create(&by_pool(pool)).set(free.into()),
+            None => _ = self.free_vlans.remove(&by_pool(pool)),
+        }
         self.at_max.get_or_create(&by_pool(pool)).set(at_max as i64);
         self.paused_nodes.get_or_create(&by_pool(pool)).set(paused.count() as i64);
         self.low_storage.get_or_create(&by_pool(pool)).set(lacks_storage.into());

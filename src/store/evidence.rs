@@ -13,6 +13,13 @@ use std::time::Duration;
 /// An output as it was stored, or else the reason why it is missing.
 pub type Collected = std::result::Result<File, String>;
 
+/// The time for which a stage's guest, or its gateway, has been asked for an output.
+#[derive(Clone, Copy, Default)]
+pub struct Asked {
+    pub guest: Duration,
+    pub gateway: Duration,
+}
+
 pub fn state(output: &Collected) -> &'static str {
     output.as_ref().map_or("missing", File::state)
 }
@@ -29,17 +36,19 @@ impl Leader {
         self.one(begin).await
     }
 
-    /// Accounts for an output, unless that has been done. `asked` is the guest's time that went into it.
-    pub async fn add_output(&self, row: &StageRow, name: &str, output: &Collected, asked: Duration) -> Result<Rows> {
+    /// Accounts for an output, unless that has been done.
+    pub async fn add_output(&self, row: &StageRow, name: &str, output: &Collected, asked: Asked) -> Result<Rows> {
         let file = output.as_ref().ok();
         let cause = output.as_ref().map_or_else(Some, |file| file.incomplete.as_ref()).map(|why| storable(why));
         let add = change_job! {"
             stage AS (
-                UPDATE sandpool.stages SET asked_seconds = coalesce(asked_seconds, 0) + $3, message = NULL
+                UPDATE sandpool.stages SET asked_seconds = coalesce(asked_seconds, 0) + $3,
+                    gateway_asked_seconds = coalesce(gateway_asked_seconds, 0) + $9, message = NULL
                 WHERE id = $2 AND state = 'running' RETURNING id)" then "
             INSERT INTO sandpool.evidence (stage_id, output, state, sha256, bytes, cause)
             SELECT id, $4, $5, $6, $7, $8 FROM stage ON CONFLICT DO NOTHING",
-        row, asked.as_secs_f64(), name, state(output), file.map(|file| &*file.sha256), file.map(|file| file.bytes), cause};
+        row, asked.guest.as_secs_f64(), name, state(output), file.map(|file| &*file.sha256), file.map(|file| file.bytes), cause,
+        asked.gateway.as_secs_f64()};
         self.one(add).await
     }
 
@@ -49,11 +58,12 @@ impl Leader {
         self.one(note).await
     }
 
-    /// Records why the next output has not been read yet, and the guest's time that the attempt took.
-    pub async fn note_delay(&self, row: &StageRow, why: &str, asked: Duration) -> Result<Rows> {
+    /// Records why the next output has not been read yet, and the time that the attempt took.
+    pub async fn note_delay(&self, row: &StageRow, why: &str, asked: Asked) -> Result<Rows> {
         let note = change_job! {"
-        UPDATE sandpool.stages SET message = $3, asked_seconds = coalesce(asked_seconds, 0) + $4 WHERE id = $2 AND state = 'running'",
-        row, storable(why), asked.as_secs_f64()};
+            UPDATE sandpool.stages SET message = $3, asked_seconds = coalesce(asked_seconds, 0) + $4,
+                gateway_asked_seconds = coalesce(gateway_asked_seconds, 0) + $5 WHERE id = $2 AND state = 'running'",
+        row, storable(why), asked.guest.as_secs_f64(), asked.gateway.as_secs_f64()};
         self.one(note).await
     }
 
@@ -64,12 +74,13 @@ impl Leader {
         self.change(intend).await.map(drop)
     }
 
-    /// Ends the stage's lease, and those that its job has kept. The stage goes on until what was seen of it is stored.
+    /// Ends the stage's leases, and those that its job has kept. The stage goes on until what was seen of it is stored.
     pub async fn release_vms(&self, row: &StageRow, message: Option<&str>) -> Result<Rows> {
         let release = end_leases! {"
             UPDATE public.vm_pool_leases l SET status = 'released', end_reason = 'LeaseReleased', end_message = $3
-            FROM sandpool.stages s WHERE job_uid = $1 AND (s.id = $2 OR kept) AND l.vmid = s.vmid AND stage_id = s.id
-            RETURNING json_build_object('pool_uid', pool_uid, 'pool', pool, 'vmid', l.vmid, 'reason', 'LeaseReleased') AS lease",
+            FROM sandpool.stages s WHERE job_uid = $1 AND (s.id = $2 OR kept) AND l.vmid IN (s.vmid, gateway_vmid) AND stage_id = s.id
+            RETURNING json_build_object('pool_uid', pool_uid, 'pool', CASE l.vmid WHEN s.vmid THEN pool ELSE gateway_pool END,
+                'vmid', l.vmid, 'reason', 'LeaseReleased') AS lease",
         row, message};
         self.ending_leases(row, release).await
     }

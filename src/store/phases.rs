@@ -31,11 +31,25 @@ pub struct StageRow {
     pub analysis_id: Uuid,
     /// The lease that the stage has, or that it had when it ended.
     pub lease_id: Option<Uuid>,
+    pub gateway_pool: Option<String>,
     pub queued_at: Timestamp,
     /// The time of this reading, by the database's clock.
     pub now: Timestamp,
+    /// The stage's gateway, from its grant until the stage ends.
+    pub gateway: Option<Gateway>,
     #[serde(flatten)]
     pub phase: StagePhase,
+}
+
+#[derive(Deserialize, Clone, Debug)]
+pub struct Gateway {
+    #[serde(flatten)]
+    pub lease: LeaseState,
+    /// The disc with the gateway's inputs, once it has been uploaded.
+    pub disc: Option<Disc>,
+    /// For how long the gateway has been asked for its outputs.
+    #[serde(default)]
+    pub asked_seconds: f64,
 }
 
 #[derive(Deserialize, Clone, Debug)]
@@ -209,6 +223,9 @@ pub struct Lease {
     pub vm_template: Option<i32>,
     pub vm_revision: Option<String>,
     pub vm_ready: Option<Ready>,
+    /// The VM's own tag, and then that of the stage whose gateway it is.
+    #[serde(default)]
+    pub vm_vlans: Vec<i32>,
     /// The lease that was granted on this slot when its pool had no isolation.
     pub unchecked_lease: Option<Uuid>,
 }
@@ -230,6 +247,8 @@ pub struct HandOver {
     pub at: Timestamp,
     pub vmid: Option<i32>,
     pub node: Option<String>,
+    pub vlan: Option<i32>,
+    pub gateway_vmid: Option<i32>,
     /// Pairs of an IP address and a MAC address.
     pub addresses: Vec<(String, String)>,
     /// When the VM began to be cloned, started and booted, and when it was ready.
@@ -327,6 +346,11 @@ impl StageRow {
             | StagePhase::Collecting(Collecting { lease, .. })
             | StagePhase::Ended(Ended { lease, .. }) => lease.live(),
         }
+    }
+
+    /// The lease of the stage's gateway, while that is live.
+    pub fn gateway_lease(&self) -> Option<&Lease> {
+        self.gateway.as_ref()?.lease.live()
     }
 
     pub fn queue_entry(&self) -> Option<&QueueEntry> {

@@ -3,9 +3,11 @@
 use super::change::Change;
 use super::{Leader, Result};
 use crate::api::containment::{Holds, Isolation};
+use crate::api::network::PrivateNetwork;
 use crate::api::pool::VmidRange;
 use crate::api::sharing::{Autoscale, NamespaceUse, NodeUse};
 use crate::model::fair_share::Shares;
+use crate::model::isolation;
 use crate::model::reasons::{Obstacle, PoolFault};
 use crate::model::work_folder::WorkFolder;
 use serde::{Deserialize, Serialize};
@@ -37,10 +39,15 @@ impl Pool {
         VmidRange { min: self.vmid_min, max: self.vmid_max }
     }
 
-    /// Returns the isolation rule for the VM of `lease`. The lease that was granted `unchecked` is spared the default rule,
-    /// so that it can finish.
-    pub fn isolation_of(&self, lease: Option<Uuid>, unchecked: Option<Uuid>) -> Option<Isolation> {
-        self.recipe.isolation.clone().or((lease.is_none() || lease != unchecked).then(Isolation::default))
+    /// Returns the isolation rule for the VM of `lease`, which has these VLANs. The lease that was granted `unchecked` is
+    /// spared the default rule, so that it can finish.
+    pub fn isolation_of(&self, lease: Option<Uuid>, unchecked: Option<Uuid>, vlans: &[i32]) -> Option<Isolation> {
+        let rule = self.recipe.isolation.clone().or((lease.is_none() || lease != unchecked).then(Isolation::default));
+        rule.map(|rule| isolation::with_vlans(rule, vlans))
+    }
+
+    pub fn private_network(&self) -> Option<&PrivateNetwork> {
+        self.recipe.isolation.as_ref()?.private.as_ref()
     }
 }
 
@@ -129,6 +136,7 @@ pub struct Counts {
     /// Draining slots that have no lease and no VM of ours.
     pub drained: i32,
     pub discs: i32,
+    pub free_vlans: Option<i32>,
     /// The other pools that still have slots in this pool's range, if this pool takes from any.
     pub lenders: Vec<String>,
     pub namespaces: Vec<NamespaceUse>,
@@ -161,6 +169,9 @@ impl Leader {
 
     pub async fn save_pool(&self, pool: &Pool) -> Result<()> {
         let save = query! {"
+            WITH vlans AS (
+                INSERT INTO sandpool.vlans SELECT private ->> 'bridge', tag FROM jsonb_extract_path($1::jsonb, 'recipe', 'isolation', 'private') private,
+                    generate_series((private #> '{vlans,min}')::integer, (private #> '{vlans,max}')::integer) tag ON CONFLICT DO NOTHING)
             INSERT INTO sandpool.pools AS p SELECT * FROM jsonb_populate_record(NULL::sandpool.pools, $1::jsonb)
             ON CONFLICT (uid) DO UPDATE SET
                 (vmid_min, vmid_max, stale_seconds, namespaces, paused, deleting, not_ready, trouble, revision, recipe) =
@@ -287,6 +298,7 @@ impl Leader {
         let count = query_scalar! {"
             SELECT to_json(counts) FROM (
                 SELECT slots.*, queue.*, (SELECT count(*) FROM sandpool.discs WHERE pool_uid = p.uid) AS discs,
+                    CASE WHEN sandpool.private_bridge(recipe) IS NOT NULL THEN cardinality(sandpool.free_vlans(recipe, NULL)) END AS free_vlans,
                     (SELECT count(*) FROM public.vm_pool_leases JOIN sandpool.stages s ON s.id = stage_id
                      WHERE pool_uid = p.uid AND status = 'leased' AND s.state = 'ended' AND held_until IS NOT NULL) AS held,
                     array(SELECT DISTINCT other.name FROM public.vm_pool_leases JOIN sandpool.pools other ON other.uid = pool_uid

@@ -11,7 +11,7 @@ use serde_json::json;
 use sqlx::query_scalar;
 use uuid::Uuid;
 
-/// How many waiting stages and empty slots of each pool are looked at in one go.
+/// How many waiting stages, empty slots and free tags of each pool are looked at in one go.
 pub const DEPTH: usize = 16;
 /// For a pool with fair share: how many namespaces are looked at in one go, and how many stages of each.
 pub const SHARED_DEPTH: usize = DEPTH / 4;
@@ -27,14 +27,16 @@ pub struct Queues {
 #[derive(Deserialize, Clone, Debug, Default)]
 pub struct PoolQueue {
     pub pool: Pool,
-    /// The first eligible stages of jobs that have a stopped VM. They may be in `front` or in `tenants` as well.
+    /// The first eligible stages of jobs that have a stopped or a kept VM. They may be in `front` or in `tenants` as well.
     pub continuing: Vec<QueuedStage>,
     /// The first eligible stages, in order. For a pool that shares, the planner takes them from `tenants`.
     pub front: Vec<QueuedStage>,
     pub tenants: Option<Tenants>,
-    /// The node of each spare VM, ready or on its way.
+    /// The node of each spare VM, ready or on its way. The readiest come first.
     pub spares: Vec<String>,
     pub empty: usize,
+    /// The first free tags of a pool that has a private network.
+    pub free_vlans: Vec<i32>,
 }
 
 #[derive(Deserialize, Clone, Debug, Default)]
@@ -48,6 +50,13 @@ pub struct QueuedStage {
     pub nodes: Option<Vec<String>>,
     /// Whether the stage has claims that do not fit beside those of the jobs that have begun.
     pub is_crowded_out: bool,
+    /// Whether the stage's job has had a VM kept or stopped.
+    pub is_continuing: bool,
+    /// If the stage's VM is to be kept or stopped, the other pools in which its job will then go first.
+    pub retains_for: Option<Vec<String>>,
+    pub gateway_pool: Option<String>,
+    /// Whether the stage has a gateway, and is due to be deferred.
+    pub is_ineligible: bool,
 }
 
 #[derive(Deserialize, Clone, Debug, Default)]
@@ -76,12 +85,21 @@ pub struct Placed {
     pub age: f64,
 }
 
-/// One decision of the scheduler. A stage with no clone gets a spare VM, and a clone with no stage becomes a spare.
+/// One decision of the scheduler. A clone for no stage becomes a spare.
 #[derive(Serialize)]
 pub struct Decision<'a> {
+    pub stage: Option<i64>,
+    #[serde(flatten)]
+    pub vm: Choice<'a>,
+    pub gateway: Option<Choice<'a>>,
+}
+
+/// A VM of a pool on a node: a clone, or else a spare.
+#[derive(Serialize)]
+pub struct Choice<'a> {
     pub pool: Uuid,
     pub revision: &'a str,
-    pub stage: Option<i64>,
+    pub node: &'a str,
     pub clone: Option<CloneIntent<'a>>,
 }
 
@@ -89,6 +107,7 @@ pub struct Decision<'a> {
 pub struct CloneIntent<'a> {
     pub token: Uuid,
     pub source: &'a Source,
+    pub vlan: Option<i32>,
 }
 
 #[derive(Deserialize, Debug)]
@@ -103,7 +122,7 @@ impl Leader {
         self.one(query_scalar!("SELECT sandpool.queues($1)", DEPTH as i32)).await
     }
 
-    /// Commits the decisions together. One that no longer applies is left out of the result.
+    /// Commits the decisions together. The result has a slot for each VM, but none for a decision that no longer applies.
     pub async fn carry_out(&self, decisions: &[Decision<'_>]) -> Result<Vec<Applied>> {
         let each = query_scalar! {"SELECT sandpool.carry_out(decision) FROM jsonb_array_elements($1) decision", json!(decisions)};
         let done: Vec<Applied> = self.all(each).await?;

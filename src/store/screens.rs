@@ -28,7 +28,7 @@ impl Reader {
             SELECT json_build_object('installation', (SELECT id FROM sandpool.installation), 'job_uid', job_uid,
                 'lease', (SELECT to_json(lease) FROM (SELECT l.*, p AS pool) lease))
             FROM public.vm_pool_leases l JOIN sandpool.stages s ON s.id = stage_id JOIN sandpool.pools p ON uid = pool_uid
-            WHERE status = 'leased' AND namespace = $1 AND job = $2 AND s.name = coalesce($3, s.name) AND handed_over_at IS NOT NULL
+            WHERE status = 'leased' AND l.vmid = s.vmid AND namespace = $1 AND job = $2 AND s.name = coalesce($3, s.name) AND handed_over_at IS NOT NULL
             AND queued_at >= sandpool.namespace_since($1)
             ORDER BY s.id DESC LIMIT 1", namespace, job, stage};
         self.first(handed_over_vm).await

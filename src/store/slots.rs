@@ -51,6 +51,8 @@ pub struct Slot {
     pub vm_task: Option<String>,
     pub vm_started_at: Option<Timestamp>,
     pub vm_ready: Option<Ready>,
+    /// The VM's own tag, and then that of the stage whose gateway it is.
+    pub vm_vlans: Vec<i32>,
     pub released_at: Option<Timestamp>,
     /// When the last VM on this vmid had stopped.
     pub resting_since: Option<Timestamp>,
@@ -244,7 +246,8 @@ impl Leader {
     }
 
     /// Gives up on the VM with this token, and returns whether the slot still had it. A stage that was handed it loses
-    /// its lease; one that was not goes back to its place in the queue, or fails if that was its last try.
+    /// its lease; one that was not goes back to its place in the queue, or fails if that was its last try,
+    /// and its other VM, if it has a gateway, is given up too.
     /// Time spent on making the VM is no time in the queue, and a failure that costs a try starts the queue's clock anew,
     /// once the pool has had its `rest`.
     pub async fn discard(&self, vmid: i32, token: Option<Uuid>, why: &Discard, rest: Duration) -> Result<bool> {
@@ -254,7 +257,7 @@ impl Leader {
         let (adopted, node) = adopts.clone().unzip();
         let discard = query_scalar! {"
             WITH stage AS (
-                SELECT id, job_uid, state, pool, $4::boolean AND tries_left = 0 AS last_try,
+                SELECT id, job_uid, state, vmid, gateway_vmid, $4::boolean AND tries_left = 0 AS last_try,
                     CASE WHEN state <> 'granted' THEN $11 WHEN $4 THEN 'ProvisioningFailed' ELSE 'Requeued' END AS reason
                 FROM sandpool.stages WHERE id = (SELECT stage_id FROM public.vm_pool_leases WHERE vmid = $1) FOR UPDATE),
             remains AS (SELECT coalesce($6::uuid, CASE WHEN NOT $9 THEN $2::uuid END) AS token),
@@ -264,25 +267,33 @@ impl Leader {
                     vm_token = token, node = coalesce($7, node), vm_clone_open = vm_clone_open AND NOT $9,
                     lease_id = CASE WHEN token IS NOT NULL THEN lease_id END,
                     vm_memory = CASE WHEN NOT $9 THEN vm_memory END, vm_revision = CASE WHEN NOT $9 THEN vm_revision END,
-                    vm_template = CASE WHEN NOT $9 THEN vm_template END,
+                    vm_template = CASE WHEN NOT $9 THEN vm_template END, vm_vlans = CASE WHEN $9 THEN '{}' ELSE vm_vlans END,
                     vm_state = CASE WHEN $5::text IS NOT NULL THEN 'blocked' WHEN token IS NULL THEN 'absent' ELSE 'dirty' END,
                     problem = $5, problem_message = CASE WHEN $5 IS NOT NULL THEN $3 END
                 FROM remains WHERE vmid = $1 AND vm_token IS NOT DISTINCT FROM $2 AND pool_uid IS NOT NULL
                 AND stage_id IS NOT DISTINCT FROM (SELECT id FROM stage) AND (status <> 'leased' OR stage_id IS NOT NULL)
                 AND NOT ($8 AND EXISTS (SELECT FROM stage WHERE state <> 'granted'))
                 RETURNING pool_uid, CASE WHEN vm_token IS NOT NULL THEN now() - greatest(vm_created_at, acquired_at) END AS making),
+            vlans AS (DELETE FROM sandpool.vlan_members WHERE $9 AND vmid = $1 AND token = $2 AND EXISTS (SELECT FROM slot)),
+            partner AS (
+                UPDATE public.vm_pool_leases l SET status = 'released', end_reason = 'Requeued', end_message = $3 FROM stage, slot
+                WHERE stage.state = 'granted' AND l.vmid = CASE $1 WHEN stage.vmid THEN gateway_vmid ELSE stage.vmid END AND stage_id = stage.id
+                RETURNING l.pool_uid, l.vmid),
             requeued AS (
-                UPDATE sandpool.stages s SET lease_id = NULL, vmid = NULL, message = $3, tries_left = tries_left - $4::integer,
+                UPDATE sandpool.stages s SET lease_id = NULL, vmid = NULL, gateway_lease_id = NULL, gateway_vmid = NULL,
+                    message = $3, tries_left = tries_left - $4::integer,
                     waiting_since = CASE WHEN $4 THEN now() + $10 * interval '1 second'
                                          ELSE coalesce(waiting_since, queued_at) + coalesce(making, '0') END,
                     state = CASE WHEN last_try THEN 'ended' ELSE 'waiting' END, outcome = CASE WHEN last_try THEN 'failed' END,
                     reason = CASE WHEN last_try THEN stage.reason END, ended_at = CASE WHEN last_try THEN now() END
                 FROM stage, slot WHERE s.id = stage.id AND stage.state = 'granted')
-            SELECT json_build_array(pool_uid, (
-                SELECT json_build_object('pool_uid', pool_uid, 'pool', pool, 'vmid', $1, 'job_uid', job_uid, 'reason', reason) FROM stage))
+            SELECT json_build_array(pool_uid, array(
+                SELECT json_build_object('pool_uid', uid, 'pool', name, 'vmid', ended.vmid, 'job_uid', job_uid, 'reason', ended.reason)
+                FROM (SELECT slot.pool_uid, $1, reason FROM stage UNION ALL SELECT *, 'Requeued' FROM partner) ended (uid, vmid, reason)
+                JOIN sandpool.pools USING (uid), stage))
             FROM slot", vmid, token, message, costs_a_try, blocks, adopted, node, unused_only, never_made, rest, loss};
-        let Some((pool, ended)) = self.first::<(Uuid, Option<EndedLease>)>(discard).await? else { return Ok(false) };
-        self.announce(ended.map(Change::LeaseEnded).into_iter().chain([Change::VmDiscarded { pool, vmid }]));
+        let Some((pool, ended)) = self.first::<(Uuid, Vec<EndedLease>)>(discard).await? else { return Ok(false) };
+        self.announce(ended.into_iter().map(Change::LeaseEnded).chain([Change::VmDiscarded { pool, vmid }]));
         Ok(true)
     }
 
@@ -294,10 +305,11 @@ impl Leader {
                 WHERE vmid = $1 AND vm_token IS NOT DISTINCT FROM $2 AND vm_state IN ('dirty', 'blocked') FOR UPDATE),
             history AS (
                 UPDATE sandpool.lease_history h SET destroyed_at = now(), message = nullif(concat_ws('; ', message, $3::text), '')
-                FROM was WHERE h.lease_id = was.lease_id)
+                FROM was WHERE h.lease_id = was.lease_id),
+            vlans AS (DELETE FROM sandpool.vlan_members WHERE vmid = (SELECT vmid FROM was))
             UPDATE public.vm_pool_leases l SET vm_state = 'absent', lease_id = NULL, vm_token = NULL, vm_template = NULL,
                 vm_revision = NULL, vm_memory = NULL, vm_created_at = NULL, vm_cloned_at = NULL, vm_clone_open = false, vm_task = NULL,
-                vm_started_at = NULL, vm_ready = NULL, problem = NULL, problem_message = NULL,
+                vm_started_at = NULL, vm_ready = NULL, vm_vlans = '{}', problem = NULL, problem_message = NULL,
                 resting_since = now() - $4 * interval '1 second'
             FROM was WHERE l.vmid = was.vmid RETURNING to_json(array(SELECT id FROM sandpool.discs d WHERE d.lease_id = was.lease_id))",
         slot.vmid, slot.vm_token, warning.map(storable), rested.as_secs_f64()};

@@ -3,7 +3,7 @@
 use super::change::Change;
 use super::phases::{Ending, StagePhase, StageRow};
 use super::pools::{Pool, Source};
-use super::schedule::{Applied, CloneIntent, Decision};
+use super::schedule::{Applied, Choice, CloneIntent, Decision};
 use super::slots::{Discard, Ready, Slot, VmState};
 use super::stages::NewStage;
 use super::{Database, Leader};
@@ -67,8 +67,9 @@ impl Rig {
 
     async fn decide(&self, stage: Option<&StageRow>, clone: bool) -> Option<Applied> {
         let source = Source { node: "pve1".into(), memory: 1, ..Source::default() };
-        let clone = clone.then(|| CloneIntent { token: Uuid::new_v4(), source: &source });
-        let decision = Decision { pool: self.pool.uid, revision: "", stage: stage.map(|row| row.id), clone };
+        let clone = clone.then(|| CloneIntent { token: Uuid::new_v4(), source: &source, vlan: None });
+        let vm = Choice { pool: self.pool.uid, revision: "", node: "pve1", clone };
+        let decision = Decision { stage: stage.map(|row| row.id), vm, gateway: None };
         self.store.carry_out(&[decision]).await.unwrap().pop()
     }
 
@@ -191,7 +192,11 @@ async fn sql_refuses_a_stage_exactly_when_check_does() {
         for (uid, name) in [(1, "a"), (2, "b")] {
             let guest = json!({"shell": random.choice([None, Some("Posix"), Some("PowerShell")]), "discStorage": (random.u8(..4) > 0).then_some("discs"), "user": random.bool().then_some("lab")});
             let proxmox = json!({"secretRef": {"name": random.choice(["s", "s", "t"])}});
+            let private = random.choice([None, Some("x"), Some("x"), Some("x"), Some("y")]).unwrap();
+            let isolation =
+                json!({"private": private.map(|bridge| json!({"bridge": bridge, "spansNodes": random.bool()}))});
             let spec = stack::manifests::pool(name, 1, random.u32(1..3))
+                .with(json!({"isolation": isolation, "nodes": [{"name": random.choice(["m", "n"])}]}))
                 .with(json!({"guest": guest, "proxmox": proxmox, "guestType": random.choice(["x", "y"])}));
             let spec: VmPoolSpec = serde_json::from_value(spec["spec"].clone()).unwrap();
             let mut pool = Pool {
@@ -206,6 +211,7 @@ async fn sql_refuses_a_stage_exactly_when_check_does() {
                 (spec.guest.as_ref().and_then(WorkFolder::of), spec.disc_storage().cloned());
             (pool.recipe.secret, pool.recipe.user) =
                 (spec.proxmox.secret_ref.name.clone(), spec.guest.clone().unwrap().user);
+            (pool.recipe.isolation, pool.recipe.nodes) = (spec.isolation.clone(), vec![spec.nodes[0].name.clone()]);
             rig.store.forget_pool(pool.uid).await.unwrap();
             rig.store.save_pool(&pool).await.unwrap();
             specs.push(spec);
@@ -216,6 +222,7 @@ async fn sql_refuses_a_stage_exactly_when_check_does() {
             json!({"inputs": [{"name": "i", "text": ""}]}),
             json!({"outputs": [{"name": "o", "path": "o"}]}),
             json!({"detonate": {"seconds": 1}}),
+            json!({"pool": "a", "gateway": {"pool": "b"}}),
             json!({"disks": [{"from": "s"}]}),
             json!({"disks": [{"from": "s"}]}),
         ];
@@ -224,7 +231,7 @@ async fn sql_refuses_a_stage_exactly_when_check_does() {
                 .with(extras[random.usize(..kinds)].clone())
         };
         let needs = needs::needs(
-            &serde_json::from_value(json!({"sample": {"sha256": ""}, "stages": [stage("s", 5), stage("t", 7)]}))
+            &serde_json::from_value(json!({"sample": {"sha256": ""}, "stages": [stage("s", 6), stage("t", 8)]}))
                 .unwrap(),
             0,
         );

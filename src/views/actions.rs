@@ -50,7 +50,7 @@ pub fn unread_outputs(job: &AnalysisJob) -> Vec<String> {
     let mut unread = Vec::new();
     for (stage, shown) in job.spec.stages.iter().zip(job.status.iter().flat_map(|status| &status.stages)) {
         let is_running = shown.phase == Some(Phase::Running);
-        let names = stage.outputs.iter().map(|output| &*output.name).chain(stage.exec.iter().flat_map(|_| STREAMS));
+        let names = stage.all_outputs().map(|output| &*output.name).chain(stage.exec.iter().flat_map(|_| STREAMS));
         let outputs = names.filter(|name| is_running && shown.files.iter().all(|file| file.name != *name));
         let disks = ((is_running || shown.stopped) && disks::is_read(&stage.name, &job.spec.stages)).then_some("disks");
         unread.extend(outputs.chain(disks).filter(|_| !job.is_finished()).map(|name| format!("{}/{name}", stage.name)));

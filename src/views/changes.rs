@@ -173,6 +173,9 @@ fn effects(old: &VmPool, new: &VmPool) -> Vec<String> {
     if will.isolation.clone().unwrap_or_default() != was.isolation.clone().unwrap_or_default() {
         effects.push("judges its running VMs by the new isolation, and stops those that break it".into());
     }
+    if let Some(private) = will.private_network().filter(|private| Some(*private) != was.private_network()) {
+        effects.push(format!("gives each new VM one of the tags {} on {}", private.vlans, private.bridge));
+    }
     let [was, will] = [was, will].map(|spec| serde_json::json!(spec));
     let fields =
         BTreeSet::from_iter([&was, &will].into_iter().filter_map(|spec| spec.as_object()).flat_map(|spec| spec.keys()));

@@ -2,7 +2,7 @@
 
 use crate::api::conditions::holding;
 use crate::api::containment::Console;
-use crate::api::job::{AnalysisJob, Phase};
+use crate::api::job::{AnalysisJob, Phase, Stage};
 use crate::api::pool::{VmPool, VmPoolStatus, VmidRange};
 use crate::model::fair_share::Shares;
 use crate::model::lints;
@@ -27,7 +27,7 @@ pub struct Summary {
 }
 
 /// A lease, as its job's status shows it.
-#[derive(Serialize, PartialEq)]
+#[derive(Serialize, Clone, PartialEq)]
 pub struct LiveLease {
     pub pool: String,
     /// The VM's id, which is unknown until hand-over.
@@ -80,7 +80,7 @@ pub fn live_leases(job: &AnalysisJob) -> Vec<LiveLease> {
             Phase::Succeeded if stage.keep && !shown.replayed => "kept",
             _ => return None,
         };
-        Some(LiveLease {
+        let own = LiveLease {
             pool: stage.pool.clone(),
             vmid: shown.vmid,
             node: shown.node.clone(),
@@ -92,9 +92,14 @@ pub fn live_leases(job: &AnalysisJob) -> Vec<LiveLease> {
             consoles: shown.consoles.clone(),
             since: shown.start_time.as_ref().map(|time| time.0),
             sample: job.spec.sample.as_ref().and_then(|sample| sample.name.clone().or(sample.sha256.clone())),
-        })
+        };
+        let gateway = stage.gateway.as_ref().filter(|_| ["provisioning", "running"].contains(&state)).map(|gateway| {
+            let (pool, vmid) = (gateway.pool.clone(), shown.gateway_vmid);
+            LiveLease { pool, vmid, node: None, state: "gateway", consoles: Vec::new(), ..own.clone() }
+        });
+        Some(std::iter::once(own).chain(gateway))
     });
-    leases.collect()
+    leases.flatten().collect()
 }
 
 #[derive(Serialize)]
@@ -156,8 +161,8 @@ pub fn missing_pools<'a>(jobs: impl IntoIterator<Item = &'a AnalysisJob>, pools:
     let known = Vec::from_iter(pools.iter().map(ResourceExt::name_any));
     let mut waiting = std::collections::BTreeMap::<&str, Vec<&AnalysisJob>>::new();
     for job in jobs.into_iter().filter(|job| super::why::wait(job) == Some(Wait::PoolNotFound)) {
-        let missing = job.spec.stages.iter().find(|stage| !known.contains(&stage.pool));
-        missing.into_iter().for_each(|stage| waiting.entry(&stage.pool).or_default().push(job));
+        let missing = job.spec.stages.iter().flat_map(Stage::pools).find(|pool| !known.contains(pool));
+        missing.into_iter().for_each(|pool| waiting.entry(pool).or_default().push(job));
     }
     let problem = |(pool, jobs): (&str, Vec<&AnalysisJob>)| {
         let first = format!("{}/{}", jobs[0].namespace().unwrap_or_default(), jobs[0].name_any());

@@ -1,5 +1,6 @@
 //! The report that `sandpool-examine` writes. It describes a sample's doings and was made beside them, so it is hostile input.
 
+use super::network::Network;
 use super::outputs::{Evidence, evidence};
 use crate::api::job::{AnalysisJob, Phase};
 use anyhow::{Context, Result, bail, ensure};
@@ -17,6 +18,8 @@ const MOST_BYTES: i64 = 16 << 20;
 pub struct Report {
     pub counts: Counts,
     pub files: Vec<ChangedFile>,
+    /// What the gateway saw, if the examiner was given that.
+    pub network: Option<Network>,
     pub yara: Vec<Match>,
     pub not_examined: Vec<NotExamined>,
 }

@@ -116,7 +116,14 @@ pub fn advise(name: &str, pools: &[Pool], demand: &[LeaseUse], question: &Questi
 
 fn claim_of(pool: &Pool) -> Claim {
     let templates = pool.recipe.sources.iter().map(|source| source.template).collect();
-    Claim { pool: pool.name.clone(), range: pool.range(), templates, take_from: Vec::new() }
+    Claim {
+        pool: pool.name.clone(),
+        range: pool.range(),
+        templates,
+        take_from: Vec::new(),
+        private_bridge: None,
+        shared_bridges: Vec::new(),
+    }
 }
 
 /// Returns how many warm VMs would have served 95% of jobs. A job finds a warm VM unless the jobs that came during

@@ -32,8 +32,8 @@ impl JobTemplate {
 
     /// Fails if the template's jobs could never run, so that no file is uploaded in vain. Returns warnings.
     pub fn check(&self, pools: &[VmPool]) -> Result<Vec<String>> {
-        for stage in &self.0.stages {
-            super::find_pool(pools, ResourceExt::name_any, &stage.pool)?;
+        for name in self.0.stages.iter().flat_map(Stage::pools) {
+            super::find_pool(pools, ResourceExt::name_any, name)?;
         }
         let pool_named = |name: &str| pools.iter().find(|pool| pool.name_any() == name).map(|pool| &pool.spec);
         for need in needs::needs(&self.job("", "", "", false).spec, 0) {

@@ -138,6 +138,8 @@ pub fn is_queued(job: &AnalysisJob) -> bool {
                 | StorageFull
                 | QuotaReached
                 | SlotsClaimed
+                | VlansExhausted
+                | GatewayUnavailable
         )
     )
 }
@@ -174,6 +176,9 @@ fn advice(job: &AnalysisJob, stage: Option<&Stage>) -> String {
     let never_ran = shown.is_some_and(|shown| shown.exit_code.is_none() && shown.signal.is_none());
     match (status.phase, wait(job), status.reason.as_deref().and_then(Failure::named)) {
         (None, ..) => "The controller has not seen the job. If that lasts, run: sandpool doctor".into(),
+        (_, Some(wait @ Wait::GatewayUnavailable), _) => {
+            advice_while_waiting(wait, stage.and_then(|stage| stage.pools().last()).map_or(pool, |gateways| gateways))
+        }
         (_, Some(wait), _) => advice_while_waiting(wait, pool),
         (_, _, Some(failure @ Failure::InvalidSpec)) => advice_after_failure(failure, pool),
         (_, _, Some(Failure::CommandFailed)) if never_ran => {
@@ -221,6 +226,10 @@ fn advice_while_waiting(wait: Wait, pool: &str) -> String {
             "Wait for one of the namespace's leases to end, release a held VM, or ask for a higher max. See: sandpool status POOL"
         }
         Wait::SlotsClaimed => "Wait, or widen the pool. To see who holds its VMs: sandpool status POOL",
+        Wait::VlansExhausted => "Wait, or widen the pool's spec.isolation.private.vlans.",
+        Wait::GatewayUnavailable => {
+            "Wait, or see whether the pool is full, paused, at this namespace's max or on other nodes: sandpool status POOL"
+        }
         Wait::DisksUnreachable => {
             "Bring back a node that the stages' pools share, and the job goes on. See: sandpool status"
         }

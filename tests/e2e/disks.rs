@@ -135,6 +135,31 @@ async fn jobs_that_have_a_stopped_vm_cannot_block_each_other() {
 }
 
 #[tokio::test]
+async fn a_job_that_has_begun_is_seen_behind_any_queue_and_held_slots_are_not_counted_on() {
+    let w = World::new(
+        [pool("p", 9100, 9100), pool("q", 9200, 9201).with(json!({"holds": {}}))].map(|pool| pool.with(discs())),
+    )
+    .await;
+    let twice = [timed("a", "p", 0), read_by_worker("b", "q", "a"), timed("c", "p", 0), reader("d", "q", "c")];
+    w.add(job("twice", twice)).await;
+    w.running("twice", "b").await;
+    for number in 0..16 {
+        w.add(job(&format!("j{number}"), [timed("a", "p", 0), reader("b", "q", "a")]).with(json!({"priority": 1})))
+            .await;
+    }
+    w.waiting("j15", "PoolExhausted").await;
+    w.finish("twice", "b", "succeeded").await;
+    w.succeeded("twice").await;
+    w.kubectl(&["delete", "aj", "--all"]).await;
+
+    w.add(job("holds", [timed("a", "q", 0).with(json!({"hold": {"when": "Always", "seconds": 600}}))])).await;
+    w.succeeded("holds").await;
+    w.add(job("needs-both", [timed("a", "q", 0), reader("b", "q", "a")])).await;
+    w.waiting("needs-both", "SlotsClaimed").await;
+    w.run_job("plain", "q").await;
+}
+
+#[tokio::test]
 async fn on_local_storage_both_vms_go_on_one_node_or_the_job_is_refused() {
     let w = World::new([]).await;
     w.proxmox.configure(|settings| settings.shared_storage = false);

@@ -88,6 +88,7 @@ async fn flux_and_argo_cd_read_each_state_correctly() {
 #[tokio::test]
 async fn the_examples_apply_and_run() {
     let w = World::new([]).await;
+    w.proxmox.park_templates();
     w.kubectl(&["label", "namespace", "default", "malware-lab=true"]).await;
     for (overlay, slots, warm) in [("lab", 2, 0), ("production", 32, 4)] {
         let built = w.run("kustomize", &["build", &format!("examples/gitops/pools/overlays/{overlay}")], "").await;

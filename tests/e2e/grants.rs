@@ -40,7 +40,9 @@ async fn grants_are_enough_and_no_more(version: u8) {
     let (w, _store) = World::with_store(false).await;
     w.proxmox.configure(|settings| settings.version = version);
     let more = json!({"proxmox": {"resourcePool": "lab"}, "holds": {"max": 2}, "reserve": {"storagePercent": 5}, "readiness": {"until": "Address"}});
-    let (pool, mut job) = (pool("p", 9100, 9102).with(discs()).with(more), echo_job("j", b"x"));
+    w.proxmox.park_templates();
+    let (pool, mut job) =
+        (pool("p", 9100, 9102).with(discs()).with(stack::manifests::private(100, 109)).with(more), echo_job("j", b"x"));
     job["spec"]["stages"][0]["screenshots"] = json!({"everySeconds": 1});
     job["spec"]["stages"][0]["hold"] = json!({"when": "Always", "seconds": 1});
     let reader = json!({"disks": [{"from": "run"}], "hold": {"when": "Always", "seconds": 1}});

@@ -2,7 +2,7 @@
 
 use crate::support::*;
 
-const PROFILES: &str = include_str!("../../examples/profiles.yaml");
+pub const PROFILES: &str = include_str!("../../examples/profiles.yaml");
 /// Each sample's own name is in the file that it drops, which is not text.
 const DROP: &str = "printf 'dropped by %s\\377\\0\\r\\n' \"${0##*/}\" >/etc/dropped";
 
@@ -19,19 +19,19 @@ const SAMPLES: [(&str, &str, &str); 9] = [
     ("backdates", "DROP; touch -t 200101010000 /etc/dropped /etc", ", Exited 0"),
 ];
 
-fn script(body: &str) -> String {
+pub fn script(body: &str) -> String {
     format!("#!/bin/sh\n{}\n", body.replace("DROP", DROP))
 }
 
-async fn world() -> Option<(World, stack::FileStore)> {
-    let template = Guest::tools_template(9003, "pve1")?;
+pub async fn world() -> Option<(World, stack::FileStore)> {
+    let template = Guest::tools_template(9003, "pve1")?.parked();
     let (w, store) = World::with_store(false).await;
     w.proxmox.add(template);
     w.apply(PROFILES).await.unwrap();
     Some((w, store))
 }
 
-async fn json_of(w: &World, arguments: &[&str], code: i32) -> Value {
+pub async fn json_of(w: &World, arguments: &[&str], code: i32) -> Value {
     serde_json::from_str(&w.prints(&[arguments, &["-o", "json"]].concat(), code, &[]).await).unwrap()
 }
 

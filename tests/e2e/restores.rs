@@ -4,15 +4,9 @@ use crate::support::*;
 
 const EMPTY: &str = "DROP SCHEMA sandpool, public CASCADE; CREATE SCHEMA public";
 
-async fn dump(w: &World) -> String {
-    w.run("pg_dump", &[&w.database_url], "").await.stdout
-}
-
 async fn restore(w: &mut World, dump: &str) {
     w.controller.kill();
-    w.execute(EMPTY).await;
-    let output = w.run("psql", &["-v", "ON_ERROR_STOP=1", &w.database_url], dump).await;
-    assert_eq!(output.code, 0, "{}", output.stderr);
+    w.restore_database(dump).await;
     w.controller.restart();
 }
 
@@ -20,7 +14,7 @@ async fn restore(w: &mut World, dump: &str) {
 async fn a_restored_database_hands_out_no_used_vm_and_destroys_what_it_forgot() {
     let mut w = World::new([pool("p", 9100, 9101).with(json!({"warm": 1}))]).await;
     w.pool_status("p", |status| status["warm"] == 1).await;
-    let backup = dump(&w).await;
+    let backup = w.back_up_database().await;
     w.change_pool("p", range(9100, 9103)).await;
     let mut used = Vec::new();
     for name in ["was-warm", "was-absent", "was-no-slot"] {
@@ -49,7 +43,7 @@ async fn a_restored_database_hands_out_no_used_vm_and_destroys_what_it_forgot() 
 async fn a_used_vm_that_a_restored_database_calls_warm_is_replaced_with_no_job_asking() {
     let mut w = World::new([pool("p", 9100, 9100).with(json!({"warm": 1}))]).await;
     w.pool_status("p", |status| status["warm"] == 1).await;
-    let backup = dump(&w).await;
+    let backup = w.back_up_database().await;
     let used = w.proxmox.guest(w.lease("j", "p").await).unwrap();
     w.controller.kill();
     w.delete_job("j").await;
@@ -63,7 +57,7 @@ async fn a_restored_database_does_not_send_a_command_again() {
     w.proxmox.inject(Call::Exec, Fault::Refuse(500, "QEMU guest agent is not running".into()), 10_000);
     w.add(job("j", [exec("run", "p", "sleep 600")])).await;
     w.running("j", "run").await;
-    let backup = dump(&w).await;
+    let backup = w.back_up_database().await;
     w.proxmox.clear_faults();
     until("the command", async || (w.count(Action::Exec) == 1).then_some(())).await;
     restore(&mut w, &backup).await;

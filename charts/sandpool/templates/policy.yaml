@@ -12,8 +12,9 @@ spec:
       - {apiGroups: [sandpool.dev], apiVersions: ["*"], resources: [analysisjobs], operations: [CREATE]}
   validations:
     - expression: >-
-        !object.spec.stages.exists(s, has(s.detonate) || has(s.inputs) && s.inputs.exists(i, has(i.sha256)
-          || (has(i.sample) && i.sample) || (has(i.from) && has(object.spec.analysisId))))
+        !object.spec.stages.exists(s, has(s.detonate)
+          || ((has(s.inputs) ? s.inputs : []) + (has(s.gateway) && has(s.gateway.inputs) ? s.gateway.inputs : [])).exists(i,
+            has(i.sha256) || (has(i.sample) && i.sample) || (has(i.from) && has(object.spec.analysisId))))
         || authorizer.group('access.sandpool.dev').resource('files').subresource('proxy')
           .namespace(request.namespace).check('get').allowed()
       reason: Forbidden

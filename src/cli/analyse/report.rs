@@ -8,6 +8,7 @@ use crate::kubernetes::access::Access;
 use crate::model::files;
 use crate::model::text::abridged;
 use crate::model::timing::between;
+use crate::views::network::{Contact, Network};
 use crate::views::observed;
 use crate::views::report::{self, ChangedFile, Report};
 use anyhow::{Context, Result};
@@ -16,9 +17,9 @@ use kube::ResourceExt;
 use serde_json::Value;
 use std::io::{BufReader, Seek};
 
-const FILES_SHOWN: usize = 100;
+const ROWS_SHOWN: usize = 100;
 
-/// Show what a sample did: what was observed, and which files changed
+/// Show what a sample did: what was observed, whom it tried to reach, and which files changed
 #[derive(clap::Args)]
 #[command(after_help = "With -o json it prints the whole report, as docs/report.md describes it.
 The changed files are in the job's outputs, each under its SHA-256: see sandpool get.
@@ -29,7 +30,7 @@ Examples:
 pub struct Arguments {
     /// The job's name
     job: String,
-    /// List every file, not only the first 100
+    /// List every file and contact, not only the first 100
     #[arg(long)]
     all: bool,
     #[command(flatten)]
@@ -44,8 +45,8 @@ pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
         terminal::print(&about_the_run(&job))?;
     }
     let (json, report) = fetch(&access, &job).await?;
-    let most = if arguments.all { usize::MAX } else { FILES_SHOWN };
-    arguments.output.print(&json, || about_the_disks(&report, most))
+    let most = if arguments.all { usize::MAX } else { ROWS_SHOWN };
+    arguments.output.print(&json, || [about_the_network(&report, most), about_the_disks(&report, most)].concat())
 }
 
 /// Downloads a job's report, and returns it both as it is and as it is understood.
@@ -93,6 +94,23 @@ fn about_a_stage(stage: &StageStatus) -> Vec<Line> {
     lines
 }
 
+fn about_the_network(report: &Report, most: usize) -> Vec<Line> {
+    let Some(contacts) = report.network.as_ref().map(Network::contacts) else {
+        return vec![plain(""), (Tone::Heading, "Network: not recorded".into())];
+    };
+    let mut lines = vec![plain(""), (Tone::Heading, format!("Network: {}", counted(contacts.len(), "contact")))];
+    if !contacts.is_empty() {
+        let row = |contact: &Contact| [abridged(&contact.kind, 12), contact.count.to_string(), contact.target.clone()];
+        lines.extend(table(["KIND", "TIMES", "TARGET"], contacts.iter().take(most).map(row)));
+    }
+    lines.extend(the_rest(contacts.len(), most));
+    lines
+}
+
+fn the_rest(count: usize, most: usize) -> Option<Line> {
+    (count > most).then(|| plain(format!("…and {}; see --all", counted(count - most, "other"))))
+}
+
 fn about_the_disks(report: &Report, most: usize) -> Vec<Line> {
     let (counts, files) = (report.counts, Vec::from_iter(report.files_of_the_sample()));
     let heading = format!("Files: {} created, {} changed, {} deleted", counts.created, counts.changed, counts.deleted);
@@ -105,9 +123,7 @@ fn about_the_disks(report: &Report, most: usize) -> Vec<Line> {
             files.iter().take(most).map(|file| row(file, has_one_volume)),
         ));
     }
-    lines.extend(
-        (files.len() > most).then(|| plain(format!("…and {}; see --all", counted(files.len() - most, "other")))),
-    );
+    lines.extend(the_rest(files.len(), most));
     let matches =
         Vec::from_iter(report.yara.iter().map(|found| (Tone::Bad, format!("  {} matches {}", found.rule, found.path))));
     let unexamined =

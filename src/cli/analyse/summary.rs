@@ -5,6 +5,7 @@ use crate::api::detonation::Observation;
 use crate::api::job::{AnalysisJob, Phase};
 use crate::cli::shared::terminal::{cell, counted};
 use crate::kubernetes::access::Access;
+use crate::views::network::{Contact, Network};
 use crate::views::report::{Counts, NotExamined, examining_stage};
 use crate::views::{observed, outputs};
 use anyhow::Result;
@@ -29,6 +30,8 @@ pub struct Submitted {
     pub counts: Option<Counts>,
     /// The paths of those files in the guest.
     changed: Vec<String>,
+    /// Whom the sample tried to reach, if a gateway recorded that.
+    contacts: Option<Vec<Contact>>,
     not_examined: Vec<NotExamined>,
     /// Why a job that is to have a report has none.
     report_message: Option<String>,
@@ -79,6 +82,7 @@ impl Submitted {
         match report::fetch(access, job).await {
             Ok((_, report)) => {
                 self.changed = report.files_of_the_sample().map(|file| file.path.clone()).collect();
+                self.contacts = report.network.as_ref().map(Network::contacts);
                 (self.counts, self.not_examined) = (Some(report.counts), report.not_examined);
             }
             Err(error) => self.report_message = Some(format!("{error:#}")),
@@ -91,10 +95,15 @@ impl Submitted {
         let remarks = [
             self.message.clone().or(self.replayed.then(|| "from an earlier run".into())),
             (!self.observed.is_empty()).then(|| observed::in_one_line(&self.observed)),
-            // A count for a sample that never ran would read as a clean result.
+            // A count of none for a sample that never ran would read as a clean result.
             self.counts
-                .filter(|_| self.started != Some(false))
+                .filter(|counts| self.started != Some(false) || counts.total() > 0)
                 .map(|counts| format!("{} changed", counted(counts.total(), "file"))),
+            self.contacts
+                .as_ref()
+                .map(Vec::len)
+                .filter(|count| self.started != Some(false) || *count > 0)
+                .map(|count| counted(count, "network contact")),
             (unexamined > 0).then(|| format!("{} not examined", counted(unexamined, "thing"))),
             self.report_message.clone(),
             (gaps > 0).then(|| format!("{} missing or not whole", counted(gaps, "output"))),

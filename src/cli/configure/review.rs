@@ -186,7 +186,12 @@ fn judge_job(spec: &AnalysisJobSpec, pools: &HashMap<String, &VmPoolSpec>) -> Ve
         let message = "has a TTL but no analysisId: under GitOps it would run again, so there the TTL is not applied; set spec.analysisId";
         findings.push(("warning", message.into()));
     }
-    for stage in spec.stages.iter().filter(|stage| !pools.is_empty() && !pools.contains_key(&stage.pool)) {
+    for stage in spec
+        .stages
+        .iter()
+        .flat_map(Stage::and_gateway)
+        .filter(|stage| !pools.is_empty() && !pools.contains_key(&stage.pool))
+    {
         let unknown = format!("stage \"{}\" names pool \"{}\", which is not among these", stage.name, stage.pool);
         findings.push(match lints::likely_meant(&stage.pool, pools.keys().map(String::as_str)) {
             Some(meant) => ("error", format!("{unknown}; write \"{meant}\", or include the pool's own manifest")),

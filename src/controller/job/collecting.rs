@@ -1,7 +1,7 @@
-//! Collecting: the stage's verdict is known. Its guest gets a last look, its outputs are read one by one, its VM is stopped
-//! or held if that is wanted, and it ends.
+//! Collecting: the stage's verdict is known. Its guest gets a last look, its gateway is stopped, its outputs are read one by
+//! one, its VM is stopped or held if that is wanted, and it ends.
 //!
-//! A cancel that arrives now drops the read that is under way, and ends at once this lease and those that the job keeps.
+//! A cancel that arrives now drops the read that is under way, and ends at once the stage's leases and those that the job keeps.
 //! The outputs that are stored stay. Those that need no VM, such as the index of the frames, are still stored, and the rest
 //! are listed as missing. A stage that had succeeded fails as `LeaseReleased`. One that had failed keeps its reason, and one
 //! that skips the rest still succeeds unless a required output is missing. No new hold begins.
@@ -9,6 +9,7 @@
 //! A deleted job comes here only while someone's finalizer keeps it. Once it is gone, `end_deleted` in `job.rs` ends all its
 //! leases, and nothing more is stored.
 
+mod gateway;
 mod last_look;
 mod outputs;
 mod pause;
@@ -29,7 +30,8 @@ use std::time::Duration;
 #[derive(Debug)]
 pub enum Step {
     Look,
-    /// Account for one output. The guest may be asked for this long.
+    StopGateway,
+    /// Account for one output. The VM that has it may be asked for this long.
     Read(Wanted, Duration),
     WaitForFileStore,
     /// End the job's leases now, with this message.
@@ -45,7 +47,10 @@ pub enum Step {
 /// Whether a running stage that ends in this way has anything to collect, or its VM is to stay.
 pub fn is_needed(stage: Current, running: &Running, ending: &Ending, has_file_store: bool) -> bool {
     let has_streams = has_file_store && stage.spec.exec.is_some() && running.command.ticket.is_some();
-    let has_outputs = !stage.spec.outputs.is_empty() || stage.spec.screenshots.is_some() || has_streams;
+    let has_outputs = !stage.spec.outputs.is_empty()
+        || stage.spec.screenshots.is_some()
+        || stage.spec.gateway.is_some()
+        || has_streams;
     let wants_look = has_use(stage, ending) && last_look::is_wanted(stage, &running.hand_over, ending, stage.row.now);
     !stage.job.is_finished()
         && (has_outputs || wants_look || is_source(stage, ending) || hold_wish(stage, ending).is_some())
@@ -58,14 +63,21 @@ pub fn plan(stage: Current, collecting: &Collecting) -> Plan<Step> {
     if wants_look && has_use(stage, verdict) && !collecting.watch.is_over {
         return Plan::Take(Step::Look);
     }
-    if let Some(wanted) = outputs::next(stage.spec, collecting) {
-        return Plan::Take(match cancel.filter(|_| has_vm) {
+    let has_gateway = stage.row.gateway_lease().is_some();
+    let is_gateway_due =
+        has_gateway && !collecting.watch.is_gateway_stopped && !outputs::gateway_time_left(stage).is_zero();
+    if is_gateway_due && cancel.is_none() {
+        return Plan::Take(Step::StopGateway);
+    }
+    if let Some(wanted) = outputs::next(stage, collecting) {
+        return Plan::Take(match cancel.filter(|_| has_vm || has_gateway) {
             Some(cancel) => Step::ReleaseVms(cancel.message),
             None if collecting.file_store_fault.is_some() && !matches!(wanted, Wanted::Lost(_)) => {
                 Step::WaitForFileStore
             }
             // Reading can take long, and meanwhile the status must not say that the VM is still being made.
             None if !stage.is_hand_over_shown() && !stage.job.is_finished() => return Plan::Report,
+            None if matches!(wanted, Wanted::OfGateway(_)) => Step::Read(wanted, outputs::gateway_time_left(stage)),
             None => Step::Read(wanted, outputs::time_left(stage.spec, collecting)),
         });
     }
@@ -104,18 +116,17 @@ fn hold_wish(stage: Current, ending: &Ending) -> Option<Result<i32, String>> {
 
 impl Reconciler {
     pub(super) async fn collect(&self, stage: Current<'_>, collecting: &Collecting, step: Step) -> Result<AfterStep> {
-        let reader = read::Reader { jobs: self, stage, collecting };
+        let is_of_gateway = matches!(step, Step::StopGateway | Step::Read(Wanted::OfGateway(_), _));
+        let (reader, row) = (read::Reader { jobs: self, stage, collecting, is_of_gateway }, stage.row);
+        let or_reread = |taken: Option<_>| taken.unwrap_or(Ok(AfterStep::Reread));
         match step {
-            Step::Look => self
-                .unless_called_off(stage.row, reader.look_for_the_last_time())
-                .await
-                .unwrap_or(Ok(AfterStep::Reread)),
-            // With the VM gone, a cancel has nothing left to call off.
-            Step::Read(wanted, time) if collecting.lease.live().is_none() => reader.account_for(wanted, time).await,
-            Step::Read(wanted, time) => self
-                .unless_called_off(stage.row, reader.account_for(wanted, time))
-                .await
-                .unwrap_or(Ok(AfterStep::Reread)),
+            Step::Look => or_reread(self.unless_called_off(row, reader.look_for_the_last_time()).await),
+            Step::StopGateway => or_reread(self.unless_called_off(row, reader.stop_gateway()).await),
+            // With the VMs gone, a cancel has nothing left to call off.
+            Step::Read(wanted, time) if row.lease().or(row.gateway_lease()).is_none() => {
+                reader.account_for(wanted, time).await
+            }
+            Step::Read(wanted, time) => or_reread(self.unless_called_off(row, reader.account_for(wanted, time)).await),
             Step::WaitForFileStore => reader.wait_for_file_store().await,
             Step::ReleaseVms(message) => {
                 Ok(AfterStep::Replan(self.ctx.store.release_vms(stage.row, message.as_deref()).await?))

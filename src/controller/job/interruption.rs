@@ -47,6 +47,10 @@ fn forgotten_work(stage: Current) -> Option<Ending> {
 /// A job fails if its current stage loses its lease, or an earlier stage loses a VM that it keeps.
 fn lost_lease(row: &StageRow) -> Option<Ending> {
     let lease = match &row.phase {
+        // Once the stage runs, the loss of its gateway costs only that VM's outputs.
+        StagePhase::Provisioning(_) if let Some(gateway) = row.gateway.as_ref().filter(|_| row.lease().is_some()) => {
+            &gateway.lease
+        }
         StagePhase::Provisioning(Provisioning { lease, .. }) | StagePhase::Running(Running { lease, .. }) => lease,
         StagePhase::Ended(ended) if ended.kept => &ended.lease,
         _ => return None,

@@ -15,7 +15,7 @@ use crate::sync::lock;
 use anyhow::{Context, Result};
 use std::sync::Arc;
 
-/// A stage's live lease, with a connection to its Proxmox.
+/// A live lease of a stage or of its gateway, with a connection to its Proxmox.
 pub struct Leased<'a> {
     pub jobs: &'a Reconciler,
     pub row: &'a StageRow,
@@ -42,19 +42,35 @@ impl From<Discard> for VmError {
 
 impl Reconciler {
     pub(super) async fn leased<'a>(&'a self, row: &'a StageRow) -> Result<Leased<'a>> {
+        self.reach(row, row.lease().context("the stage has no lease")?).await
+    }
+
+    pub(super) async fn leased_gateway<'a>(&'a self, row: &'a StageRow) -> Result<Leased<'a>> {
+        self.reach(row, row.gateway_lease().context("the stage has no gateway")?).await
+    }
+
+    async fn reach<'a>(&'a self, row: &'a StageRow, lease: &'a Lease) -> Result<Leased<'a>> {
         // Whatever is done with the VM waits for Proxmox, and must not delay other jobs.
         self.ctx.wakeups.jobs.step_aside(row.job_uid);
-        let lease = row.lease().context("the stage has no lease")?;
-        Ok(Leased {
-            jobs: self,
-            row,
-            lease,
-            connection: self.ctx.fleet.connections.get(&lease.pool.recipe.secret).await?,
-        })
+        let connection = self.ctx.fleet.connections.get(&lease.pool.recipe.secret).await?;
+        Ok(Leased { jobs: self, row, lease, connection })
+    }
+
+    /// Forgets that this term has stamped the stage's VMs.
+    pub(super) fn forget_stamps(&self, row: &StageRow) {
+        let mut stamped = lock(&self.stamped);
+        row.lease_id
+            .into_iter()
+            .chain(row.gateway_lease().map(|lease| lease.id))
+            .for_each(|id| _ = stamped.remove(&id));
     }
 }
 
 impl Leased<'_> {
+    pub fn is_gateway(&self) -> bool {
+        self.row.lease_id != Some(self.lease.id)
+    }
+
     /// Proves that the VM is still this lease's.
     pub async fn find(&self) -> Result<OwnedVm, VmError> {
         let Lease { vmid, node, vm_token, .. } = self.lease;
@@ -66,8 +82,8 @@ impl Leased<'_> {
     }
 
     pub async fn discard(&self, why: &Discard) -> Result<AfterStep> {
-        let Lease { id, pool, vmid, vm_token, .. } = self.lease;
-        lock(&self.jobs.stamped).remove(id);
+        let Lease { pool, vmid, vm_token, .. } = self.lease;
+        self.jobs.forget_stamps(self.row);
         Ok(self.jobs.ctx.discard(pool, *vmid, *vm_token, why).await?.into())
     }
 

@@ -1,8 +1,10 @@
-//! Preparing: the VM is ready. It is checked, stamped with the stage, and given its disks and inputs. Then it is handed over.
+//! Preparing: the VM is ready. It is checked, stamped with the stage, and given its disks and inputs, and joined to its
+//! gateway. Then it is handed over.
 
 mod claim;
 mod disks;
 mod fitness;
+mod gateway;
 mod inputs;
 
 use super::step::{AfterStep, Current, Plan};
@@ -11,37 +13,41 @@ use crate::api::job::HEARTBEAT;
 use crate::fleet::health::Activity;
 use crate::model::timing::between;
 use crate::store::phases::Preparing;
-use crate::sync::lock;
 use anyhow::Result;
+use std::ops::ControlFlow::{Break, Continue};
 use std::time::Instant;
 
 #[derive(Debug)]
 pub enum Step {
     MakeDisc,
+    MakeGatewayDisc,
     HandOver,
 }
 
 pub fn plan(stage: Current, preparing: &Preparing) -> Plan<Step> {
     let shown_stage = stage.job.status.as_ref().and_then(|status| status.stage.as_ref());
+    let gateway_has_inputs = stage.spec.gateway.as_ref().is_some_and(|gateway| !gateway.inputs.is_empty());
+    let gateway_lacks_disc = stage.row.gateway.as_ref().is_some_and(|gateway| gateway.disc.is_none());
     match queue_entry::check(stage, &preparing.entry) {
         Some(plan) => plan,
         // The reply to this write shows every cancel that was accepted while the status still had an earlier stage.
         None if stage.row.position > 0 && shown_stage != Some(&stage.spec.name) => Plan::Report,
         None if stage.spec.has_disc() && preparing.disc.is_none() => Plan::Take(Step::MakeDisc),
+        None if gateway_has_inputs && gateway_lacks_disc => Plan::Take(Step::MakeGatewayDisc),
         None => Plan::Take(Step::HandOver),
     }
 }
 
 impl Reconciler {
     pub(super) async fn prepare(&self, stage: Current<'_>, preparing: &Preparing, step: Step) -> Result<AfterStep> {
-        match step {
-            Step::MakeDisc => {
-                self.unless_called_off(stage.row, self.make_disc(stage)).await.unwrap_or(Ok(AfterStep::Reread))
-            }
+        let leased = match step {
+            Step::MakeDisc => self.leased(stage.row).await?,
+            Step::MakeGatewayDisc => self.leased_gateway(stage.row).await?,
             // The job may have been deleted or cancelled unseen, and its status could not record the hand-over.
-            Step::HandOver if !self.api_server.answers() => Ok(AfterStep::Wait(Some(SOON))),
-            Step::HandOver => self.hand_over(stage, preparing).await,
-        }
+            Step::HandOver if !self.api_server.answers() => return Ok(AfterStep::Wait(Some(SOON))),
+            Step::HandOver => return self.hand_over(stage, preparing).await,
+        };
+        self.unless_called_off(stage.row, self.make_disc(stage, &leased)).await.unwrap_or(Ok(AfterStep::Reread))
     }
 
     async fn hand_over(&self, stage: Current<'_>, preparing: &Preparing) -> Result<AfterStep> {
@@ -64,14 +70,21 @@ impl Reconciler {
                 Some(Ok(())) => {}
             }
         }
-        let addresses = match leased.addresses_now(&candidate).await {
-            Ok(addresses) => addresses,
-            Err(error) => return leased.recover(Activity::HandOver, error).await,
+        let addresses = match row.gateway {
+            Some(_) => match self.unless_called_off(row, self.join_gateway(stage, &leased)).await.transpose()? {
+                Some(Continue(addresses)) => addresses,
+                Some(Break(instead)) => return Ok(instead),
+                None => return Ok(AfterStep::Reread),
+            },
+            None => match leased.addresses_now(&candidate).await {
+                Ok(addresses) => addresses,
+                Err(error) => return leased.recover(Activity::HandOver, error).await,
+            },
         };
         if self.is_called_off(row) {
             return Ok(AfterStep::Reread);
         }
-        lock(&self.stamped).remove(&lease.id);
+        self.forget_stamps(row);
         ctx.fleet.health.worked(lease.pool.uid, Activity::HandOver, &lease.node);
         let window =
             spec.worker.as_ref().map(|_| spec.stale_lease_seconds.unwrap_or(i32::MAX).min(lease.pool.stale_seconds));

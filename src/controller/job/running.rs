@@ -9,6 +9,7 @@ mod detonation;
 mod memory;
 mod replies;
 
+pub use detonation::with_launch;
 pub use memory::CommandMemory;
 pub use replies::with_command;
 

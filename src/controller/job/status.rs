@@ -42,8 +42,12 @@ pub fn status(
         return None;
     }
     let shown = previous.reason.as_deref().and_then(Wait::named);
-    let shown = shown
-        .filter(|wait| matches!(wait, Wait::PoolExhausted | Wait::NodesFull | Wait::StorageFull | Wait::SlotsClaimed));
+    let shown = shown.filter(|wait| {
+        matches!(
+            wait,
+            Wait::PoolExhausted | Wait::NodesFull | Wait::StorageFull | Wait::SlotsClaimed | Wait::VlansExhausted
+        )
+    });
     let shortage = limit.map(Limit::wait).or(shown).unwrap_or(Wait::PoolBusy);
     let (reached, closed_at) = (row.position, row.ended().and_then(|ended| ended.closed_at));
     // A stage with `disks` may have run after the one that failed.
@@ -240,6 +244,11 @@ fn in_words(row: &StageRow, wait: Wait) -> String {
         Wait::DisksUnreachable => {
             "no node that takes VMs just now can serve both this stage and those with which it shares disks".into()
         }
+        Wait::VlansExhausted => format!("no tag is free in the private network of pool \"{pool}\""),
+        Wait::GatewayUnavailable => match &row.gateway_pool {
+            Some(gateways) => format!("pool \"{gateways}\" has no gateway for this stage just now"),
+            None => "an earlier job waits for a gateway, and goes first".into(),
+        },
         Wait::InputMissing => format!("the file {detail} has not been uploaded to namespace \"{namespace}\""),
         Wait::FilesNotConfigured => "the job has inputs or outputs, and the controller has no file store".into(),
         Wait::FilesUnavailable => "the file store is down or full".into(),
@@ -261,6 +270,7 @@ fn stage_status(stage: &Stage, row: &StageRow, shortage: Wait) -> StageStatus {
     if let Some(vm) = row.hand_over() {
         (shown.vmid, shown.node, shown.stale_lease_seconds) = (vm.vmid, vm.node.clone(), vm.stale_seconds);
         shown.addresses = vm.addresses.iter().cloned().map(|(ip, mac)| Address { ip, mac }).collect();
+        (shown.vlan, shown.gateway_vmid) = (vm.vlan, vm.gateway_vmid);
         shown.start_time = Some(time(vm.at));
         shown.provisioning = vm.provisioning.map(|times| {
             let [clone_time, power_on_time, boot_time, ready_time] = times.map(MicroTime);

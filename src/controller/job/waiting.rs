@@ -2,7 +2,7 @@
 
 use super::step::{Current, Plan, files_of};
 use super::{Reconciler, queue_entry};
-use crate::api::job::AnalysisJob;
+use crate::api::job::{AnalysisJob, Stage};
 use crate::model::reasons::{Failure, Wait};
 use crate::model::timing::{Poll, between};
 use crate::model::{disks, files, identity, needs};
@@ -43,9 +43,13 @@ pub fn plan(stage: Current, waiting: &Waiting) -> Plan<Replay> {
     let slow_poll = SLOW_POLL.pause(between(stage.row.queued_at, stage.row.now));
     let poll = match waiting.deferral {
         Some(Wait::AnalysisBusy) => Some(Duration::from_secs(1)),
-        Some(Wait::InputMissing | Wait::FilesUnavailable | Wait::FilesNotConfigured | Wait::DisksUnreachable) => {
-            Some(slow_poll)
-        }
+        Some(
+            Wait::InputMissing
+            | Wait::FilesUnavailable
+            | Wait::FilesNotConfigured
+            | Wait::DisksUnreachable
+            | Wait::GatewayUnavailable,
+        ) => Some(slow_poll),
         _ => waiting.closed_pool.as_ref().map(|_| slow_poll),
     };
     Plan::Wait(queue_entry::time_left(stage, &waiting.entry).into_iter().chain(poll).min())
@@ -84,13 +88,23 @@ impl Reconciler {
             needs_agent: needs::needs_agent(stage),
             tries_left: spec.backoff_limit,
             needs: needs::needs(spec, position),
-            later_pools: remaining.iter().map(|later| &*later.pool).filter(|pool| *pool != stage.pool).collect(),
+            later_pools: remaining
+                .iter()
+                .flat_map(Stage::pools)
+                .map(String::as_str)
+                .filter(|pool| *pool != stage.pool)
+                .collect(),
             has_inputs: stage.has_disc(),
             needs_file_store: remaining.iter().any(files::needs_file_store),
             wanted_files: files::stored_inputs(spec, remaining, |name| files_of(earlier, name)),
             readers: disks::readers(&spec.stages, position),
             claims: disks::is_read(&stage.name, remaining).then(|| disks::claims(&spec.stages)),
-            is_continuing: earlier.iter().filter_map(StageRow::ended).any(|ended| ended.stopped_vm().is_some()),
+            is_continuing: earlier
+                .iter()
+                .filter_map(StageRow::ended)
+                .any(|ended| ended.kept || ended.stopped.is_some()),
+            retains_vm: stage.keep || disks::is_read(&stage.name, remaining),
+            gateway_pool: stage.gateway.as_ref().map(|gateway| &*gateway.pool),
         };
         Ok(self.ctx.store.enqueue(&new, &identity::of_stage(spec, stage)).await?)
     }

@@ -155,7 +155,7 @@ pub fn steps(
 pub fn concerns_waiting_jobs(old: &Pool, new: &Pool) -> bool {
     let offer = |Pool { namespaces, recipe, .. }: &Pool| {
         let has = [recipe.work_folder.is_some(), recipe.disc_storage.is_some(), recipe.user.is_some()];
-        (namespaces.clone(), has, recipe.nodes.clone())
+        (namespaces.clone(), has, recipe.nodes.clone(), recipe.isolation.clone())
     };
     let state = |pool: &Pool| (pool.paused, pool.deleting, pool.not_ready, pool.trouble);
     state(old) != state(new) || offer(old) != offer(new)

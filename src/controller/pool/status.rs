@@ -60,6 +60,9 @@ impl Facts {
             _ if counts.draining > 0 => (Draining, "vmids that left the range are given up as they become clean"),
             _ if counts.slots < self.capacity() => (Draining, "part of the range is still draining from another pool"),
             _ if self.free() == 0 => (Exhausted, "no slot is free; further jobs wait"),
+            _ if self.shortage.of(Limit::Vlans) => {
+                (VlansExhausted, "no tag is free; widen spec.isolation.private.vlans")
+            }
             _ if self.shortage.of(Limit::Room) => {
                 (NodesFull, "no node that is up has enough free memory for another VM")
             }
@@ -147,6 +150,7 @@ impl Facts {
             free: self.free(),
             warm: counts.warm,
             warm_target: if self.pool.paused || self.pool.deleting { 0 } else { self.warm_target as i32 },
+            free_vlans: counts.free_vlans,
             queued: counts.queued,
             namespaces: counts.namespaces.clone(),
             nodes: self.nodes(),

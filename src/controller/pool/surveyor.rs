@@ -84,10 +84,15 @@ impl Surveyor {
         }
         if let Some((connection, inventory)) = seen {
             connection.note_inventory(inventory.clone());
+            let census = match pool.spec.private_network() {
+                Some(private) => self.take_census(&private.bridge, &connection, &inventory).await,
+                None => Ok(()),
+            };
             if let Some(stored) = self.ctx.store.pool(uid).await? {
                 self.sweep(&stored, &connection, &inventory).await?;
                 self.adopt_discs(&stored, &connection.client.sharing_since(since)).await?;
             }
+            census?;
         }
         let inputs_now =
             self.ctx.objects.pools.get(uid).and_then(|object| Some(Inputs::of(&object.0.as_ref().ok()?.spec)));

@@ -3,6 +3,7 @@
 use super::Driver;
 use super::plan::{self, Probe};
 use crate::fleet::health::Activity;
+use crate::fleet::vlans::Plug;
 use crate::proxmox::ownership::OwnedVm;
 use crate::proxmox::{self, Cause, Client};
 use crate::runtime::queue::Next;
@@ -21,7 +22,7 @@ impl Driver {
         }
         let connection = self.connection(slot).await?;
         let client = &connection.client;
-        let own = match self.unused_vm(client, slot).await? {
+        let own = match self.tagged_vm(client, slot).await? {
             Continue(own) => own,
             Break(next) => return Ok(next),
         };
@@ -48,15 +49,30 @@ impl Driver {
         })
     }
 
+    /// Does the same, and first moves the cards of a new VM from the parking VLAN to its own.
+    async fn tagged_vm(&self, client: &Client, slot: &Slot) -> Result<ControlFlow<Next, OwnedVm>> {
+        let found = self.unused_vm(client, slot).await?;
+        let vlan = slot.pool.private_network().zip(slot.vm_vlans.first()).filter(|_| slot.vm_started_at.is_none());
+        let (Continue(own), Some((network, &tag))) = (&found, vlan) else { return Ok(found) };
+        match (Plug { bridge: &network.bridge, tag, is_up: true }).apply(client, own).await {
+            Ok(()) => self.unused_vm(client, slot).await,
+            Err(error) => self.start_failed(slot, error).await.map(Break),
+        }
+    }
+
+    async fn start_failed(&self, slot: &Slot, error: proxmox::Error) -> Result<Next> {
+        let Some(why) = plan::start_failed(slot, &error) else {
+            return self.delayed(slot, Activity::Start, error).await;
+        };
+        if !why.costs_a_try {
+            self.note_failure(slot, Activity::Start, &error);
+        }
+        self.discard(slot, &why).await
+    }
+
     async fn start(&self, client: &Client, slot: &Slot, own: &OwnedVm) -> Result<Next> {
         if let Err(error) = power_on(client, slot, own).await {
-            let Some(why) = plan::start_failed(slot, &error) else {
-                return self.delayed(slot, Activity::Start, error).await;
-            };
-            if !why.costs_a_try {
-                self.note_failure(slot, Activity::Start, &error);
-            }
-            return self.discard(slot, &why).await;
+            return self.start_failed(slot, error).await;
         }
         self.ctx.fleet.health.worked(slot.pool.uid, Activity::Start, &slot.node);
         if plan::needs_agent(slot) {

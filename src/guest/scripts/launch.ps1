@@ -42,12 +42,15 @@ function Get-Fault($sample, $program) {
 
 # Returns why the sample has not been started, if it has not.
 function Start-Sample {
+    $clock = [Diagnostics.Stopwatch]::StartNew()
     $parts = [IO.Directory]::GetFiles($state, 'part.*') | Sort-Object | ForEach-Object { [IO.File]::ReadAllText($_) }
     $sample, $program, $words, $before = Read-Payload (-join $parts)
     if ($fault = Get-Fault $sample $program) { return $fault }
     $hasDesktop = { (Get-Process explorer -IncludeUserName -ErrorAction SilentlyContinue).UserName -like "*\$($user.Split('\')[-1])" }
     if (-not (Wait-Until 240 $hasDesktop)) { return "the user $user has not logged on; set up automatic logon in the template" }
     if ($fault = Invoke-Each $before) { return "in detonate.before, $fault" }
+    # The controller may have given up by now, and said that the sample was not started.
+    if ($clock.Elapsed.TotalSeconds -gt [int]$patience) { return 'the commands of before did not end in time' }
 
     $null = icacls.exe $work /grant "${user}:(OI)(CI)M" /T /Q
     Export-Clixml -LiteralPath (Get-Note 'command') -InputObject @($program, $words, $work)

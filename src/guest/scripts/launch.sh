@@ -11,6 +11,9 @@ line() {
 first_bytes() {
   od -An -v -tx1 -N20 "$1" | tr -d ' \n'
 }
+number_at() {
+  od -An -tu"$2" -j"$1" -N"$2" "$sample" | tr -d ' \n'
+}
 
 # A shell that is given a file which the kernel will not run reads it as a script, and that would pass for a start.
 check_format() {
@@ -19,7 +22,7 @@ check_format() {
     2321*) check_script ;;
     504b0304* | 504b0506*) refuse "it is a zip archive; submit what is in it, or name a program for it in detonate.command" ;;
     4d5a*) refuse "it is a Windows program; use a pool of Windows guests" ;;
-    *) [ "${sample%.sh}" != "$sample" ] ||
+    *) [ "${sample%.sh}" != "$sample" ] && ! head -c 256 "$sample" | head -n 1 | od -An -v -tx1 | grep -q ' 00' ||
       refuse "it is neither a program nor a script that begins with #!; name a program for it in detonate.command" ;;
   esac
   case $(head -c 256 "$sample" | head -n 1) in
@@ -34,24 +37,33 @@ check_program() {
     0[23]000300/3e00 | 0[23]00"$(first_bytes /bin/sh | cut -c 37-)"/*) ;;
     *) refuse "it is an ELF file, but no program for this guest's processor; name an emulator in detonate.command" ;;
   esac
+  # These are where the program headers begin, their size and their number, and then the size that the kernel demands.
+  if [ "$(number_at 4 1)" -eq 2 ]; then
+    set -- "$(number_at 32 4)" "$(number_at 54 2)" "$(number_at 56 2)" 56
+  else
+    set -- "$(number_at 28 4)" "$(number_at 42 2)" "$(number_at 44 2)" 32
+  fi
+  [ "$2" -eq "$4" ] && [ "$3" -gt 0 ] && [ $(($1 + $2 * $3)) -le "$(wc -c <"$sample")" ] ||
+    refuse "it is an ELF file whose headers are damaged or cut off"
 }
 
 check_script() {
-  read -r interpreter argument _ <<END
+  read -r interpreter arguments <<END
 $(head -c 256 "$sample" | head -n 1 | cut -c 3- | tr -d '\r')
 END
-  case $interpreter/$argument in
-    */env/[!-]*) command -v "$interpreter" >/dev/null && interpreter=$argument ;;
-  esac
+  if [ "${interpreter##*/}" = env ] && command -v "$interpreter" >/dev/null; then
+    interpreter=$(printf '%s\n' "$arguments" | tr ' \t' '\n\n' | grep -v -e '^-' -e = -e '^$' | head -n 1)
+  fi
   command -v "$interpreter" >/dev/null ||
     refuse "the guest lacks its interpreter, $interpreter; add that to the template, or name another in detonate.command"
 }
 
 # A shell closes its saved copy of a descriptor once exec has succeeded, and runs its trap only if exec has failed.
+# Bash does the latter only with execfail.
 # shellcheck disable=SC2016
 write_starter() {
   line 2
-  printf '\n%s' 'exec 4>"${0%/*}/pipe"' "trap 'echo \$? >\"\${0%/*}/failed\"' EXIT" '{ exec "$@"; } 4>&-'
+  printf '\n%s' '[ -z "$BASH_VERSION" ] || shopt -s execfail' 'exec 4>"${0%/*}/pipe"' "trap 'echo \$? >\"\${0%/*}/failed\"' EXIT" '{ exec "$@"; } 4>&-'
 }
 
 # In a session of its own, a sample that signals its process group reaches neither the agent nor this script.
@@ -78,12 +90,16 @@ launch() {
   [ -e "$sample" ] || refuse "something in the guest has removed it, perhaps a virus scanner; turn that off in the template"
   [ -s "$sample" ] || refuse "it is an empty file"
   [ "$1" != "$sample" ] || check_format
-  write_starter >"$notes/start" && mkfifo "$notes/pipe" && : >"$notes/exit" || refuse "cannot write to $notes"
+  write_starter >"$notes/start" && mkfifo "$notes/pipe" && : >"$notes/exit" && : >"$notes/failed" || refuse "cannot write to $notes"
   if [ -n "$user" ]; then
-    chown -R "$user" "$notes" && chown "$user" . ./* && su -s /bin/sh "$user" -c "test -r '$notes/start'" ||
+    # The other notes stay root's, so that the sample cannot forge them.
+    chmod 755 "$notes" && chown "$user" "$notes/start" "$notes/pipe" "$notes/failed" . ./* && su -s /bin/sh "$user" -c "test -r '$notes/start'" ||
       refuse "the guest has no user $user; add that to the template, or correct the pool's spec.guest.user"
   fi
+  began=$(cut -d . -f 1 /proc/uptime)
   fault=$(sed 1,2d "$state/payload" | run_each "$state/before") || refuse "in detonate.before, $fault"
+  # The controller may have given up by now, and said that the sample was not started.
+  [ $(($(cut -d . -f 1 /proc/uptime) - began)) -le "$patience" ] || refuse "the commands of before did not end in time"
 
   supervise >/dev/null 2>&1 &
   read -r _ <"$notes/pipe"

@@ -44,8 +44,8 @@ BEGIN
          WHERE NOT deleting AND sandpool.quota(recipe, stage.namespace) BETWEEN 1 AND sources + passes::integer - 1 LIMIT 1));
 END $$;
 
--- Returns whether a source may be granted: if its job has begun, or if its claims fit beside those of the jobs that have,
--- both in each pool and in its namespace's share of that.
+-- Returns whether a source may be granted: if its job has begun, or if its claims fit beside those of the jobs that have
+-- and the VMs that finished jobs hold, both in each pool and in its namespace's share of that.
 CREATE OR REPLACE FUNCTION sandpool.claims_fit(stage sandpool.stages) RETURNS boolean LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN (
@@ -57,8 +57,13 @@ BEGIN
                 SELECT sum(sources) + max(passes::integer) AS slots,
                     sum(sources) FILTER (WHERE is_own) + max(passes::integer) FILTER (WHERE is_own) AS own_slots
                 FROM (SELECT namespace = stage.namespace AS is_own, claims FROM begun UNION ALL SELECT true, stage.claims) job,
-                    jsonb_to_record(claims -> p.name) claim (sources integer, passes boolean)) claimed
-            WHERE stage.claims ? p.name AND NOT deleting AND (own_slots > sandpool.quota(recipe, stage.namespace) OR slots > (
+                    jsonb_to_record(claims -> p.name) claim (sources integer, passes boolean)) claimed,
+            LATERAL (
+                SELECT count(*) AS slots, count(*) FILTER (WHERE namespace = stage.namespace) AS own_slots
+                FROM public.vm_pool_leases JOIN sandpool.stages s ON s.id = stage_id
+                WHERE pool_uid = p.uid AND status = 'leased' AND closed_at IS NOT NULL) held
+            WHERE stage.claims ? p.name AND NOT deleting
+            AND (claimed.own_slots + held.own_slots > sandpool.quota(recipe, stage.namespace) OR claimed.slots + held.slots > (
                 SELECT count(*) FROM (SELECT FROM public.vm_pool_leases WHERE vmid BETWEEN vmid_min AND vmid_max
-                                      AND pool_uid = p.uid AND vm_state <> 'blocked' LIMIT slots) in_service))));
+                                      AND pool_uid = p.uid AND vm_state <> 'blocked' LIMIT claimed.slots + held.slots) in_service))));
 END $$;

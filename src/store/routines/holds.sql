@@ -8,7 +8,7 @@ BEGIN
     PERFORM pg_advisory_xact_lock(1935765092, 6);
     SELECT * INTO pool FROM sandpool.pools WHERE uid = target;
     SELECT count(*) INTO others FROM public.vm_pool_leases l JOIN sandpool.stages s ON s.id = stage_id
-    WHERE pool_uid = target AND status = 'leased' AND held_until IS NOT NULL AND s.id <> wanted;
+    WHERE pool_uid = target AND status = 'leased' AND l.vmid = s.vmid AND held_until IS NOT NULL AND s.id <> wanted;
     -- A stopped VM stays for as long as a VM that has its disks is held.
     SELECT count(*) INTO sources FROM public.vm_pool_leases l JOIN sandpool.stages s ON s.id = stage_id
     WHERE pool_uid = target AND status = 'leased' AND held_until IS NULL AND stopped IS NOT NULL

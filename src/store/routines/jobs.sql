@@ -12,6 +12,9 @@ BEGIN
          JOIN sandpool.pools p ON p.name = need ->> 'pool' AND NOT p.deleting
          LEFT JOIN sandpool.pools other ON other.name = need ->> 'other_pool' AND NOT other.deleting
          WHERE CASE WHEN need ->> 'feature' = 'same_proxmox' THEN p.recipe -> 'secret' <> other.recipe -> 'secret'
+                    WHEN need ->> 'feature' = 'same_bridge'
+                        THEN other.uid IS NOT NULL AND (sandpool.private_bridge(p.recipe) = sandpool.private_bridge(other.recipe)) IS NOT TRUE
+                    WHEN need ->> 'feature' = 'same_node' THEN sandpool.are_apart(p.recipe, other.recipe)
                     WHEN need ? 'other_pool' THEN p.guest_type = other.guest_type
                     WHEN need ? 'slots' THEN p.vmid_max - p.vmid_min + 1 < (need -> 'slots')::integer
                     WHEN need ->> 'feature' = 'desktop' THEN p.recipe #>> '{workplace,shell}' = 'PowerShell' AND p.recipe ->> 'user' IS NULL
@@ -19,7 +22,7 @@ BEGIN
         CASE WHEN stage.readers IS NOT NULL THEN sandpool.disks_refusal(stage) END);
 END $$;
 
--- Returns the pool of a later stage that would leave the job waiting, and why. No VM is spent on a job that cannot finish.
+-- Returns the pool of a later stage or a gateway that would leave the job waiting, and why. No VM is spent on a job that cannot finish.
 CREATE OR REPLACE FUNCTION sandpool.closed_pool(stage sandpool.stages) RETURNS json LANGUAGE plpgsql STABLE AS $$
 BEGIN
     IF stage.later_pools IS NULL THEN
@@ -61,6 +64,11 @@ BEGIN
             RETURN 'DisksUnreachable';
         END IF;
     END IF;
+    IF stage.gateway_pool IS NOT NULL THEN
+        IF sandpool.lacks_gateway(stage, pool) THEN
+            RETURN 'GatewayUnavailable';
+        END IF;
+    END IF;
     IF stage.needs_file_store THEN
         RETURN coalesce((SELECT file_store_fault FROM sandpool.installation),
                         CASE WHEN sandpool.missing_input(stage) IS NOT NULL THEN 'InputMissing' END);
@@ -74,11 +82,14 @@ CREATE OR REPLACE FUNCTION sandpool.job(wanted uuid) RETURNS json LANGUAGE plpgs
 BEGIN
     RETURN (SELECT coalesce(json_strip_nulls(json_agg(r ORDER BY position)), '[]') FROM (
         SELECT s.*, now(), evidence.*, p.stuck_since,
-            CASE WHEN s.state = 'granted' THEN CASE l.vm_state WHEN 'ready' THEN 'preparing' ELSE 'provisioning' END
+            CASE WHEN s.state = 'granted' AND l.vm_state = 'ready' AND (s.gateway_vmid IS NULL OR EXISTS (
+                     SELECT FROM public.vm_pool_leases WHERE vmid = s.gateway_vmid AND stage_id = s.id AND vm_state = 'ready')) THEN 'preparing'
+                 WHEN s.state = 'granted' THEN 'provisioning'
                  WHEN s.verdict IS NOT NULL THEN 'collecting' ELSE s.state END AS phase,
             (SELECT to_json(lease) FROM (SELECT l.*, p AS pool) lease WHERE l.vmid IS NOT NULL) AS lease,
             CASE WHEN l.vmid IS NULL THEN coalesce((SELECT json_build_object('reason', reason, 'message', message)
                 FROM sandpool.lease_history WHERE lease_id = s.lease_id AND s.closed_at IS NULL), '{}') END AS lease_end,
+            CASE WHEN s.gateway_lease_id IS NOT NULL AND s.state <> 'ended' THEN sandpool.gateway(s) END AS gateway,
             -- These columns are for the phases before the hand-over.
             CASE WHEN s.state IN ('waiting', 'granted') THEN to_json(p) END AS target,
             CASE WHEN s.state IN ('waiting', 'granted') THEN sandpool.refusal(s) END AS refusal,
@@ -95,6 +106,7 @@ BEGIN
             -- consoles_of is planned anew at each call, so it is called only if the lease has a console.
             CASE WHEN s.handed_over_at IS NOT NULL THEN json_build_object('at', s.handed_over_at, 'vmid', s.vmid,
                 'node', coalesce(l.node, s.node), 'addresses', s.addresses, 'provisioning', s.provisioning, 'stale_seconds', s.stale_seconds,
+                'vlan', s.vlan, 'gateway_vmid', s.gateway_vmid,
                 'consoles', (SELECT sandpool.consoles_of(s.lease_id) FROM sandpool.consoles WHERE lease_id = s.lease_id LIMIT 1)) END AS hand_over,
             json_build_object('tries', command_tries, 'sent', command_sent, 'pid', command_pid, 'ticket', command_ticket) AS command,
             CASE WHEN s.replayed AND s.stopped IS NOT NULL THEN
@@ -148,13 +160,13 @@ BEGIN
     END IF;
     INSERT INTO sandpool.stages (job_uid, position, namespace, job, name, pool, analysis_id, attempt, sample_sha256, sample_name,
         fingerprint, priority, created_at, arrival, needs_agent, needs, tries_left, state, outcome, reason, message, ended_at,
-        has_inputs, needs_file_store, wanted_files, later_pools, input_files, readers, claims, is_continuing)
+        has_inputs, needs_file_store, wanted_files, later_pools, input_files, readers, claims, is_continuing, retains_vm, gateway_pool)
     VALUES (stage.job_uid, stage.position, stage.namespace, stage.job, stage.name, stage.pool, stage.analysis_id, stage.attempt,
         stage.sample_sha256, stage.sample_name, sha256(convert_to(identity, 'UTF8')), stage.priority, stage.created_at, stage.arrival,
         stage.needs_agent, stage.needs, stage.tries_left, coalesce(stage.state, 'waiting'), stage.outcome, stage.reason,
         stage.message, stage.ended_at, stage.has_inputs, stage.needs_file_store, nullif(stage.wanted_files, '{}'), nullif(stage.later_pools, '{}'),
         nullif(array_remove(stage.wanted_files || stage.sample_sha256, NULL), '{}'), nullif(stage.readers, '[]'), stage.claims,
-        stage.is_continuing);
+        stage.is_continuing, stage.retains_vm, stage.gateway_pool);
     RETURN true;
 END $$;
 
@@ -181,7 +193,7 @@ BEGIN
 END $$;
 
 -- Ends a stage that has this lease or none, and the lease with it unless its VM is kept, held or stopped.
--- Returns the leases that ended.
+-- Its gateway's lease always ends. Returns the leases that ended.
 CREATE OR REPLACE FUNCTION sandpool.end_stage(wanted bigint, lease uuid, ending jsonb, closes boolean) RETURNS SETOF json
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -203,6 +215,17 @@ BEGIN
         closed_at = CASE WHEN closes THEN now() END, held_until = now() + (ending ->> 'hold_seconds')::integer * interval '1 second'
     WHERE id = wanted RETURNING * INTO stage;
 
+    IF stage.gateway_vmid IS NOT NULL THEN
+        RETURN QUERY
+            UPDATE public.vm_pool_leases SET status = 'released', end_reason = coalesce(stage.reason, 'Succeeded'), end_message = stage.message
+            WHERE vmid = stage.gateway_vmid AND stage_id = stage.id
+            RETURNING json_build_object('pool_uid', pool_uid, 'pool', stage.gateway_pool, 'vmid', vmid, 'reason', coalesce(stage.reason, 'Succeeded'));
+    END IF;
+    -- A stopped VM's cards have been parked. If it kept its tag, stopped VMs could take all that their readers need.
+    IF stage.stopped IS NOT NULL AND slot.vm_vlans <> '{}' THEN
+        UPDATE public.vm_pool_leases SET vm_vlans = '{}' WHERE vmid = slot.vmid;
+        DELETE FROM sandpool.vlan_members WHERE vmid = slot.vmid AND token = slot.vm_token;
+    END IF;
     IF stage.kept THEN
         UPDATE public.vm_pool_leases SET stale_seconds = NULL WHERE vmid = slot.vmid;
     ELSIF stage.held_until IS NOT NULL OR stage.stopped IS NOT NULL THEN

@@ -18,7 +18,9 @@ END $$;
 CREATE OR REPLACE FUNCTION sandpool.queued(s sandpool.stages, pool sandpool.pools) RETURNS json LANGUAGE sql STABLE AS $$
     SELECT json_build_object('id', s.id, 'priority', s.priority, 'created_at', s.created_at, 'arrival', s.arrival, 'namespace', s.namespace,
         'nodes', CASE WHEN s.readers IS NOT NULL THEN nullif(sandpool.allowed_nodes(s, pool), '{}') END,
-        'is_crowded_out', CASE WHEN s.claims IS NULL THEN false ELSE NOT sandpool.claims_fit(s) END) $$;
+        'is_crowded_out', CASE WHEN s.claims IS NULL THEN false ELSE NOT sandpool.claims_fit(s) END,
+        'is_continuing', s.is_continuing, 'retains_for', CASE WHEN s.retains_vm THEN s.later_pools END, 'gateway_pool', s.gateway_pool,
+        'is_ineligible', CASE WHEN s.gateway_pool IS NULL THEN false ELSE sandpool.deferral(s, pool) IS NOT NULL END) $$;
 
 -- For a pool with fair share, returns the namespaces at their max, and the `depth` that are served next, each with the front of
 -- its queue. The first `depth` grants all come from those. The order is that of model/fair_share.rs.
@@ -72,7 +74,8 @@ BEGIN
                       ORDER BY priority DESC, created_at, arrival LIMIT depth) AS front,
                 array(SELECT node FROM public.vm_pool_leases WHERE pool_uid = p.uid AND status <> 'leased'
                       AND vm_state IN ('cloning', 'starting', 'ready') AND NOT draining AND vm_revision = p.revision
-                      AND NOT sandpool.is_paused(p.recipe, node)) AS spares,
+                      AND NOT sandpool.is_paused(p.recipe, node) ORDER BY array_position('{ready,starting,cloning}', vm_state), vm_created_at) AS spares,
+                CASE WHEN sandpool.private_bridge(recipe) IS NULL THEN '{}' ELSE sandpool.free_vlans(recipe, depth) END AS free_vlans,
                 (SELECT count(*) FROM (SELECT FROM public.vm_pool_leases WHERE pool_uid = p.uid AND status <> 'leased'
                  AND NOT draining AND vm_state = 'absent' ORDER BY greatest(released_at, resting_since) NULLS FIRST, vmid LIMIT depth) first) AS empty
             FROM sandpool.pools p WHERE NOT deleting AND NOT paused AND not_ready IS NULL)
@@ -80,11 +83,12 @@ BEGIN
             SELECT json_build_object('vmid', vmid, 'node', node, 'memory', vm_memory, 'used', status = 'leased' OR vm_state = 'dirty',
                 'age', extract(epoch FROM now() - coalesce(vm_started_at, now())))
             FROM public.vm_pool_leases WHERE vm_state <> 'absent' AND vm_memory IS NOT NULL
-            AND EXISTS (SELECT FROM queue WHERE empty > 0 AND (cardinality(front) + warm > cardinality(spares) OR json_array_length(tenants -> 'next') > 0
-                OR EXISTS (SELECT FROM unnest(continuing || front) stage WHERE stage ->> 'nodes' IS NOT NULL))))));
+            AND EXISTS (SELECT FROM queue WHERE json_array_length(tenants -> 'next') > 0 OR (empty > 0 AND cardinality(front) + warm > cardinality(spares))
+                OR EXISTS (SELECT FROM unnest(continuing || front) stage WHERE coalesce(stage ->> 'nodes', stage ->> 'gateway_pool') IS NOT NULL)))));
 END $$;
 
--- Locks the slot that has rested longest, and returns it with the intent to clone. Its vmid is null if there is none.
+-- Locks the slot that has rested longest, and returns it with the intent to clone. Its vmid is null if there is none,
+-- or if the clone's tag is not free.
 CREATE OR REPLACE FUNCTION sandpool.slot_with_clone(target sandpool.pools, clone jsonb) RETURNS public.vm_pool_leases
 LANGUAGE plpgsql SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
@@ -103,11 +107,19 @@ BEGIN
     slot.vm_created_at := clock_timestamp();
     slot.vm_clone_open := true;
     slot.vm_namespace := NULL;
+    slot.vm_vlans := '{}';
+    IF sandpool.private_bridge(target.recipe) IS NOT NULL THEN
+        SELECT ARRAY[tag] INTO slot.vm_vlans FROM sandpool.vlans
+        WHERE bridge = sandpool.private_bridge(target.recipe) AND tag = (clone ->> 'vlan')::integer AND members = 0;
+        IF NOT FOUND THEN
+            RETURN NULL;
+        END IF;
+    END IF;
     RETURN slot;
 END $$;
 
 -- Writes a locked slot's clone and its lease at once, since each write of a lease row is a tenth of a grant's time.
-CREATE OR REPLACE FUNCTION sandpool.write_slot(slot public.vm_pool_leases) RETURNS json LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION sandpool.write_slot(slot public.vm_pool_leases, target sandpool.pools) RETURNS json LANGUAGE plpgsql AS $$
 BEGIN
     UPDATE public.vm_pool_leases
     SET node = slot.node, vm_state = slot.vm_state, vm_token = slot.vm_token, vm_template = slot.vm_template,
@@ -115,67 +127,40 @@ BEGIN
         vm_clone_open = slot.vm_clone_open, vm_namespace = slot.vm_namespace, vm_started_at = slot.vm_started_at,
         status = slot.status, analysis_id = slot.analysis_id, guest_type = slot.guest_type, acquired_at = slot.acquired_at,
         heartbeat_at = slot.heartbeat_at, released_at = slot.released_at, lease_id = slot.lease_id, stage_id = slot.stage_id,
-        needs_agent = slot.needs_agent, resting_since = slot.resting_since
+        needs_agent = slot.needs_agent, resting_since = slot.resting_since, vm_vlans = slot.vm_vlans
     WHERE vmid = slot.vmid;
+    IF slot.vm_vlans <> '{}' THEN
+        INSERT INTO sandpool.vlan_members SELECT slot.vmid, slot.vm_token, sandpool.private_bridge(target.recipe), unnest(slot.vm_vlans)
+        ON CONFLICT DO NOTHING;
+    END IF;
+    IF slot.stage_id IS NOT NULL AND target.recipe ->> 'shares' IS NOT NULL THEN
+        INSERT INTO sandpool.last_grants VALUES (target.uid, slot.vm_namespace, extract(epoch FROM slot.acquired_at) * 1e6)
+        ON CONFLICT (pool_uid, namespace) DO UPDATE SET micros = excluded.micros;
+    END IF;
     RETURN json_build_object('slot', sandpool.slot(slot.vmid));
 END $$;
 
--- Carries out one decision: a spare VM or a clone for a stage, or a clone for no stage yet. Returns the slot, or null if
--- the decision no longer applies. A stage that turns out not to be eligible is deferred, and its job is returned.
-CREATE OR REPLACE FUNCTION sandpool.carry_out(decision jsonb) RETURNS json LANGUAGE plpgsql
-SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off AS $$
+-- Returns the pool of a VM that the scheduler has chosen. Its uid is null if the pool has changed since.
+CREATE OR REPLACE FUNCTION sandpool.chosen_pool(choice jsonb) RETURNS sandpool.pools LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN (SELECT p FROM sandpool.pools p WHERE uid = (choice ->> 'pool')::uuid AND revision = choice ->> 'revision'
+            AND NOT deleting AND NOT paused AND not_ready IS NULL);
+END $$;
+
+-- Locks the slot of a clone or of a spare VM, and returns it as leased to the stage. Its vmid is null if there is none.
+CREATE OR REPLACE FUNCTION sandpool.leased_slot(target sandpool.pools, choice jsonb, head sandpool.stages, needs_agent boolean)
+RETURNS public.vm_pool_leases LANGUAGE plpgsql AS $$
 DECLARE
-    target sandpool.pools;
-    head sandpool.stages;
-    nodes text[];
     slot public.vm_pool_leases;
 BEGIN
-    SELECT * INTO target FROM sandpool.pools WHERE uid = (decision ->> 'pool')::uuid AND revision = decision ->> 'revision'
-    AND NOT deleting AND NOT paused AND not_ready IS NULL;
-    IF NOT FOUND THEN
-        RETURN NULL;
-    ELSIF decision ->> 'stage' IS NULL THEN
-        slot := sandpool.slot_with_clone(target, decision -> 'clone');
-        RETURN CASE WHEN slot.vmid IS NOT NULL THEN sandpool.write_slot(slot) END;
-    END IF;
-
-    SELECT * INTO head FROM sandpool.stages WHERE id = (decision -> 'stage')::bigint FOR UPDATE;
-    IF head.state IS DISTINCT FROM 'waiting' THEN
-        RETURN NULL;
-    END IF;
-    head.deferral := sandpool.deferral(head, target);
-    IF head.deferral IS NOT NULL THEN
-        UPDATE sandpool.stages SET deferral = head.deferral WHERE id = head.id;
-        RETURN json_build_object('deferred', head.job_uid);
-    END IF;
-    IF head.readers IS NOT NULL THEN
-        nodes := sandpool.allowed_nodes(head, target);
-        -- An earlier decision of the same pass may have claimed the last slot.
-        IF decision #>> '{clone,source,node}' <> ALL (nodes) OR (head.claims IS NOT NULL AND NOT sandpool.claims_fit(head)) THEN
-            RETURN NULL;
-        END IF;
-    END IF;
-    PERFORM FROM public.analysis_jobs WHERE id = head.analysis_id FOR KEY SHARE;
-    IF NOT FOUND THEN
-        -- Someone deleted the analysis. Without its row the foreign key would fail this grant, and all behind it, for ever.
-        INSERT INTO public.analysis_jobs (id, sample_hash_sha256, sample_name, status)
-        VALUES (head.analysis_id, coalesce(head.sample_sha256, ''), head.sample_name, 'queued');
-        UPDATE sandpool.analyses SET own_row = true WHERE id = head.analysis_id;
-    END IF;
-
-    IF decision ->> 'clone' IS NOT NULL THEN
-        slot := sandpool.slot_with_clone(target, decision -> 'clone');
+    IF choice ->> 'clone' IS NOT NULL THEN
+        slot := sandpool.slot_with_clone(target, choice -> 'clone');
     ELSE
         SELECT * INTO slot FROM public.vm_pool_leases WHERE pool_uid = target.uid AND status <> 'leased'
         AND vm_state IN ('cloning', 'starting', 'ready') AND NOT draining AND vm_revision = target.revision
-        AND vmid BETWEEN target.vmid_min AND target.vmid_max AND NOT sandpool.is_paused(target.recipe, node)
-        AND (nodes IS NULL OR node = ANY (nodes))
+        AND vmid BETWEEN target.vmid_min AND target.vmid_max AND NOT sandpool.is_paused(target.recipe, node) AND node = choice ->> 'node'
         ORDER BY array_position('{ready,starting,cloning}', vm_state), vm_created_at LIMIT 1 FOR UPDATE SKIP LOCKED;
     END IF;
-    IF slot.vmid IS NULL THEN
-        RETURN NULL;
-    END IF;
-
     slot.status := 'leased';
     slot.lease_id := gen_random_uuid();
     slot.stage_id := head.id;
@@ -186,7 +171,7 @@ BEGIN
     slot.acquired_at := clock_timestamp();
     slot.heartbeat_at := slot.acquired_at;
     slot.released_at := NULL;
-    slot.needs_agent := head.needs_agent OR (head.has_inputs IS TRUE AND target.recipe ->> 'workplace' IS NOT NULL);
+    slot.needs_agent := needs_agent;
     -- A warm VM whose agent has never been asked is not ready for a command, and gets the full time to become so.
     IF slot.vm_state = 'ready' THEN
         slot.vm_started_at := now();
@@ -194,10 +179,70 @@ BEGIN
             slot.vm_state := 'starting';
         END IF;
     END IF;
-    UPDATE sandpool.stages SET state = 'granted', deferral = NULL, lease_id = slot.lease_id, vmid = slot.vmid WHERE id = head.id;
-    IF target.recipe ->> 'shares' IS NOT NULL THEN
-        INSERT INTO sandpool.last_grants VALUES (target.uid, head.namespace, extract(epoch FROM slot.acquired_at) * 1e6)
-        ON CONFLICT (pool_uid, namespace) DO UPDATE SET micros = excluded.micros;
+    RETURN slot;
+END $$;
+
+-- Carries out one decision: a VM for a stage and another for its gateway, or a clone for no stage yet. Returns each slot, or
+-- nothing if the decision no longer applies. A stage that turns out not to be eligible is deferred, and its job is returned.
+CREATE OR REPLACE FUNCTION sandpool.carry_out(decision jsonb) RETURNS SETOF json LANGUAGE plpgsql
+SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off AS $$
+DECLARE
+    target sandpool.pools := sandpool.chosen_pool(decision);
+    head sandpool.stages;
+    slot public.vm_pool_leases;
+    gateway_target sandpool.pools;
+    gateway public.vm_pool_leases;
+BEGIN
+    IF target.uid IS NULL THEN
+        RETURN;
+    ELSIF decision ->> 'stage' IS NULL THEN
+        slot := sandpool.slot_with_clone(target, decision -> 'clone');
+        IF slot.vmid IS NOT NULL THEN
+            RETURN NEXT sandpool.write_slot(slot, target);
+        END IF;
+        RETURN;
     END IF;
-    RETURN sandpool.write_slot(slot);
+
+    SELECT * INTO head FROM sandpool.stages WHERE id = (decision -> 'stage')::bigint FOR UPDATE;
+    IF head.state IS DISTINCT FROM 'waiting' THEN
+        RETURN;
+    END IF;
+    head.deferral := sandpool.deferral(head, target);
+    IF head.deferral IS NOT NULL THEN
+        UPDATE sandpool.stages SET deferral = head.deferral WHERE id = head.id;
+        RETURN NEXT json_build_object('deferred', head.job_uid);
+        RETURN;
+    END IF;
+    IF head.readers IS NOT NULL THEN
+        -- An earlier decision of the same pass may have claimed the last slot.
+        IF decision ->> 'node' <> ALL (sandpool.allowed_nodes(head, target)) OR (head.claims IS NOT NULL AND NOT sandpool.claims_fit(head)) THEN
+            RETURN;
+        END IF;
+    END IF;
+    PERFORM FROM public.analysis_jobs WHERE id = head.analysis_id FOR KEY SHARE;
+    IF NOT FOUND THEN
+        -- Someone deleted the analysis. Without its row the foreign key would fail this grant, and all behind it, for ever.
+        INSERT INTO public.analysis_jobs (id, sample_hash_sha256, sample_name, status)
+        VALUES (head.analysis_id, coalesce(head.sample_sha256, ''), head.sample_name, 'queued');
+        UPDATE sandpool.analyses SET own_row = true WHERE id = head.analysis_id;
+    END IF;
+
+    slot := sandpool.leased_slot(target, decision, head,
+        head.needs_agent OR ((head.has_inputs IS TRUE OR head.gateway_pool IS NOT NULL) AND target.recipe ->> 'workplace' IS NOT NULL));
+    IF head.gateway_pool IS NOT NULL THEN
+        gateway_target := sandpool.chosen_pool(decision -> 'gateway');
+        gateway := sandpool.leased_slot(gateway_target, decision -> 'gateway', head, true);
+        -- An analysis may have only one lease of a guest type, and the gateway's may be that of its stage.
+        gateway.analysis_id := NULL;
+        gateway.vm_vlans := gateway.vm_vlans || slot.vm_vlans;
+    END IF;
+    IF slot.vmid IS NULL OR (head.gateway_pool IS NOT NULL AND gateway.vmid IS NULL) THEN
+        RETURN;
+    END IF;
+    UPDATE sandpool.stages SET state = 'granted', deferral = NULL, lease_id = slot.lease_id, vmid = slot.vmid,
+        gateway_lease_id = gateway.lease_id, gateway_vmid = gateway.vmid WHERE id = head.id;
+    RETURN NEXT sandpool.write_slot(slot, target);
+    IF gateway.vmid IS NOT NULL THEN
+        RETURN NEXT sandpool.write_slot(gateway, gateway_target);
+    END IF;
 END $$;

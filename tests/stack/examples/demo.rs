@@ -47,6 +47,7 @@ async fn main() -> Result<()> {
         })
         .await;
 
+    stack.proxmox.park_templates();
     let tour = async {
         apply_pools(&stack).await?;
         refuse_overlap(&stack).await?;
@@ -184,7 +185,7 @@ async fn run_on_warm_vm(stack: &Stack) -> Result<()> {
 
 async fn roll_out_template(stack: &Stack) {
     heading("A new template replaces the warm VMs");
-    stack.proxmox.add(Guest::template(9002, "pve1"));
+    stack.proxmox.add(Guest::template(9002, "pve1").parked());
     show(stack, &["patch", "vmpool", "linux", "--type=merge", "-p", r#"{"spec":{"template":{"vmid":9002}}}"#]).await;
     until("three warm VMs of the new template", async || {
         let replaced = stack.proxmox.clones().iter().map(|vm| vm.source).eq([Some(9002); 3]);
@@ -200,8 +201,10 @@ async fn roll_out_template(stack: &Stack) {
 /// Analyses a file in real guests, if those are available. Returns how many jobs it ran.
 async fn run_in_real_guest(stack: &Stack) -> Result<usize> {
     let Some(template) = Guest::tools_template(9003, "pve1") else { return Ok(0) };
-    heading("A script is detonated in a real guest, which it powers off. A second one examines the disk");
-    stack.proxmox.add(template);
+    heading(
+        "A script is detonated in a real guest, which it powers off. Two more record its network and examine its disk",
+    );
+    stack.proxmox.add(template.parked());
     println!("$ kubectl apply -f examples/profiles.yaml");
     print!("{}", apply(stack, PROFILES).await?);
     until("its pool", async || is_true(&stack.pool("triage").await, "Ready").then_some(())).await;
@@ -218,7 +221,10 @@ async fn run_in_real_guest(stack: &Stack) -> Result<usize> {
     let report = stack.sandpool(&["report", name]).await.stdout;
     print!("$ sandpool report {name}\n{report}");
     ensure!(
-        submitted.success() && report.contains("powered off") && report.contains("/etc/dropped"),
+        submitted.success()
+            && report.contains("powered off")
+            && report.contains("/etc/dropped")
+            && report.contains("http://"),
         "the analysis failed"
     );
     Ok(1)

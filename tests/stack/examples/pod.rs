@@ -183,7 +183,7 @@ impl Lab {
 
     async fn analyses_a_file(&self) -> Result<()> {
         self.heading("A file through the access API, into a real guest");
-        self.stack.proxmox.add(Guest::tools_template(9003, "pve1").ok_or(anyhow!("no real guests"))?);
+        self.stack.proxmox.add(Guest::tools_template(9003, "pve1").ok_or(anyhow!("no real guests"))?.parked());
         self.stack.apply(include_str!("../../../examples/profiles.yaml")).await.map_err(|refusal| anyhow!(refusal))?;
         self.shell(
             "kubectl wait vmpool/triage --for=condition=Ready --timeout=5m

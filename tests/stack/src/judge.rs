@@ -52,6 +52,7 @@ pub fn breaches(record: &[Entry]) -> Vec<String> {
         }
     }
     breaches.extend(breaches_with_disks(record));
+    breaches.extend(breaches_with_vlans(record));
     breaches
 }
 
@@ -86,6 +87,38 @@ fn breaches_with_disks(record: &[Entry]) -> Vec<String> {
             }
             _ => {}
         }
+    }
+    breaches
+}
+
+/// A clone of a parked template may run only in a VLAN where nothing else does, but the other VM of its own stage.
+/// A card that a person has changed is not sandpool's doing.
+pub fn breaches_with_vlans(record: &[Entry]) -> Vec<String> {
+    let tag =
+        |entry: &Entry| Some(entry.cards.first()?.split(',').find_map(|part| part.strip_prefix("tag="))?.to_owned());
+    let stage = |entry: &Entry| stamp(&entry.description).map(|stamp| stamp.trim_end_matches(".gateway").to_owned());
+    let (mut breaches, mut private, mut running) = (Vec::new(), HashSet::<&u64>::new(), HashMap::<u64, &Entry>::new());
+    for entry @ Entry { vmid, instance, action, .. } in record {
+        private.extend((tag(entry).as_deref() == Some("4094") && entry.made_by == Actor::Api).then_some(instance));
+        let was = running.remove(instance);
+        if entry.actor == Actor::Person && was.is_some_and(|was| was.cards != entry.cards) {
+            private.remove(instance);
+        }
+        let runs = *action == Action::Started || (was.is_some() && *action != Action::Stopped);
+        if !runs || !private.contains(instance) {
+            continue;
+        }
+        match tag(entry).filter(|tag| !["1", "4094"].contains(&&**tag)) {
+            None => breaches.push(format!("promise 12: {vmid} ran with no VLAN of its own")),
+            Some(_) if was.is_some_and(|was| tag(was) == tag(entry)) => {}
+            Some(own) => {
+                let mut neighbours = running.values().filter(|other| tag(other).as_ref() == Some(&own));
+                let stranger = neighbours.find(|other| stage(entry).is_none() || stage(other) != stage(entry));
+                breaches
+                    .extend(stranger.map(|other| format!("promise 12: {vmid} joined {} in VLAN {own}", other.vmid)));
+            }
+        }
+        running.insert(*instance, entry);
     }
     breaches
 }
@@ -154,6 +187,32 @@ mod tests {
             (vec![did(Exec, 1, "a"), did(Exec, 2, "a")], "promise 7: the command of a ran twice"),
         ] {
             assert_eq!(breaches(&history).join("; "), expected);
+        }
+    }
+
+    #[test]
+    fn only_a_stage_and_its_gateway_may_share_a_vlan() {
+        let did = |action, instance, stage, tag| Entry {
+            cards: vec![format!("virtio,tag={tag}")],
+            ..made_up(0, action, instance, stage)
+        };
+        let first = [
+            did(Configured, 1, "", 4094),
+            did(Configured, 2, "", 4094),
+            did(Started, 1, "", 5),
+            did(Configured, 1, "j/a", 5),
+        ];
+        for (then, expected) in [
+            (vec![did(Started, 2, "", 6), did(Configured, 2, "j/a.gateway", 5)], ""),
+            (vec![did(Stopped, 1, "j/a", 5), did(Started, 2, "", 5)], ""),
+            (
+                vec![did(Started, 2, "", 6), did(Configured, 2, "k/a.gateway", 5)],
+                "promise 12: 9100 joined 9100 in VLAN 5",
+            ),
+            (vec![did(Started, 2, "", 5)], "promise 12: 9100 joined 9100 in VLAN 5"),
+            (vec![did(Started, 2, "", 4094)], "promise 12: 9100 ran with no VLAN of its own"),
+        ] {
+            assert_eq!(breaches(&[&first[..], &then].concat()).join("; "), expected);
         }
     }
 

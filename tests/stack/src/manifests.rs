@@ -41,6 +41,11 @@ pub fn range(min: u32, max: u32) -> Value {
     json!({"vmidRange": {"min": min, "max": max}})
 }
 
+/// The fields of a pool whose VMs get these tags, on the simulator's VLAN-aware bridge.
+pub fn private(min: u32, max: u32) -> Value {
+    json!({"isolation": {"networks": [], "private": {"bridge": "vmbr8", "vlans": {"min": min, "max": max}}}})
+}
+
 pub trait Manifest {
     /// Merges fields into an object's spec, or into a stage.
     fn with(self, fields: Value) -> Value;

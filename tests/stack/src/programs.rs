@@ -90,3 +90,16 @@ impl Stack {
         }
     }
 }
+
+impl Stack {
+    pub async fn back_up_database(&self) -> String {
+        self.run("pg_dump", &[&self.database_url], "").await.stdout
+    }
+
+    /// Replaces all that is in the database. No controller may be running.
+    pub async fn restore_database(&self, backup: &str) {
+        let script = format!("DROP SCHEMA sandpool, public CASCADE; CREATE SCHEMA public;\n{backup}");
+        let output = self.run("psql", &["-v", "ON_ERROR_STOP=1", &self.database_url], &script).await;
+        assert_eq!(output.code, 0, "{}", output.stderr);
+    }
+}

@@ -31,6 +31,7 @@ mod routes;
 mod settings;
 mod state;
 mod storage;
+mod switch;
 mod tasks;
 #[cfg(test)]
 mod tests;
@@ -132,6 +133,28 @@ impl Proxmox {
     pub fn traffic(&self, instance: u64) -> u64 {
         let host = self.state().machines.host.clone().expect("real guests need a stack");
         host.dir.join(format!("vm-{instance}/packets")).metadata().map_or(0, |file| file.len())
+    }
+
+    /// How many of the frames that have passed a real guest's card came from another card.
+    pub fn frames_from_others(&self, guest: &Guest) -> usize {
+        let host = self.state().machines.host.clone().expect("real guests need a stack");
+        let capture = std::fs::read(host.dir.join(format!("vm-{}/packets", guest.instance))).unwrap_or_default();
+        // A capture has a header of 24 bytes, and each frame one of 16, in which its length is the third number.
+        let (mut rest, mut count) = (capture.get(24..).unwrap_or_default(), 0);
+        while let Some((header, after)) = rest.split_first_chunk::<16>() {
+            let length = u32::from_ne_bytes([header[8], header[9], header[10], header[11]]);
+            let Some((frame, after)) = after.split_at_checked(length as usize) else { break };
+            let sender = Vec::from_iter(frame.iter().skip(6).take(6).map(|byte| format!("{byte:02X}"))).join(":");
+            (rest, count) = (after, count + usize::from(sender != guest.mac()));
+        }
+        count
+    }
+
+    /// Moves the card of every template to the VLAN-aware bridge, as a private network needs.
+    pub fn park_templates(&self) {
+        for template in self.guests().into_iter().filter(|guest| guest.template).map(Guest::parked) {
+            self.set_config(template.vmid, "net0", template.get("net0"));
+        }
     }
 
     /// Changes the settings. Tasks already under way keep their times.

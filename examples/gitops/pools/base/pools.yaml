@@ -7,7 +7,7 @@ spec:
   vmidRange: {min: 9100, max: 9107}
   proxmox: {resourcePool: sandpool}
   isolation:
-    networks: [{bridge: vmbr9}]
+    private: {bridge: vmbr8}
   # To roll out a new template, commit its vmid here. Delete the old one once status.outdated is 0.
   template: {vmid: 9000}
   readiness: {until: Address}
@@ -20,6 +20,6 @@ spec:
   vmidRange: {min: 9200, max: 9207}
   proxmox: {resourcePool: sandpool}
   isolation:
-    networks: [{bridge: vmbr9}]
+    private: {bridge: vmbr8}
   template: {vmid: 9001}
   readiness: {until: GuestAgent}

@@ -1,6 +1,7 @@
 //! Doctor's checks of optional features: the access API, the file store, profiles, disc storage and network isolation.
 
 use super::{Findings, subject_of};
+use crate::api::network::PrivateNetwork;
 use crate::api::pool::VmPool;
 use crate::api::profile::AnalysisProfile;
 use crate::kubernetes::access::Access;
@@ -102,13 +103,19 @@ pub async fn check_disc_storage(client: &Client, pool: &VmPool, sources: &[Sourc
 pub async fn check_isolation(client: &Client, pool: &VmPool, sources: &[Source], findings: &mut Findings) {
     let subject = &subject_of(pool);
     let isolation = pool.spec.isolation.clone().unwrap_or_default();
-    for Source { node, .. } in sources.iter().filter(|_| !isolation.networks.is_empty()) {
+    for Source { node, .. } in sources.iter().filter(|_| !isolation.networks.is_empty() || isolation.private.is_some())
+    {
         let bridges = match client.bridges(node).await {
             Ok(bridges) => bridges,
             Err(error) => {
                 return findings.add("skipped", subject, format!("cannot list the bridges of {node}: {error}"));
             }
         };
+        if let Some(private) = &isolation.private {
+            let (verdict, finding) =
+                judge_private_bridge(bridges.iter().find(|bridge| bridge.iface == private.bridge), private);
+            findings.add(verdict, subject, format!("the private bridge {} on {node} {finding}", private.bridge));
+        }
         for name in BTreeSet::from_iter(isolation.networks.iter().map(|network| &network.bridge)) {
             let is_tagged = isolation.networks.iter().any(|network| network.bridge == *name && network.vlan.is_some());
             let (verdict, finding) = judge_bridge(bridges.iter().find(|bridge| bridge.iface == *name), is_tagged);
@@ -117,9 +124,26 @@ pub async fn check_isolation(client: &Client, pool: &VmPool, sources: &[Source],
     }
 }
 
+fn judge_private_bridge(bridge: Option<&Bridge>, private: &PrivateNetwork) -> (&'static str, String) {
+    let Some(bridge) = bridge else { return ("fault", "does not exist, or the token lacks SDN.Use on it".into()) };
+    let faults = [
+        (!bridge.bridge_vlan_aware).then(|| "is not VLAN-aware".into()),
+        bridge.cidr.as_ref().or(bridge.cidr6.as_ref()).map(|address| format!("gives the host the address {address}")),
+        match (bridge.ports(), private.spans_nodes) {
+            (Some(ports), false) => Some(format!("has the port {ports}, though spansNodes is not set")),
+            (None, true) => Some("has no port, though spansNodes is set".into()),
+            _ => None,
+        },
+    ];
+    match Vec::from_iter(faults.into_iter().flatten()) {
+        faults if faults.is_empty() => ("ok", "is VLAN-aware, and shows no address of the host".into()),
+        faults => ("fault", format!("{}; see docs/proxmox.md for a private bridge", faults.join(", and "))),
+    }
+}
+
 fn judge_bridge(bridge: Option<&Bridge>, is_tagged: bool) -> (&'static str, String) {
     let Some(bridge) = bridge else { return ("warning", "does not exist, or the token lacks SDN.Use on it".into()) };
-    let ports = Some(bridge.bridge_ports.trim()).filter(|ports| !["", "none"].contains(ports));
+    let ports = bridge.ports();
     if is_tagged && bridge.kind == "bridge" && !bridge.bridge_vlan_aware && ports.is_none() {
         let cure = "add bridge-vlan-aware yes to it, or take the tag from the template and from spec.isolation";
         return ("fault", format!("has no port and is not VLAN-aware, so no VM with a tag can start on it; {cure}"));

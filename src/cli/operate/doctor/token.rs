@@ -32,7 +32,7 @@ pub async fn check(
     let mut is_enough = true;
     for need in &needs {
         let lacking = need.lacking(&client.privileges(&need.path).await?);
-        if lacking.is_empty() {
+        if lacking.is_empty() || has_each_tag(client, pool, need).await? {
             continue;
         }
         let cure = match &*need.path {
@@ -60,6 +60,17 @@ pub async fn check(
         findings.add("warning", subject, format!("the token can destroy every VM of the cluster; {cure}"));
     }
     Ok(())
+}
+
+/// Returns whether the need is for a private bridge, and the token has been granted its tags one by one instead.
+/// Only both ends of the range are asked for.
+async fn has_each_tag(client: &Client, pool: &VmPool, need: &NeededRole) -> Result<bool> {
+    let private = pool.spec.private_network().filter(|private| need.path == privileges::bridge_path(&private.bridge));
+    let Some(vlans) = private.map(|private| private.vlans) else { return Ok(false) };
+    let is_granted = async |tag: i32| {
+        client.privileges(&format!("{}/{tag}", need.path)).await.map(|granted| need.lacking(&granted).is_empty())
+    };
+    Ok(is_granted(vlans.min).await? && is_granted(vlans.max).await?)
 }
 
 /// Reads the storages, mappings and networks that the templates use. Also returns the templates' bridges that the

@@ -2,7 +2,7 @@
 
 use crate::api::files::{File, MissingFile, OutputFile};
 use crate::api::job::Stage;
-use crate::controller::job::step::CommandResult;
+use crate::controller::job::step::{CommandResult, Current};
 use crate::model::digest::sha256;
 use crate::model::files::{SCREENSHOTS, STREAMS};
 use crate::model::reasons::{Failure, Wait};
@@ -24,6 +24,7 @@ pub enum Wanted {
     },
     /// One of the stage's `outputs`.
     Declared(OutputFile),
+    OfGateway(OutputFile),
     /// A script's copy of a stream, with the SHA-256 that it must have, or else why that is not known.
     Stream(OutputFile, Result<String, &'static str>),
     Screenshots,
@@ -35,7 +36,7 @@ impl Wanted {
     pub fn name(&self) -> &str {
         match self {
             Self::Known { name, .. } | Self::Lost(MissingFile { name, .. }) => name,
-            Self::Declared(output) | Self::Stream(output, _) => &output.name,
+            Self::Declared(output) | Self::OfGateway(output) | Self::Stream(output, _) => &output.name,
             Self::Screenshots => SCREENSHOTS,
         }
     }
@@ -74,23 +75,29 @@ pub fn judge_stream(file: File, expected: &Result<String, &'static str>) -> File
 }
 
 /// The first output that is not accounted for.
-pub fn next(stage: &Stage, collecting: &Collecting) -> Option<Wanted> {
+pub fn next(current @ Current { spec: stage, row, .. }: Current, collecting: &Collecting) -> Option<Wanted> {
     let has_file_store = collecting.file_store_fault != Some(Wait::FilesNotConfigured);
     let streams = if has_file_store && stage.exec.is_some() { streams(collecting) } else { Vec::new() };
     // The last frame is to show how the stage ended, so it comes first.
     let screenshots = stage.screenshots.map(|_| Wanted::Screenshots);
     let declared = stage.outputs.iter().cloned().map(Wanted::Declared);
-    let wanted =
-        screenshots.into_iter().chain(declared).chain(streams).find(|wanted| !collecting.outputs.has(wanted.name()))?;
+    let of_gateway = stage.gateway.iter().flat_map(|gateway| gateway.outputs.iter().cloned().map(Wanted::OfGateway));
+    let mut in_order = screenshots.into_iter().chain(declared).chain(streams).chain(of_gateway);
+    let wanted = in_order.find(|wanted| !collecting.outputs.has(wanted.name()))?;
     let with_cause =
         |what: &str, cause: &Option<String>| cause.as_ref().map_or(what.into(), |cause| format!("{what}: {cause}"));
-    let message = match (&wanted, &collecting.lease) {
+    let (lease, time_left) = match (&wanted, &row.gateway) {
+        (Wanted::OfGateway(_), Some(gateway)) => (&gateway.lease, gateway_time_left(current)),
+        _ => (&collecting.lease, time_left(stage, collecting)),
+    };
+    let message = match (&wanted, lease) {
         (Wanted::Known { .. }, _) | (Wanted::Screenshots, LeaseState::Live(_)) => return Some(wanted),
         (Wanted::Screenshots, _) if !collecting.screen.frames.is_empty() => return Some(wanted),
-        (_, LeaseState::Ended { message, .. }) => with_cause(LEASE_ENDED, message),
-        _ if time_left(stage, collecting).is_zero() => {
-            with_cause("it was not read within outputsTimeoutSeconds", &collecting.delay)
+        (Wanted::OfGateway(_), LeaseState::Ended { message, .. }) => {
+            with_cause("the gateway was gone before it was read", message)
         }
+        (_, LeaseState::Ended { message, .. }) => with_cause(LEASE_ENDED, message),
+        _ if time_left.is_zero() => with_cause("it was not read within outputsTimeoutSeconds", &collecting.delay),
         _ => return Some(wanted),
     };
     Some(Wanted::Lost(MissingFile { name: wanted.name().into(), message }))
@@ -98,10 +105,19 @@ pub fn next(stage: &Stage, collecting: &Collecting) -> Option<Wanted> {
 
 /// For how much longer the guest may be asked.
 pub fn time_left(stage: &Stage, collecting: &Collecting) -> Duration {
-    let asked = Duration::try_from_secs_f64(collecting.asked_seconds).unwrap_or_default();
     let default =
         if stage.detonate.is_some() && collecting.watch.is_silent() { SECONDS_IF_SILENT } else { DEFAULT_SECONDS };
-    let left = seconds(stage.outputs_timeout_seconds.unwrap_or(default)).saturating_sub(asked);
+    left_of(stage.outputs_timeout_seconds.unwrap_or(default), collecting.asked_seconds)
+}
+
+/// For how much longer the gateway may be asked. It has time of its own, so that no sample can use that up.
+pub fn gateway_time_left(Current { spec, row, .. }: Current) -> Duration {
+    let limit = spec.outputs_timeout_seconds.unwrap_or_default().max(DEFAULT_SECONDS);
+    left_of(limit, row.gateway.as_ref().map_or(0.0, |gateway| gateway.asked_seconds))
+}
+
+fn left_of(limit: i32, asked_seconds: f64) -> Duration {
+    let left = seconds(limit).saturating_sub(Duration::try_from_secs_f64(asked_seconds).unwrap_or_default());
     // What rounding in the database has left is no time to speak of.
     if left < Duration::from_millis(1) { Duration::ZERO } else { left }
 }
@@ -113,7 +129,7 @@ pub fn final_verdict(stage: &Stage, outputs: &Outputs, verdict: &Ending, has_vm:
         return verdict.clone();
     }
     let is_required =
-        |missing: &MissingFile| stage.outputs.iter().any(|output| output.name == missing.name && !output.optional);
+        |missing: &MissingFile| stage.all_outputs().any(|output| output.name == missing.name && !output.optional);
     match missing(stage, outputs).into_iter().find(is_required) {
         Some(MissingFile { name, message }) if verdict.outcome != Outcome::Failed => {
             let failure = Ending::failure(Failure::OutputMissing, format!("output \"{name}\" is missing: {message}"));
@@ -125,7 +141,7 @@ pub fn final_verdict(stage: &Stage, outputs: &Outputs, verdict: &Ending, has_vm:
 
 /// The missing outputs of a stage that reads no more, including those that were never tried.
 pub fn missing(stage: &Stage, outputs: &Outputs) -> Vec<MissingFile> {
-    let declared = stage.outputs.iter().map(|output| &*output.name).chain(stage.screenshots.map(|_| SCREENSHOTS));
+    let declared = stage.all_outputs().map(|output| &*output.name).chain(stage.screenshots.map(|_| SCREENSHOTS));
     let untried = declared.filter(|name| !outputs.has(name));
     let untried = untried.map(|name| MissingFile { name: name.into(), message: LEASE_ENDED.into() });
     outputs.missing_files.iter().cloned().chain(untried).collect()

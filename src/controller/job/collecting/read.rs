@@ -18,7 +18,7 @@ use crate::model::reasons::Class;
 use crate::model::timing::{Poll, between};
 use crate::proxmox::Cause;
 use crate::proxmox::ownership::OwnedVm;
-use crate::store::evidence;
+use crate::store::evidence::{self, Asked};
 use crate::store::phases::Collecting;
 use crate::sync::Turn;
 use crate::{bucket, file_store};
@@ -34,7 +34,7 @@ const RETRY: Poll = Poll { fraction: 8, millis: 1000..=15_000 };
 const LEAST_CHARGE: Duration = Duration::from_secs(1);
 
 /// Why an output has not been stored.
-enum ReadError {
+pub enum ReadError {
     /// Trying again would not help.
     Missing(String),
     /// The guest did not deliver, and may on another try.
@@ -87,6 +87,8 @@ pub struct Reader<'a> {
     pub jobs: &'a Reconciler,
     pub stage: Current<'a>,
     pub collecting: &'a Collecting,
+    /// Whether the VM to be asked is the gateway, and not the stage's own.
+    pub is_of_gateway: bool,
 }
 
 impl<'a> Reader<'a> {
@@ -100,6 +102,7 @@ impl<'a> Reader<'a> {
             Wanted::Known { name, text } => self.store_text(name, text).await,
             Wanted::Screenshots => self.index_frames().await,
             Wanted::Declared(output) => self.fetch(&output, time_left, &mut asked).await,
+            Wanted::OfGateway(output) => self.fetch_from_gateway(&output, time_left, &mut asked).await,
             Wanted::Stream(output, expected) => match self.fetch(&output, time_left, &mut asked).await {
                 Err(ReadError::Missing(why)) => {
                     Err(ReadError::Missing(format!("cannot read sandpool's copy in the guest: {why}")))
@@ -110,20 +113,35 @@ impl<'a> Reader<'a> {
         let output = match stored {
             Ok(file) => Ok(file),
             Err(ReadError::Missing(why)) => Err(why),
-            Err(ReadError::Guest(why)) => return self.delay(&why, asked.max(LEAST_CHARGE)).await,
-            Err(ReadError::Outage(why)) => return self.delay(&why, Duration::ZERO).await,
-            Err(ReadError::Store(file_store::Error::Database(error))) => return Err(error.into()),
-            Err(ReadError::Store(file_store::Error::BeingRemoved)) => return self.wait_for_file_store().await,
-            Err(ReadError::Store(error)) => return ctx.file_store_failed(&error).await.map(|()| AfterStep::Reread),
+            Err(error) => return self.try_again(error, asked).await,
         };
-        let rows = ctx.store.add_output(row, &name, &output, asked).await?;
+        let rows = ctx.store.add_output(row, &name, &output, self.charge(asked)).await?;
         ctx.metrics.collected(evidence::state(&output));
         Ok(AfterStep::Replan(rows))
     }
 
+    pub async fn try_again(self, error: ReadError, asked: Duration) -> Result<AfterStep> {
+        match error {
+            ReadError::Missing(why) | ReadError::Guest(why) => self.delay(&why, asked.max(LEAST_CHARGE)).await,
+            ReadError::Outage(why) => self.delay(&why, Duration::ZERO).await,
+            ReadError::Store(file_store::Error::Database(error)) => Err(error.into()),
+            ReadError::Store(file_store::Error::BeingRemoved) => self.wait_for_file_store().await,
+            ReadError::Store(error) => self.jobs.ctx.file_store_failed(&error).await.map(|()| AfterStep::Reread),
+        }
+    }
+
+    fn charge(self, time: Duration) -> Asked {
+        if self.is_of_gateway {
+            Asked { gateway: time, ..Asked::default() }
+        } else {
+            Asked { guest: time, ..Asked::default() }
+        }
+    }
+
     pub async fn delay(self, why: &str, asked: Duration) -> Result<AfterStep> {
         tracing::warn!("cannot read the outputs yet: {why}");
-        let rows = self.jobs.ctx.store.note_delay(self.stage.row, why, asked).await?;
+        let why = if self.is_of_gateway { &format!("at the gateway, {why}") } else { why };
+        let rows = self.jobs.ctx.store.note_delay(self.stage.row, why, self.charge(asked)).await?;
         if !asked.is_zero() {
             return Ok(AfterStep::Retry(rows, LEAST_CHARGE));
         }
@@ -178,8 +196,10 @@ impl<'a> Reader<'a> {
         }
     }
 
-    async fn leased(self) -> Result<Leased<'a>, ReadError> {
-        self.jobs.leased(self.stage.row).await.map_err(|error| ReadError::Outage(error.to_string()))
+    pub async fn leased(self) -> Result<Leased<'a>, ReadError> {
+        let (jobs, row) = (self.jobs, self.stage.row);
+        let leased = if self.is_of_gateway { jobs.leased_gateway(row).await } else { jobs.leased(row).await };
+        leased.map_err(|error| ReadError::Outage(error.to_string()))
     }
 
     /// Finds the VM, and resumes it if it has had to wait.
@@ -188,20 +208,19 @@ impl<'a> Reader<'a> {
     }
 
     /// Reads a file from the guest into the file store, and sets `asked` to the guest's time that this took.
-    async fn fetch(self, output: &OutputFile, time_left: Duration, asked: &mut Duration) -> Result<File, ReadError> {
+    pub async fn fetch(
+        self,
+        output: &OutputFile,
+        time_left: Duration,
+        asked: &mut Duration,
+    ) -> Result<File, ReadError> {
         let (ctx, row, leased) = (&self.jobs.ctx, self.stage.row, self.leased().await?);
         let own = self.find(&leased).await?;
         let guest = leased.guest(&own);
         guest.clock.allow(time_left);
         let spooled = self.spool(&leased, &guest, output).await;
         *asked = guest.clock.spent();
-        let (content, file) = match spooled {
-            // Silence is the guest's doing only if Proxmox answers, and lets the guest run.
-            Err(ReadError::Guest(why)) => {
-                return Err(leased.halted_by_host().await?.map_or(ReadError::Guest(why), ReadError::Outage));
-            }
-            spooled => spooled?,
-        };
+        let (content, file) = leased.unless_halted(spooled).await?;
         let chunks = Box::pin(ReaderStream::with_capacity(content, 256 << 10));
         self.jobs.paused_if_slow(row, ctx.file_store.put_evidence(&row.namespace, &file.sha256, chunks)).await.0?;
         ctx.metrics.moved("out", file.bytes.unsigned_abs());
@@ -217,7 +236,8 @@ impl<'a> Reader<'a> {
     ) -> Result<(tokio::fs::File, File), ReadError> {
         let limit =
             output.max_bytes.map_or(DEFAULT_MAX_BYTES, i64::unsigned_abs).min(self.jobs.ctx.file_store.max_bytes);
-        let of_command = self.collecting.command.ticket.as_ref().map(|ticket| &ticket.place);
+        let of_command =
+            self.collecting.command.ticket.as_ref().filter(|_| !self.is_of_gateway).map(|ticket| &ticket.place);
         let place = of_command.or(leased.lease.pool.recipe.work_folder.as_ref());
         let (mut content, mut digest) = (tokio::fs::File::from(tempfile::tempfile()?), Digest::default());
         let (mut download, mut turn) = (guest.open(place, output, limit).await?, None::<(Instant, Turn)>);
@@ -241,5 +261,17 @@ impl<'a> Reader<'a> {
         let (name, bytes) = (output.name.clone(), digest.bytes.cast_signed());
         let file = File { name, sha256: digest.sha256(), bytes, truncated: download.truncated, incomplete: None };
         Ok((content, file.marked_incomplete(download.gap)))
+    }
+}
+
+impl Leased<'_> {
+    /// Silence is the guest's doing only if Proxmox answers, and lets the guest run. Otherwise it is an outage.
+    pub(super) async fn unless_halted<T>(&self, answer: Result<T, ReadError>) -> Result<T, ReadError> {
+        match answer {
+            Err(ReadError::Guest(why)) => {
+                Err(self.halted_by_host().await?.map_or(ReadError::Guest(why), ReadError::Outage))
+            }
+            answer => answer,
+        }
     }
 }

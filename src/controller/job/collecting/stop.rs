@@ -1,8 +1,11 @@
-//! The last step of a stage whose disks a later one reads: its guest is frozen if it answers, and its VM is stopped.
+//! The last step of a stage whose disks a later one reads: its guest is frozen if it answers, its VM is stopped, and
+//! its cards leave their private network.
 
 use super::read::Reader;
+use crate::api::network::PARKING_VLAN;
 use crate::controller::job::leased::{Leased, VmError};
 use crate::controller::job::step::AfterStep;
+use crate::fleet::vlans::Plug;
 use crate::model::watch::Watch;
 use crate::proxmox::ownership::OwnedVm;
 use crate::store::phases::{Ending, Stopped};
@@ -21,6 +24,10 @@ impl Reader<'_> {
         // The freeze may have taken long, and a stop takes no precondition.
         let own = leased.find().await?;
         leased.connection.client.ensure_stopped(&own).await?;
+        if let Some(network) = leased.lease.pool.private_network() {
+            let parked = Plug { bridge: &network.bridge, tag: PARKING_VLAN, is_up: false };
+            parked.apply(&leased.connection.client, &leased.find().await?).await?;
+        }
 
         let made_here = leased.lease.pool.recipe.sources.iter().find(|source| source.node == own.vm.node);
         let nodes = made_here.map_or_else(|| vec![own.vm.node.clone()], |source| source.disk_nodes.clone());

@@ -1,6 +1,6 @@
 //! The last live checks of a VM before its hand-over, and the stamp that marks it as used.
 
-use super::fitness::{Candidate, stamp};
+use super::fitness::Candidate;
 use crate::controller::job::leased::{Leased, VmError};
 use crate::fleet::containment;
 use crate::model::marker::Marker;
@@ -13,6 +13,12 @@ use crate::sync::lock;
 const PINGS: u32 = 5;
 
 impl Leased<'_> {
+    /// What the VM's marker says of the stage that the VM is used for.
+    fn stamp(&self) -> String {
+        let role = if self.is_gateway() { ".gateway" } else { "" };
+        format!("{}/{}/{}{role}", self.row.namespace, self.row.job, self.row.name)
+    }
+
     /// Checks the VM, and stamps it with the stage.
     pub(super) async fn claim(&self, candidate: &Candidate<'_>) -> Result<OwnedVm, VmError> {
         let own = self.stamp_if_fit(candidate).await?;
@@ -39,7 +45,7 @@ impl Leased<'_> {
     /// Finds the VM, and checks that it is stamped for this stage.
     pub(super) async fn find_stamped(&self) -> Result<OwnedVm, VmError> {
         let own = self.find().await?;
-        if own.marker.job == Some(stamp(self.row)) { Ok(own) } else { Err(self.unfit("has lost its stamp")) }
+        if own.marker.job == Some(self.stamp()) { Ok(own) } else { Err(self.unfit("has lost its stamp")) }
     }
 
     pub(super) fn unfit(&self, why: &str) -> VmError {
@@ -78,12 +84,12 @@ impl Leased<'_> {
             Err(VmError::Unfit(why)) => return Err(candidate.gone(why).into()),
             found => found?,
         };
-        if let Some(rule) = lease.pool.isolation_of(Some(lease.id), lease.unchecked_lease)
+        if let Some(rule) = lease.pool.isolation_of(Some(lease.id), lease.unchecked_lease, &lease.vm_vlans)
             && let Some(breach) = containment::breach(client, &rule, &own.vm).await?
         {
             return Err(candidate.breaching(&breach).into());
         }
-        let stamp = Some(stamp(self.row));
+        let stamp = Some(self.stamp());
         if own.marker.job == stamp && lock(&self.jobs.stamped).contains(&lease.id) {
             return Ok(own);
         }

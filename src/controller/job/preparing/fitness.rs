@@ -13,11 +13,6 @@ pub struct Candidate<'a> {
     pub disc: Option<&'a Disc>,
 }
 
-/// What a VM's marker says of the stage that the VM is used for.
-pub fn stamp(row: &StageRow) -> String {
-    format!("{}/{}/{}", row.namespace, row.job, row.name)
-}
-
 impl Candidate<'_> {
     fn replace(&self, why: &str) -> Discard {
         Discard::because(format!("VM {} {why}", self.lease.vmid))

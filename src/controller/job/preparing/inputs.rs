@@ -38,15 +38,18 @@ impl From<io::Error> for DiscError {
     }
 }
 
-fn inputs(stage: Current) -> Vec<(String, Content)> {
-    let mut inputs = files::inputs(&stage.job.spec, stage.spec, |name| files_of(stage.rows, name));
-    inputs.extend(stage.spec.disks.first().map(|_| (ACCOUNT.into(), Content::Text(disks::account(stage)))));
+/// Returns the inputs of the stage's own VM or of its gateway, whichever `leased` is.
+fn inputs(stage: Current, leased: &Leased) -> Vec<(String, Content)> {
+    let gateway = stage.spec.gateway_as_stage().filter(|_| leased.is_gateway());
+    let spec = gateway.as_ref().unwrap_or(stage.spec);
+    let mut inputs = files::inputs(&stage.job.spec, spec, |name| files_of(stage.rows, name));
+    inputs.extend(spec.disks.first().map(|_| (ACCOUNT.into(), Content::Text(disks::account(stage)))));
     inputs
 }
 
 impl Reconciler {
-    pub(super) async fn make_disc(&self, stage: Current<'_>) -> Result<AfterStep> {
-        let (leased, ctx, namespace) = (self.leased(stage.row).await?, &self.ctx, &stage.row.namespace);
+    pub(super) async fn make_disc(&self, stage: Current<'_>, leased: &Leased<'_>) -> Result<AfterStep> {
+        let (ctx, namespace) = (&self.ctx, &stage.row.namespace);
         let (pool, node) = (&leased.lease.pool, &leased.lease.node);
         let (client, storage) = (&leased.connection.client, pool.recipe.disc_storage.clone().unwrap_or_default());
         let _turn = ctx.fleet.budget.upload(node).await;
@@ -54,7 +57,7 @@ impl Reconciler {
             Ok(room) => room,
             Err(error) => return leased.recover(Activity::Upload, error).await,
         };
-        let image = match make_image(&ctx.file_store, namespace, inputs(stage)).await {
+        let image = match make_image(&ctx.file_store, namespace, inputs(stage, leased)).await {
             Ok(image) => image,
             Err(disc_error) => return leased.discard(&self.without_disc(namespace, disc_error).await?).await,
         };
@@ -145,7 +148,7 @@ impl Leased<'_> {
         let image = volume(&disc.storage, &self.jobs.ctx.fleet.disc_name(disc.id));
         let own = self.load_drive(disc, &format!("{image},media=cdrom")).await?;
         let Some(place) = &self.lease.pool.recipe.work_folder else { return Ok(()) };
-        let files = Vec::from_iter(inputs(stage).into_iter().map(|(name, content)| (name, content.sha256())));
+        let files = Vec::from_iter(inputs(stage, self).into_iter().map(|(name, content)| (name, content.sha256())));
         match self.guest(&own).copy_from_disc(place, self.lease.id, &files).await {
             Ok(()) => self.load_drive(disc, EMPTY_DRIVE).await.map(drop),
             Err(GuestError::Proxmox(error)) if error.class() != Class::Definite && !error.is(Cause::AgentSilent) => {

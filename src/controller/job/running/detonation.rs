@@ -40,6 +40,15 @@ pub fn due(detonate: &Detonate, Running { watch, .. }: &Running, now: Timestamp)
     }
 }
 
+/// Adds a doubtful start to the ending of a stage whose launch may have been sent, and has had no answer.
+pub fn with_launch(ending: Ending, Running { watch, command, .. }: &Running, now: Timestamp) -> Ending {
+    if command.ticket.is_none() || watch.started_at.is_some() || ending.reason == Some(Failure::NotStarted) {
+        return ending;
+    }
+    let doubt = "the guest did not confirm it before the stage ended";
+    Ending { watch: Some(watch.clone().started(now, Some(doubt.into())).into()), ..ending }
+}
+
 pub struct Detonation<'a> {
     pub jobs: &'a Reconciler,
     pub stage: Current<'a>,
@@ -63,7 +72,9 @@ impl Detonation<'_> {
         };
         let doubt = match self.send(&leased, &own, ticket).await? {
             Launch::Started => None,
-            Launch::Unconfirmed(why) => Some(format!("the guest did not confirm it: {why}")),
+            Launch::Unconfirmed(why) => {
+                Some(format!("the guest did not confirm it: {}", unless_halted(&leased, why).await?))
+            }
             Launch::Refused(why) => return self.not_started(&why).await,
         };
         let watch = self.running.watch.clone().started(self.stage.row.now + began.elapsed(), doubt);
@@ -107,7 +118,10 @@ impl Detonation<'_> {
 
 /// Returns the error in words if the guest is at fault. It fails if Proxmox is, so that the step is tried again.
 async fn blame_the_guest(leased: &Leased<'_>, error: GuestError) -> Result<String> {
-    let why = error.of_the_guest()?;
+    unless_halted(leased, error.of_the_guest()?).await
+}
+
+async fn unless_halted(leased: &Leased<'_>, why: String) -> Result<String> {
     match leased.halted_by_host().await? {
         Some(halted) => bail!(halted),
         None => Ok(why),

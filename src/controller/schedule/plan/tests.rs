@@ -1,6 +1,7 @@
 use super::*;
 use crate::proxmox::cluster::{Inventory, Resource};
-use crate::store::schedule::QueuedStage;
+use crate::store::pools::Source;
+use crate::store::schedule::{Placed, PoolQueue};
 
 /// Builds a one-node pool of VMs of this size, whose waiting jobs have these priorities. A job's id is its priority.
 fn queue(memory: i64, priorities: &[i32], spares: usize, empty: usize, warm: usize) -> PoolQueue {
@@ -17,14 +18,14 @@ fn supply(memory: i64, permits: usize) -> Supply {
     let node = Resource { maxmem: Some(memory), mem: Some(0), ..Resource::default() };
     let inventory = Inventory { nodes: [("pve1".into(), node)].into(), ..Inventory::default() };
     let figures = Some(Figures { inventory: inventory.into(), age: Duration::ZERO });
-    Supply { permits, figures, rests: vec![Duration::ZERO], avoided: Vec::new() }
+    Supply { permits, figures, are_vlans_known: true, rests: vec![Duration::ZERO], avoided: Vec::new() }
 }
 
 fn outline(plan: &Plan) -> String {
-    let grants = plan.grants.iter().map(|grant| match (grant.stage, grant.clone) {
+    let grants = plan.grants.iter().map(|grant| match (grant.stage, grant.vm.clone) {
         (Some(stage), Some(_)) => format!("clone:{stage}"),
         (Some(stage), None) => format!("spare:{stage}"),
-        (None, _) => format!("warm:{}", grant.queue),
+        (None, _) => format!("warm:{}", grant.vm.queue),
     });
     let limits = plan.shortages.iter().flat_map(|shortage| shortage.for_jobs.or(shortage.for_spares));
     Vec::from_iter(grants.chain(limits.map(|limit| format!("{limit:?}")))).join(" ")
@@ -92,6 +93,35 @@ fn stages_that_share_disks_get_their_nodes_and_their_turn() {
 }
 
 #[test]
+fn a_stage_that_lacks_its_gateway_or_a_tag_keeps_its_place() {
+    let private = |name: &str, priorities: &[i32], empty, free_vlans: &[i32]| {
+        let mut queue = PoolQueue { free_vlans: free_vlans.into(), ..queue(2, priorities, 0, empty, 0) };
+        queue.pool.name = name.into();
+        queue.pool.recipe.isolation = serde_json::from_value(serde_json::json!({"private": {"bridge": "b"}})).unwrap();
+        queue
+    };
+    for (slots, vlans, supply, expected) in [
+        ([9, 9], &[2, 3, 4, 5][..], supply(99, 9), "clone:3 clone:2 clone:1"),
+        ([9, 9], &[2, 3, 4], supply(99, 9), "clone:3 clone:2 Vlans"),
+        ([9, 9], &[2], supply(99, 9), "Vlans Vlans"),
+        ([1, 0], &[2, 3], supply(99, 9), "Slots Slots"),
+        ([2, 0], &[2, 3], supply(99, 9), "clone:2 Gateway Slots"),
+        ([0, 1], &[2, 3], supply(99, 9), "Slots Slots"),
+        // A node that can never hold both VMs is kept for nobody.
+        ([9, 9], &[2, 3], supply(3, 9), "clone:2 Gateway Room"),
+        ([9, 9], &[2, 3], Supply { are_vlans_known: false, ..supply(99, 9) }, "Rest Rest"),
+    ] {
+        let mut pools = vec![private("p", &[3, 2], slots[0], vlans), private("g", &[1], slots[1], vlans)];
+        pools[0].front[0].gateway_pool = Some("g".into());
+        assert_eq!(
+            outline(&plan(&Queues { pools, placed: Vec::new() }, &[supply.clone(), supply])),
+            expected,
+            "{slots:?} {vlans:?}"
+        );
+    }
+}
+
+#[test]
 fn planning_again_after_acting_grants_nothing_and_nothing_is_overdrawn() {
     for seed in 0..500 {
         let mut random = fastrand::Rng::with_seed(seed);
@@ -109,7 +139,7 @@ fn planning_again_after_acting_grants_nothing_and_nothing_is_overdrawn() {
             supplies.push(supply(memory, random.usize(..8)));
         }
         let before = queues.clone();
-        for Grant { queue: index, stage, clone } in plan(&before, &supplies).grants {
+        for Grant { stage, vm: Vm { queue: index, clone, .. }, .. } in plan(&before, &supplies).grants {
             let queue = &mut queues.pools[index];
             if stage.is_some() {
                 assert_eq!(stage, Some(queue.front.remove(0).id), "seed {seed}: out of order");

@@ -43,7 +43,28 @@ pub async fn measure(args: &Args, report: &mut Report) -> Result<()> {
     let (few_time, many_time) = medians(args, &one, &hundred).await?;
     let measure = format!("Shared grant, {many} waiting in 100 namespaces, against 100 in one");
     report.add(&measure, "ms", many_time, few_time, Target::AtMostTimes(2.0));
+
+    let (untagged, few, most) =
+        (fill(&stack, 100, 11, 0).await?, fill_private(&stack, 10).await?, fill_private(&stack, 4000).await?);
+    let (plain_time, tagged_time) = medians(args, &untagged, &few).await?;
+    report.add("Grant with a tag, against one without", "ms", tagged_time, plain_time, Target::AtMostTimes(1.3));
+    let (few_time, many_time) = medians(args, &few, &most).await?;
+    report.add("Grant with 4000 tags in use, against 10", "ms", many_time, few_time, Target::AtMostTimes(1.3));
     Ok(())
+}
+
+/// Makes a database with a private pool of 100 slots, the lowest of whose tags are in use.
+async fn fill_private(stack: &Stack, in_use: i32) -> Result<PgPool> {
+    let db = named_fill(stack, &format!("private_{in_use}"), 100, 11, 0).await?;
+    let private = format!(
+        r#"UPDATE sandpool.pools SET recipe = '{{"isolation": {{"private": {{"bridge": "b", "vlans": {{"min": 2, "max": 4093}}}}}}}}';
+        INSERT INTO sandpool.vlans SELECT 'b', generate_series(2, 4093);
+        INSERT INTO sandpool.vlan_members SELECT -tag, gen_random_uuid(), 'b', tag FROM generate_series(2, {in_use} + 1) tag"#
+    );
+    for statement in [private, "VACUUM ANALYZE".into(), "CHECKPOINT".into()] {
+        execute(&db, statement).await?;
+    }
+    Ok(db)
 }
 
 async fn medians(args: &Args, first: &PgPool, second: &PgPool) -> Result<(f64, f64)> {
@@ -102,9 +123,13 @@ async fn fill_sandgnat(stack: &Stack, slots: i32) -> Result<Worker> {
 /// Makes a database with one pool, 90% full, and its queue.
 /// The ineligible stages have the higher priority, so they are the ones that could be in the way.
 async fn fill(stack: &Stack, slots: i32, eligible: i32, ineligible: i32) -> Result<PgPool> {
+    named_fill(stack, &format!("sandpool_{slots}_{eligible}"), slots, eligible, ineligible).await
+}
+
+async fn named_fill(stack: &Stack, name: &str, slots: i32, eligible: i32, ineligible: i32) -> Result<PgPool> {
     // The connection is the leader's, so that its writes pass through the fence as the controller's do.
     let settings = [("sandpool.epoch", "1"), ("jit", "off")];
-    let db = database(stack, &format!("sandpool_{slots}_{eligible}"), "sandpool", &settings).await?;
+    let db = database(stack, name, "sandpool", &settings).await?;
     let leases = leases(slots, "pool_uid", "(SELECT uid FROM sandpool.pools)");
     let fill = format!(
         "UPDATE sandpool.installation SET epoch = 1;
@@ -130,7 +155,7 @@ async fn grant(db: &PgPool) -> Result<f64> {
     let look_and_grant = async {
         let queues: Value = sqlx::query_scalar("SELECT sandpool.queues(16)").fetch_one(&mut *connection).await?;
         let (queue, source) = (&queues["pools"][0], json!({"node": "pve1", "template": 9000, "memory": 1}));
-        let clone = json!({"token": uuid::Uuid::new_v4(), "source": source});
+        let clone = json!({"token": uuid::Uuid::new_v4(), "source": source, "vlan": queue["free_vlans"][0]});
         let front = queue["tenants"]["next"][0].get("front").unwrap_or(&queue["front"]);
         let decision = json!({"pool": queue["pool"]["uid"], "revision": "1", "stage": front[0]["id"], "clone": clone});
         sqlx::query_scalar::<_, Value>("SELECT sandpool.carry_out($1)").bind(decision).fetch_one(&mut *connection).await
@@ -138,7 +163,8 @@ async fn grant(db: &PgPool) -> Result<f64> {
     let (millis, granted) = timed(look_and_grant).await;
     let undo = "
         WITH stage AS (UPDATE sandpool.stages SET state = 'waiting', lease_id = NULL, vmid = NULL, created_at = now()
-                       WHERE id = (SELECT stage_id FROM vm_pool_leases WHERE vmid = $1))
+                       WHERE id = (SELECT stage_id FROM vm_pool_leases WHERE vmid = $1)),
+            vlan AS (DELETE FROM sandpool.vlan_members WHERE vmid = $1)
         UPDATE vm_pool_leases SET status = 'released', end_reason = 'Requeued', vm_state = 'absent', vm_token = NULL WHERE vmid = $1";
     let undone = sqlx::query(undo).bind(granted?["slot"]["vmid"].as_i64()).execute(&mut *connection).await?;
     ensure!(undone.rows_affected() == 1, "no slot was granted");

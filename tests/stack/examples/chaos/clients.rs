@@ -100,7 +100,7 @@ impl Plan {
         let files = json!({
             "inputs": [{"sample": true, "name": "s"}], "outputs": [{"name": "back", "path": "/disc/s"}], "outputsTimeoutSeconds": 8,
         });
-        let detonate = json!({"name": "one", "pool": "victims", "detonate": {"seconds": 1}});
+        let detonate = json!({"name": "one", "pool": "victims", "detonate": {"seconds": 1}, "gateway": random.bool().then(crate::pools::gateway)});
         let disks = json!({"disks": [{"from": "one"}]});
         let keep = json!({"keep": true});
         let skip = json!({"exec": {"skipRestOnExitCodes": [10]}});

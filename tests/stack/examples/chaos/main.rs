@@ -4,9 +4,10 @@ mod checker;
 mod clients;
 mod faults;
 mod pools;
+mod restores;
 mod upgrade;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::path::PathBuf;
 use std::sync::{Mutex, MutexGuard};
 use std::time::{Duration, Instant};
@@ -16,7 +17,7 @@ use clap::Parser;
 use fastrand::Rng;
 use futures::{StreamExt, stream};
 use jiff::Timestamp;
-use stack::proxmox::Call;
+use stack::proxmox::{Call, Entry};
 use stack::{Board, Stack};
 use tokio::sync::SetOnce;
 
@@ -118,6 +119,8 @@ async fn main() -> Result<()> {
         let on_evidence = faults::on_evidence(&run, &store, random.fork(), &jobs_done);
         tokio::join!(faults::on_proxmox(&run, random.fork(), &jobs_done), on_evidence, async {
             faults::on_servers(&run, &mut replicas, random.fork(), &jobs_done).await;
+            run.stack.proxmox.clear_faults();
+            restores::under_load(&run, &mut replicas, Rng::with_seed(args.seed)).await;
             pools::drain(&run).await;
             let _ = cleared.set(());
         });
@@ -138,7 +141,13 @@ async fn main() -> Result<()> {
         .into_iter()
         .filter(|(_, call, _)| matches!(call, Call::Exec | Call::ExecStatus));
     log.fault_windows.extend(on_commands.map(|(at, _, vmid)| checker::FaultWindow { vmid, from: at, until: at }));
-    let mut breaches = checker::breaches(&run.stack.proxmox.record(), &jobs, &log.leases, &log.fault_windows);
+    // The jobs that ran beside the restores may have run twice, so only their VLANs are judged.
+    let record = run.stack.proxmox.record();
+    let is_restored = |entry: &&Entry| entry.description.contains("job=default/restored-");
+    let of_restored = HashSet::<u64>::from_iter(record.iter().filter(is_restored).map(|entry| entry.instance));
+    let others = Vec::from_iter(record.iter().filter(|entry| !of_restored.contains(&entry.instance)).cloned());
+    let mut breaches = checker::breaches(&others, &jobs, &log.leases, &log.fault_windows);
+    breaches.extend(stack::judge::breaches_with_vlans(&record));
     breaches.append(&mut log.breaches);
     let mut outcomes = BTreeMap::<_, u64>::new();
     jobs.iter().for_each(|job| *outcomes.entry(job.outcome()).or_default() += 1);

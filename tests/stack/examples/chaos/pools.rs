@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use serde_json::json;
-use stack::manifests::{Manifest, pool};
+use serde_json::{Value, json};
+use stack::manifests::{Manifest, pool, private};
 use stack::proxmox::{Guest, Runs};
 use stack::{NAMESPACE, Stack, until};
 use tokio::time::{sleep, timeout};
@@ -51,9 +51,14 @@ pub async fn use_every_feature(Run { stack, scale, .. }: &Run) {
     add_victims(stack, *scale).await;
 }
 
-/// Adds a pool whose guests run sandpool's own scripts, and the samples that those start.
+pub fn gateway() -> Value {
+    json!({"pool": "gateways", "start": ["true"], "stop": ["true"], "outputs": []})
+}
+
+/// Adds two pools on a private bridge, with fewer tags than slots. Their guests run sandpool's own scripts, and the samples
+/// that those start.
 async fn add_victims(stack: &Stack, scale: u32) {
-    let mut template = Guest::template(9003, "pve1");
+    let mut template = Guest::template(9003, "pve1").parked();
     template.runs = Runs::HostPrograms;
     stack.proxmox.add(template);
     let spec = json!({
@@ -61,15 +66,18 @@ async fn add_victims(stack: &Stack, scale: u32) {
         "nodes": NODES.map(|name| json!({"name": name})),
         "guest": {"shell": "Posix", "discStorage": "discs", "workDir": stack.dir.join("work")},
     });
-    let victims = pool("victims", 9300, 9300 + SLOTS * scale / 2).with(spec);
-    until("the pool to be admitted", async || stack.create(victims.clone()).await.ok()).await;
+    let gateways = pool("gateways", 9900 + SLOTS * scale, 9903 + SLOTS * scale).with(json!({"warm": 1}));
+    for pool in [pool("victims", 9300, 9300 + SLOTS * scale / 2), gateways] {
+        let pool = pool.with(spec.clone()).with(private(100, 99 + SLOTS * scale / 2));
+        until("the pool to be admitted", async || stack.create(pool.clone()).await.ok()).await;
+    }
 }
 
 /// Deletes the pools. Promise 4 says that every VM then goes.
 pub async fn drain(run: &Run) {
     let stack = &run.stack;
     stack.proxmox.clear_faults();
-    let pools = ["windows", "linux", "victims"];
+    let pools = ["windows", "linux", "victims", "gateways"];
     for pool in pools {
         stack.delete_pool(pool).await;
     }

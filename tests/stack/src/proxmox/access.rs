@@ -129,7 +129,8 @@ impl State {
             "digest" => Ok(()),
             "net" => {
                 self.require(vm, &["VM.Config.Network"])?;
-                self.authorize_card(request.params.get(name).unwrap_or_default())
+                let old = self.guests.get(&request.vmid).and_then(|guest| guest.get(name));
+                request.params.get(name).into_iter().chain(old).try_for_each(|card| self.authorize_card(card))
             }
             "virtio" => self.authorize_disk(vm, request.params.get(name).unwrap_or_default()),
             "ide" | "sata" => {

@@ -92,6 +92,8 @@ pub struct Guest {
     pub paused: bool,
     /// Whether the guest is paused because its storage has failed a write.
     pub(super) io_error: bool,
+    /// Whether a change of the card has failed, which leaves it unplugged whatever the config says later.
+    pub(super) is_unplugged: bool,
     pub runs: Runs,
     pub template: bool,
     pub pool: Option<String>,
@@ -156,6 +158,12 @@ impl Guest {
         Self { container: true, ..Self::vm(vmid, node) }
     }
 
+    /// Puts the card on the VLAN-aware bridge, with the tag of a private pool's template.
+    pub fn parked(self) -> Self {
+        let card = format!("virtio={},bridge={},tag=4094", self.mac(), super::network::VLAN_AWARE);
+        self.with("net0", card)
+    }
+
     /// Sets a configuration option.
     pub fn with(mut self, key: &str, value: impl ToString) -> Self {
         self.config.insert(key.into(), value.to_string());
@@ -178,6 +186,7 @@ impl Guest {
             running: false,
             paused: false,
             io_error: false,
+            is_unplugged: false,
             runs: Runs::Nothing,
             template: false,
             pool: None,

@@ -9,6 +9,7 @@ use std::sync::Arc;
 
 use super::guest::{Guest, Runs};
 use super::qemu::Machine;
+use super::switch::Switch;
 
 /// A folder and a process group that end with their stack, however that ends.
 #[derive(Clone)]
@@ -28,6 +29,7 @@ impl Host {
 #[derive(Default)]
 pub struct Machines {
     pub host: Option<Host>,
+    pub switch: Switch,
     by_vmid: HashMap<u32, Arc<Machine>>,
 }
 
@@ -40,7 +42,9 @@ impl Machines {
     pub fn create(&mut self, guest: &Guest) {
         if matches!(guest.runs, Runs::Qemu | Runs::ToolsImage) && !guest.template {
             let host = self.host.as_ref().expect("real guests need a stack");
-            self.by_vmid.insert(guest.vmid, Arc::new(Machine::create(host, guest)));
+            let machine = Machine::create(host, guest);
+            self.switch.add(guest.instance, machine.folder());
+            self.by_vmid.insert(guest.vmid, Arc::new(machine));
         }
     }
 

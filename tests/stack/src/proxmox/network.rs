@@ -8,7 +8,10 @@ use serde_json::{Value, json};
 use super::guest::{Action, Actor, mac};
 use super::reply::{Failure, Reply};
 use super::routes::Request;
+use super::settings::Settings;
 use super::state::{Cluster, State};
+
+pub const VLAN_AWARE: &str = "vmbr8";
 
 pub fn property<'a>(card: &'a str, key: &str) -> Option<&'a str> {
     card.split(',').find_map(|part| part.strip_prefix(key)?.strip_prefix('='))
@@ -21,9 +24,11 @@ pub fn with_mac(card: &str, seed: u64) -> String {
 }
 
 /// Checks that a card can be plugged into its bridge.
-pub fn check_plug(card: &str) -> Result<(), String> {
+pub fn check_plug(card: &str, settings: &Settings) -> Result<(), String> {
     match (property(card, "bridge"), property(card, "tag")) {
-        (Some("vmbr9"), Some(_)) => Err("no physical interface on bridge 'vmbr9'".into()),
+        (Some(bridge), Some(_)) if bridge == "vmbr9" || (bridge == VLAN_AWARE && !settings.vlan_filtering) => {
+            Err(format!("no physical interface on bridge '{bridge}'"))
+        }
         (Some("vmbr0" | "vmbr9"), _) if property(card, "trunks").is_some() => {
             Err("vlan aware feature need to be enabled to use trunks".into())
         }
@@ -60,7 +65,7 @@ impl State {
     }
 }
 
-/// Changes a VM's card.
+/// Changes a VM's card. Moving it flaps its link, and a move that fails leaves it unplugged.
 /// A card with no bridge cannot be changed while its VM runs, and one that is given no MAC address gets a new one.
 pub async fn set_card(
     cluster: &Cluster,
@@ -70,26 +75,30 @@ pub async fn set_card(
     let given = params.get(key).unwrap_or_default();
     let has_mac = given.split(',').next().is_some_and(|model| model.contains('='));
     let card = if has_mac { given.into() } else { with_mac(given, fastrand::u64(..)) };
-    let machine = {
+    let (machine, links, result) = {
         let mut state = cluster.state();
+        let plugged = check_plug(&card, &state.settings);
         let vm = state.vm(node, *vmid)?;
         if vm.running && property(&card, "bridge").is_none() {
             vm.pending.insert(key.into(), card);
             return Ok(());
         }
-        if let Err(why) = check_plug(&card)
-            && vm.running
-        {
-            vm.pending.insert(key.into(), card);
-            return Err(Failure::parameter(key, format!("hotplug problem - {why}\n")));
-        }
-        vm.config.insert(key.into(), card.clone());
+        let moves = |part| vm.get(key).map(|old| property(old, part)) != Some(property(&card, part));
+        let is_replugged = vm.running && ["bridge", "tag", "trunks", "firewall"].into_iter().any(moves);
+        let result = if is_replugged { plugged } else { Ok(()) };
+        vm.is_unplugged = if is_replugged { result.is_err() } else { vm.is_unplugged };
+        let is_up = !vm.is_unplugged && property(&card, "link_down") != Some("1");
+        vm.pending.remove(key);
+        if result.is_ok() { &mut vm.config } else { &mut vm.pending }.insert(key.into(), card);
         let running = vm.running;
         state.note(*vmid, Actor::Api, Action::Configured);
-        state.machines.get(*vmid).filter(|_| running && key == "net0")
+        let links = is_replugged.then_some(false).into_iter().chain([is_up]);
+        (state.machines.get(*vmid).filter(|_| running && key == "net0"), links, result)
     };
-    let Some(machine) = machine else { return Ok(()) };
-    let up = property(&card, "link_down") != Some("1");
-    machine.ask_monitor(&json!({"execute": "set_link", "arguments": {"name": "nic0", "up": up}})).await?;
-    Ok(())
+    if let Some(machine) = machine {
+        for up in links {
+            machine.ask_monitor(&json!({"execute": "set_link", "arguments": {"name": "nic0", "up": up}})).await?;
+        }
+    }
+    result.map_err(|why| Failure::parameter(key, format!("hotplug problem - {why}\n")))
 }

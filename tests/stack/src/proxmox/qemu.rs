@@ -1,7 +1,7 @@
 //! One real guest: a qcow2 overlay on the small template of `scripts/build-guest` or on the tools image, and a QEMU that boots it.
 
 use std::fs::{self, File};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::time::Duration;
 
@@ -15,11 +15,12 @@ use super::guest::{Guest, Runs};
 use super::machines::Host;
 use crate::process::{Process, lock};
 
-/// QEMU's hardware options. The card is plugged into a hub with nothing else on it, so no packet can leave.
-/// Every socket is a file.
+/// QEMU's hardware options. The card leads only to the simulator's switch, and every socket is a file.
 const HARDWARE: &str = "-nodefaults -no-user-config -vga std -display none -vnc unix:vnc,password=on
     -drive file=disk.qcow2,if=virtio,cache=unsafe -drive if=none,id=drive-ide2,media=cdrom
-    -device ide-cd,id=ide2,bus=ide.1,drive=drive-ide2 -netdev hubport,id=net0,hubid=0 -object filter-dump,id=dump,netdev=net0,file=packets
+    -device ide-cd,id=ide2,bus=ide.1,drive=drive-ide2
+    -netdev dgram,id=net0,local.type=unix,local.path=card,remote.type=unix,remote.path=port
+    -object filter-dump,id=dump,netdev=net0,file=packets
     -chardev file,id=serial,path=serial,append=on -serial chardev:serial -qmp unix:monitor,server=on,wait=off
     -device virtio-serial -chardev socket,id=agent,path=agent,server=on,wait=off
     -device virtserialport,chardev=agent,name=org.qemu.guest_agent.0";
@@ -66,6 +67,10 @@ impl Machine {
         let made = overlay.output().expect("cannot run qemu-img");
         assert!(made.status.success(), "{}", String::from_utf8_lossy(&made.stderr));
         Self { image, home, qemu: Mutex::default(), agent_lock: Default::default() }
+    }
+
+    pub fn folder(&self) -> &Path {
+        &self.home.dir
     }
 
     pub fn disk(&self) -> PathBuf {

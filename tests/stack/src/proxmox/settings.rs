@@ -33,6 +33,8 @@ pub struct Settings {
     pub storage_lock_wait: Duration,
     pub quorum: bool,
     pub cluster_firewall: bool,
+    /// The kernel's flag of the VLAN-aware bridge. It can be off while the node's config file says that it is on.
+    pub vlan_filtering: bool,
     pub screen: Screen,
     /// Errors carry no `message`, as before Proxmox VE 8.3.
     pub reason_phrase_only: bool,
@@ -104,6 +106,7 @@ impl Default for Settings {
             storage_lock_wait: Duration::from_secs(10),
             quorum: true,
             cluster_firewall: false,
+            vlan_filtering: true,
             screen: Screen { width: 64, height: 48, shade: 0, floods: false },
             reason_phrase_only: false,
             shared_storage: true,

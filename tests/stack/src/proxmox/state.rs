@@ -164,7 +164,7 @@ impl State {
     pub fn destroy(&mut self, vmid: u32, actor: Actor) {
         self.stop(vmid, actor);
         self.note(vmid, actor, Action::Destroyed);
-        self.guests.remove(&vmid);
+        self.guests.remove(&vmid).into_iter().for_each(|guest| self.machines.switch.remove(guest.instance));
         self.settings.grants.retain(|grant| grant.path != format!("/vms/{vmid}"));
         self.machines.destroy(vmid);
     }
@@ -182,9 +182,10 @@ impl State {
         }
     }
 
-    /// Records an action, if the guest exists.
+    /// Records an action, if the guest exists. Any action may have changed where its card leads.
     pub fn note(&mut self, vmid: u32, actor: Actor, action: Action) {
         let Some(guest) = self.guests.get(&vmid) else { return };
+        self.machines.switch.follow(guest);
         self.record.push(Entry {
             at: jiff::Timestamp::now(),
             actor,
@@ -217,7 +218,7 @@ impl State {
         let Some(guest) = self.guests.get_mut(&vmid).filter(|g| g.boot.is_some() != on) else {
             return false;
         };
-        (guest.running, guest.paused) = (on, false);
+        (guest.running, guest.paused, guest.is_unplugged) = (on, false, false);
         match self.machines.get(vmid) {
             Some(machine) if on => machine.start(guest, &attached),
             Some(machine) => machine.stop(),

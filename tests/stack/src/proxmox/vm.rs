@@ -179,7 +179,8 @@ pub fn start(cluster: &Cluster, request: &Request) -> Reply {
         check(state.same_vm(node, vmid, instance)?)?;
         state.activate_volumes(&state.guests[&vmid])?;
         for (_, card) in state.guests[&vmid].config.iter().filter(|(key, _)| key.starts_with("net")) {
-            check_plug(card).map_err(|why| Ending::Logged("start failed: QEMU exited with code 1".into(), why))?;
+            check_plug(card, &state.settings)
+                .map_err(|why| Ending::Logged("start failed: QEMU exited with code 1".into(), why))?;
         }
         state.start(vmid, Actor::Api);
         let Settings { version, cleanup_time, .. } = worker.settings;

@@ -1,4 +1,4 @@
-# Runs the commands of `after`, and prints why they failed. Of several copies of this script the first does the work.
+# Runs the commands that standard input lists, and prints why they failed. Of several copies of this script the first does the work.
 $null = [IO.Directory]::CreateDirectory($notes)
 $lock = Lock-File (Get-Note 'after') 'OpenOrCreate'
 if ($lock.Length -eq 0) {
