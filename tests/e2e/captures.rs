@@ -11,8 +11,7 @@ echo hello | nc -w 2 203.0.113.7 4444";
 
 async fn tcpdump(w: &World, stage: &Value) -> String {
     let capture = w.file("capture.pcap", w.content(stage, "pcap").await);
-    let read =
-        w.run(&format!("{}/bin/tcpdump", std::env::var("SANDPOOL_GUESTS").unwrap()), &["-n", "-r", &capture], "").await;
+    let read = w.run("tcpdump", &["-Z", "root", "-n", "-r", &capture], "").await;
     assert_eq!(read.code, 0, "{}", read.stderr);
     read.stdout
 }

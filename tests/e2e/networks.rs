@@ -104,7 +104,7 @@ async fn a_gateway_that_cannot_start_is_replaced_and_one_that_dies_costs_its_cap
             w.until_true("SELECT count(*) = 1 FROM sandpool.lease_history WHERE reason = 'VmLost'").await;
         }
         w.finish(name, "work", "succeeded").await;
-        w.failed(name, "OutputMissing", &cause[..30.min(cause.len())]).await;
+        w.failed(name, "OutputMissing", cause).await;
     }
     w.ends_clean().await;
 }

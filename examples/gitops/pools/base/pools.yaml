@@ -10,7 +10,7 @@ spec:
     private: {bridge: vmbr8}
   # To roll out a new template, commit its vmid here. Delete the old one once status.outdated is 0.
   template: {vmid: 9000}
-  readiness: {until: Address}
+  readiness: {until: GuestAgent}
 ---
 apiVersion: sandpool.dev/v1alpha1
 kind: VmPool
