@@ -142,6 +142,109 @@ spec:
                       required:
                       - command
                       type: object
+                    gateway:
+                      description: A second VM in the stage's private network, which plays the internet and records it.
+                      properties:
+                        inputs:
+                          description: Files that it gets before `start`.
+                          items:
+                            properties:
+                              from:
+                                description: An output of an earlier stage, as `stage/output`. If that was optional and is missing, so is this.
+                                maxLength: 127
+                                pattern: ^[-a-z0-9]+/[-a-z0-9]+$
+                                type: string
+                              name:
+                                description: Its file name in the guest. The sample's default is its own name, made safe.
+                                maxLength: 64
+                                pattern: ^[A-Za-z0-9_]([A-Za-z0-9._-]*[A-Za-z0-9_-])?$
+                                type: string
+                              sample:
+                                description: The job's sample, which must have a `sha256` and have been uploaded.
+                                type: boolean
+                              sha256:
+                                description: A file that has been uploaded to this namespace.
+                                maxLength: 64
+                                pattern: ^[0-9a-fA-F]{64}$
+                                type: string
+                              text:
+                                description: The file's content, up to 64 KiB.
+                                maxLength: 65536
+                                type: string
+                            type: object
+                            x-kubernetes-validations:
+                            - message: an input needs exactly one of sample, sha256, text and from
+                              rule: '(has(self.sample) && self.sample ? 1 : 0) + (has(self.sha256) ? 1 : 0) + (has(self.text) ? 1 : 0) + (has(self.from) ? 1 : 0) == 1'
+                            - message: an input other than the sample needs a name
+                              rule: has(self.name) || (has(self.sample) && self.sample)
+                          maxItems: 8
+                          type: array
+                        outputs:
+                          default:
+                          - name: pcap
+                            path: capture.pcap
+                          - name: network
+                            path: network.json
+                          description: Files to read from it after `stop`. They become outputs of the stage.
+                          items:
+                            properties:
+                              archive:
+                                description: The path is a folder, to be packed as a tar archive.
+                                type: boolean
+                              maxBytes:
+                                description: 'A longer file is cut, and marked as `truncated`. Default: 64 MiB. The store''s own limit also applies.'
+                                format: int64
+                                minimum: 1.0
+                                type: integer
+                              name:
+                                description: A DNS label, unique within the stage. `stdout`, `stderr` and `screenshots` are taken.
+                                maxLength: 63
+                                pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                                type: string
+                              optional:
+                                description: The stage does not fail for want of it.
+                                type: boolean
+                              path:
+                                description: 'Where it is in the guest: absolute, or relative to the pool''s `guest.workDir`. A pattern, with `*`, `?` or `[…]`, gives a tar archive of what matches.'
+                                maxLength: 1024
+                                minLength: 1
+                                type: string
+                            required:
+                            - name
+                            - path
+                            type: object
+                          maxItems: 4
+                          type: array
+                        pool:
+                          description: The VmPool to lease it from. That needs `guest.shell`, and the same private bridge as the stage's own pool.
+                          maxLength: 253
+                          pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                          type: string
+                        start:
+                          default:
+                          - sandpool-gateway
+                          - start
+                          description: The command that makes it ready. The stage begins only once that has exited with 0.
+                          items:
+                            maxLength: 1024
+                            type: string
+                          maxItems: 64
+                          minItems: 1
+                          type: array
+                        stop:
+                          default:
+                          - sandpool-gateway
+                          - stop
+                          description: The command that finishes its outputs. If that fails, they are marked as incomplete.
+                          items:
+                            maxLength: 1024
+                            type: string
+                          maxItems: 64
+                          minItems: 1
+                          type: array
+                      required:
+                      - pool
+                      type: object
                     hold:
                       description: Keep the VM after the stage, unplugged and paused, if its pool allows that.
                       properties:

@@ -166,7 +166,7 @@ spec:
                     type: boolean
                   networks:
                     default: []
-                    description: Every network card must be on one of these. With none, a VM may have no card.
+                    description: Shared networks, on which guests reach each other. Every card that is not private must be on one of these.
                     items:
                       properties:
                         bridge:
@@ -186,7 +186,52 @@ spec:
                       type: object
                     maxItems: 32
                     type: array
+                  private:
+                    description: Give each VM a VLAN of its own on one bridge, where it reaches only its stage's gateway.
+                    nullable: true
+                    properties:
+                      bridge:
+                        description: A VLAN-aware bridge that only sandpool's private pools use. The template's card must be on it, with the tag 4094.
+                        maxLength: 32
+                        pattern: ^[A-Za-z0-9][-A-Za-z0-9_.]*$
+                        type: string
+                      spansNodes:
+                        default: false
+                        description: The bridge is trunked between the nodes, so a stage and its gateway need not be on one node.
+                        type: boolean
+                      vlans:
+                        default:
+                          max: 4093
+                          min: 2
+                        description: The tags to lease. Pools may share them.
+                        properties:
+                          max:
+                            description: The last tag.
+                            format: int32
+                            maximum: 4093.0
+                            minimum: 2.0
+                            type: integer
+                          min:
+                            description: The first tag.
+                            format: int32
+                            maximum: 4093.0
+                            minimum: 2.0
+                            type: integer
+                        required:
+                        - max
+                        - min
+                        type: object
+                        x-kubernetes-validations:
+                        - message: min must be less than max, since a stage and its gateway take a tag each
+                          rule: self.min < self.max
+                    required:
+                    - bridge
+                    type: object
                 type: object
+                x-kubernetes-validations:
+                - fieldPath: .networks
+                  message: a private bridge cannot also be a shared network; remove it from networks
+                  rule: '!has(self.private) || !has(self.networks) || self.networks.all(n, n.bridge != self.private.bridge)'
               namespaceSelector:
                 description: 'The namespaces whose jobs may lease from this pool. Default: all.'
                 nullable: true
@@ -563,6 +608,11 @@ spec:
                 default: 0
                 description: Slots that can be granted now, warm ones included.
                 format: int32
+                type: integer
+              freeVlans:
+                description: The tags of `isolation.private` that no VM has, of this pool or another.
+                format: int32
+                nullable: true
                 type: integer
               held:
                 default: 0
