@@ -28,7 +28,7 @@ pub fn fault_in_size(spec: &AnalysisJobSpec) -> Option<String> {
 
 /// Shortens the longest texts until the status fits. Every file and every cause stays listed.
 pub fn fit(mut status: AnalysisJobStatus) -> AnalysisJobStatus {
-    for longest in [2048, 1024, 512, 256, 128, 64, 32] {
+    for longest in [2048, 1024, 512, 256, 128, 64, 32, 16] {
         if stored_size(&status) <= STATUS_BYTES {
             break;
         }

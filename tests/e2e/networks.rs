@@ -93,7 +93,7 @@ async fn a_gateway_that_cannot_start_is_replaced_and_one_that_dies_costs_its_cap
     assert!(!w.dir.join("p/ran").exists());
 
     for (name, cause) in
-        [("off", "the gateway did not deliver it: the guest has powered off"), ("gone", "the gateway was gone")]
+        [("off", "the gateway did not deliver it: the VM was powered off"), ("gone", "the gateway was gone")]
     {
         w.add(job(name, [with_gateway(worker("work", "p"), json!({}))])).await;
         let gateway = w.running(name, "work").await["stages"][0]["gatewayVmid"].as_u64().unwrap() as u32;

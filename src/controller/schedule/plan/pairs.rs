@@ -97,7 +97,8 @@ impl<'a, 'b> Planner<'a, 'b> {
             Limit::Room => !attempt.stock.nodes_worth_waiting_for(queue, nodes).is_empty(),
             limit => matches!(limit, Limit::Slots | Limit::Permits | Limit::Vlans),
         };
-        if lacking.iter().all(comes_soon) {
+        let is_kept = lacking.iter().all(comes_soon);
+        if is_kept {
             let spares = attempt.vms.iter().flatten().filter(|vm| vm.clone.is_none());
             spares.for_each(|vm| attempt.stock.pools[vm.queue].kept_spares += 1);
             self.stock = attempt.stock;
@@ -108,7 +109,9 @@ impl<'a, 'b> Planner<'a, 'b> {
             let limited = queues.into_iter().filter(|queue| self.stock.pools[*queue].quota(&stage.namespace).is_some());
             self.precedence.closed.extend(limited.map(|queue| (queue, Some(&*stage.namespace))));
         }
-        lacking.iter().for_each(|&(queue, limit, nodes)| self.stock.note_shortage(queue, limit, nodes));
+        for (queue, limit, nodes) in lacking {
+            self.stock.note_shortage(queue, limit, if is_kept { nodes } else { Some(&[]) });
+        }
         self.stock.pools[queues[0]].shortage.for_jobs.get_or_insert(Limit::Gateway);
     }
 }

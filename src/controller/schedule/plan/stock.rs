@@ -128,7 +128,8 @@ impl<'a, 'b> Stock<'a, 'b> {
         }
     }
 
-    /// Records the first limit that a pool's jobs meet. A quota concerns only one namespace.
+    /// Records the first limit that a pool's jobs meet, and keeps those of `nodes` that are worth waiting for.
+    /// A quota concerns only one namespace.
     pub fn note_shortage(&mut self, queue: usize, limit: Limit, nodes: Option<&[String]>) {
         let shortage = &mut self.pools[queue].shortage;
         if limit != Limit::Quota && shortage.for_jobs.is_none_or(|known| known == Limit::Gateway) {

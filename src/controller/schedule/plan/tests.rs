@@ -165,7 +165,12 @@ fn a_pool_that_shares_serves_by_weight_up_to_each_max_whatever_the_priorities() 
     let tenant = |name: &str, slots, priorities: &[i32]| Tenant {
         namespace: name.into(),
         standing: Standing { leases: slots, slots, last_grant: 0 },
-        front: queue(1, priorities, 0, 0, 0).front,
+        front: Vec::from_iter(
+            queue(1, priorities, 0, 0, 0)
+                .front
+                .into_iter()
+                .map(|stage| QueuedStage { namespace: name.into(), ..stage }),
+        ),
     };
     for (sharing, b_has, expected) in [
         (serde_json::json!({}), 0, "spare:4 spare:14 spare:3 spare:13"),
