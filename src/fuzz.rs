@@ -36,7 +36,7 @@ fn agent(reply: &[u8]) {
         assert!(text_tail(&cut.stdout).0.len() <= 4096);
     }
     assert!(replies::file_piece(reply, 64).ok().is_none_or(|(content, _)| content.len() <= 64));
-    let card = Card { mac: "bc:24:11:00:00:01".into(), plugged_in: true };
+    let card = Card { mac: "bc:24:11:00:00:01".into(), plugged_in: true, bridge: None };
     let addresses = replies::addresses(reply, &[card]).unwrap_or_default();
     assert!(addresses.len() <= 16);
     for (ip, mac) in addresses {

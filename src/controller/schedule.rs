@@ -22,7 +22,7 @@ use crate::runtime::wakeups::SchedulerEvent;
 use crate::store::pools::Pool;
 use crate::store::schedule::{Applied, Choice, CloneIntent, Decision, PoolQueue, Queues};
 use anyhow::Result;
-use plan::{Grant, Supply, Vm};
+use plan::{Grant, Plan, Supply, Vm};
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
@@ -81,15 +81,8 @@ impl Scheduler {
             plan.grants.iter().map(|grant| self.decide(&queues, grant, &mut permits)).collect();
         drop((permits, acquired));
         let all_applied = self.carry_out(&decisions).await?;
-        for queue in plan.misplaced_spares.iter().filter(|_| all_applied) {
-            self.ctx.store.retire_one_spare(&queues.pools[*queue].pool).await?;
-        }
-        let lacking_vlans =
-            queues.pools.iter().zip(&plan.shortages).filter(|(_, shortage)| shortage.for_jobs == Some(Limit::Vlans));
-        for network in
-            Vec::from_iter(lacking_vlans.filter_map(|(queue, _)| queue.pool.private_network()).filter(|_| all_applied))
-        {
-            self.ctx.store.retire_spare_with_vlan(network).await?;
+        if all_applied {
+            self.make_way(&queues, &plan).await?;
         }
 
         let job_grants = plan.grants.iter().filter(|grant| all_applied && grant.stage.is_some());
@@ -122,11 +115,24 @@ impl Scheduler {
             permits,
             are_vlans_known: figures
                 .as_ref()
-                .is_some_and(|(seen, _)| self.ctx.fleet.connections.is_counted(&pool.recipe.secret, seen)),
+                .is_some_and(|(seen, _)| self.ctx.fleet.connections.is_counted(pool, seen)),
             figures: figures.map(|(inventory, age)| Figures { inventory, age }),
             rests: nodes().map(|node| health.node_rest(pool.uid, &node).max(health.pool_rest(pool.uid))).collect(),
             avoided: nodes().filter(|node| health.is_avoided(node)).collect(),
         }
+    }
+
+    /// Retires spare VMs whose slots or tags are needed for jobs.
+    async fn make_way(&self, queues: &Queues, plan: &Plan<'_>) -> Result<()> {
+        for queue in &plan.misplaced_spares {
+            self.ctx.store.retire_one_spare(&queues.pools[*queue].pool).await?;
+        }
+        for (queue, shortage) in queues.pools.iter().zip(&plan.shortages) {
+            if let (Some(network), Some(Limit::Vlans)) = (queue.pool.private_network(), shortage.for_jobs) {
+                self.ctx.store.retire_spare_with_vlan(network).await?;
+            }
+        }
+        Ok(())
     }
 
     /// Turns a grant into a decision for the store. A VM that is to be cloned gets its order and permit here.

@@ -3,6 +3,7 @@
 use crate::kubernetes::call;
 use crate::proxmox::cluster::Inventory;
 use crate::proxmox::{Client, Credentials, Supervisor};
+use crate::store::pools::Pool;
 use crate::sync::lock;
 use k8s_openapi::api::core::v1::Secret;
 use kube::Api;
@@ -32,21 +33,17 @@ pub struct Connection {
     pub foreign_vmids: Mutex<HashSet<i32>>,
     /// The pools that have been swept at least once.
     pub swept: Mutex<HashSet<uuid::Uuid>>,
-    /// The nodes whose VLANs the census has read, and the lock under which it does so.
-    pub counted_nodes: Mutex<HashSet<String>>,
+    /// The bridges whose VLANs the census has read, each with its node, and the lock under which it does so.
+    pub counted: Mutex<HashSet<(String, String)>>,
     pub counting: tokio::sync::Mutex<()>,
 }
 
 impl Connection {
-    /// Returns the nodes that are up, and whose VLANs the census has yet to read.
-    pub fn uncounted_nodes<'a>(&self, inventory: &'a Inventory) -> Vec<&'a str> {
-        let counted = lock(&self.counted_nodes);
-        inventory
-            .nodes
-            .keys()
-            .filter(|node| !inventory.is_down(node) && !counted.contains(*node))
-            .map(String::as_str)
-            .collect()
+    /// Returns the nodes that are up, and on which the census has yet to read this bridge.
+    pub fn uncounted_nodes<'a>(&self, bridge: &str, inventory: &'a Inventory) -> Vec<&'a str> {
+        let counted = lock(&self.counted);
+        let up = inventory.nodes.keys().filter(|node| !inventory.is_down(node));
+        up.filter(|node| !counted.contains(&(bridge.into(), (*node).clone()))).map(String::as_str).collect()
     }
 
     /// Remembers an inventory, unless a newer one is known.
@@ -101,9 +98,14 @@ impl Connections {
         inventory.read_at.map(|at| (inventory, at.elapsed()))
     }
 
-    /// Returns whether the database knows every VLAN that is in use in this inventory of the Secret's cluster.
-    pub fn is_counted(&self, secret: &str, inventory: &Inventory) -> bool {
-        lock(&self.known).get(secret).is_some_and(|(_, connection)| connection.uncounted_nodes(inventory).is_empty())
+    /// Returns whether the database knows every VLAN that is in use where a new VM of this pool could meet it.
+    pub fn is_counted(&self, pool: &Pool, inventory: &Inventory) -> bool {
+        let Some(network) = pool.private_network() else { return true };
+        let matters = |node: &str| network.spans_nodes || pool.recipe.sources.iter().any(|source| source.node == node);
+        let known = lock(&self.known);
+        let connection = known.get(&pool.recipe.secret).map(|(_, connection)| connection);
+        connection
+            .is_some_and(|connection| !connection.uncounted_nodes(&network.bridge, inventory).into_iter().any(matters))
     }
 
     pub async fn get(&self, secret: &str) -> Result<Arc<Connection>, Unusable> {
@@ -163,7 +165,7 @@ impl Connections {
             inventory: Default::default(),
             foreign_vmids: Mutex::default(),
             swept: Mutex::default(),
-            counted_nodes: Mutex::default(),
+            counted: Mutex::default(),
             counting: Default::default(),
         }))
     }

@@ -46,9 +46,21 @@ impl Plug<'_> {
     }
 }
 
-/// Reads which VLANs our VMs on one node are in.
-pub async fn members_on(client: &Client, installation: Uuid, inventory: &Inventory, node: &str) -> Result<Vec<Member>> {
-    let mut members = Vec::new();
+/// Our VMs on one bridge of one node.
+#[derive(Default)]
+pub struct Count {
+    pub members: Vec<Member>,
+    pub untagged: Vec<i32>,
+}
+
+pub async fn count(
+    client: &Client,
+    installation: Uuid,
+    inventory: &Inventory,
+    node: &str,
+    bridge: &str,
+) -> Result<Count> {
+    let mut count = Count::default();
     let vms =
         inventory.guests.iter().filter(|(_, guest)| guest.node == node && guest.kind == "qemu" && !guest.template);
     for (&vmid, _) in vms {
@@ -62,10 +74,14 @@ pub async fn members_on(client: &Client, installation: Uuid, inventory: &Invento
         else {
             continue;
         };
-        let tagged = config.networks().into_iter().filter_map(|network| Some((network.bridge, network.vlan?)));
-        members.extend(tagged.map(|(bridge, tag)| Member { vmid, token, bridge, tag }));
+        for network in config.networks().into_iter().filter(|network| network.bridge == bridge) {
+            match network.vlan {
+                Some(tag) => count.members.push(Member { vmid, token, bridge: network.bridge, tag }),
+                None => count.untagged.push(vmid),
+            }
+        }
     }
-    Ok(members)
+    Ok(count)
 }
 
 #[cfg(test)]

@@ -152,8 +152,10 @@ mod tests {
         let mut without_loader = program.clone();
         let loader = program.windows(3).position(|bytes| bytes == b"/ld").unwrap();
         without_loader[loader + 1] = b'x';
-        let cases: [(&[u8], &str); 5] = [
+        let of_false_class = [&program[..4], &[1], &program[5..]].concat();
+        let cases: [(&[u8], &str); 6] = [
             (&program, "sandpool started"),
+            (&of_false_class, "sandpool started"),
             (&without_loader, "the loader that it asks for"),
             (&program[..100], "headers are damaged"),
             (b"\x1f\x8b\x08\0\0", "neither a program nor a script"),

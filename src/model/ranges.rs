@@ -16,6 +16,8 @@ pub struct Claim {
     pub private_bridge: Option<String>,
     #[serde(default)]
     pub shared_bridges: Vec<String>,
+    #[serde(default)]
+    pub secret: String,
 }
 
 impl Claim {
@@ -32,14 +34,29 @@ impl Claim {
                 .flat_map(|rule| &rule.networks)
                 .map(|network| network.bridge.clone())
                 .collect(),
+            secret: spec.proxmox.secret_ref.name.clone(),
         }
     }
 
-    /// Returns the fault if `other` lets its VMs onto this pool's private bridge, where they could reach every VLAN.
+    /// Returns a claim that has no part in any network.
+    pub fn of_vmids(pool: &str, range: VmidRange, templates: Vec<i32>) -> Self {
+        let (take_from, private_bridge, shared_bridges, secret) = Default::default();
+        Self { pool: pool.into(), range, templates, take_from, private_bridge, shared_bridges, secret }
+    }
+
+    /// Returns the fault if `other` lets its VMs onto this pool's private bridge, where they could reach every VLAN, or
+    /// has VMs there that this pool's token may not see.
     pub fn intrusion_by(&self, other: &Claim) -> Option<String> {
-        let bridge = self.private_bridge.as_ref().filter(|bridge| other.shared_bridges.contains(bridge))?;
+        let bridge = self.private_bridge.as_ref()?;
+        let how = match other.shared_bridges.contains(bridge) {
+            true => "a shared network of",
+            false if other.private_bridge.as_ref() == Some(bridge) && other.secret != self.secret => {
+                "that of another Secret's"
+            }
+            false => return None,
+        };
         Some(format!(
-            "spec.isolation: {bridge} is the private bridge of pool \"{}\" and a shared network of pool \"{}\", so give one of them another bridge",
+            "spec.isolation: {bridge} is the private bridge of pool \"{}\" and {how} pool \"{}\", so give one of them another bridge",
             self.pool, other.pool
         ))
     }
@@ -107,15 +124,7 @@ mod tests {
     use super::*;
 
     fn claim(pool: &str, min: i32, max: i32, template: i32) -> Claim {
-        let (take_from, private_bridge, shared_bridges) = Default::default();
-        Claim {
-            pool: pool.into(),
-            range: VmidRange { min, max },
-            templates: vec![template],
-            take_from,
-            private_bridge,
-            shared_bridges,
-        }
+        Claim::of_vmids(pool, VmidRange { min, max }, vec![template])
     }
 
     #[test]

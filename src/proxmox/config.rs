@@ -35,6 +35,7 @@ pub struct Card {
     /// The card's MAC address, in lower case.
     pub mac: String,
     pub plugged_in: bool,
+    pub bridge: Option<String>,
 }
 
 impl Config {
@@ -131,6 +132,7 @@ impl Config {
         let card = |card: Properties| Card {
             mac: card.0.split([',', '=']).find(|word| is_mac(word)).unwrap_or_default().to_lowercase(),
             plugged_in: !is_on(card.get("link_down")),
+            bridge: card.get("bridge").map(Into::into),
         };
         self.card_options().map(|(_, value)| card(value)).collect()
     }

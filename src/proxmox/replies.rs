@@ -171,7 +171,7 @@ mod tests {
             interface("eth0", "BC:24:11:00:00:01", &["192.0.2.7"]),
             interface("eth1", "BC:24:11:00:00:02", &["198.51.100.7"]),
         ]);
-        let card = |last, plugged_in| Card { mac: format!("bc:24:11:00:00:0{last}"), plugged_in };
+        let card = |last, plugged_in| Card { mac: format!("bc:24:11:00:00:0{last}"), plugged_in, bridge: None };
         let ips = |cards: &[Card]| Vec::from_iter(usable_addresses(&reported, cards).into_iter().map(|(ip, _)| ip));
         assert_eq!(ips(&[card(1, false), card(2, true)]), ["198.51.100.7"]);
         assert_eq!(ips(&[card(9, true)]), ["192.0.2.7", "198.51.100.7"]);

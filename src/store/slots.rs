@@ -184,8 +184,10 @@ impl Leader {
     /// Records that a trial clone left no VM. The slot stays blocked.
     pub async fn end_trial(&self, slot: &Slot) -> Result<()> {
         let end = query! {"
-            UPDATE public.vm_pool_leases SET vm_token = NULL, vm_clone_open = false, vm_memory = NULL, vm_revision = NULL, lease_id = NULL
-            WHERE vmid = $1 AND vm_state = 'blocked' AND vm_token = $2", slot.vmid, slot.vm_token};
+            WITH slot AS (
+                UPDATE public.vm_pool_leases SET vm_token = NULL, vm_clone_open = false, vm_memory = NULL, vm_revision = NULL, lease_id = NULL
+                WHERE vmid = $1 AND vm_state = 'blocked' AND vm_token = $2 RETURNING vmid)
+            DELETE FROM sandpool.vlan_members WHERE vmid = (SELECT vmid FROM slot) AND token = $2", slot.vmid, slot.vm_token};
         self.change(end).await.map(drop)
     }
 

@@ -98,7 +98,8 @@ impl Leader {
         addresses: Option<&[(String, String)]>,
     ) -> Result<Rows> {
         let hand_over = change_job! {"
-            stage AS (SELECT id, vmid FROM sandpool.stages WHERE id = $2 AND lease_id = $3 AND state = 'granted' FOR UPDATE),
+            stage AS (SELECT id, vmid FROM sandpool.stages s WHERE id = $2 AND lease_id = $3 AND state = 'granted' AND (gateway_vmid IS NULL
+                OR EXISTS (SELECT FROM public.vm_pool_leases WHERE vmid = gateway_vmid AND stage_id = s.id)) FOR UPDATE),
             lease AS (
                 UPDATE public.vm_pool_leases SET heartbeat_at = now(), node = $4
                 WHERE (vmid, stage_id) = (SELECT vmid, id FROM stage) AND vm_state = 'ready'

@@ -116,14 +116,7 @@ pub fn advise(name: &str, pools: &[Pool], demand: &[LeaseUse], question: &Questi
 
 fn claim_of(pool: &Pool) -> Claim {
     let templates = pool.recipe.sources.iter().map(|source| source.template).collect();
-    Claim {
-        pool: pool.name.clone(),
-        range: pool.range(),
-        templates,
-        take_from: Vec::new(),
-        private_bridge: None,
-        shared_bridges: Vec::new(),
-    }
+    Claim::of_vmids(&pool.name, pool.range(), templates)
 }
 
 /// Returns how many warm VMs would have served 95% of jobs. A job finds a warm VM unless the jobs that came during

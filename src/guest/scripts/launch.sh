@@ -37,14 +37,14 @@ check_program() {
     0[23]000300/3e00 | 0[23]00"$(first_bytes /bin/sh | cut -c 37-)"/*) ;;
     *) refuse "it is an ELF file, but no program for this guest's processor; name an emulator in detonate.command" ;;
   esac
-  # These are where the program headers begin, their size and their number, and then the size that the kernel demands.
-  if [ "$(number_at 4 1)" -eq 2 ]; then
-    set -- "$(number_at 32 4)" "$(number_at 54 2)" "$(number_at 56 2)" 56
-  else
-    set -- "$(number_at 28 4)" "$(number_at 42 2)" "$(number_at 44 2)" 32
-  fi
-  [ "$2" -eq "$4" ] && [ "$3" -gt 0 ] && [ $(($1 + $2 * $3)) -le "$(wc -c <"$sample")" ] ||
-    refuse "it is an ELF file whose headers are damaged or cut off"
+  # The kernel ignores the byte that says whether a program has 64 or 32 bits, and some samples falsify it.
+  has_headers 32 54 56 || has_headers 28 42 32 || refuse "it is an ELF file whose headers are damaged or cut off"
+}
+
+# Takes the places at which the start and the size of the program headers are, and the size that the kernel demands.
+has_headers() {
+  set -- "$(number_at "$1" 4)" "$(number_at "$2" 2)" "$(number_at $(($2 + 2)) 2)" "$3"
+  [ "$2" -eq "$4" ] && [ "$3" -gt 0 ] && [ $(($1 + $2 * $3)) -le "$(wc -c <"$sample")" ]
 }
 
 check_script() {

@@ -37,12 +37,7 @@ impl Reconciler {
             return gateway.recover(Activity::HandOver, error).await.map(Break);
         }
         self.ctx.fleet.health.worked(gateway.lease.pool.uid, Activity::HandOver, &gateway.lease.node);
-        match async {
-            guest.plug(tag, true).await?;
-            guest.await_address().await
-        }
-        .await
-        {
+        match guest.reconnect(tag).await {
             Ok(addresses) => Ok(Continue(addresses)),
             Err(error) => guest.recover(Activity::HandOver, error).await.map(Break),
         }
@@ -83,8 +78,9 @@ impl Leased<'_> {
         }
     }
 
-    /// A sample that starts before its guest has an address would seem to use no network.
-    async fn await_address(&self) -> Result<Addresses, VmError> {
+    /// Brings the link up, and waits for an address on it. A sample that started sooner would seem to use no network.
+    async fn reconnect(&self, tag: i32) -> Result<Addresses, VmError> {
+        self.plug(tag, true).await?;
         if !self.lease.vm_ready.as_ref().is_some_and(|ready| ready.agent) {
             return Ok(None);
         }
@@ -92,7 +88,11 @@ impl Leased<'_> {
         loop {
             let own = self.find().await?;
             let turn = self.jobs.ctx.fleet.budget.probe(&own.vm.node).await;
-            match self.connection.client.addresses(&own, &own.config.cards()).await {
+            let mut cards = own.config.cards();
+            cards.retain(|card| {
+                card.bridge.as_ref() == self.lease.pool.private_network().map(|network| &network.bridge)
+            });
+            match self.connection.client.addresses(&own, &cards).await {
                 Ok(addresses) if !addresses.is_empty() => return Ok(Some(addresses)),
                 Err(error) if error.is(Cause::NotRunning) => return Err(self.unfit("is not running")),
                 Err(error) if !error.may_be_the_guests() => return Err(error.into()),

@@ -5,7 +5,7 @@
 
 use crate::model::fair_share::{Shares, next_to_serve, rank};
 use crate::store::schedule::{PoolQueue, QueuedStage, Queues, SHARED_DEPTH, Tenant};
-use std::collections::{HashSet, VecDeque};
+use std::collections::VecDeque;
 
 /// Returns the stages at the fronts of all queues, each with the index of its queue.
 pub fn of(queues: &Queues) -> Vec<(usize, &QueuedStage)> {
@@ -26,16 +26,14 @@ fn front(queue: &PoolQueue) -> VecDeque<&QueuedStage> {
         first.extend(queue.front.iter().filter(is_new).filter(|stage| !stage.is_crowded_out));
         return first;
     };
-    // A namespace that goes first gets nothing else in this pass, so that it cannot pass its max.
-    let mut passed_over = HashSet::<&String>::from_iter(&tenants.at_max);
-    first.retain(|stage| passed_over.insert(&stage.namespace));
-    first.extend(in_fair_order(shares, tenants.next.iter().filter(|tenant| !passed_over.contains(&tenant.namespace))));
+    first.extend(in_fair_order(shares, tenants.next.iter()));
     first
 }
 
 fn in_fair_order<'a>(shares: &Shares, tenants: impl Iterator<Item = &'a Tenant>) -> Vec<&'a QueuedStage> {
     let mut waiting = Vec::from_iter(tenants.map(|tenant| {
-        let front = VecDeque::from_iter(tenant.front.iter().filter(|stage| !stage.is_crowded_out));
+        let front =
+            VecDeque::from_iter(tenant.front.iter().filter(|stage| !stage.is_crowded_out && !stage.is_continuing));
         (shares.entitlement(&tenant.namespace), tenant.standing, front)
     }));
     let next = |position: usize| {

@@ -97,21 +97,22 @@ impl<'a, 'b> Planner<'a, 'b> {
             Limit::Room => !attempt.stock.nodes_worth_waiting_for(queue, nodes).is_empty(),
             limit => matches!(limit, Limit::Slots | Limit::Permits | Limit::Vlans),
         };
-        let is_kept = lacking.iter().all(comes_soon);
-        if is_kept {
+        let (soon, late): (Vec<_>, Vec<_>) = lacking.into_iter().partition(comes_soon);
+        if late.is_empty() {
             let spares = attempt.vms.iter().flatten().filter(|vm| vm.clone.is_none());
             spares.for_each(|vm| attempt.stock.pools[vm.queue].kept_spares += 1);
             self.stock = attempt.stock;
-            self.precedence.closed.extend(lacking.iter().map(|(queue, ..)| (*queue, None)));
-            self.precedence.awaited.extend(queues.map(|queue| &*self.stock.pools[queue].queue.pool.name));
-        } else if lacking.iter().any(|(_, limit, _)| *limit == Limit::Quota) {
+            for (queue, limit, nodes) in soon {
+                self.precedence.closed.insert((queue, None));
+                self.precedence.awaited.insert(&self.stock.pools[queue].queue.pool.name);
+                self.stock.note_shortage(queue, limit, nodes);
+            }
+        } else if late.iter().any(|(_, limit, _)| *limit == Limit::Quota) {
             // The namespace's own later jobs must not use up its other quota meanwhile.
             let limited = queues.into_iter().filter(|queue| self.stock.pools[*queue].quota(&stage.namespace).is_some());
             self.precedence.closed.extend(limited.map(|queue| (queue, Some(&*stage.namespace))));
         }
-        for (queue, limit, nodes) in lacking {
-            self.stock.note_shortage(queue, limit, if is_kept { nodes } else { Some(&[]) });
-        }
+        late.iter().for_each(|&(queue, limit, _)| self.stock.note_shortage(queue, limit, Some(&[])));
         self.stock.pools[queues[0]].shortage.for_jobs.get_or_insert(Limit::Gateway);
     }
 }
