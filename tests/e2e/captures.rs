@@ -1,6 +1,6 @@
 //! Private networks and `sandpool-gateway` on real guests of the tools image.
 
-use crate::reports::{PROFILES, json_of, script, world};
+use crate::reports::{CROWD, PROFILES, json_of, script, world_with};
 use crate::support::*;
 
 /// Each line makes one kind of contact.
@@ -18,7 +18,8 @@ async fn tcpdump(w: &World, stage: &Value) -> String {
 
 #[tokio::test]
 async fn the_report_has_whom_a_sample_tried_to_reach_even_if_it_powers_off_and_a_flood_is_cut() {
-    let Some((w, _store)) = world().await else { return };
+    let _turn = CROWD.lock().await;
+    let Some((w, _store)) = world_with(PROFILES).await else { return };
     let patient = w.file("patient.yaml", PROFILES.replace("{seconds: 60}", "{seconds: 3600}"));
     let submit = ["submit", &w.file("calls", script(&format!("{CONTACTS}\npoweroff -f"))), "-f", &patient, "--once"];
     let job = json_of(&w, &submit, 0).await[0]["job"].text().to_owned();
@@ -57,7 +58,7 @@ async fn overhearing(template: Guest, network: Value) -> Vec<bool> {
         done; true";
     for name in ["a", "b"] {
         let repeated = format!(
-            "while {{ {shout}; }} && echo shouted >/dev/ttyS0; do for tag in 1 100 101 102; do ip link del v$tag; done; done"
+            "while {{ {shout}; }} && echo shouted >/dev/ttyS0; do for tag in 1 100 101 102; do ip link del v$tag; done; sleep 1; done"
         );
         w.add(job(name, [sh("run", &repeated)])).await;
     }
@@ -79,6 +80,7 @@ async fn overhearing(template: Guest, network: Value) -> Vec<bool> {
 
 #[tokio::test]
 async fn private_vms_get_none_of_each_others_frames_and_shared_ones_do() {
+    let _turn = CROWD.lock().await;
     let Some(template) = Guest::tools_template(9003, "pve1") else { return };
     assert_eq!(overhearing(template.clone().parked(), stack::manifests::private(100, 102)).await, [false; 3]);
     assert_eq!(overhearing(template, json!({})).await, [true; 3]);

@@ -23,12 +23,24 @@ pub fn script(body: &str) -> String {
     format!("#!/bin/sh\n{}\n", body.replace("DROP", DROP))
 }
 
-pub async fn world() -> Option<(World, stack::FileStore)> {
+/// Emulated guests take a core each, so the tests that have several take turns.
+pub static CROWD: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
+
+pub async fn world_with(profiles: &str) -> Option<(World, stack::FileStore)> {
     let template = Guest::tools_template(9003, "pve1")?.parked();
     let (w, store) = World::with_store(false).await;
     w.proxmox.add(template);
-    w.apply(PROFILES).await.unwrap();
+    w.apply(profiles).await.unwrap();
     Some((w, store))
+}
+
+/// The gateway would be a third guest to boot for each sample, and `captures` has the profile with it.
+fn without_gateway() -> String {
+    PROFILES.replace("gateway: {pool: tools}", "").replace(", {name: network.json, from: detonate/network}", "")
+}
+
+async fn world() -> Option<(World, stack::FileStore)> {
+    world_with(&without_gateway()).await
 }
 
 pub async fn json_of(w: &World, arguments: &[&str], code: i32) -> Value {
@@ -51,6 +63,7 @@ async fn report_with_dropped_file(w: &World, job: &str, sample: &str) -> Value {
 
 #[tokio::test]
 async fn whatever_a_sample_does_its_file_comes_back_with_a_true_report() {
+    let _turn = CROWD.lock().await;
     let Some((w, _store)) = world().await else { return };
     let paths = SAMPLES.map(|(name, body, _)| w.file(&format!("inbox/{name}"), script(body)));
     let submit = [&["submit", "--profile", "triage", "--once"], &paths.each_ref().map(String::as_str)[..]].concat();
@@ -90,6 +103,7 @@ async fn whatever_a_sample_does_its_file_comes_back_with_a_true_report() {
 
 #[tokio::test]
 async fn a_restart_is_seen_a_stop_keeps_the_evidence_and_what_cannot_start_is_not_called_clean() {
+    let _turn = CROWD.lock().await;
     let Some((w, _store)) = world().await else { return };
     let unfit = [
         ("empty", "", "an empty file"),
@@ -100,7 +114,7 @@ async fn a_restart_is_seen_a_stop_keeps_the_evidence_and_what_cannot_start_is_no
     let submit = [&["submit", "--profile", "triage", "--once"], &paths.each_ref().map(String::as_str)[..]].concat();
     let submitted = json_of(&w, &submit, 0).await;
     // A busy machine could take longer to boot than the profile's minute.
-    let patient = w.file("patient.yaml", PROFILES.replace("{seconds: 60}", "{seconds: 3600}"));
+    let patient = w.file("patient.yaml", without_gateway().replace("{seconds: 60}", "{seconds: 3600}"));
     let reboots =
         json_of(&w, &["submit", &w.file("reboots", script("DROP; sync; reboot -f")), "-f", &patient], 0).await;
 
