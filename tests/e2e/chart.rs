@@ -287,7 +287,9 @@ async fn the_chart_lints_renders_the_same_each_time_and_is_restricted() {
 /// `.ci/run` gives the file that this writes to promtool.
 #[tokio::test]
 async fn every_metric_that_an_alert_or_the_dashboard_names_exists() {
-    let w = World::new([pool("p", 9100, 9101)]).await;
+    let w = World::new([]).await;
+    w.proxmox.park_templates();
+    w.add_pool(pool("p", 9100, 9101).with(stack::manifests::private(100, 101))).await;
     w.run_job("j", "p").await;
     let metrics = w.controller.metrics().await;
     std::fs::write(concat!(env!("CARGO_TARGET_TMPDIR"), "/metrics.txt"), &metrics).unwrap();

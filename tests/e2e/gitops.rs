@@ -108,6 +108,7 @@ async fn the_examples_apply_and_run() {
 async fn the_flux_command_builds_the_examples_and_diffs_them() {
     use serde::Deserialize;
     let w = World::on(Stack::start_own(BINARY).await, []).await;
+    w.proxmox.park_templates();
     let documents = |yaml: &str| -> Vec<Value> {
         serde_yaml::Deserializer::from_str(yaml).map(|document| Value::deserialize(document).unwrap()).collect()
     };

@@ -39,7 +39,7 @@ async fn run_as_root(w: &World, commands: &str) {
 async fn grants_are_enough_and_no_more(version: u8) {
     let (w, _store) = World::with_store(false).await;
     w.proxmox.configure(|settings| settings.version = version);
-    let more = json!({"proxmox": {"resourcePool": "lab"}, "holds": {"max": 2}, "reserve": {"storagePercent": 5}, "readiness": {"until": "Address"}});
+    let more = json!({"proxmox": {"resourcePool": "lab"}, "holds": {"max": 2}, "reserve": {"storagePercent": 5}, "readiness": {"until": "GuestAgent"}});
     w.proxmox.park_templates();
     let (pool, mut job) =
         (pool("p", 9100, 9102).with(discs()).with(stack::manifests::private(100, 109)).with(more), echo_job("j", b"x"));
