@@ -8,11 +8,11 @@ mod operate;
 mod shared;
 mod steer;
 
-use analyse::{get, report, submit, upload};
+use analyse::{erase, get, report, submit, upload, wait};
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use configure::{check, grants, import, plan};
 use inspect::{history, size, status, ui, why};
-use interact::{console, process_tree, run, screenshot, shell};
+use interact::{console, cp, exec, process_tree, run, screenshot, shell};
 use operate::{adopt, controller, crds, database_password, doctor};
 use shared::{options, terminal};
 use std::io::{ErrorKind, Write};
@@ -41,11 +41,15 @@ struct Arguments {
 #[derive(Subcommand)]
 enum Command {
     Submit(submit::Arguments),
+    Wait(wait::Arguments),
     Report(report::Arguments),
     Get(get::Arguments),
     Upload(upload::Arguments),
+    Erase(erase::Arguments),
     Ui(ui::Arguments),
     Run(run::Arguments),
+    Exec(exec::Arguments),
+    Cp(cp::Arguments),
     Shell(shell::Arguments),
     Console(console::Arguments),
     Screenshot(screenshot::Arguments),
@@ -89,6 +93,12 @@ pub async fn main() -> ExitCode {
         Command::Run(arguments) => {
             return run::run(arguments, cluster).await.unwrap_or_else(|error| fail(&error, run::OWN_FAILURE));
         }
+        Command::Exec(arguments) => {
+            return exec::run(arguments, cluster).await.unwrap_or_else(|error| fail(&error, run::OWN_FAILURE));
+        }
+        Command::Cp(arguments) => cp::run(arguments, cluster).await,
+        Command::Wait(arguments) => wait::run(arguments, cluster).await,
+        Command::Erase(arguments) => erase::run(arguments, cluster).await,
         Command::Submit(arguments) => submit::run(arguments, cluster).await,
         Command::Ui(arguments) => ui::run(arguments, cluster).await,
         Command::Shell(arguments) => shell::run(arguments, cluster).await,

@@ -1,6 +1,7 @@
 //! The leader's loops. Each observes, plans in a pure `plan`, acts and reports. They share state through PostgreSQL.
 
 mod context;
+mod erasure;
 mod garbage;
 mod job;
 mod limits;

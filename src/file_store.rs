@@ -6,18 +6,22 @@ mod uploads;
 
 use crate::bucket::{self, Bucket, Chunks};
 use crate::store;
-use crate::store::files::{Catalogue, FileUse};
+use crate::store::files::Catalogue;
+use crate::store::phases::StageRow;
 use crate::sync::Turn;
 use std::ops::Range;
 use std::sync::Arc;
 use uploads::Uploads;
+use uuid::Uuid;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("the controller has no file store; set the chart's files.s3 or files.volume, or --files-url")]
     NotConfigured,
-    #[error("the file is being removed as unused; try again in a moment")]
+    #[error("the file is being removed; try again in a moment")]
     BeingRemoved,
+    #[error("the file was erased while it was being sent, and has not been stored")]
+    Erased,
     #[error(transparent)]
     Store(#[from] bucket::Error),
     #[error(transparent)]
@@ -45,41 +49,43 @@ impl FileStore {
     pub async fn upload(&self, namespace: &str, sha256: &str, chunks: Chunks) -> Result<u64, Error> {
         self.bucket()?;
         let (turn, chunks) = self.uploads.of_user(namespace, chunks, self.max_bytes).await?;
-        self.put(namespace, sha256, chunks, turn).await
+        self.put(namespace, None, sha256, chunks, turn).await
     }
 
     /// Stores content that the controller has at hand, such as a stage's output.
-    pub async fn put_evidence(&self, namespace: &str, sha256: &str, chunks: Chunks) -> Result<u64, Error> {
-        self.put(namespace, sha256, chunks, self.uploads.of_evidence().await).await
+    pub async fn put_evidence(&self, of: &StageRow, sha256: &str, chunks: Chunks) -> Result<u64, Error> {
+        match self.put(&of.namespace, Some(of.job_uid), sha256, chunks, self.uploads.of_evidence().await).await {
+            Err(Error::Erased) => Err(Error::BeingRemoved),
+            stored => stored,
+        }
     }
 
-    pub async fn put_bytes(&self, namespace: &str, content: Vec<u8>) -> Result<String, Error> {
+    pub async fn put_bytes(&self, of: &StageRow, content: Vec<u8>) -> Result<String, Error> {
         let sha256 = crate::model::digest::sha256(&content);
-        self.put_evidence(namespace, &sha256, Box::pin(futures::stream::iter([Ok(content.into())]))).await?;
+        self.put_evidence(of, &sha256, Box::pin(futures::stream::iter([Ok(content.into())]))).await?;
         Ok(sha256)
     }
 
-    async fn put(&self, namespace: &str, sha256: &str, chunks: Chunks, turn: Turn) -> Result<u64, Error> {
+    async fn put(&self, namespace: &str, job: Option<Uuid>, sha256: &str, chunks: Chunks, turn: Turn) -> Result<u64, Error> {
         let (this, namespace, sha256) = (self.clone(), namespace.to_owned(), sha256.to_owned());
         // The write has a task of its own, so that it cleans up after itself even if the caller goes away.
         let put = tokio::spawn(async move {
             let (bucket, _turn) = (this.bucket()?, turn);
-            this.note(&namespace, &sha256, FileUse::BeganToSend).await?;
+            let write = this.catalogue.begin_write(&namespace, &sha256, job).await?.ok_or(Error::BeingRemoved)?;
             let bytes = bucket.put(&namespace, &sha256, chunks, this.max_bytes).await?;
-            this.note(&namespace, &sha256, FileUse::Sent(bytes)).await?;
-            Ok(bytes)
+            if this.catalogue.end_write(&namespace, &sha256, write, bytes).await? {
+                return Ok(bytes);
+            }
+            bucket.delete(&namespace, &sha256).await?;
+            Err(Error::Erased)
         });
         put.await.map_err(|error| bucket::Error::Unavailable(error.to_string()))?
     }
 
-    async fn note(&self, namespace: &str, sha256: &str, how: FileUse) -> Result<(), Error> {
-        self.catalogue.note(namespace, sha256, how).await?.then_some(()).ok_or(Error::BeingRemoved)
-    }
-
-    /// Returns a file's size. A file of an earlier namespace of the same name counts as missing. Every read begins here.
+    /// Returns a file's size. One that is erased, or is an earlier namespace's of the same name, counts as missing. Every read begins here.
     pub async fn size(&self, namespace: &str, sha256: &str) -> Result<u64, Error> {
         let bytes = self.bucket()?.size(namespace, sha256).await?;
-        if self.catalogue.is_inherited(namespace, sha256).await? {
+        if self.catalogue.is_hidden(namespace, sha256).await? {
             return Err(bucket::Error::Missing.into());
         }
         Ok(bytes)
@@ -93,8 +99,7 @@ impl FileStore {
             return Err(bucket::Error::Missing.into());
         }
         let bytes = self.size(namespace, sha256).await?;
-        self.note(namespace, sha256, FileUse::Found(bytes)).await?;
-        Ok(bytes)
+        self.catalogue.touch(namespace, sha256).await?.then_some(bytes).ok_or(bucket::Error::Missing.into())
     }
 
     pub async fn read(&self, namespace: &str, sha256: &str, range: Range<u64>) -> Result<Chunks, Error> {

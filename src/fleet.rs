@@ -19,7 +19,7 @@ pub struct Fleet {
     /// The id of this installation, which is in the marker of every VM of ours.
     pub installation: Uuid,
     pub connections: connections::Connections,
-    pub budget: budget::Budget,
+    pub budget: std::sync::Arc<budget::Budget>,
     pub operations: operations::Operations,
     pub health: health::Health,
     pub forecasts: forecasts::Forecasts,

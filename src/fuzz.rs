@@ -109,7 +109,7 @@ fn name(hostile: &[u8]) {
     }
     let template =
         JobTemplate::of(&json!({"stages": [{"name": "a", "pool": "p", "worker": {}, "inputs": [{"sample": true}]}]}));
-    let job = template.expect("a valid method").job("default", &hostile, &"0".repeat(64), false);
+    let job = template.expect("a valid method").job("default", &hostile, &"0".repeat(64), None);
     assert!(is_name(&format!("{}k2m8x", job.metadata.generate_name.unwrap_or_default())));
 }
 

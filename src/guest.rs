@@ -5,6 +5,7 @@ pub mod command;
 pub mod disc;
 pub mod files;
 pub mod launch;
+pub mod live;
 pub mod look;
 pub mod screen;
 mod script;

@@ -16,6 +16,7 @@ pub mod storage;
 pub mod tail;
 mod tasks;
 
+pub use agent::writable_length;
 pub use cause::Cause;
 pub use credentials::Credentials;
 pub use error::{Delivery, Error, Result};

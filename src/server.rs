@@ -76,6 +76,7 @@ pub async fn run(settings: Settings, kube: kube::Client, namespace: String, data
         namespaces: Namespaces::new(kube.clone(), database.bindings()),
         commands: Arc::default(),
         secrets: Arc::default(),
+        budget: Arc::default(),
         namespace: namespace.clone(),
         timers: Timers {
             resync,
@@ -109,7 +110,8 @@ pub async fn run(settings: Settings, kube: kube::Client, namespace: String, data
         let connections = Arc::new(Connections::new(kube.clone(), &namespace, resync, metrics.clone(), Arc::default()));
         let (reader, external_writer) = (database.lazy_reader(), database.external_writer());
         let namespaces = Namespaces::new(kube.clone(), database.bindings());
-        let routes = Access { file_store, namespaces, connections, reader, external_writer, metrics }.routes();
+        let budget = controller.budget.clone();
+        let routes = Access { file_store, namespaces, connections, budget, reader, external_writer, metrics }.routes();
         let (callers, unwatched) = (Arc::new(Callers::default()), SetOnce::new());
         let server =
             TlsServer::new(&kube, &namespace, Registration::ApiService(service), settings.certificates, resync)

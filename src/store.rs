@@ -33,7 +33,9 @@ macro_rules! end_leases {
     };
 }
 
+mod calls;
 pub mod change;
+pub mod erasures;
 pub mod evidence;
 pub mod files;
 pub mod history;
@@ -44,6 +46,7 @@ pub mod phases;
 pub mod pools;
 pub mod reaping;
 pub mod reservations;
+pub mod runs;
 pub mod schedule;
 mod schema;
 pub mod screens;

@@ -5,6 +5,7 @@ use super::containment::{Console, Hold, Screenshots};
 use super::detonation::{Detonate, Disks, Observation};
 use super::files::{File, Input, MissingFile, OutputFile};
 use super::network::Gateway;
+use super::pool::TemplateBuild;
 use super::{DNS_LABEL, DNS_NAME, SHA256, never_observed, number};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
 use kube::{CustomResource, KubeSchema, ResourceExt};
@@ -39,6 +40,8 @@ pub fn finish_annotation(stage: &str) -> String {
     shortname = "aj",
     category = "sandpool",
     status = "AnalysisJobStatus",
+    selectable = ".spec.sample.sha256",
+    selectable = ".spec.profile",
     doc = "One analysis: stages that run in order, each on a fresh VM from a VmPool. Deleting the job ends its leases.",
     printcolumn(name = "Phase", type_ = "string", json_path = ".status.phase"),
     printcolumn(name = "Stage", type_ = "string", json_path = ".status.stage"),
@@ -46,6 +49,7 @@ pub fn finish_annotation(stage: &str) -> String {
     printcolumn(name = "Node", type_ = "string", json_path = ".status.node"),
     printcolumn(name = "Reason", type_ = "string", json_path = ".status.reason"),
     printcolumn(name = "Priority", type_ = "integer", json_path = ".spec.priority", priority = 1),
+    printcolumn(name = "Profile", type_ = "string", json_path = ".spec.profile", priority = 1),
     printcolumn(name = "Analysis", type_ = "string", json_path = ".status.analysisId", priority = 1),
     printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp")
 )]
@@ -59,6 +63,9 @@ pub fn finish_annotation(stage: &str) -> String {
     validation = Rule::new("has(self.sample) == has(oldSelf.sample) && (!has(self.sample) || self.sample == oldSelf.sample)")
         .message("sample is immutable; create another job")
         .field_path(".sample"),
+    validation = Rule::new("has(self.profile) == has(oldSelf.profile) && (!has(self.profile) || self.profile == oldSelf.profile)")
+        .message("profile is immutable; create another job")
+        .field_path(".profile"),
     validation = Rule::new("has(self.queueTimeoutSeconds) == has(oldSelf.queueTimeoutSeconds) && (!has(self.queueTimeoutSeconds) || self.queueTimeoutSeconds == oldSelf.queueTimeoutSeconds)")
         .message("queueTimeoutSeconds is immutable; create another job")
         .field_path(".queueTimeoutSeconds")
@@ -75,6 +82,9 @@ pub struct AnalysisJobSpec {
     pub attempt: i32,
     /// What is analysed. A `detonate` stage gets the file, and any other by listing it in `inputs`.
     pub sample: Option<Sample>,
+    /// The AnalysisProfile that this was copied from. It is only a record: the job runs its own `stages`.
+    #[schemars(length(max = 253), regex(pattern = DNS_NAME))]
+    pub profile: Option<String>,
     /// Higher is served first; among equals, the older job.
     #[serde(default)]
     #[schemars(range(min = -1000, max = 1000))]
@@ -301,6 +311,8 @@ pub struct StageStatus {
     pub vmid: Option<i32>,
     /// The node of that VM.
     pub node: Option<String>,
+    /// What that VM was cloned from.
+    pub template: Option<TemplateBuild>,
     /// What the guest reported, where the pool's readiness is `Address`.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub addresses: Vec<Address>,

@@ -333,6 +333,9 @@ pub struct VmPoolStatus {
     /// How many of those the pool is to have now.
     #[serde(default)]
     pub warm_target: i32,
+    /// The pool's templates, as they were last seen.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub templates: Vec<TemplateBuild>,
     /// The tags of `isolation.private` that no VM has, of this pool or another.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub free_vlans: Option<i32>,
@@ -377,4 +380,12 @@ pub struct BlockedSlot {
     pub reason: String,
     /// What is in the way, and the cure.
     pub message: String,
+}
+
+#[derive(JsonSchema, Serialize, Deserialize, Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct TemplateBuild {
+    /// The template's vmid.
+    pub vmid: i32,
+    /// A hash of its config, without its notes and tags. It changes when the template is rebuilt or reconfigured.
+    pub fingerprint: String,
 }

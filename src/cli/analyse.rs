@@ -1,5 +1,6 @@
 //! Sending files in, and getting their results back.
 
+pub mod erase;
 pub mod get;
 pub mod report;
 mod results;
@@ -7,3 +8,4 @@ mod samples;
 pub mod submit;
 mod summary;
 pub mod upload;
+pub mod wait;

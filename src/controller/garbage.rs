@@ -93,10 +93,7 @@ impl GarbageCollector {
     pub async fn remove_unused_files(&self) -> Result<bool> {
         let Some(bucket) = &self.ctx.file_store.bucket else { return Ok(false) };
         let (unused, more) = match self.ctx.store.has_unused_files().await? {
-            true => {
-                let named = [self.named_by_jobs_without_rows().await?, self.named_by_profiles().await?].concat();
-                self.ctx.store.mark_unused_files(&named).await?
-            }
+            true => self.ctx.store.mark_unused_files(&self.named_outside_the_database().await?).await?,
             false => (Vec::new(), false),
         };
         for (namespace, sha256) in unused {
@@ -108,7 +105,12 @@ impl GarbageCollector {
         Ok(more)
     }
 
-    /// Returns the files, as `NAMESPACE/SHA256`, of the few jobs that have no rows to name them, as after a restore.
+    /// Returns the files, as `NAMESPACE/SHA256`, that are to be kept although no row names them.
+    pub(super) async fn named_outside_the_database(&self) -> Result<Vec<String>> {
+        Ok([self.named_by_jobs_without_rows().await?, self.named_by_profiles().await?].concat())
+    }
+
+    /// Returns the files of the few jobs that have no rows to name them, as after a restore.
     async fn named_by_jobs_without_rows(&self) -> Result<Vec<String>> {
         let mut named = Vec::new();
         for uid in self.ctx.store.jobs_without_rows(&self.ctx.objects.job_uids().await).await? {

@@ -86,7 +86,7 @@ pub async fn store(
 ) -> Result<Vec<Frame>, file_store::Error> {
     let frame = Frame { time: row.now, sha256: sha256(&png), bytes: png.len() as i64 };
     if frames::is_wanted(&screen.frames, &frame.sha256, matches!(row.phase, StagePhase::Collecting(_))) {
-        ctx.file_store.put_bytes(&row.namespace, png).await?;
+        ctx.file_store.put_bytes(row, png).await?;
         if let Some(StagePhase::Collecting(now)) = ctx.store.add_frame(row, &frame).await?.pop().map(|row| row.phase) {
             return Ok(now.screen.frames);
         }

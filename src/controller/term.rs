@@ -7,7 +7,7 @@ use super::{job, pool, screenshots, vm};
 use crate::api::job::Phase;
 use crate::file_store::FileStore;
 use crate::fleet::connections::{Connections, LastRead};
-use crate::fleet::{Fleet, health::Health};
+use crate::fleet::{Fleet, budget::Budget, health::Health};
 use crate::namespaces::Namespaces;
 use crate::runtime::leadership::{ApiServerProbe, WriteDeadline};
 use crate::runtime::metrics::Metrics;
@@ -36,6 +36,8 @@ pub struct Controller {
     pub namespaces: Namespaces,
     pub commands: Arc<job::CommandMemory>,
     pub secrets: LastRead,
+    /// The access API's calls to guests take from this too.
+    pub budget: Arc<Budget>,
     /// The namespace of the pools' Secrets.
     pub namespace: String,
     pub timers: Timers,
@@ -63,7 +65,7 @@ impl Controller {
             fleet: Fleet {
                 installation: term.installation,
                 connections,
-                budget: Default::default(),
+                budget: self.budget.clone(),
                 operations: Default::default(),
                 health: Health::new(resync),
                 forecasts: Default::default(),
@@ -114,7 +116,7 @@ impl Controller {
             objects.jobs.listed().await;
             wakeups.jobs.run(|uid, _| this.traced("job", jobs.clone().reconcile(uid))).await;
         };
-        let housekeeping = async { tokio::join!(this.watch(), this.resync(), this.prune(), this.watch_file_store()) };
+        let housekeeping = async { tokio::join!(this.watch(), this.resync(), this.prune(), this.erase(), this.watch_file_store()) };
         let external_writers = async {
             loop {
                 wakeups.notified(listener.next().await?);
@@ -251,6 +253,15 @@ impl Housekeeping<'_> {
             if let Err(error) = self.garbage.check_file_store().await {
                 tracing::warn!("cannot check the file store: {error:#}");
             }
+        }
+    }
+
+    async fn erase(&self) {
+        self.ctx.objects.jobs.listed().await;
+        loop {
+            let erased = self.garbage.erase_samples().await.inspect_err(|error| tracing::warn!("cannot erase a sample yet: {error:#}"));
+            let pause = if matches!(erased, Ok(true)) { Duration::from_millis(500) } else { self.ctx.timers.resync };
+            let _ = tokio::time::timeout(pause, self.ctx.wakeups.erasures.notified()).await;
         }
     }
 

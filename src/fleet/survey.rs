@@ -160,6 +160,7 @@ async fn sources(client: &Client, inputs: &Inputs, inventory: &Inventory) -> Res
                 node: node.into(),
                 template: template.vmid,
                 snapshot: template.snapshot.clone(),
+                fingerprint: config.fingerprint(),
                 memory: config.memory_bytes(),
                 spare_memory: inputs.spare_memory,
                 storages: config.storages(),

@@ -7,7 +7,6 @@
 use super::look::read_clock;
 use super::script::{Script, complaint};
 use super::{Guest, GuestError};
-use crate::api::files::DEFAULT_MAX_BYTES;
 use crate::api::job::Exec;
 use crate::api::pool::Shell;
 use crate::model::digest::is_sha256;
@@ -38,7 +37,16 @@ impl Guest<'_> {
     }
 
     pub(super) async fn leave(&self, work: &WorkFolder, lease: Uuid, payload: &str) -> Result<Ticket, GuestError> {
-        let state = work.state_folder(lease);
+        self.leave_at(work, work.state_folder(lease), payload).await
+    }
+
+    pub(super) async fn make_folder(&self, work: &WorkFolder, folder: &str) -> Result<(), GuestError> {
+        self.clock.allow(PATIENCE);
+        let command = || PREPARE.command(work.shell, &[("state", folder), ("part", "made"), ("ticket", "")]);
+        self.run_script(command, b"\n").await.map(drop)
+    }
+
+    pub(super) async fn leave_at(&self, work: &WorkFolder, state: String, payload: &str) -> Result<Ticket, GuestError> {
         let parts: Vec<&[u8]> = payload.as_bytes().chunks(PART_BYTES).collect();
         let (mut number, mut printed) = (Uuid::nil(), Vec::new());
         for (index, part) in parts.iter().enumerate() {
@@ -57,9 +65,10 @@ impl Guest<'_> {
 }
 
 /// Returns the script that runs the prepared command, or waits for it, and then prints a report.
-pub fn runner(ticket: &Ticket) -> Vec<String> {
+/// It keeps `limit` bytes of each stream.
+pub fn runner(ticket: &Ticket, limit: u64) -> Vec<String> {
     let Ticket { place, state, number, .. } = ticket;
-    let (ticket, limit) = (number.to_string(), DEFAULT_MAX_BYTES.to_string());
+    let (ticket, limit) = (number.to_string(), limit.to_string());
     RUN.command(place.shell, &[("work", &place.folder), ("state", state), ("ticket", &ticket), ("limit", &limit)])
 }
 
@@ -70,6 +79,8 @@ pub struct Report {
     pub hashes: [Option<String>; 2],
     /// Whether a child of the command still had stdout and stderr open.
     pub still_open: [bool; 2],
+    /// What kept a user's call from its work.
+    pub fault: Option<String>,
 }
 
 /// Reads how the command ended from the exit of its runner script, or else returns why that cannot be known.
@@ -86,7 +97,8 @@ pub fn read_report(runner: &Exit) -> Result<Report, String> {
         let exit = Exit { code: Some(code), signal: None, stdout: stream()?, stderr: stream()? };
         let ends = [(); 2].map(|()| fields.next());
         let still_open = ends.each_ref().map(|end| end.as_deref() == Some("open"));
-        Some(Report { exit, hashes: ends.map(|end| end.filter(|hash| is_sha256(hash))), still_open })
+        let fault = fields.next().and_then(|text| BASE64_STANDARD.decode(text).ok()).map(|text| brief(&String::from_utf8_lossy(&text)));
+        Some(Report { exit, hashes: ends.map(|end| end.filter(|hash| is_sha256(hash))), still_open, fault })
     };
     exit().ok_or_else(|| complaint(runner))
 }
@@ -139,7 +151,7 @@ mod tests {
         let exit = Exit { code: Some(-3), signal: None, stdout: b"hello".into(), stderr: Vec::new() };
         let (hash, hashes) = ("a".repeat(64), [Some("a".repeat(64)), None]);
         let report = format!("\u{feff}sandpool exit -3\r\n.aGVs\nbG8=\n.\n.\n{hash}.\nopen");
-        assert_eq!(read(&report), Ok(Report { exit, hashes, still_open: [false, true] }));
+        assert_eq!(read(&report), Ok(Report { exit, hashes, still_open: [false, true], fault: None }));
         assert_eq!(read("sandpool lost it \u{1b}restarted\n"), Err("it  restarted".into()));
         for broken in ["", "sandpool exit 0", "sandpool exit x..", "sandpool exit 0.!.", "sandpool exit 0.aGk="] {
             assert_eq!(read(broken), Err("sandpool's script in the guest exited with code 0".into()), "{broken}");

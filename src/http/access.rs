@@ -1,4 +1,4 @@
-//! The access API: the only way to files, screens and history. Kubernetes has authenticated and authorised each request by
+//! The access API: the only way to files, guests, screens and history. Kubernetes has authenticated and authorised each request by
 //! its path, so a path is never normalised, and only the API server may call.
 //!
 //! An APIService that is down blocks the deletion of every namespace. So discovery depends on nothing, and no resource
@@ -6,9 +6,11 @@
 
 mod adoptions;
 pub mod callers;
+mod exec;
 mod files;
 mod health;
 mod leases;
+mod runs;
 mod screens;
 
 #[cfg(any(test, fuzzing))]
@@ -16,18 +18,20 @@ pub use files::byte_range;
 
 use crate::api::{ACCESS, is_name};
 use crate::file_store::FileStore;
+use crate::fleet::budget::Budget;
 use crate::fleet::connections::Connections;
 use crate::namespaces::Namespaces;
 use crate::runtime::metrics::Metrics;
 use crate::store::history::ExternalWriter;
 use crate::store::{self, Reader};
 use axum::extract::{RawQuery, State};
-use axum::http::StatusCode;
+use axum::http::{HeaderMap, StatusCode};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Json, Router};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
+use std::collections::HashMap;
 use std::sync::Arc;
 
 #[derive(Clone)]
@@ -36,8 +40,9 @@ pub struct Access {
     pub namespaces: Namespaces,
     pub reader: Reader,
     pub external_writer: ExternalWriter,
-    /// This replica's own connections to Proxmox, for screenshots and consoles.
+    /// This replica's own connections to Proxmox, for screenshots, consoles and calls.
     pub connections: Arc<Connections>,
+    pub budget: Arc<Budget>,
     pub metrics: Arc<Metrics>,
 }
 
@@ -50,6 +55,10 @@ impl Access {
             .route(&at("/namespaces/{namespace}/files/{sha256}/proxy"), file_routes)
             .route(&at("/namespaces/{namespace}/analysisjobs/{job}/screenshot"), get(screens::screenshot))
             .route(&at("/namespaces/{namespace}/analysisjobs/{job}/console"), get(screens::console))
+            .route(&at("/namespaces/{namespace}/analysisjobs/{job}/exec"), post(exec::exec))
+            .route(&at("/runs"), get(runs::list))
+            .route(&at("/namespaces/{namespace}/runs"), get(runs::list))
+            .route(&at("/namespaces/{namespace}/erasures/{sha256}"), get(runs::traces).post(runs::erase))
             .route(&at("/leaserecords"), get(leases::records))
             .route(&at("/namespaces/{namespace}/leaserecords"), get(leases::records))
             .route(&at("/vmpools/{pool}/slots"), get(leases::slots))
@@ -79,6 +88,9 @@ async fn discover(State(access): State<Access>, RawQuery(query): RawQuery) -> Js
 fn discovery() -> Value {
     let resources = [
         ("leaserecords", "LeaseRecord", true, &["list"][..]),
+        ("runs", "Run", true, &["list"]),
+        ("erasures", "Erasure", true, &["get", "create"]),
+        ("analysisjobs/exec", "Call", true, &["create"]),
         ("files/proxy", "File", true, &["get", "update"]),
         ("analysisjobs/screenshot", "Screenshot", true, &["get"]),
         ("analysisjobs/console", "Console", true, &["get"]),
@@ -119,6 +131,15 @@ fn name(text: &str) -> Answer<&str> {
 fn parse<T: DeserializeOwned>(RawQuery(query): &RawQuery) -> Answer<T> {
     serde_urlencoded::from_str(query.as_deref().unwrap_or_default())
         .map_err(|error| bad_request(format!("cannot read the query: {error}")))
+}
+
+fn is_dry_run(query: &RawQuery) -> Answer<bool> {
+    Ok(parse::<HashMap<String, String>>(query)?.contains_key("dryRun"))
+}
+
+/// Returns the user whom the API server has authenticated.
+fn caller(headers: &HeaderMap) -> String {
+    headers.get("x-remote-user").map_or("unknown".into(), |user| String::from_utf8_lossy(user.as_bytes()).into())
 }
 
 impl IntoResponse for Refusal {

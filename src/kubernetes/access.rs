@@ -2,6 +2,7 @@
 
 use super::transport::Transport;
 use super::{Refusal, code};
+use crate::api::job::AnalysisJob;
 use crate::api::{ACCESS, MAX_FILE_BYTES_HEADER};
 use crate::wire::{rfb, websocket};
 use anyhow::{Result, anyhow};
@@ -11,6 +12,7 @@ use hyper::body::Incoming;
 use hyper::http::request::Builder;
 use hyper::{Method, Request, Response};
 use hyper_util::rt::TokioIo;
+use kube::ResourceExt;
 use kube::core::Status;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -51,6 +53,13 @@ impl Access {
 
     pub fn file_request(method: Method, namespace: &str, sha256: &str) -> Builder {
         Self::request(method, &format!("/namespaces/{namespace}/files/{sha256}/proxy"))
+    }
+
+    /// Starts a call in the VM of one stage of this very job.
+    pub fn exec_request(job: &AnalysisJob, stage: Option<&str>) -> Result<Builder> {
+        let query = serde_urlencoded::to_string([("stage", stage), ("uid", job.uid().as_deref())])?;
+        let (namespace, name) = (job.namespace().unwrap_or_default(), job.name_any());
+        Ok(Self::request(Method::POST, &format!("/namespaces/{namespace}/analysisjobs/{name}/exec?{query}")))
     }
 
     /// Sends a request and returns the answer, whatever its status.

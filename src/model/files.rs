@@ -8,6 +8,8 @@ use crate::api::job::{AnalysisJobSpec, Sample, Stage, StageStatus};
 pub const SAMPLE: &str = "$(SAMPLE)";
 pub const STREAMS: [&str; 2] = ["stdout", "stderr"];
 pub const SCREENSHOTS: &str = "screenshots";
+/// The output that is the report, in a stage that has `disks`.
+pub const REPORT: &str = "report";
 
 /// The longest file name. Joliet allows 64 characters, and a few are reserved for making a name unique.
 const LONGEST_NAME: usize = 56;

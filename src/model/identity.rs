@@ -2,7 +2,7 @@
 //! a field that is added must leave them unchanged while it is unset.
 
 use crate::api::job::{AnalysisJobSpec, Stage};
-use crate::api::pool::{Node, VmPoolSpec};
+use crate::api::pool::{Node, TemplateBuild, VmPoolSpec};
 use serde_json::json;
 
 /// Replaces each NUL in a text, since PostgreSQL cannot store that character.
@@ -28,11 +28,12 @@ pub fn work_of(stage: &Stage) -> Stage {
 }
 
 /// Returns the pool's revision. A VM of any other revision is outdated.
-pub fn revision(spec: &VmPoolSpec) -> String {
+pub fn revision(spec: &VmPoolSpec, templates: &[TemplateBuild]) -> String {
     let mut nodes = Vec::from_iter(spec.nodes.iter().map(|node| Node { paused: false, ..node.clone() }));
     nodes.sort_by(|a, b| a.name.cmp(&b.name));
     let mut parts = vec![json!(spec.template), json!(nodes), json!(spec.readiness.until)];
     parts.extend(spec.private_network().map(|private| json!(private.bridge)));
+    parts.extend(templates.iter().map(|template| json!(template.fingerprint)));
     json!(parts).to_string()
 }
 
@@ -54,7 +55,7 @@ mod tests {
     fn revisions_are_those_that_format_1_stored() {
         let pools: Vec<VmPoolSpec> = released("VmPool");
         assert!(pools.len() >= 2);
-        for revision in pools.iter().map(revision) {
+        for revision in pools.iter().map(|pool| revision(pool, &[])) {
             assert!(DATABASE.contains(&revision), "{revision}");
         }
     }

@@ -66,7 +66,7 @@ reasons! {
     /// Why a job failed.
     Failure {
         Definite: LeaseExpired, LeaseReleased, VmLost, ProvisioningFailed, QueueTimeout, StageTimeout, CommandFailed,
-            NotStarted, Stopped, ResultLost, WorkerFailed, OutputMissing, IsolationBroken, InvalidSpec;
+            NotStarted, Stopped, ResultLost, WorkerFailed, OutputMissing, IsolationBroken, Erased, InvalidSpec;
     }
     /// Why a pool can make no VM, or none on some node.
     PoolFault {
@@ -88,7 +88,7 @@ reasons! {
     }
     /// The reasons that appear only in Events.
     Notice {
-        Transient: LeakedVm, WritesRefused, IsolationBroken, VmHeld, HoldRefused, ConsoleOpened, TtlIgnored;
+        Transient: LeakedVm, WritesRefused, IsolationBroken, VmHeld, HoldRefused, ConsoleOpened, TtlIgnored, Succeeded;
         Stalled: LeakedDisk, Abandoned;
     }
 }

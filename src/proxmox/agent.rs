@@ -5,7 +5,18 @@ use super::ownership::OwnedVm;
 use super::replies::{self, Exit};
 use super::tail::Tails;
 use super::{Call, Cause, Client, Error, Result};
+use base64::prelude::{BASE64_STANDARD, Engine};
 use reqwest::Method;
+
+/// What a request to Proxmox VE 8 may have, less room for a path.
+const LONGEST_CONTENT: usize = 62 << 10;
+
+/// Returns a length at which every part of `content` fits one `write_file`. Form encoding makes three bytes of a `+` or a `/`.
+pub fn writable_length(content: &[u8]) -> usize {
+    let encoded = BASE64_STANDARD.encode(content);
+    let fits = encoded.len() + 2 * encoded.matches(['+', '/', '=']).count() <= LONGEST_CONTENT;
+    if fits { content.len().max(1) } else { LONGEST_CONTENT / 4 - 2 }
+}
 
 impl Client {
     /// Calls the agent and returns its reply, with only the end of each long text.
@@ -58,6 +69,12 @@ impl Client {
         let stdin: String = stdin.iter().copied().map(char::from).collect();
         parameters.extend((!stdin.is_empty()).then_some(("input-data", &*stdin)));
         replies::pid(&self.ask_agent("exec", Method::POST, own, &parameters).await.map_err(Error::or_garbled)?)
+    }
+
+    /// Replaces a file in the guest. Its folder must exist.
+    pub async fn write_file(&self, own: &OwnedVm, file: &str, content: &[u8]) -> Result<()> {
+        let parameters = [("file", file), ("content", &BASE64_STANDARD.encode(content)), ("encode", "0")];
+        self.ask_agent("file-write", Method::POST, own, &parameters).await.map(drop)
     }
 
     /// Reads at most `limit` bytes of a file, from `offset` or else from its start, and returns whether it may have more.

@@ -2,11 +2,12 @@
 
 use super::flag;
 use crate::api::containment::Network;
+use crate::model::digest::sha256;
 use crate::model::disks::SERIAL_PREFIX;
 use crate::model::isolation::network_of;
 use crate::model::properties::{Properties, family, is_on};
 use serde::Deserialize;
-use serde_json::Value;
+use serde_json::{Value, json};
 use std::collections::BTreeMap;
 
 #[derive(Deserialize, Clone, Debug, Default, PartialEq)]
@@ -41,6 +42,12 @@ pub struct Card {
 impl Config {
     fn option(&self, key: &str) -> Properties {
         self.options.get(key).map(Properties::of).unwrap_or_default()
+    }
+
+    /// Returns a hash of all that makes a template what it is. A rebuild changes it, since that gives a new `vmgenid`.
+    pub fn fingerprint(&self) -> String {
+        let options = self.options.iter().filter(|(key, _)| *key != "tags").map(|(key, value)| (key, Properties::of(value).0));
+        sha256(json!([self.protection, self.onboot, BTreeMap::from_iter(options)]).to_string())[..16].into()
     }
 
     pub fn memory_bytes(&self) -> i64 {
@@ -141,7 +148,6 @@ impl Config {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use serde_json::json;
 
     #[test]
     fn options_are_read_in_each_of_their_spellings() {

@@ -27,6 +27,8 @@ pub struct Metrics {
     registry: Registry,
     pub leader: Gauge,
     pub consoles: Counter,
+    pub erasures: Counter,
+    guest_calls: Family<Labels<1>, Counter>,
     pub jobs_without_pool: Gauge,
     warm_target: Family<Labels<1>, Gauge>,
     free_vlans: Family<Labels<1>, Gauge>,
@@ -81,6 +83,8 @@ impl Metrics {
         let metrics = Self {
             leader: add(r, "leader", "1 on the replica that leads"),
             consoles: add(r, "consoles", "Consoles that were opened through this replica"),
+            erasures: add(r, "erasures", "Erasures of samples that have been carried out"),
+            guest_calls: add(r, "guest_calls", "Users' calls in leased VMs through this replica, by verb: exec, read or write"),
             jobs_without_pool: add(r, "jobs_without_pool", "Jobs that wait for a pool that does not exist"),
             warm_target: add(r, "pool_warm_target", "How many warm VMs the pool is to have"),
             free_vlans: add(r, "pool_free_vlans", "The free tags of a pool that has a private network"),
@@ -209,6 +213,10 @@ impl Metrics {
 
     pub fn moved(&self, direction: &str, bytes: u64) {
         self.file_bytes.get_or_create(&[("direction", direction.into())]).inc_by(bytes);
+    }
+
+    pub fn called(&self, verb: &str) {
+        self.guest_calls.get_or_create(&[("verb", verb.into())]).inc();
     }
 
     pub fn collected(&self, state: &str) {

@@ -37,6 +37,7 @@ pub struct Wakeups {
     pub discs: Queue<Uuid>,
     /// The screenshot loop's queue, by the job's uid.
     pub screenshots: Queue<Uuid>,
+    pub erasures: Notify,
     scheduler_events: Mutex<HashSet<SchedulerEvent>>,
     scheduler_woken: Notify,
     /// The settled slots that the VM loop is to compare with Proxmox all the same.
@@ -54,6 +55,7 @@ impl Wakeups {
             vms: Queue::new(resync * 3),
             discs: Queue::new(resync * 3),
             screenshots: Queue::new(resync * 3),
+            erasures: Notify::new(),
             scheduler_events: Mutex::default(),
             scheduler_woken: Notify::new(),
             suspects: Mutex::default(),
@@ -121,6 +123,10 @@ impl Wakeups {
                 self.lease_ended(ended);
             }
             Notification::ConsoleOpened { console_of } => self.jobs.wake(console_of),
+            Notification::ErasureRequested { erasure_in } => {
+                tracing::info!(namespace = erasure_in, "a sample is to be erased");
+                self.erasures.notify_one();
+            }
         }
     }
 

@@ -54,4 +54,5 @@ pub struct EndedLease {
 pub enum Notification {
     LeaseEnded(EndedLease),
     ConsoleOpened { console_of: Uuid },
+    ErasureRequested { erasure_in: String },
 }

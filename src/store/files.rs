@@ -18,38 +18,46 @@ impl Database {
     }
 }
 
-/// What someone has done with a file.
-#[derive(Clone, Copy)]
-pub enum FileUse {
-    BeganToSend,
-    /// All of the file's bytes were sent, which shows that the sender's namespace has it by right.
-    Sent(u64),
-    /// The file was found in the file store, with this size.
-    Found(u64),
-}
+/// A write that has begun. It has the number of times that the file had been erased by then.
+#[derive(Deserialize, Clone, Copy)]
+pub struct Write(i32);
 
 impl Catalogue {
-    /// Records that a file is in use. Returns false while the file is being deleted.
-    pub async fn note(&self, namespace: &str, sha256: &str, how: FileUse) -> Result<bool> {
-        let (bytes, is_sent) = match how {
-            FileUse::BeganToSend => (None, false),
-            FileUse::Sent(bytes) => (Some(bytes.cast_signed()), true),
-            FileUse::Found(bytes) => (Some(bytes.cast_signed()), false),
-        };
-        let note = query! {"
-            INSERT INTO sandpool.files AS f (namespace, sha256, bytes, stored_at) VALUES ($1, $2, $3, CASE WHEN $4 THEN now() ELSE '-infinity' END)
-            ON CONFLICT (namespace, sha256) DO UPDATE
-            SET bytes = coalesce($3, f.bytes), stored_at = greatest(f.stored_at, excluded.stored_at), used_at = now(), doomed_at = NULL
-            WHERE f.doomed_at IS NULL OR f.doomed_at < now() - interval '5 minutes'", namespace, sha256, bytes, is_sent};
-        self.0.change(note).await
+    /// Records that a file is about to be written, by a user or for a job. Returns `None` while the file is being
+    /// deleted, or if that job's sample has been erased.
+    pub async fn begin_write(&self, namespace: &str, sha256: &str, job: Option<Uuid>) -> Result<Option<Write>> {
+        let begin = query_scalar! {"
+            WITH run AS (SELECT job_uid, is_scrubbed FROM sandpool.runs WHERE job_uid = $3 FOR SHARE),
+            begun AS (INSERT INTO sandpool.evidence_writes SELECT job_uid, $2 FROM run WHERE NOT is_scrubbed ON CONFLICT DO NOTHING)
+            INSERT INTO sandpool.files AS f (namespace, sha256) SELECT $1, $2 WHERE NOT EXISTS (SELECT FROM run WHERE is_scrubbed)
+            ON CONFLICT (namespace, sha256) DO UPDATE SET used_at = now(), doomed_at = NULL
+            WHERE f.doomed_at IS NULL OR f.doomed_at < now() - interval '5 minutes' RETURNING to_json(times_erased)", namespace, sha256, job};
+        self.0.first(begin).await
     }
 
-    /// Returns whether the file might belong only to an earlier namespace of the same name.
-    pub async fn is_inherited(&self, namespace: &str, sha256: &str) -> Result<bool> {
-        let inherited = query_scalar! {"
-            SELECT to_json(coalesce((SELECT stored_at FROM sandpool.files WHERE namespace = $1 AND sha256 = $2), '-infinity')
-                < sandpool.namespace_since($1))", namespace, sha256};
-        self.0.one(inherited).await
+    /// Records that all of a file's bytes were sent, which shows that the sender's namespace has it by right.
+    /// Returns false, and counts the file as absent, if it has been erased or marked for deletion meanwhile.
+    pub async fn end_write(&self, namespace: &str, sha256: &str, Write(times_erased): Write, bytes: u64) -> Result<bool> {
+        let end = query_scalar! {"
+            INSERT INTO sandpool.files AS f (namespace, sha256, bytes, stored_at) VALUES ($1, $2, $3, now())
+            ON CONFLICT (namespace, sha256) DO UPDATE
+            SET bytes = CASE WHEN f.times_erased = $4 AND f.doomed_at IS NULL THEN $3 END, stored_at = now(), used_at = now()
+            RETURNING to_json(bytes IS NOT NULL)", namespace, sha256, bytes.cast_signed(), times_erased};
+        self.0.one(end).await
+    }
+
+    /// Records that a stored file is in use. Returns false if it is no longer stored.
+    pub async fn touch(&self, namespace: &str, sha256: &str) -> Result<bool> {
+        let touch = query!("UPDATE sandpool.files SET used_at = now() WHERE namespace = $1 AND sha256 = $2 AND bytes IS NOT NULL", namespace, sha256);
+        self.0.change(touch).await
+    }
+
+    /// Returns whether the file has been erased, or might belong only to an earlier namespace of the same name.
+    pub async fn is_hidden(&self, namespace: &str, sha256: &str) -> Result<bool> {
+        let hidden = query_scalar! {"
+            SELECT to_json(coalesce(max(stored_at), '-infinity') < sandpool.namespace_since($1) OR bool_or(times_erased > 0 AND bytes IS NULL) IS TRUE)
+            FROM sandpool.files WHERE namespace = $1 AND sha256 = $2", namespace, sha256};
+        self.0.one(hidden).await
     }
 
     /// Returns whether all of a file has been stored.
@@ -99,10 +107,7 @@ impl Leader {
     pub async fn mark_unused_files(&self, named: &[String]) -> Result<(Vec<(String, String)>, bool)> {
         let doom = query_scalar! {"
             WITH old AS (
-                SELECT namespace, sha256, (namespace || '/' || sha256) IN (SELECT unnest($1::text[])) OR EXISTS (
-                    SELECT FROM sandpool.stages s WHERE s.namespace = f.namespace AND input_files @> ARRAY[sha256]) OR EXISTS (
-                    SELECT FROM sandpool.evidence e JOIN sandpool.stages s ON s.id = stage_id
-                    WHERE e.sha256 = f.sha256 AND s.namespace = f.namespace) AS named
+                SELECT namespace, sha256, (bytes IS NOT NULL OR times_erased = 0) AND sandpool.is_named(f, $1) AS named
                 FROM sandpool.files f WHERE used_at < now() - interval '1 day' LIMIT 200 FOR UPDATE SKIP LOCKED),
             judged AS (
                 UPDATE sandpool.files f SET used_at = CASE WHEN named THEN now() ELSE used_at END,

@@ -3,7 +3,11 @@
 use super::pools::Pool;
 use super::{DEADLINE, Database, Leader, Reader, Result, fetch, within};
 use crate::api::containment::Console;
+use crate::api::detonation::Observation;
+use crate::api::files::{File, MissingFile};
+use crate::api::pool::TemplateBuild;
 use crate::model::identity::storable;
+use crate::model::run::Erased;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use sqlx::{query, query_scalar};
@@ -34,6 +38,20 @@ pub struct Record {
     /// The time at which the lease's stage ended, if the VM was held after that.
     pub held_at: Option<Timestamp>,
     pub consoles: Option<Vec<Console>>,
+    pub template: Option<TemplateBuild>,
+    pub observed: Option<Vec<Observation>>,
+    pub files: Option<Vec<File>>,
+    pub missing_files: Option<Vec<MissingFile>>,
+    pub erased: Option<Erased>,
+    /// The last 20 calls that users made in the VM, or the last 10,000 if one analysis was asked for.
+    pub calls: Option<Vec<CallRecord>>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct CallRecord {
+    pub user: String,
+    pub time: Timestamp,
+    pub action: String,
 }
 
 /// What one lease asked of its pool. Times are in seconds.
@@ -77,17 +95,26 @@ impl Reader {
         let time = |time: Option<Timestamp>, default: &str| time.map_or(default.into(), |time| time.to_string());
         let Filter { vmid, pool, namespace, analysis, sample, since, until, live } = filter;
         let [pool, sample] = [pool, sample].map(|text| text.as_deref().map(storable));
-        // The ended leases and the live ones are each narrowed down by themselves, so that the former can use their index.
-        macro_rules! with_condition { ($latest_matches:literal) => { query_scalar! {"
+        // The latest leases, those of one sample and the live ones are each narrowed down by themselves, so that each can use its
+        // index. OFFSET keeps the search for a sample from walking back through all of history.
+        macro_rules! with_condition { ($ended:literal, $latest_matches:literal) => { query_scalar! {"
             SELECT json_build_object('vmid', vmid, 'node', node, 'pool', pool, 'guestType', guest_type, 'templateVmid', template_vmid,
                 'namespace', namespace, 'job', job, 'stage', stage, 'analysisId', analysis_id, 'sampleSha256', sample_sha256,
                 'sampleName', sample_name, 'reason', reason, 'message', message, 'queuedAt', queued_at, 'grantedAt', granted_at,
                 'handedOverAt', handed_over_at, 'endedAt', ended_at, 'destroyedAt', destroyed_at, 'consoles', sandpool.consoles_of(lease_id),
-                'heldAt', (SELECT ended_at FROM sandpool.stages WHERE lease_id = leases.lease_id AND held_until IS NOT NULL))
-            FROM ((SELECT * FROM (
-                SELECT lease_id, vmid, node, pool, guest_type, template_vmid, namespace, job, stage, analysis_id, sample_sha256, sample_name,
-                    reason, message, queued_at, granted_at, handed_over_at, ended_at, destroyed_at FROM sandpool.lease_history WHERE NOT $11
-            ) ended" + $latest_matches + ") UNION ALL (SELECT * FROM (
+                'heldAt', held_at, 'template', template, 'observed', observed, 'files', sandpool.stored_outputs(stage_id),
+                'missingFiles', sandpool.missing_outputs(stage_id),
+                'erased', (SELECT json_build_object('user', requested_by, 'time', requested_at)
+                           FROM sandpool.runs r JOIN sandpool.erasures e ON e.id = erasure_id WHERE r.job_uid = its.job_uid),
+                'calls', (SELECT json_agg(json_build_object('user', made_by, 'time', made_at, 'action', action) ORDER BY made_at) FROM (
+                          SELECT * FROM sandpool.calls WHERE lease_id = leases.lease_id
+                          ORDER BY made_at DESC LIMIT CASE WHEN $4 IS NULL THEN 20 ELSE 10000 END) latest))
+            FROM ((SELECT * FROM (SELECT " + $ended + " WHERE NOT $11 AND $5::text IS NULL) ended" + $latest_matches + ")
+            UNION ALL (SELECT * FROM (SELECT " + $ended + " WHERE NOT $11 AND $5 IS NOT NULL
+                AND ((left(sample_name, 200) = left($5, 200) AND sample_name IS NOT NULL) OR (sample_sha256 IS NOT NULL
+                     AND lower(sample_sha256) COLLATE \"C\" >= lower($5) AND lower(sample_sha256) COLLATE \"C\" < lower($5) || 'g'))
+                OFFSET 0) of_sample" + $latest_matches + ")
+            UNION ALL (SELECT * FROM (
                 SELECT l.lease_id, l.vmid, nullif(l.node, '') AS node, p.name AS pool, l.guest_type, vm_template, namespace, job, s.name,
                     coalesce(s.analysis_id, l.analysis_id) AS analysis_id,
                     coalesce(s.sample_sha256, nullif(a.sample_hash_sha256, '')) AS sample_sha256, coalesce(s.sample_name, a.sample_name) AS sample_name,
@@ -95,10 +122,16 @@ impl Reader {
                     CASE WHEN s.id IS NULL THEN acquired_at ELSE handed_over_at END, NULL::timestamptz AS ended_at, NULL::timestamptz AS destroyed_at
                 FROM public.vm_pool_leases l JOIN sandpool.pools p ON p.uid = pool_uid LEFT JOIN sandpool.stages s ON s.id = stage_id
                 LEFT JOIN public.analysis_jobs a ON a.id = l.analysis_id WHERE l.status = 'leased'
-            ) live" + $latest_matches + ")) leases ORDER BY granted_at DESC, vmid DESC LIMIT $10",
+            ) live" + $latest_matches + ") ORDER BY granted_at DESC, vmid DESC LIMIT $10) leases
+            LEFT JOIN LATERAL (
+                SELECT id AS stage_id, job_uid, CASE WHEN held_until IS NOT NULL THEN s.ended_at END AS held_at, template, watch -> 'observed' AS observed
+                FROM sandpool.stages s WHERE s.analysis_id = leases.analysis_id AND s.lease_id = leases.lease_id LIMIT 1) its ON true
+            ORDER BY granted_at DESC, vmid DESC",
             *vmid, pool, namespace.as_deref(), *analysis, sample, time(*since, "-infinity"), time(*until, "infinity"),
             time(before.map(|cursor| cursor.0), "infinity"), before.map_or(0, |cursor| cursor.1), limit, *live}}}
         let history = with_condition! {"
+            lease_id, vmid, node, pool, guest_type, template_vmid, namespace, job, stage, analysis_id, sample_sha256, sample_name,
+            reason, message, queued_at, granted_at, handed_over_at, ended_at, destroyed_at FROM sandpool.lease_history", "
             WHERE ($1::integer IS NULL OR vmid = $1) AND ($2::text IS NULL OR pool = $2)
                 AND ($3::text IS NULL OR (namespace = $3 AND coalesce(queued_at, granted_at) >= (SELECT sandpool.namespace_since($3))))
                 AND ($4::uuid IS NULL OR analysis_id = $4)
@@ -143,6 +176,10 @@ impl Leader {
                 DELETE FROM sandpool.lease_history WHERE lease_id IN (
                     SELECT lease_id FROM sandpool.lease_history WHERE ended_at < (SELECT at FROM horizon) LIMIT 2000) RETURNING lease_id),
             console AS (DELETE FROM sandpool.consoles WHERE lease_id IN (SELECT lease_id FROM history)),
+            call AS (DELETE FROM sandpool.calls WHERE lease_id IN (SELECT lease_id FROM history)),
+            erasure AS (
+                DELETE FROM sandpool.erasures e WHERE done_at < (SELECT at FROM horizon)
+                AND NOT EXISTS (SELECT FROM sandpool.runs WHERE erasure_id = e.id)),
             analysis AS (
                 DELETE FROM sandpool.analyses WHERE id IN (
                     SELECT id FROM sandpool.analyses a, horizon WHERE created_at < at AND NOT EXISTS (

@@ -14,6 +14,7 @@ use uuid::Uuid;
 
 const ROUTINES: &str = concat!(
     include_str!("routines/disks.sql"),
+    include_str!("routines/erasures.sql"),
     include_str!("routines/holds.sql"),
     include_str!("routines/jobs.sql"),
     include_str!("routines/networks.sql"),

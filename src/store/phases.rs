@@ -7,6 +7,7 @@ use super::pools::Pool;
 use super::slots::Ready;
 use crate::api::containment::Console;
 use crate::api::files::{File, MissingFile};
+use crate::api::pool::TemplateBuild;
 use crate::model::frames::Frame;
 use crate::model::identity::storable;
 use crate::model::reasons::{Failure, Wait};
@@ -247,6 +248,7 @@ pub struct HandOver {
     pub at: Timestamp,
     pub vmid: Option<i32>,
     pub node: Option<String>,
+    pub template: Option<TemplateBuild>,
     pub vlan: Option<i32>,
     pub gateway_vmid: Option<i32>,
     /// Pairs of an IP address and a MAC address.

@@ -4,7 +4,7 @@ use super::change::Change;
 use super::{Leader, Result};
 use crate::api::containment::{Holds, Isolation};
 use crate::api::network::PrivateNetwork;
-use crate::api::pool::VmidRange;
+use crate::api::pool::{TemplateBuild, VmidRange};
 use crate::api::sharing::{Autoscale, NamespaceUse, NodeUse};
 use crate::model::fair_share::Shares;
 use crate::model::isolation;
@@ -13,6 +13,7 @@ use crate::model::work_folder::WorkFolder;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use sqlx::{query, query_scalar};
+use std::collections::{BTreeMap, BTreeSet};
 use uuid::Uuid;
 
 /// The stored copy of a pool's spec, with what the controller has worked out from it.
@@ -46,9 +47,18 @@ impl Pool {
         rule.map(|rule| isolation::with_vlans(rule, vlans))
     }
 
+    /// Returns each template once.
+    pub fn templates(&self) -> Vec<TemplateBuild> {
+        distinct_templates(&self.recipe.templates)
+    }
+
     pub fn private_network(&self) -> Option<&PrivateNetwork> {
         self.recipe.isolation.as_ref()?.private.as_ref()
     }
+}
+
+pub fn distinct_templates(of_nodes: &BTreeMap<String, TemplateBuild>) -> Vec<TemplateBuild> {
+    BTreeSet::from_iter(of_nodes.values().cloned()).into_iter().collect()
 }
 
 /// How to make a VM. A field that is added needs a default, since recipes outlive releases.
@@ -62,6 +72,9 @@ pub struct Recipe {
     pub wait_for_address: bool,
     pub ready_timeout_seconds: i32,
     pub sources: Vec<Source>,
+    /// The template of each node, as it was last seen. It is still known while its node is down.
+    #[serde(default)]
+    pub templates: BTreeMap<String, TemplateBuild>,
     #[serde(rename = "workplace")]
     pub work_folder: Option<WorkFolder>,
     pub disc_storage: Option<String>,
@@ -93,6 +106,8 @@ pub struct Source {
     pub template: i32,
     pub template_node: String,
     pub snapshot: Option<String>,
+    #[serde(default)]
+    pub fingerprint: String,
     pub memory: i64,
     /// The memory that must stay free on the node.
     #[serde(default)]

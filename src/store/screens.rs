@@ -1,4 +1,4 @@
-//! Finds the VM whose screen a job's name stands for, and records who has opened a console on it.
+//! Finds the VM that a job's name stands for, and records who has opened a console on it.
 
 use super::history::ExternalWriter;
 use super::phases::Lease;
@@ -14,6 +14,8 @@ pub struct HandedOverVm {
     pub installation: Uuid,
     pub job_uid: Uuid,
     pub lease: Lease,
+    /// Whether its stage is at work or has kept it, as opposed to its being read, held or stopped.
+    pub is_in_use: bool,
 }
 
 impl Reader {
@@ -26,12 +28,21 @@ impl Reader {
     ) -> Result<Option<HandedOverVm>> {
         let handed_over_vm = query_scalar! {"
             SELECT json_build_object('installation', (SELECT id FROM sandpool.installation), 'job_uid', job_uid,
+                'is_in_use', kept OR (s.state = 'running' AND verdict IS NULL),
                 'lease', (SELECT to_json(lease) FROM (SELECT l.*, p AS pool) lease))
             FROM public.vm_pool_leases l JOIN sandpool.stages s ON s.id = stage_id JOIN sandpool.pools p ON uid = pool_uid
             WHERE status = 'leased' AND l.vmid = s.vmid AND namespace = $1 AND job = $2 AND s.name = coalesce($3, s.name) AND handed_over_at IS NOT NULL
             AND queued_at >= sandpool.namespace_since($1)
             ORDER BY s.id DESC LIMIT 1", namespace, job, stage};
         self.first(handed_over_vm).await
+    }
+
+    pub async fn is_still_in_use(&self, vm: &HandedOverVm) -> Result<bool> {
+        let in_use = query_scalar! {"
+            SELECT to_json(EXISTS (SELECT FROM public.vm_pool_leases l JOIN sandpool.stages s ON s.id = stage_id
+                WHERE l.vmid = $1 AND l.lease_id = $2 AND status = 'leased' AND (kept OR (s.state = 'running' AND verdict IS NULL))))",
+        vm.lease.vmid, vm.lease.id};
+        self.one(in_use).await
     }
 
     pub async fn is_still_leased(&self, vm: &HandedOverVm) -> Result<bool> {

@@ -8,6 +8,7 @@ use crate::model::disks::{Claim, Reader};
 use crate::model::identity::storable;
 use crate::model::needs::Need;
 use crate::model::reasons::{Reason, Wait};
+use crate::model::run::Outline;
 use crate::model::work_folder::Ticket;
 use jiff::Timestamp;
 use serde::Serialize;
@@ -44,6 +45,9 @@ pub struct NewStage<'a> {
     pub is_continuing: bool,
     pub retains_vm: bool,
     pub gateway_pool: Option<&'a str>,
+    /// These two are given with a job's first stage, for its run.
+    pub profile: Option<&'a str>,
+    pub outline: Vec<Outline>,
 }
 
 impl Leader {
@@ -76,9 +80,9 @@ impl Leader {
             stage AS (
                 UPDATE sandpool.stages s SET state = 'ended', deferral = NULL, replayed = true,
                     (vmid, node, addresses, provisioning, stale_seconds, outcome, reason, message, result, handed_over_at, ended_at, watch, stopped,
-                     vlan, gateway_vmid) =
+                     vlan, gateway_vmid, template) =
                     (t.vmid, t.node, t.addresses, t.provisioning, t.stale_seconds, t.outcome, t.reason, t.message, t.result, t.handed_over_at, t.ended_at,
-                     t.watch, t.stopped, t.vlan, t.gateway_vmid)
+                     t.watch, t.stopped, t.vlan, t.gateway_vmid, t.template)
                 FROM sandpool.stages t WHERE s.id = $2 AND s.state = 'waiting' AND t.id = $3 AND t.state = 'ended' RETURNING s.id)" then "
             INSERT INTO sandpool.evidence (stage_id, output, taken_at, state, sha256, bytes, cause)
             SELECT stage.id, output, taken_at, state, sha256, bytes, cause FROM stage, sandpool.evidence e WHERE stage_id = $3 ORDER BY e.id",
@@ -103,13 +107,16 @@ impl Leader {
             lease AS (
                 UPDATE public.vm_pool_leases SET heartbeat_at = now(), node = $4
                 WHERE (vmid, stage_id) = (SELECT vmid, id FROM stage) AND vm_state = 'ready'
-                AND vm_revision = (SELECT revision FROM sandpool.pools WHERE uid = pool_uid) RETURNING vm_ready, vm_vlans),
+                AND vm_revision = (SELECT revision FROM sandpool.pools WHERE uid = pool_uid) RETURNING vm_ready, vm_vlans,
+                    (SELECT value FROM sandpool.pools, jsonb_each(recipe -> 'templates') WHERE uid = pool_uid
+                     AND (value -> 'vmid')::integer = vm_template ORDER BY key = $4 DESC LIMIT 1) AS template),
             analysis AS (
                 UPDATE public.analysis_jobs SET status = 'running', started_at = coalesce(started_at, now()), completed_at = NULL
                 WHERE id = $7 AND status <> 'running' AND EXISTS (SELECT FROM lease)
                 AND (SELECT own_row FROM sandpool.analyses WHERE id = $7))" then "
             UPDATE sandpool.stages SET state = 'running', handed_over_at = now(), node = $4, stale_seconds = $5, heartbeat = $6,
-                addresses = coalesce($8, vm_ready -> 'addresses'), provisioning = vm_ready -> 'provisioning', vlan = vm_vlans[1], message = NULL
+                addresses = coalesce($8, vm_ready -> 'addresses'), provisioning = vm_ready -> 'provisioning', vlan = vm_vlans[1], message = NULL,
+                template = lease.template
             FROM lease WHERE id = $2",
         row, row.lease_id, node, window, heartbeat.map(storable), row.analysis_id, addresses.map(|pairs| json!(pairs))};
         self.one(hand_over).await

@@ -114,8 +114,8 @@ pub async fn profiles(ui: Shared, Path(namespace): Path<String>) -> Answer<Json<
 /// Creates the job for an uploaded file, and returns its name.
 pub async fn submit(ui: Shared, Path(namespace): Path<String>, Json(file): Json<Submission>) -> Answer<Json<String>> {
     let profiles = Api::<AnalysisProfile>::namespaced(ui.kube.clone(), name(&namespace)?);
-    let template = JobTemplate::of(&call(profiles.get(name(&file.profile)?)).await?.spec).map_err(refused)?;
-    let job = template.job(&namespace, &file.name, &file.sha256, false);
+    let template = JobTemplate::of_profile(&call(profiles.get(name(&file.profile)?)).await?).map_err(refused)?;
+    let job = template.job(&namespace, &file.name, &file.sha256, None);
     Ok(Json(call(ui.jobs_in(&namespace)?.create(&Default::default(), &job)).await?.name_any()))
 }
 

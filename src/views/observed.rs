@@ -1,7 +1,8 @@
 //! What a stage's guest was seen to do, in words.
 
 use crate::api::detonation::{Observation, Observed};
-use crate::api::job::{AnalysisJob, StageStatus};
+use crate::api::job::StageStatus;
+use crate::model::run::Run;
 
 pub fn describe(observation: &Observation) -> String {
     let what = match (observation.what, observation.exit_code) {
@@ -22,19 +23,15 @@ pub fn in_one_line(observed: &[Observation]) -> String {
 }
 
 /// Returns the status of each stage that detonates, or whose guest did more than run a command.
-pub fn stages_of_note(job: &AnalysisJob) -> Vec<&StageStatus> {
+pub fn stages_of_note(run: &Run) -> Vec<&StageStatus> {
     let is_odd = |observation: &Observation| !matches!(observation.what, Observed::Started | Observed::Exited);
-    let stages = job.spec.stages.iter().zip(job.status.iter().flat_map(|status| &status.stages));
-    stages
-        .filter(|(spec, shown)| spec.detonate.is_some() || shown.observed.iter().any(is_odd))
-        .map(|(_, shown)| shown)
-        .collect()
+    let of_note = run.stages.iter().filter(|stage| stage.detonates || stage.shown.observed.iter().any(is_odd));
+    of_note.map(|stage| &stage.shown).collect()
 }
 
-/// Whether every stage that detonates has started the sample. It is `None` for a job that has no such stage.
-pub fn has_started(job: &AnalysisJob) -> Option<bool> {
-    let shown = |position: usize| job.status.as_ref()?.stages.get(position);
-    let has_started = |stage: &StageStatus| stage.observed.iter().any(|seen| seen.what == Observed::Started);
-    let detonations = job.spec.stages.iter().enumerate().filter(|(_, stage)| stage.detonate.is_some());
-    detonations.map(|(position, _)| shown(position).is_some_and(has_started)).reduce(|earlier, this| earlier && this)
+/// Whether every stage that detonates has started the sample. It is `None` for a run that has no such stage.
+pub fn has_started(run: &Run) -> Option<bool> {
+    let detonations = run.stages.iter().filter(|stage| stage.detonates);
+    let started = detonations.map(|stage| stage.shown.observed.iter().any(|seen| seen.what == Observed::Started));
+    started.reduce(|earlier, this| earlier && this)
 }

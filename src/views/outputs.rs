@@ -1,9 +1,9 @@
-//! A job's outputs: those that can be downloaded, and those that are not whole.
+//! A run's outputs: those that can be downloaded, and those that are not whole.
 
 use crate::api::files::File;
 use crate::api::is_name;
-use crate::api::job::AnalysisJob;
 use crate::model::files;
+use crate::model::run::Run;
 use serde::Serialize;
 
 #[derive(Serialize, Clone, Copy)]
@@ -19,16 +19,16 @@ impl Evidence<'_> {
     }
 }
 
-/// Returns the job's stored outputs. Names become paths, so an output whose name or stage is not a plain name is
+/// Returns the run's stored outputs. Names become paths, so an output whose name or stage is not a plain name is
 /// left out, whoever wrote it into the status.
-pub fn evidence(job: &AnalysisJob) -> Vec<Evidence<'_>> {
-    let stages = job.status.iter().flat_map(|status| &status.stages);
+pub fn evidence(run: &Run) -> Vec<Evidence<'_>> {
+    let stages = run.shown_stages();
     let files = stages.flat_map(|stage| stage.files.iter().map(|file| Evidence { stage: &stage.name, file }));
     files.filter(|evidence| is_name(evidence.stage) && is_name(&evidence.file.name)).collect()
 }
 
 /// Returns a sentence for each output that is missing, cut or incomplete. Each begins with `STAGE/NAME`.
-pub fn gaps(job: &AnalysisJob) -> Vec<String> {
-    let stages = job.status.iter().flat_map(|status| &status.stages);
+pub fn gaps(run: &Run) -> Vec<String> {
+    let stages = run.shown_stages();
     stages.flat_map(|stage| files::gaps(stage).into_iter().map(|gap| format!("{}/{gap}", stage.name))).collect()
 }

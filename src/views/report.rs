@@ -2,14 +2,14 @@
 
 use super::network::Network;
 use super::outputs::{Evidence, evidence};
-use crate::api::job::{AnalysisJob, Phase};
+use crate::api::job::{Phase, StageStatus};
+use crate::model::files::REPORT;
+use crate::model::run::Run;
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 const VERSION: u64 = 1;
-/// The name of the output that is the report.
-const OUTPUT: &str = "report";
 const MOST_BYTES: i64 = 16 << 20;
 
 /// The parts of a report that are shown. Whatever the job's status says too is taken from there.
@@ -78,17 +78,16 @@ impl Report {
     }
 }
 
-/// Returns the name of the last stage that reads disks and has a report among its outputs.
-pub fn examining_stage(job: &AnalysisJob) -> Option<&str> {
-    let mut readers = job.spec.stages.iter().filter(|stage| !stage.disks.is_empty());
-    readers.rfind(|stage| stage.outputs.iter().any(|output| output.name == OUTPUT)).map(|stage| &*stage.name)
+/// Returns the last stage that reads disks and has a report among its outputs.
+pub fn examining_stage(run: &Run) -> Option<&StageStatus> {
+    run.stages.iter().rfind(|stage| stage.examines).map(|stage| &stage.shown)
 }
 
-/// Returns the stored file that is a job's report, or an error that says why there is none.
-pub fn find(job: &AnalysisJob) -> Result<Evidence<'_>> {
-    let stage =
-        examining_stage(job).context("no stage has disks and an output named report; see examples/profiles.yaml")?;
-    if let Some(found) = evidence(job).into_iter().find(|found| found.stage == stage && found.file.name == OUTPUT) {
+/// Returns the stored file that is a run's report, or an error that says why there is none.
+pub fn find(run: &Run) -> Result<Evidence<'_>> {
+    let shown = examining_stage(run).context("no stage has disks and an output named report; see examples/profiles.yaml")?;
+    let stage = &shown.name;
+    if let Some(found) = evidence(run).into_iter().find(|found| found.stage == stage && found.file.name == REPORT) {
         ensure!(!found.file.truncated, "{} is not whole", found.title());
         ensure!(
             found.file.bytes <= MOST_BYTES,
@@ -97,9 +96,8 @@ pub fn find(job: &AnalysisJob) -> Result<Evidence<'_>> {
         );
         return Ok(found);
     }
-    let shown = job.status.iter().flat_map(|status| &status.stages).find(|shown| shown.name == stage);
-    match (shown.and_then(|shown| shown.phase), shown.and_then(|shown| shown.reason.as_deref())) {
-        _ if !job.is_finished() => bail!("stage {stage} has not made it yet"),
+    match (shown.phase, shown.reason.as_deref()) {
+        _ if !run.is_finished() => bail!("stage {stage} has not made it yet"),
         (Some(Phase::Skipped) | None, _) => bail!("stage {stage} did not run"),
         (_, reason) => {
             bail!("stage {stage} did not make it{}", reason.map(|reason| format!(" ({reason})")).unwrap_or_default())

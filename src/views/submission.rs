@@ -2,6 +2,7 @@
 
 use crate::api::job::{AnalysisJob, AnalysisJobSpec, Sample, Stage};
 use crate::api::pool::VmPool;
+use crate::api::profile::AnalysisProfile;
 use crate::model::digest::sha256;
 use crate::model::files::safe_name;
 use crate::model::identity::work_of;
@@ -9,6 +10,7 @@ use crate::model::{lints, needs};
 use anyhow::{Result, ensure};
 use kube::ResourceExt;
 use serde_json::json;
+use std::collections::BTreeSet;
 use uuid::Uuid;
 
 /// The label that groups the jobs of one submission.
@@ -30,25 +32,57 @@ impl JobTemplate {
         Ok(Self(spec))
     }
 
+    pub fn of_profile(profile: &AnalysisProfile) -> Result<Self> {
+        let Self(spec) = Self::of(&profile.spec)?;
+        Ok(Self(AnalysisJobSpec { profile: profile.metadata.name.clone(), ..spec }))
+    }
+
+    /// Has each stage and gateway that names one of the `old` pools use the `new` one. Two pools can be swapped.
+    pub fn replace_pools(&mut self, replacements: &[(&str, &str)]) -> Result<()> {
+        let used = BTreeSet::from_iter(self.0.stages.iter().flat_map(Stage::pools).map(String::as_str));
+        for (old, _) in replacements {
+            ensure!(used.contains(old), "no stage uses pool \"{old}\"; they use {}", Vec::from_iter(used).join(", "));
+        }
+        for stage in &mut self.0.stages {
+            for pool in std::iter::once(&mut stage.pool).chain(stage.gateway.as_mut().map(|gateway| &mut gateway.pool)) {
+                replacements.iter().find(|(old, _)| old == pool).into_iter().for_each(|(_, new)| *pool = (*new).into());
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns the fingerprints of all the templates that a job can get.
+    pub fn fingerprints(&self, pools: &[VmPool]) -> Result<Vec<String>> {
+        let mut fingerprints = Vec::new();
+        for name in self.0.stages.iter().flat_map(Stage::pools) {
+            let pool = super::find_pool(pools, ResourceExt::name_any, name)?;
+            let status = pool.status.as_ref().filter(|status| Some(status.observed_generation) == pool.metadata.generation);
+            let templates = status.map_or(&[][..], |status| &status.templates);
+            ensure!(!templates.is_empty(), "the template of pool \"{name}\" has not been read yet; see sandpool status");
+            fingerprints.extend(templates.iter().map(|template| template.fingerprint.clone()));
+        }
+        Ok(fingerprints)
+    }
+
     /// Fails if the template's jobs could never run, so that no file is uploaded in vain. Returns warnings.
     pub fn check(&self, pools: &[VmPool]) -> Result<Vec<String>> {
         for name in self.0.stages.iter().flat_map(Stage::pools) {
             super::find_pool(pools, ResourceExt::name_any, name)?;
         }
         let pool_named = |name: &str| pools.iter().find(|pool| pool.name_any() == name).map(|pool| &pool.spec);
-        for need in needs::needs(&self.job("", "", "", false).spec, 0) {
+        for need in needs::needs(&self.job("", "", "", None).spec, 0) {
             ensure!(need.is_met(pool_named) != Some(false), "{}", need.refusal);
         }
         Ok(lints::of_job(&self.0, pool_named))
     }
 
-    /// Makes the job for one file. With `once`, the same file under the same name, analysed in the same way,
-    /// gets the same `analysisId`.
-    pub fn job(&self, namespace: &str, name: &str, hash: &str, once: bool) -> AnalysisJob {
+    /// Makes the job for one file. `once` has the templates' fingerprints. With it, the same file under the same name,
+    /// analysed in the same way on the same templates, gets the same `analysisId`.
+    pub fn job(&self, namespace: &str, name: &str, hash: &str, once: Option<&[String]>) -> AnalysisJob {
         let sample = Sample { sha256: Some(hash.into()), name: Some(name.into()) };
         let work = Vec::from_iter(self.0.stages.iter().map(work_of));
-        let identity = sha256(json!([namespace, sample, work]).to_string());
-        let analysis_id = Uuid::try_parse(&identity[..32]).ok().filter(|_| once);
+        let identity = sha256(json!([namespace, sample, work, once]).to_string());
+        let analysis_id = Uuid::try_parse(&identity[..32]).ok().filter(|_| once.is_some());
         let mut job = AnalysisJob::new("", AnalysisJobSpec { sample: Some(sample), analysis_id, ..self.0.clone() });
         let ascii = safe_name(name).to_lowercase();
         let words: Vec<&str> =

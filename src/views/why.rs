@@ -6,6 +6,7 @@ use crate::api::pool::VmPool;
 use crate::model::fair_share::{Shares, rank};
 use crate::model::finish;
 use crate::model::reasons::{Failure, Reason, Wait};
+use crate::model::run::Run;
 use kube::ResourceExt;
 use serde::Serialize;
 use std::cmp::Ordering;
@@ -56,7 +57,8 @@ pub fn explain(job: &AnalysisJob, pools: Option<&[VmPool]>, jobs: Option<&[&Anal
     let (status, stage) = (job.status.clone().unwrap_or_default(), current_stage(job));
     let pool = pool_of(job, pools);
     let share = pool.filter(|_| is_queued(job)).and_then(|pool| share(job, pool));
-    let seen = observed::stages_of_note(job).into_iter().filter(|shown| !shown.observed.is_empty());
+    let run = Run::of(job);
+    let seen = observed::stages_of_note(&run).into_iter().filter(|shown| !shown.observed.is_empty());
     let seen = seen.map(|shown| format!("seen in stage {}: {}", shown.name, observed::in_one_line(&shown.observed)));
     let remarks =
         seen.chain(status.stages.iter().flat_map(|shown| remarks(job, shown))).chain(status.ttl_message).collect();
@@ -65,7 +67,7 @@ pub fn explain(job: &AnalysisJob, pools: Option<&[VmPool]>, jobs: Option<&[&Anal
         namespace: job.namespace().unwrap_or_default(),
         job: job.name_any(),
         advice: advice(job, stage),
-        gaps: super::outputs::gaps(job),
+        gaps: super::outputs::gaps(&run),
         remarks,
         output: shown.and_then(|shown| shown.output),
         phase: status.phase,

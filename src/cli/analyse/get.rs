@@ -6,23 +6,23 @@ use crate::cli::shared::terminal::{Output, note, table};
 use crate::views::outputs::{Evidence, evidence};
 use anyhow::{Result, ensure};
 use indicatif::HumanBytes;
-use kube::ResourceExt;
 use std::path::PathBuf;
 
 /// List or download a job's outputs
 #[derive(clap::Args)]
 #[command(
     after_help = "The files come from a guest that ran malware. They are saved as DIR/STAGE/NAME, never unpacked and never executable.
-Nothing is overwritten, and a folder that has the results of another run is refused.
+DIR/manifest.json says where they came from. Nothing is overwritten, and a folder that has the results of another run is refused.
 
 Examples:
   sandpool get invoice-exe
   sandpool get invoice-exe static/report
   sandpool get invoice-exe --output-dir out/
-  sandpool get invoice-exe --zip"
+  sandpool get 9f86d081 --zip"
 )]
 pub struct Arguments {
-    /// The job's name
+    /// A job's name, an analysisId, or the start of a sample's SHA-256. The job may have been deleted
+    #[arg(value_name = "JOB|ID|HASH")]
     job: String,
     /// An output to download: its name, or STAGE/NAME
     #[arg(value_name = "OUTPUT")]
@@ -39,16 +39,16 @@ pub struct Arguments {
 
 pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
     let (kube, access) = cluster.connect_with_access().await?;
-    let job = cluster.job(&kube, &arguments.job).await?;
-    let mut files = evidence(&job);
-    report_gaps(&job);
-    if !job.is_finished() {
-        note(&format!("{} has not finished, so more may come.", job.name_any()));
+    let run = cluster.run(&kube, &access, &arguments.job).await?;
+    let mut files = evidence(&run);
+    report_gaps(&run);
+    if !run.is_finished() {
+        note(&format!("{} has not finished, so more may come.", run.job));
     }
     if let Some(wanted) = &arguments.wanted {
         let titles: Vec<String> = files.iter().map(Evidence::title).collect();
         files.retain(|evidence| evidence.title() == *wanted || evidence.file.name == *wanted);
-        let stages = job.status.iter().flat_map(|status| &status.stages);
+        let stages = run.shown_stages();
         let missing = stages.flat_map(|stage| stage.missing_files.iter().map(|file| (&stage.name, &file.name)));
         for (stage, name) in missing.filter(|_| files.is_empty()) {
             ensure!(*name != *wanted && format!("{stage}/{name}") != *wanted, "{stage}/{name} is missing");
@@ -58,7 +58,7 @@ pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
     }
     let here = (arguments.zip || arguments.wanted.is_some()).then(|| PathBuf::from("."));
     if let Some(folder) = arguments.output_dir.or(here) {
-        let saved = save(&access, &job, &files, &folder, arguments.zip).await?;
+        let saved = save(&access, &run, &files, &folder, arguments.zip).await?;
         saved.iter().for_each(|path| note(&format!("Saved {}", path.display())));
     }
     let row = |evidence: &Evidence| {

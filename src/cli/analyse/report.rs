@@ -1,11 +1,12 @@
 //! `sandpool report` shows what a sample did.
 
-use crate::api::job::{AnalysisJob, StageStatus};
+use crate::api::job::StageStatus;
 use crate::cli::shared::options::Cluster;
 use crate::cli::shared::terminal::{self, Line, Output, Tone, cell, counted, plain, span, table};
 use crate::cli::shared::transfer::download;
 use crate::kubernetes::access::Access;
 use crate::model::files;
+use crate::model::run::Run;
 use crate::model::text::abridged;
 use crate::model::timing::between;
 use crate::views::network::{Contact, Network};
@@ -13,7 +14,6 @@ use crate::views::observed;
 use crate::views::report::{self, ChangedFile, Report};
 use anyhow::{Context, Result};
 use indicatif::HumanBytes;
-use kube::ResourceExt;
 use serde_json::Value;
 use std::io::{BufReader, Seek};
 
@@ -26,9 +26,10 @@ The changed files are in the job's outputs, each under its SHA-256: see sandpool
 
 Examples:
   sandpool report invoice-exe
-  sandpool report invoice-exe -o json")]
+  sandpool report 9f86d081 -o json")]
 pub struct Arguments {
-    /// The job's name
+    /// A job's name, an analysisId, or the start of a sample's SHA-256. The job may have been deleted
+    #[arg(value_name = "JOB|ID|HASH")]
     job: String,
     /// List every file and contact, not only the first 100
     #[arg(long)]
@@ -39,22 +40,22 @@ pub struct Arguments {
 
 pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
     let (kube, access) = cluster.connect_with_access().await?;
-    let job = cluster.job(&kube, &arguments.job).await?;
+    let run = cluster.run(&kube, &access, &arguments.job).await?;
     // What was observed is worth showing even if there is no report.
     if arguments.output.is_text() {
-        terminal::print(&about_the_run(&job))?;
+        terminal::print(&about_the_run(&run))?;
     }
-    let (json, report) = fetch(&access, &job).await?;
+    let (json, report) = fetch(&access, &run).await?;
     let most = if arguments.all { usize::MAX } else { ROWS_SHOWN };
     arguments.output.print(&json, || [about_the_network(&report, most), about_the_disks(&report, most)].concat())
 }
 
 /// Downloads a job's report, and returns it both as it is and as it is understood.
-pub async fn fetch(access: &Access, job: &AnalysisJob) -> Result<(Value, Report)> {
-    let found = report::find(job).context("there is no report")?;
+pub async fn fetch(access: &Access, run: &Run) -> Result<(Value, Report)> {
+    let found = report::find(run).context("there is no report")?;
     let read = async {
         let mut content = tempfile::tempfile()?;
-        download(access, &job.namespace().unwrap_or_default(), found.file, &mut content).await?;
+        download(access, &run.namespace, found.file, &mut content).await?;
         content.rewind()?;
         let json = serde_json::from_reader(BufReader::new(content)).context("it is not JSON")?;
         Report::of(&json).map(|report| (json, report))
@@ -62,24 +63,20 @@ pub async fn fetch(access: &Access, job: &AnalysisJob) -> Result<(Value, Report)
     read.await.with_context(|| format!("cannot read {}", found.title()))
 }
 
-fn about_the_run(job: &AnalysisJob) -> Vec<Line> {
-    let status = job.status.clone().unwrap_or_default();
-    let (name, sha256) = job.spec.sample.clone().map(|sample| (sample.name, sample.sha256)).unwrap_or_default();
-    let result = status.reason.or(status.phase.map(|phase| format!("{phase:?}"))).unwrap_or("Submitted".into());
-    let mut lines = vec![
-        plain(format!("Sample:  {}", cell(name))),
-        plain(format!("SHA-256: {}", cell(sha256))),
-        match status.message {
-            Some(message) => (Tone::Warning, format!("Job:     {result}: {message}")),
-            None => plain(format!("Job:     {result}")),
-        },
-    ];
-    lines.extend(observed::stages_of_note(job).into_iter().flat_map(about_a_stage));
+fn about_the_run(run: &Run) -> Vec<Line> {
+    let mut lines = vec![plain(format!("Sample:  {}", cell(run.sample_name()))), plain(format!("SHA-256: {}", cell(run.sha256())))];
+    lines.extend(run.profile.as_ref().map(|profile| plain(format!("Profile: {profile}"))));
+    lines.push(match &run.message {
+        Some(message) => (Tone::Warning, format!("Job:     {}: {message}", run.result())),
+        None => plain(format!("Job:     {}", run.result())),
+    });
+    lines.extend(observed::stages_of_note(run).into_iter().flat_map(about_a_stage));
     lines
 }
 
 fn about_a_stage(stage: &StageStatus) -> Vec<Line> {
-    let mut lines = vec![plain(""), (Tone::Heading, format!("Observed in stage {}", stage.name))];
+    let template = stage.template.as_ref().map(|template| format!(", on template {} ({})", template.vmid, template.fingerprint));
+    let mut lines = vec![plain(""), (Tone::Heading, format!("Observed in stage {}{}", stage.name, template.unwrap_or_default()))];
     match stage.observed.first() {
         None => lines.push((Tone::Warning, "  The sample has not been seen to start.".into())),
         Some(first) => lines.extend(stage.observed.iter().map(|observation| {

@@ -1,18 +1,20 @@
 //! Saving a job's outputs on this machine. Nothing is overwritten, and no folder gets the results of two runs.
 
 use crate::api::files::File;
-use crate::api::job::AnalysisJob;
 use crate::cli::shared::terminal::{counted, note};
 use crate::cli::shared::transfer::{LocalFile, download};
 use crate::kubernetes::access::Access;
 use crate::model::files::{SCREENSHOTS, safe_name};
 use crate::model::frames::{Frame, Index, MOST_FRAMES};
+use crate::model::run::Run;
 use crate::model::text::{abridged, brief};
+use crate::views::manifest;
 use crate::views::outputs::{Evidence, gaps};
 use anyhow::{Context, Result, ensure};
-use kube::ResourceExt;
 use rustix::fs::{Mode, OFlags};
-use std::io::{ErrorKind, Seek};
+use serde_json::Value;
+use std::io::{ErrorKind, Seek, Write};
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use zip::unstable::write::FileOptionsExt;
 use zip::write::SimpleFileOptions;
@@ -23,15 +25,14 @@ const PASSWORD: &[u8] = b"infected";
 const LABEL_FILE: &str = ".sandpool-run";
 const CURE: &str = "move it away, or choose another --output-dir";
 
-pub fn report_gaps(job: &AnalysisJob) {
-    gaps(job).iter().for_each(|gap| note(&format!("{}: {gap}", job.name_any())));
+pub fn report_gaps(run: &Run) {
+    gaps(run).iter().for_each(|gap| note(&format!("{}: {gap}", run.job)));
 }
 
 /// Returns the text that identifies the job's run. A replay has the label of the earlier run that it shows.
-fn label(job: &AnalysisJob) -> String {
-    let status = job.status.clone().unwrap_or_default();
-    let began = status.stages.first().and_then(|stage| Some(format!("{:.0}", stage.start_time.as_ref()?.0)));
-    format!("{} {}\n", status.analysis_id.unwrap_or_default(), began.unwrap_or_default())
+fn label(run: &Run) -> String {
+    let began = run.shown_stages().next().and_then(|stage| Some(format!("{:.0}", stage.start_time.as_ref()?.0)));
+    format!("{} {}\n", run.analysis_id.as_deref().unwrap_or_default(), began.unwrap_or_default())
 }
 
 /// Lists the stage folders within `folder`, each with its label.
@@ -41,62 +42,66 @@ fn stage_folders(folder: &Path) -> impl Iterator<Item = (PathBuf, String)> {
 }
 
 /// Returns a folder in `parent` for this run alone. It is named after the sample, or the job if that name is taken.
-pub fn folder_for(job: &AnalysisJob, parent: &Path) -> Result<PathBuf> {
-    let name = safe_name(job.spec.sample.as_ref().and_then(|sample| sample.name.as_deref()).unwrap_or_default());
+pub fn folder_for(run: &Run, parent: &Path) -> Result<PathBuf> {
+    let name = safe_name(run.sample_name().unwrap_or_default());
     std::fs::create_dir_all(parent).with_context(|| format!("cannot create {}", parent.display()))?;
-    for folder in [parent.join(name), parent.join(job.name_any())] {
+    for folder in [parent.join(name), parent.join(&run.job)] {
         match std::fs::create_dir(&folder) {
             Ok(()) => return Ok(folder),
             Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
             Err(error) => return Err(error).with_context(|| format!("cannot create {}", folder.display())),
         }
-        if !folder.is_symlink() && stage_folders(&folder).any(|(_, found)| found == label(job)) {
+        if !folder.is_symlink() && stage_folders(&folder).any(|(_, found)| found == label(run)) {
             return Ok(folder);
         }
     }
-    anyhow::bail!("{} is there already; {CURE}", parent.join(job.name_any()).display())
+    anyhow::bail!("{} is there already; {CURE}", parent.join(&run.job).display())
 }
 
 /// Downloads `files` and their screenshots into `folder`, or into one zip there. Returns the paths of what is saved.
 pub async fn save(
     access: &Access,
-    job: &AnalysisJob,
+    run: &Run,
     files: &[Evidence<'_>],
     folder: &Path,
     zip: bool,
 ) -> Result<Vec<PathBuf>> {
     std::fs::create_dir_all(folder).with_context(|| format!("cannot create {}", folder.display()))?;
-    let namespace = job.namespace().unwrap_or_default();
+    let namespace = &run.namespace;
     let (mut frames, mut failures) = (Vec::new(), Vec::new());
     for index in files.iter().filter(|evidence| evidence.file.name == SCREENSHOTS) {
-        match frames_in(access, &namespace, index.file).await {
+        match frames_in(access, namespace, index.file).await {
             Ok(found) => frames.extend(found.into_iter().map(|frame| (index.stage, frame))),
             Err(error) => failures.push(format!("cannot list the frames of {}: {error:#}", index.title())),
         }
     }
-    let files =
-        &Vec::from_iter(files.iter().copied().chain(frames.iter().map(|(stage, file)| Evidence { stage, file })));
+    let frames = Vec::from_iter(frames.iter().map(|(stage, file)| Evidence { stage, file }));
+    let files = &[files, &frames].concat();
     if zip {
-        let path = folder.join(format!("{}.zip", job.name_any()));
+        let path = folder.join(format!("{}.zip", run.job));
         ensure!(path.symlink_metadata().is_err(), "{} is there already; {CURE}", path.display());
-        save_zip(access, job, files, folder, &path, &mut failures).await?;
+        save_zip(access, run, files, &frames, folder, &path, &mut failures).await?;
         ensure!(failures.is_empty(), "{}; the other files are in {}", failures.join("; "), path.display());
         return Ok(vec![path]);
     }
-    let label = label(job);
+    let label = label(run);
     if let Some((other, _)) = stage_folders(folder).find(|(_, found)| *found != label) {
         anyhow::bail!("{} has the results of another run; {CURE}", other.display());
     }
+    let write_manifest = || save_manifest(&manifest::of(run, &frames, |title| folder.join(title).is_file()), folder);
+    // It is written first too, so that a download which is broken off says what it lacks.
+    write_manifest()?;
     for evidence in files {
         claim(&folder.join(evidence.stage), &label)?;
     }
     let mut saved = Vec::new();
     for evidence in files {
-        match save_one(access, &namespace, evidence.file, &folder.join(evidence.stage)).await {
+        match save_one(access, namespace, evidence.file, &folder.join(evidence.stage)).await {
             Ok(path) => saved.push(path),
             Err(error) => failures.push(format!("cannot download {}: {error:#}", evidence.title())),
         }
     }
+    write_manifest()?;
     ensure!(
         failures.is_empty(),
         "{}; {} saved in {}",
@@ -105,6 +110,17 @@ pub async fn save(
         folder.display()
     );
     Ok(saved)
+}
+
+/// Writes the manifest. The only file that it replaces is an earlier manifest of the same run.
+fn save_manifest(manifest: &Value, folder: &Path) -> Result<()> {
+    let path = folder.join(manifest::NAME);
+    let earlier = std::fs::read(&path).ok().and_then(|text| serde_json::from_slice(&text).ok());
+    let is_ours = earlier.is_some_and(|earlier| manifest::is_same_run(&earlier, manifest));
+    ensure!(is_ours || path.symlink_metadata().is_err(), "{} is not of this run; {CURE}", path.display());
+    let mut part = tempfile::Builder::new().permissions(PermissionsExt::from_mode(0o644)).tempfile_in(folder)?;
+    writeln!(part, "{manifest:#}")?;
+    part.persist(&path).map(drop).with_context(|| format!("cannot write {}", path.display()))
 }
 
 async fn frames_in(access: &Access, namespace: &str, index: &File) -> Result<Vec<File>> {
@@ -129,7 +145,7 @@ fn claim(folder: &Path, label: &str) -> Result<()> {
     if folder.read_dir()?.next().is_none() {
         // Of two commands that race for the folder, only one can create the label.
         if let Ok(mut file) = std::fs::File::create_new(folder.join(LABEL_FILE)) {
-            std::io::Write::write_all(&mut file, label.as_bytes())?;
+            file.write_all(label.as_bytes())?;
         }
     }
     let is_ours = std::fs::read_to_string(folder.join(LABEL_FILE)).is_ok_and(|found| found == label);
@@ -162,14 +178,15 @@ async fn save_one(access: &Access, namespace: &str, file: &File, folder: &Path) 
 /// what is missing, for whoever is sent the zip.
 async fn save_zip(
     access: &Access,
-    job: &AnalysisJob,
+    run: &Run,
     files: &[Evidence<'_>],
+    frames: &[Evidence<'_>],
     folder: &Path,
     path: &Path,
     failures: &mut Vec<String>,
 ) -> Result<()> {
     let mut archive = zip::ZipWriter::new(tempfile::NamedTempFile::new_in(folder)?);
-    let (namespace, mut saved) = (&job.namespace().unwrap_or_default(), 0);
+    let (namespace, mut saved) = (&run.namespace, Vec::new());
     for evidence in files {
         let mut content = tempfile::tempfile_in(folder)?;
         if let Err(error) = download(access, namespace, evidence.file, &mut content).await {
@@ -180,11 +197,14 @@ async fn save_zip(
         let options = SimpleFileOptions::default().unix_permissions(0o644).large_file(evidence.file.bytes >= 1 << 31);
         archive.start_file(evidence.title(), options.with_deprecated_encryption(PASSWORD)?)?;
         std::io::copy(&mut content, &mut archive)?;
-        saved += 1;
+        saved.push(evidence.title());
     }
-    ensure!(saved > 0 || failures.is_empty(), "{}", failures.join("; "));
+    ensure!(!saved.is_empty() || failures.is_empty(), "{}", failures.join("; "));
+    let manifest = manifest::of(run, frames, |title| saved.iter().any(|saved| saved == title));
+    archive.start_file(manifest::NAME, SimpleFileOptions::default().unix_permissions(0o644).with_deprecated_encryption(PASSWORD)?)?;
+    writeln!(archive, "{manifest:#}")?;
     // The comment is sanitised and cut short, since a viewer may print it as it is and a zip allows only 64 KiB.
-    let comment = Vec::from_iter(failures.iter().chain(&gaps(job)).map(|gap| brief(gap))).join("\n");
+    let comment = Vec::from_iter(failures.iter().chain(&gaps(run)).map(|gap| brief(gap))).join("\n");
     archive.set_comment(abridged(&comment, 16_000))?;
     archive.finish()?.persist_noclobber(path)?;
     Ok(())

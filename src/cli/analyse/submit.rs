@@ -1,25 +1,25 @@
 //! `sandpool submit` uploads files and makes a job for each. It can also wait for the jobs and download their outputs.
 
-use super::results;
 use super::samples::{Sample, Unpacking};
-use super::summary::Submitted;
+use super::summary::{Submitted, conclude};
+use super::{results, wait};
 use crate::api::containment::{Hold, HoldWhen};
 use crate::api::job::{AnalysisJob, Phase};
 use crate::api::profile::AnalysisProfile;
 use crate::cli::shared::manifest::{Rules, objects, read_text};
-use crate::cli::shared::options::{self, Cluster, object_name};
-use crate::cli::shared::terminal::{Output, cell, counted, note, table};
+use crate::cli::shared::options::{self, Cluster, object_name, pool_name};
+use crate::cli::shared::terminal::{Output, note};
 use crate::cli::shared::transfer;
 use crate::kubernetes::access::Access;
-use crate::kubernetes::{WATCH_SECONDS, call};
-use crate::views::outputs;
+use crate::kubernetes::call;
+use crate::model::run::Run;
 use crate::views::submission::{BATCH, JobTemplate};
+use crate::views::{outputs, runs};
 use anyhow::{Context, Result, bail, ensure};
-use futures::StreamExt;
 use kube::{Api, ResourceExt};
-use kube_runtime::watcher::{self, Event};
+use kube_runtime::watcher;
 use serde_json::json;
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -32,6 +32,7 @@ Examples:
   sandpool submit invoice.exe --profile triage --wait --output-dir out/
   sandpool submit samples.zip --password infected --profile triage --wait
   sandpool submit inbox/ -f job.yaml --once
+  sandpool submit invoice.exe --profile windows --pool desktop=desktop-next
   sandpool submit invoice.exe --pool linux --wait -- strings '$(SAMPLE)'")]
 pub struct Arguments {
     /// Files, or folders of them
@@ -43,13 +44,13 @@ pub struct Arguments {
     /// A manifest of one AnalysisJob or AnalysisProfile
     #[arg(long, short, group = "method")]
     filename: Option<PathBuf>,
-    /// Run COMMAND in a VM of this pool
-    #[arg(long, short, group = "method", requires = "command")]
-    pool: Option<String>,
+    /// Run COMMAND in a VM of this pool. With a profile or a manifest, OLD=NEW has its stages use another pool
+    #[arg(long, short, value_name = "POOL|OLD=NEW")]
+    pool: Vec<String>,
     /// From -1000 to 1000; higher is served first
     #[arg(long, allow_negative_numbers = true)]
     priority: Option<i32>,
-    /// Show the earlier result for a file that has been analysed in this way under this name
+    /// Show the earlier result for a file that has been analysed in this way, on these templates and under this name
     #[arg(long)]
     once: bool,
     /// Hold the VM of a stage that fails, for an hour or for this long
@@ -69,7 +70,7 @@ pub struct Arguments {
     #[command(flatten)]
     output: Output,
     /// The program and its arguments. $(SAMPLE) becomes the file's path
-    #[arg(last = true, requires = "pool")]
+    #[arg(last = true, group = "method", requires = "pool")]
     command: Vec<String>,
 }
 
@@ -84,53 +85,105 @@ pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
         }
     }
     // A user may have no right to see pools.
-    if let Ok(pools) = options::pools(&kube).await {
-        template.check(&pools)?.iter().for_each(|lint| note(&format!("warning: {lint}")));
+    let pools = options::pools(&kube).await;
+    if let Ok(pools) = &pools {
+        template.check(pools)?.iter().for_each(|lint| note(&format!("warning: {lint}")));
     }
+    let fingerprints = arguments.once.then(|| template.fingerprints(&pools?)).transpose();
+    let fingerprints = fingerprints.context("--once cannot tell whether a template has changed")?;
+
     let samples = arguments.unpacking.samples(&arguments.paths);
     let (api, batch) = (Api::<AnalysisJob>::default_namespaced(kube), uuid::Uuid::new_v4().to_string());
+    let mut first_with = HashMap::<String, String>::new();
     let submit = async |sample: &Sample| {
-        let file = arguments.unpacking.read(sample)?;
+        let (file, path) = (arguments.unpacking.read(sample)?, sample.as_ref().display().to_string());
+        if let Some(first) = first_with.get(&file.sha256) {
+            note(&format!("{path} is the same as {first}, and is not run again."));
+            return Ok(Submission::SameAs(first.clone()));
+        }
+        let earlier_job = tell_of_earlier_run(&access, &path, &file.sha256).await;
         transfer::upload(&access, &file).await?;
-        let mut job = template.job(&access.namespace, &file.name, &file.sha256, arguments.once);
+        let mut job = template.job(&access.namespace, &file.name, &file.sha256, fingerprints.as_deref());
         job.labels_mut().insert(BATCH.into(), batch.clone());
-        call(api.create(&Default::default(), &job)).await
+        let run = Run::of(&call(api.create(&Default::default(), &job)).await?).into();
+        first_with.insert(file.sha256, path);
+        Ok(Submission::New { run, earlier_job })
     };
-    let mut jobs = transfer::for_each(&samples, submit).await?;
+    let mut submissions = transfer::for_each(&samples, submit).await?;
     if arguments.wait || arguments.output_dir.is_some() {
-        wait(api, &batch, jobs.iter_mut().flatten().collect()).await;
-        jobs.iter().flatten().for_each(results::report_gaps);
+        let of_batch = watcher::Config::default().labels(&format!("{BATCH}={batch}"));
+        wait::follow(api, &access, of_batch, submissions.iter_mut().flatten().filter_map(Submission::run).collect()).await;
     }
     let mut summary = Vec::new();
-    for (sample, result) in samples.iter().zip(&jobs) {
-        summary.push(Submitted::of(&access, sample.as_ref(), result).await);
+    for (sample, submission) in samples.iter().zip(submissions) {
+        summary.push(sum_up(&arguments, &access, sample.as_ref(), submission, &summary).await);
     }
-    if let Some(folder) = &arguments.output_dir {
-        download(&access, &jobs, &mut summary, folder, arguments.zip).await;
+    conclude(&summary, &arguments.output, "file")
+}
+
+enum Submission {
+    New { run: Box<Run>, earlier_job: Option<String> },
+    /// The file has the content of the earlier one with this path.
+    SameAs(String),
+}
+
+impl Submission {
+    fn run(&mut self) -> Option<&mut Run> {
+        if let Self::New { run, .. } = self { Some(run) } else { None }
     }
-    arguments
-        .output
-        .print(&summary, || table(["FILE", "JOB", "RESULT", "OUTPUTS", ""], summary.iter().map(Submitted::row)))?;
-    if summary.iter().any(|submitted| submitted.counts.is_some()) {
-        note("For what a sample did: sandpool report JOB");
+}
+
+/// Returns the latest job that has analysed a sample, if the user may see history.
+async fn tell_of_earlier_run(access: &Access, path: &str, sha256: &str) -> Option<String> {
+    let runs = runs::named(access, Some(&access.namespace), sha256).await.ok()?;
+    let run = runs.into_iter().find(|run| run.erased.is_some() || run.shown_stages().any(|stage| stage.start_time.is_some()))?;
+    let (job, began, result) = (&run.job, run.start_time.as_ref()?.0, run.result());
+    note(&match &run.erased {
+        Some(erased) => format!("{path} has been analysed before, and was {erased}."),
+        None => format!("{path} has been analysed before: by job {job} at {began:.0} ({result}). See: sandpool get {job}"),
+    });
+    Some(run.job)
+}
+
+async fn sum_up(arguments: &Arguments, access: &Access, path: &Path, submission: Result<Submission>, earlier: &[Submitted]) -> Submitted {
+    match submission {
+        Err(error) => Submitted::of(access, path, Err(&error)).await,
+        Ok(Submission::SameAs(first)) => {
+            let mut submitted = earlier.iter().find(|other| other.path == first).cloned().unwrap_or_default();
+            (submitted.path, submitted.same_as) = (path.display().to_string(), Some(first));
+            submitted
+        }
+        Ok(Submission::New { run, earlier_job }) => {
+            let mut submitted = Submitted::of(access, path, Ok(&run)).await;
+            submitted.earlier_job = earlier_job;
+            results::report_gaps(&run);
+            if let Some(parent) = &arguments.output_dir {
+                download(access, &run, &mut submitted, parent, arguments.zip).await;
+            }
+            submitted
+        }
     }
-    let failures = summary.iter().filter(|submitted| submitted.phase == Some(Phase::Failed)).count();
-    let has_job = |submitted: &Submitted| submitted.phase == Some(Phase::Failed) && submitted.job.is_some();
-    let hint = if summary.iter().any(has_job) { "; sandpool why JOB says more" } else { "" };
-    ensure!(failures == 0, "{failures} of {} failed{hint}", counted(summary.len(), "file"));
-    Ok(())
 }
 
 async fn template(arguments: &Arguments, kube: &kube::Client) -> Result<JobTemplate> {
-    if let Some(path) = &arguments.filename {
-        return template_in(path).with_context(|| format!("cannot use {}", path.display()));
-    }
-    let Some(name) = &arguments.profile else {
-        let pool = arguments.pool.as_deref().map(options::pool_name).transpose()?;
-        let stage =
-            json!({"name": "run", "pool": pool, "inputs": [{"sample": true}], "exec": {"command": arguments.command}});
-        return JobTemplate::of(&json!({"stages": [stage]}));
+    let mut template = match (&arguments.filename, &arguments.profile, &arguments.pool[..]) {
+        (Some(path), ..) => template_in(path).with_context(|| format!("cannot use {}", path.display()))?,
+        (_, Some(name), _) => profile(kube, name).await?,
+        (.., [pool]) => {
+            let (pool, exec) = (pool_name(pool)?, json!({"command": arguments.command}));
+            return JobTemplate::of(&json!({"stages": [{"name": "run", "pool": pool, "inputs": [{"sample": true}], "exec": exec}]}));
+        }
+        _ => bail!("a command runs in one pool; give --pool once"),
     };
+    let replacements = arguments.pool.iter().map(|text| {
+        let (old, new) = text.split_once('=').context("with a profile or a manifest, write --pool OLD=NEW")?;
+        Ok((pool_name(old)?, pool_name(new)?))
+    });
+    template.replace_pools(&replacements.collect::<Result<Vec<_>>>()?)?;
+    Ok(template)
+}
+
+async fn profile(kube: &kube::Client, name: &str) -> Result<JobTemplate> {
     let name = object_name(name, &["analysisprofile.sandpool.dev/", "analysisprofile/", "ap/"])?;
     let profiles: Vec<AnalysisProfile> =
         options::list(Api::default_namespaced(kube.clone()), Default::default()).await?;
@@ -139,7 +192,7 @@ async fn template(arguments: &Arguments, kube: &kube::Client) -> Result<JobTempl
         let cure = others.map_or("apply one, such as examples/profiles.yaml".into(), |names| format!("it has {names}"));
         bail!("namespace \"{}\" has no profile \"{name}\"; {cure}", kube.default_namespace());
     };
-    JobTemplate::of(&profile.spec).with_context(|| format!("cannot use profile \"{name}\""))
+    JobTemplate::of_profile(profile).with_context(|| format!("cannot use profile \"{name}\""))
 }
 
 fn template_in(path: &Path) -> Result<JobTemplate> {
@@ -152,70 +205,17 @@ fn template_in(path: &Path) -> Result<JobTemplate> {
     JobTemplate::of(&object["spec"])
 }
 
-/// Updates `jobs` from a watch, and reports each change, until all have finished or been deleted.
-async fn wait(api: Api<AnalysisJob>, batch: &str, jobs: Vec<&mut AnalysisJob>) {
-    let mut unfinished: HashMap<String, &mut AnalysisJob> = jobs.into_iter().map(|job| (job.name_any(), job)).collect();
-    let (total, mut listed) = (unfinished.len(), HashSet::new());
-    let config = watcher::Config::default().labels(&format!("{BATCH}={batch}")).timeout(WATCH_SECONDS);
-    let mut events = watcher::watcher(api, config).boxed();
-    while !unfinished.is_empty()
-        && let Some(event) = events.next().await
-    {
-        let mut gone = Vec::new();
-        match event {
-            Ok(Event::Init) => listed.clear(),
-            Ok(Event::InitDone) => gone.extend(unfinished.keys().filter(|name| !listed.contains(*name)).cloned()),
-            Ok(Event::Delete(job)) => gone.push(job.name_any()),
-            Ok(Event::Apply(job) | Event::InitApply(job)) => {
-                let (name, done) = (job.name_any(), total - unfinished.len() + usize::from(job.is_finished()));
-                listed.insert(name.clone());
-                let Some(known) = unfinished.get_mut(&name) else { continue };
-                if progress(known) != progress(&job) {
-                    note(&format!("[{done}/{total}] {name}: {}", progress(&job)));
-                }
-                **known = job;
-                unfinished.retain(|_, job| !job.is_finished());
-            }
-            Err(error) => {
-                note(&format!("cannot watch the jobs ({error}); still trying"));
-                tokio::time::sleep(Duration::from_secs(2)).await;
-            }
+async fn download(access: &Access, run: &Run, submitted: &mut Submitted, parent: &Path, zip: bool) {
+    let save = async {
+        let folder = if zip { parent.into() } else { results::folder_for(run, parent)? };
+        anyhow::Ok((results::save(access, run, &outputs::evidence(run), &folder, zip).await?, folder))
+    };
+    match save.await {
+        Ok((saved, folder)) => {
+            submitted.saved = saved.iter().map(|path| path.display().to_string()).collect();
+            submitted.saved.iter().for_each(|path| note(&format!("Saved {path}")));
+            submitted.folder = Some(folder.display().to_string());
         }
-        for job in gone.iter().filter_map(|name| unfinished.remove(name)) {
-            let status = job.status.get_or_insert_default();
-            (status.phase, status.reason, status.message) =
-                (Some(Phase::Failed), None, Some("the job was deleted".into()));
-        }
-    }
-}
-
-fn progress(job: &AnalysisJob) -> String {
-    let status = job.status.clone().unwrap_or_default();
-    let (stage, why) = (status.stage.unwrap_or_default(), status.message.unwrap_or_default());
-    match status.phase {
-        Some(Phase::Queued) => format!("{stage} waits: {why}"),
-        Some(Phase::Provisioning) => format!("{stage} is getting a VM"),
-        Some(Phase::Running) => format!("{stage} runs on VM {} {why}", cell(status.vmid)).trim_end().into(),
-        Some(Phase::Failed) => format!("{stage} failed: {why}"),
-        Some(_) => "succeeded".into(),
-        None => "submitted".into(),
-    }
-}
-
-async fn download(access: &Access, jobs: &[Result<AnalysisJob>], summary: &mut [Submitted], parent: &Path, zip: bool) {
-    for (job, submitted) in jobs.iter().zip(summary) {
-        let Ok(job) = job else { continue };
-        let save = async {
-            let folder = if zip { parent.into() } else { results::folder_for(job, parent)? };
-            anyhow::Ok((results::save(access, job, &outputs::evidence(job), &folder, zip).await?, folder))
-        };
-        match save.await {
-            Ok((saved, folder)) => {
-                submitted.saved = saved.iter().map(|path| path.display().to_string()).collect();
-                submitted.saved.iter().for_each(|path| note(&format!("Saved {path}")));
-                submitted.folder = Some(folder.display().to_string());
-            }
-            Err(error) => (submitted.phase, submitted.message) = (Some(Phase::Failed), Some(format!("{error:#}"))),
-        }
+        Err(error) => (submitted.phase, submitted.message) = (Some(Phase::Failed), Some(format!("{error:#}"))),
     }
 }

@@ -1,33 +1,37 @@
-//! What `submit` says of each sample at the end.
+//! What `submit` and `wait` say of each sample at the end.
 
 use super::report;
 use crate::api::detonation::Observation;
-use crate::api::job::{AnalysisJob, Phase};
-use crate::cli::shared::terminal::{cell, counted};
+use crate::api::job::Phase;
+use crate::cli::shared::terminal::{Output, cell, counted, note, table};
 use crate::kubernetes::access::Access;
+use crate::model::run::Run;
 use crate::views::network::{Contact, Network};
 use crate::views::report::{Counts, NotExamined, examining_stage};
 use crate::views::{observed, outputs};
-use anyhow::Result;
-use kube::ResourceExt;
+use anyhow::{Result, ensure};
 use serde::Serialize;
 use std::path::Path;
 
-#[derive(Serialize, Default)]
+#[derive(Serialize, Clone, Default)]
 #[serde(rename_all = "camelCase")]
 pub struct Submitted {
-    path: String,
+    pub path: String,
     sha256: Option<String>,
     pub job: Option<String>,
     pub phase: Option<Phase>,
     reason: Option<String>,
     pub message: Option<String>,
     replayed: bool,
+    /// The earlier file of this submission that has the same content, and whose job this is.
+    pub same_as: Option<String>,
+    /// The latest job that had analysed this content before.
+    pub earlier_job: Option<String>,
     /// Whether the sample was started, if the job detonates it and has finished.
     started: Option<bool>,
     observed: Vec<Observation>,
     /// How many files the sample changed, if the job has a report.
-    pub counts: Option<Counts>,
+    counts: Option<Counts>,
     /// The paths of those files in the guest.
     changed: Vec<String>,
     /// Whom the sample tried to reach, if a gateway recorded that.
@@ -44,10 +48,10 @@ pub struct Submitted {
 }
 
 impl Submitted {
-    pub async fn of(access: &Access, path: &Path, result: &Result<AnalysisJob>) -> Self {
+    pub async fn of(access: &Access, path: &Path, result: Result<&Run, &anyhow::Error>) -> Self {
         let path = path.display().to_string();
-        let job = match result {
-            Ok(job) => job,
+        let run = match result {
+            Ok(run) => run,
             Err(error) => {
                 return Self {
                     path,
@@ -57,29 +61,28 @@ impl Submitted {
                 };
             }
         };
-        let status = job.status.clone().unwrap_or_default();
         let mut submitted = Self {
             path,
-            sha256: job.spec.sample.as_ref().and_then(|sample| sample.sha256.clone()),
-            job: Some(job.name_any()),
-            phase: status.phase,
-            reason: status.reason,
-            message: status.message,
-            replayed: status.stages.iter().any(|stage| stage.replayed),
-            started: observed::has_started(job).filter(|_| job.is_finished()),
-            observed: observed::stages_of_note(job).into_iter().flat_map(|stage| stage.observed.clone()).collect(),
-            outputs: outputs::evidence(job).len(),
-            gaps: outputs::gaps(job),
+            sha256: run.sha256().map(Into::into),
+            job: Some(run.job.clone()),
+            phase: run.phase,
+            reason: run.reason.clone(),
+            message: run.message.clone(),
+            replayed: run.shown_stages().any(|stage| stage.replayed),
+            started: observed::has_started(run).filter(|_| run.is_finished()),
+            observed: observed::stages_of_note(run).into_iter().flat_map(|stage| stage.observed.clone()).collect(),
+            outputs: outputs::evidence(run).len(),
+            gaps: outputs::gaps(run),
             ..Self::default()
         };
-        if job.is_finished() && examining_stage(job).is_some() {
-            submitted.add_report(access, job).await;
+        if run.is_finished() && examining_stage(run).is_some() {
+            submitted.add_report(access, run).await;
         }
         submitted
     }
 
-    async fn add_report(&mut self, access: &Access, job: &AnalysisJob) {
-        match report::fetch(access, job).await {
+    async fn add_report(&mut self, access: &Access, run: &Run) {
+        match report::fetch(access, run).await {
             Ok((_, report)) => {
                 self.changed = report.files_of_the_sample().map(|file| file.path.clone()).collect();
                 self.contacts = report.network.as_ref().map(Network::contacts);
@@ -89,10 +92,11 @@ impl Submitted {
         }
     }
 
-    pub fn row(&self) -> [String; 5] {
+    fn row(&self) -> [String; 5] {
         let result = self.reason.clone().or(self.phase.map(|phase| format!("{phase:?}"))).unwrap_or("Submitted".into());
         let (gaps, unexamined) = (self.gaps.len(), self.not_examined.len());
         let remarks = [
+            self.same_as.as_ref().map(|path| format!("the same as {path}")),
             self.message.clone().or(self.replayed.then(|| "from an earlier run".into())),
             (!self.observed.is_empty()).then(|| observed::in_one_line(&self.observed)),
             // A count of none for a sample that never ran would read as a clean result.
@@ -112,4 +116,16 @@ impl Submitted {
         let remarks = Vec::from_iter(remarks.into_iter().flatten()).join("; ");
         [self.path.clone(), cell(self.job.as_ref()), result, self.outputs.to_string(), remarks]
     }
+}
+
+/// Prints the summary, and fails if any of its files or jobs has.
+pub fn conclude(summary: &[Submitted], output: &Output, noun: &str) -> Result<()> {
+    output.print(&summary, || table(["FILE", "JOB", "RESULT", "OUTPUTS", ""], summary.iter().map(Submitted::row)))?;
+    if summary.iter().any(|submitted| submitted.counts.is_some()) {
+        note("For what a sample did: sandpool report JOB");
+    }
+    let failed = Vec::from_iter(summary.iter().filter(|submitted| submitted.phase == Some(Phase::Failed)));
+    let hint = if failed.iter().any(|submitted| submitted.job.is_some()) { "; sandpool why JOB says more" } else { "" };
+    ensure!(failed.is_empty(), "{} of {} failed{hint}", failed.len(), counted(summary.len(), noun));
+    Ok(())
 }

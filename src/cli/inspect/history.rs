@@ -2,7 +2,7 @@
 
 use crate::cli::shared::options::{Cluster, DatabaseUrl, moment};
 use crate::cli::shared::terminal::{Output, cell, note, table, viewers};
-use crate::store::history::{Filter, Record};
+use crate::store::history::{CallRecord, Filter, Record};
 use crate::views::history::records;
 use anyhow::Result;
 use jiff::Timestamp;
@@ -15,7 +15,8 @@ use uuid::Uuid;
 
 Examples:
   sandpool history --vmid 9103 --at 2026-03-01T14:05:00Z
-  sandpool history --sample 9f86d081 --since 7d"
+  sandpool history --sample 9f86d081 --since 7d
+  sandpool history --vmid 9103 --calls"
 )]
 pub struct Arguments {
     /// Only the leases on this vmid
@@ -36,6 +37,9 @@ pub struct Arguments {
     /// Only this analysisId's
     #[arg(long)]
     analysis: Option<Uuid>,
+    /// List what users ran, read and wrote in those VMs instead: the last 20 calls in each, or all with --analysis
+    #[arg(long)]
+    calls: bool,
     /// Show only the latest so many
     #[arg(long, default_value_t = 100, value_parser = clap::value_parser!(u32).range(1..))]
     limit: u32,
@@ -46,7 +50,7 @@ pub struct Arguments {
 }
 
 pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
-    let Arguments { vmid, pool, at, since, sample, analysis, limit, output, database } = arguments;
+    let Arguments { vmid, pool, at, since, sample, analysis, calls, limit, output, database } = arguments;
     // A time in whole seconds, such as one from the table, stands for that whole second.
     let until = at.and_then(|at| {
         at.checked_add(jiff::SignedDuration::from_micros(if at.subsec_nanosecond() == 0 { 999_999 } else { 0 })).ok()
@@ -64,23 +68,34 @@ pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
         note(&format!("No lease matches{}.", at.map(|at| format!(" at {at:.0}")).unwrap_or_default()));
     }
     records.reverse();
-    let heading = ["VMID", "POOL", "GRANTED", "ENDED", "REASON", "HOLDER", "SAMPLE"];
-    output.print(&records, || if records.is_empty() { Vec::new() } else { table(heading, records.iter().map(row)) })
+    output.print(&records, || match calls {
+        _ if records.is_empty() => Vec::new(),
+        true => table(["TIME", "VMID", "JOB", "USER", "CALL"], records.iter().flat_map(rows_of_calls)),
+        false => table(["VMID", "POOL", "GRANTED", "ENDED", "REASON", "FILES", "HOLDER", "SAMPLE"], records.iter().map(row)),
+    })
 }
 
-fn row(lease: &Record) -> [String; 7] {
+fn rows_of_calls(lease: &Record) -> impl Iterator<Item = [String; 5]> {
+    lease.calls.iter().flatten().map(|CallRecord { user, time, action }| {
+        [format!("{time:.0}"), lease.vmid.to_string(), cell(lease.job.as_ref()), user.clone(), action.clone()]
+    })
+}
+
+fn row(lease: &Record) -> [String; 8] {
     let time = |time: Timestamp| format!("{time:.0}");
     let parts = [&lease.namespace, &lease.job, &lease.stage];
     let job = parts.into_iter().flatten().cloned().reduce(|path, part| path + "/" + &part);
     let held = lease.held_at.map(|at| format!(", held from {}", time(at))).unwrap_or_default();
     let viewers = viewers(lease.consoles.as_deref().unwrap_or_default());
+    let erased = lease.erased.as_ref().map(|erased| format!(", {erased}")).unwrap_or_default();
     let hash = lease.sample_sha256.as_ref().map(|hash| hash.chars().take(12).collect::<String>());
     [
         lease.vmid.to_string(),
         cell(lease.pool.as_ref()),
         time(lease.granted_at),
         cell(lease.ended_at.map(time)),
-        format!("{}{held}{viewers}", lease.reason.as_deref().unwrap_or("(live)")),
+        format!("{}{held}{viewers}{erased}", lease.reason.as_deref().unwrap_or("(live)")),
+        cell(lease.files.as_ref().map(Vec::len)),
         cell(job.or(lease.analysis_id.map(|id| id.to_string()))),
         cell(hash.into_iter().chain(lease.sample_name.clone()).reduce(|hash, name| hash + " " + &name)),
     ]

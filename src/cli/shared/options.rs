@@ -1,18 +1,24 @@
 //! The flags that commands share, and the reading of what they select.
 
+use super::terminal::note;
 use crate::api::job::AnalysisJob;
 use crate::api::pool::VmPool;
 use crate::kubernetes::access::Access;
 pub use crate::kubernetes::list;
 use crate::kubernetes::transport::Transport;
 use crate::kubernetes::{code, kubeconfig};
+use crate::model::run::Run;
 use crate::store::Database;
-use anyhow::{Result, bail};
+use crate::views::runs;
+use anyhow::{Context, Result, ensure};
 use jiff::{Span, SpanRelativeTo, Timestamp, civil, tz::TimeZone};
 use kube::api::ListParams;
 use kube::{Api, Client, ResourceExt};
 use std::path::PathBuf;
 use std::time::Duration;
+
+/// A job's name may have a prefix for its kind, as `kubectl get -o name` prints it.
+const JOB_PREFIXES: [&str; 3] = ["analysisjob.sandpool.dev/", "analysisjob/", "aj/"];
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Cluster options")]
@@ -39,7 +45,7 @@ impl Cluster {
 
     pub async fn connect_with_access(&self) -> Result<(Client, Access)> {
         let transport = self.transport().await?;
-        anyhow::ensure!(
+        ensure!(
             crate::api::is_name(transport.namespace()),
             "that namespace is not a name that Kubernetes allows"
         );
@@ -75,19 +81,39 @@ impl Cluster {
     }
 
     pub async fn job(&self, kube: &Client, name: &str) -> Result<AnalysisJob> {
-        // The name may have a prefix for its kind, as `kubectl get -o name` prints it.
-        let name = object_name(name, &["analysisjob.sandpool.dev/", "analysisjob/", "aj/"])?;
+        let name = object_name(name, &JOB_PREFIXES)?;
+        self.job_if_any(kube, name).await?.with_context(|| self.has_no(kube, &format!("job \"{name}\"")))
+    }
+
+    /// Finds the run of a job. If there is no such job, `key` is looked up in history, also as an `analysisId` or a sample's hash.
+    pub async fn run(&self, kube: &Client, access: &Access, key: &str) -> Result<Run> {
+        let key = key.trim().to_lowercase();
+        let key = object_name(&key, &JOB_PREFIXES)?;
+        if let Some(job) = self.job_if_any(kube, key).await? {
+            return Ok(Run::of(&job));
+        }
+        let absent = || self.has_no(kube, &format!("job \"{key}\", nor a run of such a job, sample or analysisId"));
+        let namespace = Some(kube.default_namespace()).filter(|_| !self.all_namespaces);
+        let found = runs::named(access, namespace, key).await;
+        let found = found.with_context(|| format!("there is no job \"{key}\", and history cannot be searched"))?;
+        let run = runs::choose(&found, key)?.with_context(absent)?;
+        let others = if found.len() > 1 { format!(", one of {}; see sandpool history", found.len()) } else { String::new() };
+        note(&format!("This is the run of job {} from {:.0}{others}.", run.job, run.start_time.as_ref().map(|time| time.0).unwrap_or_default()));
+        Ok(run.clone())
+    }
+
+    async fn job_if_any(&self, kube: &Client, name: &str) -> Result<Option<AnalysisJob>> {
         let api = if self.all_namespaces { Api::all } else { Api::default_namespaced };
-        let mut found: Vec<AnalysisJob> =
-            list(api(kube.clone()), ListParams::default().fields(&format!("metadata.name={name}"))).await?;
-        match found.len() {
-            1 => Ok(found.remove(0)),
-            0 if self.all_namespaces => bail!("no namespace has a job \"{name}\""),
-            0 => bail!("namespace \"{}\" has no job \"{name}\"; try -n or -A", kube.default_namespace()),
-            _ => {
-                let namespaces: Vec<_> = found.iter().filter_map(ResourceExt::namespace).collect();
-                bail!("the namespaces {} each have a job \"{name}\"; choose one with -n", namespaces.join(", "))
-            }
+        let mut found: Vec<AnalysisJob> = list(api(kube.clone()), ListParams::default().fields(&format!("metadata.name={name}"))).await?;
+        let namespaces = Vec::from_iter(found.iter().filter_map(ResourceExt::namespace)).join(", ");
+        ensure!(found.len() <= 1, "the namespaces {namespaces} each have a job \"{name}\"; choose one with -n");
+        Ok(found.pop())
+    }
+
+    fn has_no(&self, kube: &Client, what: &str) -> String {
+        match self.all_namespaces {
+            true => format!("no namespace has a {what}"),
+            false => format!("namespace \"{}\" has no {what}; try -n or -A", kube.default_namespace()),
         }
     }
 }
@@ -95,7 +121,7 @@ impl Cluster {
 /// Strips one of `prefixes`, such as `vmpool/`, and checks that the rest is a valid Kubernetes name.
 pub fn object_name<'a>(text: &'a str, prefixes: &[&str]) -> Result<&'a str> {
     let name = prefixes.iter().find_map(|prefix| text.strip_prefix(prefix)).unwrap_or(text);
-    anyhow::ensure!(
+    ensure!(
         crate::api::is_name(name),
         "\"{name}\" is not a name that Kubernetes allows: lower-case letters, digits, - and ."
     );

@@ -121,6 +121,13 @@ pub fn table<const N: usize>(heading: [&str; N], rows: impl IntoIterator<Item = 
         .collect()
 }
 
+/// Asks a question, and returns whether the answer was yes.
+pub fn confirm(question: &str) -> Result<bool> {
+    note(&format!("{question} [y/N]"));
+    let answer = std::io::stdin().lines().next().transpose()?.unwrap_or_default();
+    Ok(matches!(&*answer.trim().to_lowercase(), "y" | "yes"))
+}
+
 pub fn cell(value: Option<impl ToString>) -> String {
     value.map_or("-".into(), |value| value.to_string())
 }

@@ -85,11 +85,7 @@ pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
         note(&format!("This would fail {effect}."));
         return Ok(());
     }
-    if !arguments.yes {
-        note(&format!("Fail {effect}? [y/N]"));
-        let answer = std::io::stdin().lines().next().transpose()?.unwrap_or_default();
-        ensure!(matches!(&*answer.trim().to_lowercase(), "y" | "yes"), "nothing was released; answer y, or pass --yes");
-    }
+    ensure!(arguments.yes || terminal::confirm(&format!("Fail {effect}?"))?, "nothing was released; answer y, or pass --yes");
     let mut failures = 0;
     for job in &jobs {
         let stage = job.status.as_ref().and_then(|status| status.stage.as_deref()).unwrap_or_default();

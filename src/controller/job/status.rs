@@ -123,6 +123,9 @@ pub fn notable(job: &AnalysisJob, status: &AnalysisJobStatus) -> Vec<Notable> {
     if status.phase == Some(Phase::Failed) && !job.is_finished() {
         add(true, status.reason.as_deref().unwrap_or_default(), status.message.clone().unwrap_or_default());
     }
+    if status.phase == Some(Phase::Succeeded) && !job.is_finished() {
+        add(false, Notice::Succeeded.name(), "the job has succeeded".into());
+    }
     if let Some(why) =
         status.ttl_message.clone().filter(|_| job.status.as_ref().is_none_or(|was| was.ttl_message.is_none()))
     {
@@ -270,7 +273,7 @@ fn stage_status(stage: &Stage, row: &StageRow, shortage: Wait) -> StageStatus {
     if let Some(vm) = row.hand_over() {
         (shown.vmid, shown.node, shown.stale_lease_seconds) = (vm.vmid, vm.node.clone(), vm.stale_seconds);
         shown.addresses = vm.addresses.iter().cloned().map(|(ip, mac)| Address { ip, mac }).collect();
-        (shown.vlan, shown.gateway_vmid) = (vm.vlan, vm.gateway_vmid);
+        (shown.template, shown.vlan, shown.gateway_vmid) = (vm.template.clone(), vm.vlan, vm.gateway_vmid);
         shown.start_time = Some(time(vm.at));
         shown.provisioning = vm.provisioning.map(|times| {
             let [clone_time, power_on_time, boot_time, ready_time] = times.map(MicroTime);

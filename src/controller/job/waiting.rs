@@ -4,6 +4,7 @@ use super::step::{Current, Plan, files_of};
 use super::{Reconciler, queue_entry};
 use crate::api::job::{AnalysisJob, Stage};
 use crate::model::reasons::{Failure, Wait};
+use crate::model::run::Outline;
 use crate::model::timing::{Poll, between};
 use crate::model::{disks, files, identity, needs};
 use crate::runtime::cache::version;
@@ -105,6 +106,8 @@ impl Reconciler {
                 .any(|ended| ended.kept || ended.stopped.is_some()),
             retains_vm: stage.keep || disks::is_read(&stage.name, remaining),
             gateway_pool: stage.gateway.as_ref().map(|gateway| &*gateway.pool),
+            profile: spec.profile.as_deref(),
+            outline: spec.stages.iter().filter(|_| position == 0).map(Outline::of).collect(),
         };
         Ok(self.ctx.store.enqueue(&new, &identity::of_stage(spec, stage)).await?)
     }

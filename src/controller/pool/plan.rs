@@ -1,19 +1,22 @@
 //! What to store for a pool, and what its slots need. No I/O.
 
-use crate::api::pool::{ABANDON, FINALIZER, ReadyWhen, VmPool, VmidRange};
+use crate::api::pool::{ABANDON, FINALIZER, ReadyWhen, TemplateBuild, VmPool, VmidRange};
 use crate::api::sharing::NodeState;
 use crate::fleet::survey::{Fault, Survey};
 use crate::model::fair_share::Shares;
 use crate::model::identity;
 use crate::model::reasons::PoolFault;
 use crate::model::work_folder::WorkFolder;
-use crate::store::pools::{Counts, Pool, Recipe};
+use crate::store::pools::{Counts, Pool, Recipe, distinct_templates};
 use kube::ResourceExt;
 use kube::api::ObjectMeta;
+use std::collections::BTreeMap;
 use uuid::Uuid;
 
 /// The pools named in `takeFrom`, each with the part of this pool's range that it has yet to drop.
 type Givers = Vec<(String, Option<VmidRange>)>;
+
+type Templates = BTreeMap<String, TemplateBuild>;
 
 /// What Kubernetes has of a pool.
 pub enum Spec<'a> {
@@ -39,15 +42,27 @@ pub fn wanted(uid: Uuid, spec: Spec, stored: Option<&Pool>) -> (Option<Pool>, Op
         }
         Spec::Unsurveyed(pool) => (pool.spec.warm, stored.cloned(), None),
         Spec::Surveyed { pool, survey, namespaces, givers } => {
-            (pool.spec.warm, Some(record(uid, pool, &survey, namespaces, givers)), Some(survey))
+            (pool.spec.warm, Some(record(uid, pool, &survey, templates(pool, &survey, stored), namespaces, givers)), Some(survey))
         }
     };
     wanted.iter_mut().for_each(|pool| pool.recipe.warm = warm.try_into().unwrap_or_default());
     (wanted, survey)
 }
 
+/// Returns each node's template. One that cannot be read just now is taken to be as it was, so that an outage replaces no VM.
+fn templates(pool: &VmPool, survey: &Survey, stored: Option<&Pool>) -> Templates {
+    let mut templates = stored.map(|stored| stored.recipe.templates.clone()).unwrap_or_default();
+    let is_listed = |node: &String| survey.nodes.is_empty() || survey.nodes.iter().any(|listed| listed.name == *node);
+    templates.retain(|node, template| is_listed(node) && pool.spec.template_vmids().contains(&template.vmid));
+    for source in &survey.sources {
+        let seen = TemplateBuild { vmid: source.template, fingerprint: source.fingerprint.clone() };
+        templates.insert(source.node.clone(), seen);
+    }
+    templates
+}
+
 /// Builds the stored form of a surveyed pool.
-fn record(uid: Uuid, pool: &VmPool, survey: &Survey, namespaces: Option<Vec<String>>, givers: Givers) -> Pool {
+fn record(uid: Uuid, pool: &VmPool, survey: &Survey, templates: Templates, namespaces: Option<Vec<String>>, givers: Givers) -> Pool {
     let spec = &pool.spec;
     let in_maintenance = survey.nodes.iter().filter(|node| node.state == NodeState::Maintenance).map(|node| &node.name);
     let paused = spec.nodes.iter().filter(|node| node.paused).map(|node| &node.name);
@@ -63,7 +78,7 @@ fn record(uid: Uuid, pool: &VmPool, survey: &Survey, namespaces: Option<Vec<Stri
         deleting: false,
         not_ready: survey.fault.as_ref().map(|fault| fault.reason),
         trouble: None,
-        revision: identity::revision(spec),
+        revision: identity::revision(spec, &distinct_templates(&templates)),
         recipe: Recipe {
             secret: spec.proxmox.secret_ref.name.clone(),
             name_prefix: spec.proxmox.name_prefix.clone(),
@@ -73,6 +88,7 @@ fn record(uid: Uuid, pool: &VmPool, survey: &Survey, namespaces: Option<Vec<Stri
             wait_for_address: spec.readiness.until == ReadyWhen::Address,
             ready_timeout_seconds: spec.readiness.timeout_seconds,
             sources: survey.sources.clone(),
+            templates,
             work_folder: spec.guest.as_ref().and_then(WorkFolder::of),
             disc_storage: spec.disc_storage().cloned(),
             user: spec.guest.as_ref().and_then(|guest| guest.user.clone()),
@@ -165,7 +181,6 @@ pub fn concerns_waiting_jobs(old: &Pool, new: &Pool) -> bool {
 mod tests {
     use super::*;
     use serde_json::json;
-    use std::collections::BTreeMap;
 
     fn meta(deleting: bool, finalizer: bool, abandon: bool) -> ObjectMeta {
         let meta = json!({

@@ -150,6 +150,7 @@ impl Facts {
             free: self.free(),
             warm: counts.warm,
             warm_target: if self.pool.paused || self.pool.deleting { 0 } else { self.warm_target as i32 },
+            templates: self.pool.templates(),
             free_vlans: counts.free_vlans,
             queued: counts.queued,
             namespaces: counts.namespaces.clone(),

@@ -111,3 +111,4 @@ if ($lock.Length -eq 0) {
 [Console]::Out.WriteLine("sandpool exit $code")
 foreach ($stream in 'stdout', 'stderr') { [Console]::Out.WriteLine(".$([Convert]::ToBase64String((Read-Tail $stream)))") }
 foreach ($stream in 'stdout', 'stderr') { [Console]::Out.WriteLine(".$($hashes[$stream])") }
+if (($fault = Read-Tail 'fault').Length) { [Console]::Out.WriteLine(".$([Convert]::ToBase64String($fault))") }

@@ -84,3 +84,4 @@ for stream in stdout stderr; do
   tail -c 4100 "$stream" | base64
 done
 printf '.%s\n' "$out_hash" "$err_hash"
+[ ! -s fault ] || { echo . && head -c 2000 fault | base64; }

@@ -82,6 +82,7 @@ impl From<file_store::Error> for Refusal {
         let code = match error {
             Database(error) => return error.into(),
             NotConfigured => StatusCode::NOT_IMPLEMENTED,
+            Erased => StatusCode::CONFLICT,
             Store(bucket::Error::Missing) => StatusCode::NOT_FOUND,
             Store(bucket::Error::TooLarge(_)) => StatusCode::PAYLOAD_TOO_LARGE,
             Store(bucket::Error::WrongHash(_) | bucket::Error::BrokenOff(_)) => StatusCode::BAD_REQUEST,

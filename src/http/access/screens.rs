@@ -1,6 +1,6 @@
 //! `analysisjobs/NAME/screenshot` and `/console`. No credential of Proxmox's leaves the controller.
 
-use super::{Access, Answer, Refusal, bad_request, name, parse};
+use super::{Access, Answer, Refusal, bad_request, caller, name, parse};
 use crate::guest::screen::{Display, ScreenError, ScreenReader};
 use crate::store::screens::HandedOverVm;
 use crate::wire::{rfb, websocket::Offer};
@@ -10,23 +10,25 @@ use axum::response::{IntoResponse, Response};
 use serde::Deserialize;
 use std::time::Duration;
 
-type JobPath = Path<(String, String)>;
+pub type JobPath = Path<(String, String)>;
 
 const LEASE_POLL: Duration = Duration::from_millis(500);
 
 #[derive(Deserialize)]
 struct StageQuery {
     stage: Option<String>,
+    /// The job's uid, for a caller that must not reach a later job of the same name.
+    uid: Option<uuid::Uuid>,
 }
 
 impl Access {
-    async fn handed_over_vm(&self, Path((namespace, job)): &JobPath, query: &RawQuery) -> Answer<HandedOverVm> {
-        let StageQuery { stage } = parse(query)?;
+    pub(super) async fn handed_over_vm(&self, Path((namespace, job)): &JobPath, query: &RawQuery) -> Answer<HandedOverVm> {
+        let StageQuery { stage, uid } = parse(query)?;
         let namespace = self.namespace(namespace).await?;
         let vm = self.reader.handed_over_vm(namespace, name(job)?, stage.as_deref().map(name).transpose()?).await?;
         let which = stage.map(|stage| format!(" at stage \"{stage}\"")).unwrap_or_default();
         let message = format!("job \"{job}\" has no VM that runs or is held{which}; see sandpool why {job}");
-        vm.ok_or(Refusal(StatusCode::NOT_FOUND, message))
+        vm.filter(|vm| uid.is_none_or(|uid| uid == vm.job_uid)).ok_or(Refusal(StatusCode::NOT_FOUND, message))
     }
 
     async fn on_display<T>(
@@ -59,9 +61,7 @@ pub async fn console(
     let offer = Offer::of(&mut request).ok_or_else(|| bad_request("a console is a WebSocket; use sandpool console"))?;
     let vm = access.handed_over_vm(&path, &query).await?;
     let mut display = access.on_display(&vm, async |display| display.open().await).await?;
-    let user = request.headers().get("x-remote-user");
-    let user = user.map_or("unknown".into(), |user| String::from_utf8_lossy(user.as_bytes()));
-    access.external_writer.note_console(&vm, &user).await?;
+    access.external_writer.note_console(&vm, &caller(request.headers())).await?;
     access.metrics.consoles.inc();
     Ok(offer.accept(move |mut viewer| async move {
         let session = async {

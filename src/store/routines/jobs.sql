@@ -106,7 +106,7 @@ BEGIN
             -- consoles_of is planned anew at each call, so it is called only if the lease has a console.
             CASE WHEN s.handed_over_at IS NOT NULL THEN json_build_object('at', s.handed_over_at, 'vmid', s.vmid,
                 'node', coalesce(l.node, s.node), 'addresses', s.addresses, 'provisioning', s.provisioning, 'stale_seconds', s.stale_seconds,
-                'vlan', s.vlan, 'gateway_vmid', s.gateway_vmid,
+                'template', s.template, 'vlan', s.vlan, 'gateway_vmid', s.gateway_vmid,
                 'consoles', (SELECT sandpool.consoles_of(s.lease_id) FROM sandpool.consoles WHERE lease_id = s.lease_id LIMIT 1)) END AS hand_over,
             json_build_object('tries', command_tries, 'sent', command_sent, 'pid', command_pid, 'ticket', command_ticket) AS command,
             CASE WHEN s.replayed AND s.stopped IS NOT NULL THEN
@@ -132,9 +132,16 @@ CREATE OR REPLACE FUNCTION sandpool.enqueue(fields jsonb, identity text) RETURNS
 DECLARE
     stage sandpool.stages := jsonb_populate_record(NULL::sandpool.stages, fields);
     analysis sandpool.analyses;
+    erasure sandpool.erasures;
 BEGIN
     IF EXISTS (SELECT FROM sandpool.stages WHERE job_uid = stage.job_uid AND position = stage.position) THEN
         RETURN false;
+    END IF;
+    IF stage.position = 0 AND stage.sample_sha256 IS NOT NULL THEN
+        erasure := sandpool.erasure_of(stage);
+    END IF;
+    IF erasure.id IS NOT NULL THEN
+        stage.sample_name := NULL;
     END IF;
     INSERT INTO public.analysis_jobs (id, sample_hash_sha256, sample_name, status)
     VALUES (stage.analysis_id, coalesce(stage.sample_sha256, ''), stage.sample_name, 'queued') ON CONFLICT DO NOTHING;
@@ -146,9 +153,12 @@ BEGIN
     ELSIF analysis.created_at < sandpool.namespace_since(stage.namespace) THEN
         stage.message := 'this analysisId belongs to an earlier namespace of this name; choose a new one, '
             || 'or have an administrator run: sandpool adopt ' || stage.namespace;
+    ELSIF erasure.id IS NOT NULL THEN
+        stage.reason := 'Erased';
+        stage.message := format('its sample was erased by %s; to analyse it again, submit it as a new analysis', erasure.requested_by);
     END IF;
     IF stage.message IS NOT NULL THEN
-        SELECT 'ended', 'failed', 'InvalidSpec', now() INTO stage.state, stage.outcome, stage.reason, stage.ended_at;
+        SELECT 'ended', 'failed', coalesce(stage.reason, 'InvalidSpec'), now() INTO stage.state, stage.outcome, stage.reason, stage.ended_at;
     ELSIF analysis.own_row AND analysis.created_at < now() THEN
         -- A new attempt opens the analysis again. A replay does not.
         UPDATE public.analysis_jobs SET status = 'queued', completed_at = NULL
@@ -157,6 +167,10 @@ BEGIN
     END IF;
     IF stage.position > 0 THEN
         SELECT arrival INTO stage.arrival FROM sandpool.stages WHERE job_uid = stage.job_uid AND position = 0;
+    ELSE
+        INSERT INTO sandpool.runs (job_uid, namespace, job, analysis_id, attempt, sample_sha256, profile, outline, erasure_id, is_scrubbed)
+        VALUES (stage.job_uid, stage.namespace, stage.job, stage.analysis_id, stage.attempt, stage.sample_sha256, fields ->> 'profile',
+            fields -> 'outline', erasure.id, erasure.scrubbed_at IS NOT NULL) ON CONFLICT DO NOTHING;
     END IF;
     INSERT INTO sandpool.stages (job_uid, position, namespace, job, name, pool, analysis_id, attempt, sample_sha256, sample_name,
         fingerprint, priority, created_at, arrival, needs_agent, needs, tries_left, state, outcome, reason, message, ended_at,

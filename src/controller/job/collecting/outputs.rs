@@ -6,6 +6,7 @@ use crate::controller::job::step::{CommandResult, Current};
 use crate::model::digest::sha256;
 use crate::model::files::{SCREENSHOTS, STREAMS};
 use crate::model::reasons::{Failure, Wait};
+use crate::model::run::NEVER_READ;
 use crate::model::timing::seconds;
 use crate::store::phases::{Collecting, Ending, LeaseState, Outcome, Outputs};
 use std::time::Duration;
@@ -13,7 +14,6 @@ use std::time::Duration;
 const DEFAULT_SECONDS: i32 = 300;
 /// The default for a detonated guest whose agent has stayed silent, which is most likely the sample's doing.
 const SECONDS_IF_SILENT: i32 = 20;
-const LEASE_ENDED: &str = "the lease ended before it was read";
 
 #[derive(Debug, PartialEq)]
 pub enum Wanted {
@@ -96,7 +96,7 @@ pub fn next(current @ Current { spec: stage, row, .. }: Current, collecting: &Co
         (Wanted::OfGateway(_), LeaseState::Ended { message, .. }) => {
             with_cause("the gateway was gone before it was read", message)
         }
-        (_, LeaseState::Ended { message, .. }) => with_cause(LEASE_ENDED, message),
+        (_, LeaseState::Ended { message, .. }) => with_cause(NEVER_READ, message),
         _ if time_left.is_zero() => with_cause("it was not read within outputsTimeoutSeconds", &collecting.delay),
         _ => return Some(wanted),
     };
@@ -143,7 +143,7 @@ pub fn final_verdict(stage: &Stage, outputs: &Outputs, verdict: &Ending, has_vm:
 pub fn missing(stage: &Stage, outputs: &Outputs) -> Vec<MissingFile> {
     let declared = stage.all_outputs().map(|output| &*output.name).chain(stage.screenshots.map(|_| SCREENSHOTS));
     let untried = declared.filter(|name| !outputs.has(name));
-    let untried = untried.map(|name| MissingFile { name: name.into(), message: LEASE_ENDED.into() });
+    let untried = untried.map(|name| MissingFile { name: name.into(), message: NEVER_READ.into() });
     outputs.missing_files.iter().cloned().chain(untried).collect()
 }
 

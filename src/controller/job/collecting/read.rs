@@ -160,7 +160,7 @@ impl<'a> Reader<'a> {
 
     async fn store_text(self, name: String, text: String) -> Result<File, ReadError> {
         let (row, bytes) = (self.stage.row, text.len() as i64);
-        let put = self.jobs.ctx.file_store.put_bytes(&row.namespace, text.into());
+        let put = self.jobs.ctx.file_store.put_bytes(row, text.into());
         Ok(File { name, sha256: self.jobs.paused_if_slow(row, put).await.0?, bytes, ..File::default() })
     }
 
@@ -222,7 +222,7 @@ impl<'a> Reader<'a> {
         *asked = guest.clock.spent();
         let (content, file) = leased.unless_halted(spooled).await?;
         let chunks = Box::pin(ReaderStream::with_capacity(content, 256 << 10));
-        self.jobs.paused_if_slow(row, ctx.file_store.put_evidence(&row.namespace, &file.sha256, chunks)).await.0?;
+        self.jobs.paused_if_slow(row, ctx.file_store.put_evidence(row, &file.sha256, chunks)).await.0?;
         ctx.metrics.moved("out", file.bytes.unsigned_abs());
         Ok(file)
     }

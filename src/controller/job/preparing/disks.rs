@@ -24,7 +24,7 @@ pub fn account(reader: Current) -> String {
 }
 
 fn account_of(Current { job, rows, .. }: Current, index: usize, (row, ended): (&StageRow, &Ended)) -> Option<Value> {
-    let (spec, (lease, stopped)) = (job.spec.stages.get(row.position)?, ended.stopped_vm()?);
+    let (spec, (_, stopped)) = (job.spec.stages.get(row.position)?, ended.stopped_vm()?);
     let ticket = ended.command.ticket.as_ref();
     let inputs = files::inputs(&job.spec, spec, |name| files_of(rows, name));
     let (files, missing_files) = (ended.outputs.files.clone(), collecting::missing(spec, &ended.outputs));
@@ -32,7 +32,7 @@ fn account_of(Current { job, rows, .. }: Current, index: usize, (row, ended): (&
     Some(json!({
         "name": row.name,
         "pool": row.pool,
-        "template": lease.vm_template,
+        "template": ended.hand_over.as_ref()?.template,
         "startTime": ended.hand_over.as_ref()?.at,
         "reason": ended.reason,
         "message": ended.message,

@@ -5,6 +5,7 @@
 
 use super::memory::AgentFault;
 use super::replies::{self, CommandEvent, Reaction, UnsavedEvent};
+use crate::api::files::DEFAULT_MAX_BYTES;
 use crate::api::job::Exec;
 use crate::controller::job::Reconciler;
 use crate::controller::job::leased::{Leased, VmError};
@@ -110,7 +111,7 @@ impl RunningCommand<'_> {
             leased.write_marker(own, Marker { command: tries, ..own.marker.clone() }).await?;
         }
         let turn = guest.turn().await?;
-        let sent = leased.connection.client.exec(own, &runner(ticket), &[]).await;
+        let sent = leased.connection.client.exec(own, &runner(ticket, DEFAULT_MAX_BYTES), &[]).await;
         drop(turn);
         self.note(AgentFault::Refused, Cause::Garbled, &sent);
         self.react(leased, own, replies::runner_sent(sent)).await

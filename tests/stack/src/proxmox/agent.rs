@@ -171,7 +171,8 @@ pub async fn file_read(cluster: &Cluster, request: &Request) -> Reply {
 /// Serves `file-write`, which replaces the file and cannot add to one. Only real guests support it.
 pub async fn file_write(cluster: &Cluster, request: &Request) -> Reply {
     let [path, content] = ["file", "content"].map(|name| request.params.get(name).ok_or_else(|| missing(name)));
-    let data = BASE64_STANDARD.encode(narrow(content?)?);
+    let is_encoded = request.params.get("encode").is_some_and(|encode| encode == "0");
+    let data = if is_encoded { content?.into() } else { BASE64_STANDARD.encode(narrow(content?)?) };
     let handle = checked(cluster, request, "file-open", json!({"path": path?, "mode": "wb"})).await?;
     checked(cluster, request, "file-write", json!({"handle": handle, "buf-b64": data})).await?;
     checked(cluster, request, "file-close", json!({"handle": handle})).await.map(|_| Value::Null)
