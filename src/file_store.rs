@@ -66,7 +66,14 @@ impl FileStore {
         Ok(sha256)
     }
 
-    async fn put(&self, namespace: &str, job: Option<Uuid>, sha256: &str, chunks: Chunks, turn: Turn) -> Result<u64, Error> {
+    async fn put(
+        &self,
+        namespace: &str,
+        job: Option<Uuid>,
+        sha256: &str,
+        chunks: Chunks,
+        turn: Turn,
+    ) -> Result<u64, Error> {
         let (this, namespace, sha256) = (self.clone(), namespace.to_owned(), sha256.to_owned());
         // The write has a task of its own, so that it cleans up after itself even if the caller goes away.
         let put = tokio::spawn(async move {

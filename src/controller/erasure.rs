@@ -45,7 +45,8 @@ impl GarbageCollector {
 
     /// Deletes the sample's jobs, whose specs and statuses have its name and what it printed. Returns their uids.
     async fn delete_jobs(&self, erasure: &Erasure) -> Result<Vec<Uuid>> {
-        let (jobs, api) = (self.ctx.store.mark_erased_runs(erasure).await?, self.ctx.reporter.job_api(&erasure.namespace));
+        let (jobs, api) =
+            (self.ctx.store.mark_erased_runs(erasure).await?, self.ctx.reporter.job_api(&erasure.namespace));
         for (uid, name) in jobs.iter().filter(|(uid, _)| self.ctx.objects.jobs.cached(*uid).is_some()) {
             let only_this = Preconditions { uid: Some(uid.to_string()), resource_version: None };
             self.ctx.reporter.may_write()?;

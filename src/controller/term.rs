@@ -116,7 +116,8 @@ impl Controller {
             objects.jobs.listed().await;
             wakeups.jobs.run(|uid, _| this.traced("job", jobs.clone().reconcile(uid))).await;
         };
-        let housekeeping = async { tokio::join!(this.watch(), this.resync(), this.prune(), this.erase(), this.watch_file_store()) };
+        let housekeeping =
+            async { tokio::join!(this.watch(), this.resync(), this.prune(), this.erase(), this.watch_file_store()) };
         let external_writers = async {
             loop {
                 wakeups.notified(listener.next().await?);
@@ -259,7 +260,11 @@ impl Housekeeping<'_> {
     async fn erase(&self) {
         self.ctx.objects.jobs.listed().await;
         loop {
-            let erased = self.garbage.erase_samples().await.inspect_err(|error| tracing::warn!("cannot erase a sample yet: {error:#}"));
+            let erased = self
+                .garbage
+                .erase_samples()
+                .await
+                .inspect_err(|error| tracing::warn!("cannot erase a sample yet: {error:#}"));
             let pause = if matches!(erased, Ok(true)) { Duration::from_millis(500) } else { self.ctx.timers.resync };
             let _ = tokio::time::timeout(pause, self.ctx.wakeups.erasures.notified()).await;
         }

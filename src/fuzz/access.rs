@@ -31,7 +31,8 @@ fn routes() -> anyhow::Result<axum::Router> {
     let connections = Arc::new(Connections::new(kube, "lab", Duration::ZERO, metrics.clone(), Arc::default()));
     let (file_store, reader, external_writer) =
         (FileStore::new(None, database.catalogue(), 100), database.lazy_reader(), database.external_writer());
-    Ok(Access { file_store, namespaces, connections, reader, external_writer, metrics }.routes())
+    Ok(Access { file_store, namespaces, connections, budget: Arc::default(), reader, external_writer, metrics }
+        .routes())
 }
 
 /// Sends one request. `line` has a method, a path and perhaps a range, with spaces between them.

@@ -97,7 +97,10 @@ pub fn read_report(runner: &Exit) -> Result<Report, String> {
         let exit = Exit { code: Some(code), signal: None, stdout: stream()?, stderr: stream()? };
         let ends = [(); 2].map(|()| fields.next());
         let still_open = ends.each_ref().map(|end| end.as_deref() == Some("open"));
-        let fault = fields.next().and_then(|text| BASE64_STANDARD.decode(text).ok()).map(|text| brief(&String::from_utf8_lossy(&text)));
+        let fault = fields
+            .next()
+            .and_then(|text| BASE64_STANDARD.decode(text).ok())
+            .map(|text| brief(&String::from_utf8_lossy(&text)));
         Some(Report { exit, hashes: ends.map(|end| end.filter(|hash| is_sha256(hash))), still_open, fault })
     };
     exit().ok_or_else(|| complaint(runner))

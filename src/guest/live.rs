@@ -14,6 +14,7 @@ use crate::model::live::{Action, Call, Event, Exit, Fault, FaultKind};
 use crate::model::text::posix_quoted;
 use crate::model::work_folder::{Ticket, WorkFolder};
 use crate::proxmox::{Cause, replies, writable_length};
+use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::json;
 use std::time::Duration;
 use tokio::io::{AsyncRead, AsyncReadExt};
@@ -42,7 +43,11 @@ pub struct Place {
 impl From<GuestError> for Fault {
     fn from(error: GuestError) -> Self {
         let kind = match &error {
-            GuestError::Proxmox(error) if !matches!(error.cause, Cause::Guest | Cause::NotRunning | Cause::Forbidden) => FaultKind::Unavailable,
+            GuestError::Proxmox(error)
+                if !matches!(error.cause, Cause::Guest | Cause::NotRunning | Cause::Forbidden) =>
+            {
+                FaultKind::Unavailable
+            }
             _ => FaultKind::Failed,
         };
         kind.because(error)
@@ -51,7 +56,12 @@ impl From<GuestError> for Fault {
 
 impl Guest<'_> {
     /// Leaves a call's input in the guest, in pieces. Returns its SHA-256.
-    pub async fn leave_input(&self, place: &Place, mut input: impl AsyncRead + Unpin, limit: u64) -> Result<String, Fault> {
+    pub async fn leave_input(
+        &self,
+        place: &Place,
+        mut input: impl AsyncRead + Unpin,
+        limit: u64,
+    ) -> Result<String, Fault> {
         self.make_folder(&place.work, &place.state).await?;
         self.clock.allow(UNLIMITED);
         let mut digest = Digest::default();
@@ -73,19 +83,37 @@ impl Guest<'_> {
     }
 
     /// Leaves a call in the guest without running it. `input` is the SHA-256 of the input that has been left there.
-    pub async fn leave_call(&self, place: &Place, call: &Call, input: Option<&str>, limit: u64) -> Result<Ticket, Fault> {
+    pub async fn leave_call(
+        &self,
+        place: &Place,
+        call: &Call,
+        input: Option<&str>,
+        limit: u64,
+    ) -> Result<Ticket, Fault> {
         let (shell, (verb, words)) = (place.work.shell, call.action.parts());
-        let [id, seconds] = [call.id.to_string(), call.timeout_seconds.map(|seconds| seconds.to_string()).unwrap_or_default()];
+        let [id, seconds] =
+            [call.id.to_string(), call.timeout_seconds.map(|seconds| seconds.to_string()).unwrap_or_default()];
         let (user, cwd) = (call.user.as_deref().unwrap_or_default(), call.cwd.as_deref().unwrap_or_default());
-        let variables =
-            [("state", &*place.state), ("id", &id), ("user", user), ("seconds", &seconds), ("sha256", input.unwrap_or_default())];
+        let variables = [
+            ("state", &*place.state),
+            ("id", &id),
+            ("user", user),
+            ("seconds", &seconds),
+            ("sha256", input.unwrap_or_default()),
+        ];
         let words = lines_of(shell, words);
         let request = match shell {
-            Shell::PowerShell => json!({"verb": verb, "words": words, "cwd": cwd, "env": call.env, "limit": limit}).to_string(),
+            Shell::PowerShell => {
+                json!({"verb": verb, "words": words, "cwd": cwd, "env": call.env, "limit": limit}).to_string()
+            }
             Shell::Posix => {
-                let exports = String::from_iter(call.env.iter().map(|(name, value)| format!("export {name}={}; ", posix_quoted(value))));
+                let exports = String::from_iter(
+                    call.env.iter().map(|(name, value)| format!("export {name}={}; ", posix_quoted(value))),
+                );
                 let (folder, words) = (posix_quoted(cwd), words.concat());
-                format!("verb={verb} limit={limit} folder={folder}\nset_environment() {{ {exports}:; }}\n{words}\n{ACT}")
+                format!(
+                    "verb={verb} limit={limit} folder={folder}\nset_environment() {{ {exports}:; }}\n{words}\n{ACT}"
+                )
             }
         };
         let lines = lines_of(shell, &CALL.command(shell, &variables)).into_iter().chain([request]);
@@ -93,7 +121,13 @@ impl Guest<'_> {
     }
 
     /// Runs the call that has this ticket, or waits for it if an earlier try has started it, and sends what it printed.
-    pub async fn finish_call(&self, ticket: &Ticket, call: &Call, limit: u64, events: &Sender<Event>) -> Result<Exit, Fault> {
+    pub async fn finish_call(
+        &self,
+        ticket: &Ticket,
+        call: &Call,
+        limit: u64,
+        events: &Sender<Event>,
+    ) -> Result<Exit, Fault> {
         self.clock.allow(UNLIMITED);
         let stdout = self.run_script(|| runner(ticket, limit), &[]).await?;
         let Report { exit, hashes: [out_hash, err_hash], fault, .. } =
@@ -114,20 +148,34 @@ impl Guest<'_> {
         }
         match (timeout, exit.code.unwrap_or(-1)) {
             (Some(timeout), _) => Err(timeout),
-            _ if is_read && truncated => Err(FaultKind::TooLarge.because(format!("the file is larger than the limit of {limit} bytes"))),
+            _ if is_read && truncated => {
+                Err(FaultKind::TooLarge.because(format!("the file is larger than the limit of {limit} bytes")))
+            }
             (_, code) if code == 0 || matches!(call.action, Action::Command(_)) => Ok(Exit { code, truncated }),
-            (_, code) => Err(FaultKind::Failed.because(format!("sandpool's script in the guest exited with code {code}"))),
+            (_, code) => {
+                Err(FaultKind::Failed.because(format!("sandpool's script in the guest exited with code {code}")))
+            }
         }
     }
 
     /// Returns whether the stream was cut at the limit. A command's stream stays in the guest, for a retry to find.
-    async fn send_stream(&self, ticket: &Ticket, stream: Stream, limit: u64, removes: bool, events: &Sender<Event>) -> Result<bool, Fault> {
+    async fn send_stream(
+        &self,
+        ticket: &Ticket,
+        stream: Stream,
+        limit: u64,
+        removes: bool,
+        events: &Sender<Event>,
+    ) -> Result<bool, Fault> {
         let send = async |piece: Vec<u8>| {
             if !piece.is_empty() {
-                let _ = events.send((stream.event)(piece)).await;
+                let _ = events.send((stream.event)(BASE64_STANDARD.encode(piece))).await;
             }
         };
-        let changed = || FaultKind::ResultLost.because(format!("its {} was not kept whole; the guest's disk may be full", stream.name));
+        let changed = || {
+            FaultKind::ResultLost
+                .because(format!("its {} was not kept whole; the guest's disk may be full", stream.name))
+        };
         let differs = |actual: String| stream.sha256.as_ref().is_some_and(|printed| *printed != actual);
         if stream.tail.len() < TAIL_BYTES && (stream.tail.len() as u64) <= limit {
             if differs(sha256(&stream.tail)) {
@@ -145,7 +193,8 @@ impl Guest<'_> {
             digest.update(&piece);
             send(piece).await;
         }
-        let (copies, spent) = (own_folder.path(".sandpool"), if removes { own_folder.path(stream.name) } else { String::new() });
+        let (copies, spent) =
+            (own_folder.path(".sandpool"), if removes { own_folder.path(stream.name) } else { String::new() });
         self.run_script(|| REMOVE.command(own_folder.shell, &[("copies", &copies), ("stream", &spent)]), &[]).await?;
         if !download.truncated && differs(digest.sha256()) { Err(changed()) } else { Ok(download.truncated) }
     }
@@ -156,7 +205,7 @@ struct Stream {
     tail: Vec<u8>,
     /// The hash of all that was printed, unless a child still has the stream open.
     sha256: Option<String>,
-    event: fn(Vec<u8>) -> Event,
+    event: fn(String) -> Event,
 }
 
 /// Reads what the guest's scripts have written of a fault: its kind, and then its cause. A guest cannot claim a kind that

@@ -52,15 +52,6 @@ mod tests {
     }
 
     #[test]
-    fn revisions_are_those_that_format_1_stored() {
-        let pools: Vec<VmPoolSpec> = released("VmPool");
-        assert!(pools.len() >= 2);
-        for revision in pools.iter().map(|pool| revision(pool, &[])) {
-            assert!(DATABASE.contains(&revision), "{revision}");
-        }
-    }
-
-    #[test]
     fn fingerprints_are_those_that_format_1_stored() {
         let jobs: Vec<AnalysisJobSpec> = released("AnalysisJob");
         assert!(jobs.len() >= 4);

@@ -4,7 +4,7 @@
 
 use super::text::{abridged, posix_quoted};
 use serde::{Deserialize, Serialize};
-use serde_with::{base64::Base64, serde_as, skip_serializing_none};
+use serde_with::skip_serializing_none;
 use std::collections::BTreeMap;
 use uuid::Uuid;
 
@@ -38,12 +38,12 @@ pub enum Action {
     Write(String),
 }
 
-#[serde_as]
 #[derive(Serialize, Deserialize, Debug, PartialEq)]
 #[serde(rename_all = "camelCase")]
 pub enum Event {
-    Stdout(#[serde_as(as = "Base64")] Vec<u8>),
-    Stderr(#[serde_as(as = "Base64")] Vec<u8>),
+    /// A piece of the stream, in Base64.
+    Stdout(String),
+    Stderr(String),
     /// The last event, unless there is an error instead.
     Exit(Exit),
     Error(Fault),
@@ -95,14 +95,24 @@ impl Call {
     pub fn objection(&self) -> Option<&'static str> {
         let (_, words) = self.action.parts();
         let is_variable = |name: &String| {
-            name.starts_with(|c: char| !c.is_ascii_digit()) && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
+            name.starts_with(|c: char| !c.is_ascii_digit())
+                && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
         };
         let mut texts = words.iter().chain(&self.user).chain(&self.cwd).chain(self.env.values());
         let objections = [
             (words.first().is_none_or(String::is_empty), "the program or the path is empty"),
-            (texts.any(|text| text.contains('\0')), "a word, a path or a value has a NUL, which no program can be given"),
-            (!self.env.keys().all(is_variable), "a variable's name must be letters, digits and _, and not begin with a digit"),
-            (self.user.as_ref().is_some_and(|user| user.is_empty() || user.starts_with('-') || user.len() > 256), "that is no user's name"),
+            (
+                texts.any(|text| text.contains('\0')),
+                "a word, a path or a value has a NUL, which no program can be given",
+            ),
+            (
+                !self.env.keys().all(is_variable),
+                "a variable's name must be letters, digits and _, and not begin with a digit",
+            ),
+            (
+                self.user.as_ref().is_some_and(|user| user.is_empty() || user.starts_with('-') || user.len() > 256),
+                "that is no user's name",
+            ),
             (self.timeout_seconds == Some(0), "the timeout must be a second or more"),
         ];
         objections.into_iter().find_map(|(applies, why)| applies.then_some(why))
@@ -110,9 +120,11 @@ impl Call {
 
     /// Returns what history keeps of the call. The environment and the input are left out, since secrets travel in those.
     pub fn summary(&self) -> String {
-        let is_plain = |word: &str| !word.is_empty() && word.chars().all(|c| c.is_alphanumeric() || "-_./=:,".contains(c));
+        let is_plain =
+            |word: &str| !word.is_empty() && word.chars().all(|c| c.is_alphanumeric() || "-_./=:,".contains(c));
         let (verb, words) = self.action.parts();
-        let words = Vec::from_iter(words.iter().map(|word| if is_plain(word) { word.clone() } else { posix_quoted(word) }));
+        let words =
+            Vec::from_iter(words.iter().map(|word| if is_plain(word) { word.clone() } else { posix_quoted(word) }));
         let user = self.user.as_ref().map(|user| format!(" as {user}")).unwrap_or_default();
         abridged(&format!("{verb}{user}: {}", words.join(" ")), 1024)
     }

@@ -106,11 +106,17 @@ impl Run {
             let skipped = StageStatus { phase: self.is_finished().then_some(Phase::Skipped), ..StageStatus::default() };
             let mut shown = reached.map_or(skipped, |stage| stage.shown.clone());
             let is_listed = |name: &String| {
-                shown.files.iter().map(|file| &file.name).chain(shown.missing_files.iter().map(|file| &file.name)).any(|listed| listed == name)
+                shown
+                    .files
+                    .iter()
+                    .map(|file| &file.name)
+                    .chain(shown.missing_files.iter().map(|file| &file.name))
+                    .any(|listed| listed == name)
             };
             let had_its_chance = shown.start_time.is_some() && shown.completion_time.is_some() && self.erased.is_none();
             let unread = outline.outputs.iter().filter(|name| had_its_chance && !is_listed(name));
-            let unread = Vec::from_iter(unread.map(|name| MissingFile { name: name.clone(), message: NEVER_READ.into() }));
+            let unread =
+                Vec::from_iter(unread.map(|name| MissingFile { name: name.clone(), message: NEVER_READ.into() }));
             shown.missing_files.extend(unread);
             outline.with(Some(shown))
         };

@@ -46,7 +46,8 @@ impl Config {
 
     /// Returns a hash of all that makes a template what it is. A rebuild changes it, since that gives a new `vmgenid`.
     pub fn fingerprint(&self) -> String {
-        let options = self.options.iter().filter(|(key, _)| *key != "tags").map(|(key, value)| (key, Properties::of(value).0));
+        let options =
+            self.options.iter().filter(|(key, _)| *key != "tags").map(|(key, value)| (key, Properties::of(value).0));
         sha256(json!([self.protection, self.onboot, BTreeMap::from_iter(options)]).to_string())[..16].into()
     }
 

@@ -84,7 +84,11 @@ impl Metrics {
             leader: add(r, "leader", "1 on the replica that leads"),
             consoles: add(r, "consoles", "Consoles that were opened through this replica"),
             erasures: add(r, "erasures", "Erasures of samples that have been carried out"),
-            guest_calls: add(r, "guest_calls", "Users' calls in leased VMs through this replica, by verb: exec, read or write"),
+            guest_calls: add(
+                r,
+                "guest_calls",
+                "Users' calls in leased VMs through this replica, by verb: exec, read or write",
+            ),
             jobs_without_pool: add(r, "jobs_without_pool", "Jobs that wait for a pool that does not exist"),
             warm_target: add(r, "pool_warm_target", "How many warm VMs the pool is to have"),
             free_vlans: add(r, "pool_free_vlans", "The free tags of a pool that has a private network"),
@@ -215,7 +219,7 @@ impl Metrics {
         self.file_bytes.get_or_create(&[("direction", direction.into())]).inc_by(bytes);
     }
 
-    pub fn called(&self, verb: &str) {
+    pub fn called_guest(&self, verb: &str) {
         self.guest_calls.get_or_create(&[("verb", verb.into())]).inc();
     }
 

@@ -37,7 +37,13 @@ impl Catalogue {
 
     /// Records that all of a file's bytes were sent, which shows that the sender's namespace has it by right.
     /// Returns false, and counts the file as absent, if it has been erased or marked for deletion meanwhile.
-    pub async fn end_write(&self, namespace: &str, sha256: &str, Write(times_erased): Write, bytes: u64) -> Result<bool> {
+    pub async fn end_write(
+        &self,
+        namespace: &str,
+        sha256: &str,
+        Write(times_erased): Write,
+        bytes: u64,
+    ) -> Result<bool> {
         let end = query_scalar! {"
             INSERT INTO sandpool.files AS f (namespace, sha256, bytes, stored_at) VALUES ($1, $2, $3, now())
             ON CONFLICT (namespace, sha256) DO UPDATE
@@ -48,7 +54,11 @@ impl Catalogue {
 
     /// Records that a stored file is in use. Returns false if it is no longer stored.
     pub async fn touch(&self, namespace: &str, sha256: &str) -> Result<bool> {
-        let touch = query!("UPDATE sandpool.files SET used_at = now() WHERE namespace = $1 AND sha256 = $2 AND bytes IS NOT NULL", namespace, sha256);
+        let touch = query!(
+            "UPDATE sandpool.files SET used_at = now() WHERE namespace = $1 AND sha256 = $2 AND bytes IS NOT NULL",
+            namespace,
+            sha256
+        );
         self.0.change(touch).await
     }
 

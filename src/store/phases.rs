@@ -221,7 +221,6 @@ pub struct Lease {
     /// The stale window in force. There is none while the controller heartbeats the lease.
     pub stale_seconds: Option<i32>,
     pub vm_token: Option<Uuid>,
-    pub vm_template: Option<i32>,
     pub vm_revision: Option<String>,
     pub vm_ready: Option<Ready>,
     /// The VM's own tag, and then that of the stage whose gateway it is.

@@ -165,7 +165,7 @@ fn effects(old: &VmPool, new: &VmPool) -> Vec<String> {
     let mut effects = Vec::new();
     if will.paused && !was.paused {
         effects.push(format!("grants no more leases, and destroys its {warm} warm VMs"));
-    } else if revision(was) != revision(will) {
+    } else if revision(was, &[]) != revision(will, &[]) {
         effects.push(format!("replaces its {warm} warm VMs; running leases finish as they are"));
     }
     let paused = will.nodes.iter().filter(|node| node.paused && !was.nodes.contains(node));

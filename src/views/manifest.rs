@@ -45,5 +45,7 @@ pub fn of(run: &Run, frames: &[Evidence], is_saved: impl Fn(&str) -> bool) -> Va
 pub fn is_same_run(one: &Value, other: &Value) -> bool {
     let agree = |path: &str| one.pointer(path) == other.pointer(path);
     let began = "/stages/0/startTime";
-    agree("/version") && agree("/analysisId") && (agree(began) || (agree("/job") && one.pointer(began).is_none_or(Value::is_null)))
+    agree("/version")
+        && agree("/analysisId")
+        && (agree(began) || (agree("/job") && one.pointer(began).is_none_or(Value::is_null)))
 }

@@ -47,7 +47,7 @@ struct Connection {
 }
 
 /// One thing that a sample asked for, and how often.
-#[derive(Serialize)]
+#[derive(Serialize, Clone)]
 pub struct Contact {
     /// `dns`, `http`, `tls`, or the protocol of any other connection.
     pub kind: String,

@@ -85,7 +85,8 @@ pub fn examining_stage(run: &Run) -> Option<&StageStatus> {
 
 /// Returns the stored file that is a run's report, or an error that says why there is none.
 pub fn find(run: &Run) -> Result<Evidence<'_>> {
-    let shown = examining_stage(run).context("no stage has disks and an output named report; see examples/profiles.yaml")?;
+    let shown =
+        examining_stage(run).context("no stage has disks and an output named report; see examples/profiles.yaml")?;
     let stage = &shown.name;
     if let Some(found) = evidence(run).into_iter().find(|found| found.stage == stage && found.file.name == REPORT) {
         ensure!(!found.file.truncated, "{} is not whole", found.title());

@@ -18,8 +18,12 @@ pub async fn named(access: &Access, namespace: Option<&str>, key: &str) -> Resul
         items: Vec<Run>,
     }
     let is_hash = key.len() >= SHORTEST_HASH && key.chars().all(|c| c.is_ascii_hexdigit());
-    let filter =
-        RunFilter { sample: is_hash.then(|| key.into()), analysis: key.parse().ok(), job: Some(key.into()), namespace: None };
+    let filter = RunFilter {
+        sample: is_hash.then(|| key.into()),
+        analysis: key.parse().ok(),
+        job: Some(key.into()),
+        namespace: None,
+    };
     let scope = namespace.map(|namespace| format!("/namespaces/{namespace}")).unwrap_or_default();
     Ok(access.ask::<List>(Method::GET, &format!("{scope}/runs"), &filter).await?.items)
 }

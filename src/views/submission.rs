@@ -44,7 +44,8 @@ impl JobTemplate {
             ensure!(used.contains(old), "no stage uses pool \"{old}\"; they use {}", Vec::from_iter(used).join(", "));
         }
         for stage in &mut self.0.stages {
-            for pool in std::iter::once(&mut stage.pool).chain(stage.gateway.as_mut().map(|gateway| &mut gateway.pool)) {
+            for pool in std::iter::once(&mut stage.pool).chain(stage.gateway.as_mut().map(|gateway| &mut gateway.pool))
+            {
                 replacements.iter().find(|(old, _)| old == pool).into_iter().for_each(|(_, new)| *pool = (*new).into());
             }
         }
@@ -56,9 +57,13 @@ impl JobTemplate {
         let mut fingerprints = Vec::new();
         for name in self.0.stages.iter().flat_map(Stage::pools) {
             let pool = super::find_pool(pools, ResourceExt::name_any, name)?;
-            let status = pool.status.as_ref().filter(|status| Some(status.observed_generation) == pool.metadata.generation);
+            let status =
+                pool.status.as_ref().filter(|status| Some(status.observed_generation) == pool.metadata.generation);
             let templates = status.map_or(&[][..], |status| &status.templates);
-            ensure!(!templates.is_empty(), "the template of pool \"{name}\" has not been read yet; see sandpool status");
+            ensure!(
+                !templates.is_empty(),
+                "the template of pool \"{name}\" has not been read yet; see sandpool status"
+            );
             fingerprints.extend(templates.iter().map(|template| template.fingerprint.clone()));
         }
         Ok(fingerprints)

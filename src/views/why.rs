@@ -197,7 +197,7 @@ fn advice(job: &AnalysisJob, stage: Option<&Stage>) -> String {
         (Some(Phase::Running), ..) => {
             format!("Wait, or end the stage now and keep its evidence: sandpool -n {namespace} stop {name}")
         }
-        (Some(Phase::Succeeded), ..) if super::report::find(job).is_ok() => {
+        (Some(Phase::Succeeded), ..) if super::report::find(&Run::of(job)).is_ok() => {
             format!("Read its report: sandpool -n {namespace} report {name}")
         }
         (Some(Phase::Provisioning), ..) => format!("Wait, or end the job: sandpool -n {namespace} stop {name}"),
@@ -273,6 +273,9 @@ fn advice_after_failure(failure: Failure, pool: &str) -> String {
         }
         Failure::IsolationBroken => {
             "The sample may have reached what it should not. See in Proxmox who changed the VM."
+        }
+        Failure::Erased => {
+            "Nothing was run. Someone had the sample erased on purpose; ask before you analyse it again."
         }
         Failure::InvalidSpec => "Do as the message says, then create a new job.",
     };

@@ -65,18 +65,17 @@ async fn format_1_migrates_and_every_job_and_vm_carries_on() {
     let (stack, world) = thaw(1).await;
     name_the_bridge(&stack, "linux").await;
     name_the_bridge(&stack, "slow").await;
-    let facts = "SELECT (SELECT json_agg(revision ORDER BY name) FROM sandpool.pools)::text,
-        (SELECT vmid FROM vm_pool_leases WHERE vm_state = 'ready' AND status <> 'leased'),
+    let facts = "SELECT (SELECT vmid FROM vm_pool_leases WHERE vm_state = 'ready' AND status <> 'leased'),
         (SELECT vmid FROM vm_pool_leases WHERE vm_state = 'dirty'), (SELECT epoch FROM sandpool.installation)";
-    let (revisions, warm, dirty, epoch): (String, i32, i32, i64) =
-        sqlx::query_as(facts).fetch_one(&stack.db).await.unwrap();
+    let (warm, dirty, epoch): (i32, i32, i64) = sqlx::query_as(facts).fetch_one(&stack.db).await.unwrap();
     let [warm, dirty] = [warm, dirty].map(|vmid| stack.proxmox.guest(vmid as u32).unwrap());
     let w = World { controller: stack.controller(&["--history-days", "36500"]), stack };
 
     w.destroyed(&dirty).await;
     w.succeeded("granted").await;
     w.resyncs().await;
-    assert_eq!(w.value("SELECT json_agg(revision ORDER BY name)::text FROM sandpool.pools").await, revisions);
+    // Nothing says which build of its template a warm VM of that release is from.
+    w.destroyed(&warm).await;
     assert_eq!(w.value("SELECT count(*) FROM vm_pool_leases WHERE status = 'leased'").await, 2);
     w.run_job("next", "linux").await;
     w.waiting("queued", "PoolNotReady").await;
@@ -87,7 +86,6 @@ async fn format_1_migrates_and_every_job_and_vm_carries_on() {
     w.prints(&["history", "-n", "default", "--database-url", &w.database_url], 0, &["default/finished/static"]).await;
 
     w.change_pool("linux", json!({"warm": 0})).await;
-    w.destroyed(&warm).await;
     w.ends_clean().await;
     let write = format!("SET sandpool.epoch = {epoch}; UPDATE sandpool.pools SET paused = true");
     assert!(sqlx::raw_sql(sqlx::AssertSqlSafe(write)).execute(&w.db).await.is_err());
@@ -144,6 +142,30 @@ async fn format_2_migrates_and_loses_no_lease_history_replay_or_file() {
         |list: &str| Vec::from_iter(listed[list].as_array().into_iter().flatten().map(|file| file["name"].clone()));
     let outputs = [names("files"), names("missingFiles")].concat();
     assert_eq!(w.rows(evidence).await, json!([["with-files", true, outputs], ["with-files-again", true, outputs]]));
+
+    w.kubectl(&["delete", "aj", "with-files", "with-files-again"]).await;
+    w.execute("DELETE FROM sandpool.runs WHERE job = 'with-files-again'").await;
+    let folder = w.dir.join("by-hash");
+    w.prints(
+        &["get", &stack::sha256("a harmless sample"), "--output-dir", &folder.display().to_string()],
+        0,
+        &["job with-files from"],
+    )
+    .await;
+    let compared = w
+        .run(
+            "diff",
+            &[
+                "-r",
+                "-x",
+                "manifest.json",
+                &w.dir.join("with-files").display().to_string(),
+                &folder.display().to_string(),
+            ],
+            "",
+        )
+        .await;
+    assert_eq!((compared.code, folder.join("manifest.json").exists()), (0, true), "{}", compared.stdout);
 
     // No namespace had this name at the upgrade.
     w.add_namespace("gone").await;

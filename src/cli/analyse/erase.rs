@@ -37,7 +37,10 @@ pub struct Arguments {
 
 pub async fn run(Arguments { hash, yes, dry_run, timeout, output }: Arguments, cluster: Cluster) -> Result<()> {
     let sha256 = hash.trim().to_lowercase();
-    ensure!(is_sha256(&sha256), "give the sample's whole SHA-256, as 64 digits of hex; sandpool history -o json shows it");
+    ensure!(
+        is_sha256(&sha256),
+        "give the sample's whole SHA-256, as 64 digits of hex; sandpool history -o json shows it"
+    );
     ensure!(!cluster.all_namespaces, "a sample is erased from one namespace at a time; name it with -n");
     let (_, access) = cluster.connect_with_access().await?;
     let (namespace, path) = (&access.namespace, format!("/namespaces/{}/erasures/{sha256}", access.namespace));
@@ -62,6 +65,11 @@ pub async fn run(Arguments { hash, yes, dry_run, timeout, output }: Arguments, c
         tokio::time::sleep(POLL.pause(began.elapsed())).await;
         traces = ask(Method::GET).await.unwrap_or(traces);
     }
-    let erased = traces.erased.as_ref().with_context(|| format!("namespace \"{namespace}\" has nothing of that sample; check the hash and -n"))?;
-    output.print(&traces, || vec![plain(format!("The sample {} {erased}.", if traces.pending { "is being" } else { "was" }))])
+    let erased = traces
+        .erased
+        .as_ref()
+        .with_context(|| format!("namespace \"{namespace}\" has nothing of that sample; check the hash and -n"))?;
+    output.print(&traces, || {
+        vec![plain(format!("The sample {} {erased}.", if traces.pending { "is being" } else { "was" }))]
+    })
 }

@@ -64,7 +64,8 @@ pub async fn fetch(access: &Access, run: &Run) -> Result<(Value, Report)> {
 }
 
 fn about_the_run(run: &Run) -> Vec<Line> {
-    let mut lines = vec![plain(format!("Sample:  {}", cell(run.sample_name()))), plain(format!("SHA-256: {}", cell(run.sha256())))];
+    let mut lines =
+        vec![plain(format!("Sample:  {}", cell(run.sample_name()))), plain(format!("SHA-256: {}", cell(run.sha256())))];
     lines.extend(run.profile.as_ref().map(|profile| plain(format!("Profile: {profile}"))));
     lines.push(match &run.message {
         Some(message) => (Tone::Warning, format!("Job:     {}: {message}", run.result())),
@@ -75,8 +76,10 @@ fn about_the_run(run: &Run) -> Vec<Line> {
 }
 
 fn about_a_stage(stage: &StageStatus) -> Vec<Line> {
-    let template = stage.template.as_ref().map(|template| format!(", on template {} ({})", template.vmid, template.fingerprint));
-    let mut lines = vec![plain(""), (Tone::Heading, format!("Observed in stage {}{}", stage.name, template.unwrap_or_default()))];
+    let template =
+        stage.template.as_ref().map(|template| format!(", on template {} ({})", template.vmid, template.fingerprint));
+    let mut lines =
+        vec![plain(""), (Tone::Heading, format!("Observed in stage {}{}", stage.name, template.unwrap_or_default()))];
     match stage.observed.first() {
         None => lines.push((Tone::Warning, "  The sample has not been seen to start.".into())),
         Some(first) => lines.extend(stage.observed.iter().map(|observation| {

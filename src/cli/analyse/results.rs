@@ -201,7 +201,10 @@ async fn save_zip(
     }
     ensure!(!saved.is_empty() || failures.is_empty(), "{}", failures.join("; "));
     let manifest = manifest::of(run, frames, |title| saved.iter().any(|saved| saved == title));
-    archive.start_file(manifest::NAME, SimpleFileOptions::default().unix_permissions(0o644).with_deprecated_encryption(PASSWORD)?)?;
+    archive.start_file(
+        manifest::NAME,
+        SimpleFileOptions::default().unix_permissions(0o644).with_deprecated_encryption(PASSWORD)?,
+    )?;
     writeln!(archive, "{manifest:#}")?;
     // The comment is sanitised and cut short, since a viewer may print it as it is and a zip allows only 64 KiB.
     let comment = Vec::from_iter(failures.iter().chain(&gaps(run)).map(|gap| brief(gap))).join("\n");

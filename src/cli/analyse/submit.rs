@@ -112,7 +112,8 @@ pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
     let mut submissions = transfer::for_each(&samples, submit).await?;
     if arguments.wait || arguments.output_dir.is_some() {
         let of_batch = watcher::Config::default().labels(&format!("{BATCH}={batch}"));
-        wait::follow(api, &access, of_batch, submissions.iter_mut().flatten().filter_map(Submission::run).collect()).await;
+        wait::follow(api, &access, of_batch, submissions.iter_mut().flatten().filter_map(Submission::run).collect())
+            .await;
     }
     let mut summary = Vec::new();
     for (sample, submission) in samples.iter().zip(submissions) {
@@ -122,7 +123,10 @@ pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
 }
 
 enum Submission {
-    New { run: Box<Run>, earlier_job: Option<String> },
+    New {
+        run: Box<Run>,
+        earlier_job: Option<String>,
+    },
     /// The file has the content of the earlier one with this path.
     SameAs(String),
 }
@@ -136,16 +140,26 @@ impl Submission {
 /// Returns the latest job that has analysed a sample, if the user may see history.
 async fn tell_of_earlier_run(access: &Access, path: &str, sha256: &str) -> Option<String> {
     let runs = runs::named(access, Some(&access.namespace), sha256).await.ok()?;
-    let run = runs.into_iter().find(|run| run.erased.is_some() || run.shown_stages().any(|stage| stage.start_time.is_some()))?;
+    let run = runs
+        .into_iter()
+        .find(|run| run.erased.is_some() || run.shown_stages().any(|stage| stage.start_time.is_some()))?;
     let (job, began, result) = (&run.job, run.start_time.as_ref()?.0, run.result());
     note(&match &run.erased {
         Some(erased) => format!("{path} has been analysed before, and was {erased}."),
-        None => format!("{path} has been analysed before: by job {job} at {began:.0} ({result}). See: sandpool get {job}"),
+        None => {
+            format!("{path} has been analysed before: by job {job} at {began:.0} ({result}). See: sandpool get {job}")
+        }
     });
     Some(run.job)
 }
 
-async fn sum_up(arguments: &Arguments, access: &Access, path: &Path, submission: Result<Submission>, earlier: &[Submitted]) -> Submitted {
+async fn sum_up(
+    arguments: &Arguments,
+    access: &Access,
+    path: &Path,
+    submission: Result<Submission>,
+    earlier: &[Submitted],
+) -> Submitted {
     match submission {
         Err(error) => Submitted::of(access, path, Err(&error)).await,
         Ok(Submission::SameAs(first)) => {
@@ -171,7 +185,9 @@ async fn template(arguments: &Arguments, kube: &kube::Client) -> Result<JobTempl
         (_, Some(name), _) => profile(kube, name).await?,
         (.., [pool]) => {
             let (pool, exec) = (pool_name(pool)?, json!({"command": arguments.command}));
-            return JobTemplate::of(&json!({"stages": [{"name": "run", "pool": pool, "inputs": [{"sample": true}], "exec": exec}]}));
+            return JobTemplate::of(
+                &json!({"stages": [{"name": "run", "pool": pool, "inputs": [{"sample": true}], "exec": exec}]}),
+            );
         }
         _ => bail!("a command runs in one pool; give --pool once"),
     };

@@ -99,7 +99,8 @@ pub async fn follow(api: Api<AnalysisJob>, access: &Access, selection: watcher::
 async fn after_deletion(access: &Access, run: &Run) -> Run {
     let recorded = runs::named(access, Some(&run.namespace), &run.job).await.unwrap_or_default();
     let is_it = |recorded: &Run| recorded.job == run.job && recorded.is_finished();
-    let deleted = || Run { phase: Some(Phase::Failed), reason: None, message: Some("the job was deleted".into()), ..run.clone() };
+    let deleted =
+        || Run { phase: Some(Phase::Failed), reason: None, message: Some("the job was deleted".into()), ..run.clone() };
     recorded.into_iter().next().filter(is_it).unwrap_or_else(deleted)
 }
 

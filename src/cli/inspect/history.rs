@@ -71,7 +71,9 @@ pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
     output.print(&records, || match calls {
         _ if records.is_empty() => Vec::new(),
         true => table(["TIME", "VMID", "JOB", "USER", "CALL"], records.iter().flat_map(rows_of_calls)),
-        false => table(["VMID", "POOL", "GRANTED", "ENDED", "REASON", "FILES", "HOLDER", "SAMPLE"], records.iter().map(row)),
+        false => {
+            table(["VMID", "POOL", "GRANTED", "ENDED", "REASON", "FILES", "HOLDER", "SAMPLE"], records.iter().map(row))
+        }
     })
 }
 

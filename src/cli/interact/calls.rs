@@ -9,6 +9,7 @@ use crate::model::live::{Call, Event, Exit, Fault, FaultKind};
 use crate::model::timing::backoff;
 use anyhow::{Result, bail};
 use axum::body::Body;
+use base64::prelude::{BASE64_STANDARD, Engine};
 use futures::{StreamExt, TryStreamExt};
 use http_body_util::BodyExt;
 use hyper::header::CONTENT_LENGTH;
@@ -52,7 +53,9 @@ impl Vm {
         let job = cluster.job(&kube, job).await?;
         // The stage is fixed now, so that a retry cannot run the command again in the next stage's VM.
         let has_vm = job.status.iter().flat_map(|status| &status.stages).rfind(|stage| stage.start_time.is_some());
-        let stage = stage.or(has_vm.or(job.status.as_ref().and_then(|status| status.stages.first())).map(|stage| stage.name.clone()));
+        let stage = stage.or(has_vm
+            .or(job.status.as_ref().and_then(|status| status.stages.first()))
+            .map(|stage| stage.name.clone()));
         stage.as_deref().map(|stage| object_name(stage, &[])).transpose()?;
         Ok(Self { access, job, stage, user })
     }
@@ -65,7 +68,9 @@ impl Vm {
         loop {
             let error = match self.try_call(&call, input).await {
                 Ok(Outcome { end: Err(fault), .. }) if fault.kind == FaultKind::Unavailable => fault.into(),
-                Err(error) if code(&error) == Some(403) => return Err(error.context("this needs the role sandpool-exec")),
+                Err(error) if code(&error) == Some(403) => {
+                    return Err(error.context("this needs the role sandpool-exec"));
+                }
                 Err(error) if matches!(code(&error), None | Some(429 | 500 | 502..)) => error,
                 outcome => return outcome,
             };
@@ -87,18 +92,20 @@ impl Vm {
             Some(path) => {
                 let file = tokio::fs::File::open(path).await?;
                 let bytes = line.len() as u64 + file.metadata().await?.len();
-                let chunks = futures::stream::iter([Ok(line.into())]).chain(ReaderStream::with_capacity(file, 256 << 10));
+                let chunks =
+                    futures::stream::iter([Ok(line.into())]).chain(ReaderStream::with_capacity(file, 256 << 10));
                 request.header(CONTENT_LENGTH, bytes).body(Body::from_stream(chunks))?
             }
         };
         let answer = self.access.send(request).await?.into_body().into_data_stream().map_err(std::io::Error::other);
-        let (mut lines, mut stdout, mut stderr) = (StreamReader::new(answer).lines(), tempfile::tempfile()?, tempfile::tempfile()?);
+        let (mut lines, mut stdout, mut stderr) =
+            (StreamReader::new(answer).lines(), tempfile::tempfile()?, tempfile::tempfile()?);
         let end = loop {
             let Some(line) = lines.next_line().await? else { bail!("the answer broke off") };
             match (!line.is_empty()).then(|| serde_json::from_str(&line)).transpose()? {
                 None => {}
-                Some(Event::Stdout(piece)) => stdout.write_all(&piece)?,
-                Some(Event::Stderr(piece)) => stderr.write_all(&piece)?,
+                Some(Event::Stdout(piece)) => stdout.write_all(&BASE64_STANDARD.decode(piece)?)?,
+                Some(Event::Stderr(piece)) => stderr.write_all(&BASE64_STANDARD.decode(piece)?)?,
                 Some(Event::Exit(exit)) => break Ok(exit),
                 Some(Event::Error(fault)) => break Err(fault),
             }

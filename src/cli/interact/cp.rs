@@ -9,12 +9,14 @@ use std::path::Path;
 
 /// Copy a file into a job's VM, or out of it
 #[derive(clap::Args)]
-#[command(after_help = "One side is JOB:PATH, where a relative path begins at the pool's guest.workDir. A file in the guest is replaced,
+#[command(
+    after_help = "One side is JOB:PATH, where a relative path begins at the pool's guest.workDir. A file in the guest is replaced,
 but one on this machine never is. It needs the role sandpool-exec.
 
 Examples:
   sandpool cp rules.yar by-worker:/tmp/
-  sandpool cp by-worker:/tmp/log.txt .")]
+  sandpool cp by-worker:/tmp/log.txt ."
+)]
 pub struct Arguments {
     /// A file, or JOB:PATH
     source: String,
@@ -58,7 +60,11 @@ async fn copy_out(vm: &Vm, path: &str, target: &Path) -> Result<()> {
     let name = name.with_context(|| format!("\"{path}\" is a folder; pack it with tar in the guest, and copy that"))?;
     let is_folder = target.is_dir() || target.to_string_lossy().ends_with('/');
     let target = if is_folder { target.join(name) } else { target.into() };
-    ensure!(target.symlink_metadata().is_err(), "{} is there already; move it away, or choose another name", target.display());
+    ensure!(
+        target.symlink_metadata().is_err(),
+        "{} is there already; move it away, or choose another name",
+        target.display()
+    );
     let folder = target.parent().filter(|folder| *folder != "").unwrap_or(".".as_ref());
     let unwritable = || format!("cannot write {}", target.display());
     let mut part = tempfile::NamedTempFile::new_in(folder).with_context(unwritable)?;

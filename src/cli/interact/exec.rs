@@ -12,13 +12,15 @@ use std::time::Duration;
 
 /// Run a command in a job's VM
 #[derive(clap::Args)]
-#[command(after_help = "The command runs at most once, and what it prints comes when it has ended. No shell interprets its words.
+#[command(
+    after_help = "The command runs at most once, and what it prints comes when it has ended. No shell interprets its words.
 It exits with the command's code, or with 124 on a timeout, 126 if the program may not be run, 127 if there is
 none, and 125 on any other failure. It needs the role sandpool-exec.
 
 Examples:
   sandpool exec by-worker -- uname -a
-  sandpool exec by-worker --stdin --timeout 30s -- sh <script.sh")]
+  sandpool exec by-worker --stdin --timeout 30s -- sh <script.sh"
+)]
 pub struct Arguments {
     /// The job's name
     job: String,
@@ -45,7 +47,10 @@ fn variable(text: &str) -> Result<(String, String), &'static str> {
     text.split_once('=').map(|(name, value)| (name.into(), value.into())).ok_or("write it as NAME=VALUE")
 }
 
-pub async fn run(Arguments { job, whom, cwd, env, timeout, stdin, command }: Arguments, cluster: Cluster) -> Result<ExitCode> {
+pub async fn run(
+    Arguments { job, whom, cwd, env, timeout, stdin, command }: Arguments,
+    cluster: Cluster,
+) -> Result<ExitCode> {
     let vm = Vm::of(&cluster, &job, whom).await?;
     // A retry needs the input again.
     let mut input = stdin.then(tempfile::NamedTempFile::new).transpose()?;
@@ -56,7 +61,9 @@ pub async fn run(Arguments { job, whom, cwd, env, timeout, stdin, command }: Arg
     relay(stdout, std::io::stdout())?;
     relay(stderr, std::io::stderr())?;
     let fault = match end {
-        Ok(Exit { truncated: true, code }) => anyhow::bail!("the command exited with {code}, but what it printed was cut at its limit; have it write a file"),
+        Ok(Exit { truncated: true, code }) => anyhow::bail!(
+            "the command exited with {code}, but what it printed was cut at its limit; have it write a file"
+        ),
         Ok(Exit { code, .. }) => return Ok(u8::try_from(code).unwrap_or(u8::MAX).into()),
         Err(fault) => fault,
     };

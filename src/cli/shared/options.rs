@@ -45,10 +45,7 @@ impl Cluster {
 
     pub async fn connect_with_access(&self) -> Result<(Client, Access)> {
         let transport = self.transport().await?;
-        ensure!(
-            crate::api::is_name(transport.namespace()),
-            "that namespace is not a name that Kubernetes allows"
-        );
+        ensure!(crate::api::is_name(transport.namespace()), "that namespace is not a name that Kubernetes allows");
         Ok((transport.client(), Access::new(transport)))
     }
 
@@ -97,14 +94,20 @@ impl Cluster {
         let found = runs::named(access, namespace, key).await;
         let found = found.with_context(|| format!("there is no job \"{key}\", and history cannot be searched"))?;
         let run = runs::choose(&found, key)?.with_context(absent)?;
-        let others = if found.len() > 1 { format!(", one of {}; see sandpool history", found.len()) } else { String::new() };
-        note(&format!("This is the run of job {} from {:.0}{others}.", run.job, run.start_time.as_ref().map(|time| time.0).unwrap_or_default()));
+        let others =
+            if found.len() > 1 { format!(", one of {}; see sandpool history", found.len()) } else { String::new() };
+        note(&format!(
+            "This is the run of job {} from {:.0}{others}.",
+            run.job,
+            run.start_time.as_ref().map(|time| time.0).unwrap_or_default()
+        ));
         Ok(run.clone())
     }
 
     async fn job_if_any(&self, kube: &Client, name: &str) -> Result<Option<AnalysisJob>> {
         let api = if self.all_namespaces { Api::all } else { Api::default_namespaced };
-        let mut found: Vec<AnalysisJob> = list(api(kube.clone()), ListParams::default().fields(&format!("metadata.name={name}"))).await?;
+        let mut found: Vec<AnalysisJob> =
+            list(api(kube.clone()), ListParams::default().fields(&format!("metadata.name={name}"))).await?;
         let namespaces = Vec::from_iter(found.iter().filter_map(ResourceExt::namespace)).join(", ");
         ensure!(found.len() <= 1, "the namespaces {namespaces} each have a job \"{name}\"; choose one with -n");
         Ok(found.pop())

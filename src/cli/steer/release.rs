@@ -85,7 +85,10 @@ pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
         note(&format!("This would fail {effect}."));
         return Ok(());
     }
-    ensure!(arguments.yes || terminal::confirm(&format!("Fail {effect}?"))?, "nothing was released; answer y, or pass --yes");
+    ensure!(
+        arguments.yes || terminal::confirm(&format!("Fail {effect}?"))?,
+        "nothing was released; answer y, or pass --yes"
+    );
     let mut failures = 0;
     for job in &jobs {
         let stage = job.status.as_ref().and_then(|status| status.stage.as_deref()).unwrap_or_default();

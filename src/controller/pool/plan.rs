@@ -41,9 +41,11 @@ pub fn wanted(uid: Uuid, spec: Spec, stored: Option<&Pool>) -> (Option<Pool>, Op
             (0, stored.map(|pool| Pool { not_ready: Some(fault.reason), ..pool.clone() }), Some(fault.into()))
         }
         Spec::Unsurveyed(pool) => (pool.spec.warm, stored.cloned(), None),
-        Spec::Surveyed { pool, survey, namespaces, givers } => {
-            (pool.spec.warm, Some(record(uid, pool, &survey, templates(pool, &survey, stored), namespaces, givers)), Some(survey))
-        }
+        Spec::Surveyed { pool, survey, namespaces, givers } => (
+            pool.spec.warm,
+            Some(record(uid, pool, &survey, templates(pool, &survey, stored), namespaces, givers)),
+            Some(survey),
+        ),
     };
     wanted.iter_mut().for_each(|pool| pool.recipe.warm = warm.try_into().unwrap_or_default());
     (wanted, survey)
@@ -62,7 +64,14 @@ fn templates(pool: &VmPool, survey: &Survey, stored: Option<&Pool>) -> Templates
 }
 
 /// Builds the stored form of a surveyed pool.
-fn record(uid: Uuid, pool: &VmPool, survey: &Survey, templates: Templates, namespaces: Option<Vec<String>>, givers: Givers) -> Pool {
+fn record(
+    uid: Uuid,
+    pool: &VmPool,
+    survey: &Survey,
+    templates: Templates,
+    namespaces: Option<Vec<String>>,
+    givers: Givers,
+) -> Pool {
     let spec = &pool.spec;
     let in_maintenance = survey.nodes.iter().filter(|node| node.state == NodeState::Maintenance).map(|node| &node.name);
     let paused = spec.nodes.iter().filter(|node| node.paused).map(|node| &node.name);

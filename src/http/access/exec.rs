@@ -38,7 +38,13 @@ struct Session {
     place: Place,
 }
 
-pub async fn exec(State(access): State<Access>, path: JobPath, query: RawQuery, headers: HeaderMap, body: Body) -> Answer<Response> {
+pub async fn exec(
+    State(access): State<Access>,
+    path: JobPath,
+    query: RawQuery,
+    headers: HeaderMap,
+    body: Body,
+) -> Answer<Response> {
     let mut input = StreamReader::new(with_deadlines(body.into_data_stream().map_err(std::io::Error::other).boxed()));
     let mut line = Vec::new();
     (&mut input).take(LONGEST_CALL as u64).read_until(b'\n', &mut line).await.map_err(bad_request)?;
@@ -59,7 +65,8 @@ pub async fn exec(State(access): State<Access>, path: JobPath, query: RawQuery, 
     };
     // The work is a part of the answer, so that it stops when the caller goes away.
     let lines = futures::stream::select(lines_of(receiver), work.into_stream().filter_map(async |()| None));
-    Ok(([(header::CONTENT_TYPE, "application/jsonl")], Body::from_stream(lines.map(Ok::<_, std::io::Error>))).into_response())
+    Ok(([(header::CONTENT_TYPE, "application/jsonl")], Body::from_stream(lines.map(Ok::<_, std::io::Error>)))
+        .into_response())
 }
 
 fn read_call(line: &[u8]) -> Answer<Call> {
@@ -67,7 +74,9 @@ fn read_call(line: &[u8]) -> Answer<Call> {
         return Err(bad_request(format!("a call may take {LONGEST_CALL} bytes as JSON; send long texts as its input")));
     }
     // The parser's own message could repeat a secret from the environment.
-    let unreadable = |error: serde_json::Error| bad_request(format!("the first line is no call, at column {}; see docs/exec.md", error.column()));
+    let unreadable = |error: serde_json::Error| {
+        bad_request(format!("the first line is no call, at column {}; see docs/exec.md", error.column()))
+    };
     let call: Call = serde_json::from_slice(line).map_err(unreadable)?;
     call.objection().map_or(Ok(call), |why| Err(bad_request(why)))
 }
@@ -95,11 +104,16 @@ impl Session {
             return refuse(format!("pool \"{}\" has no spec.guest.shell, which commands and files need", pool.name));
         };
         if !vm.is_in_use {
-            return Err(Refusal(StatusCode::GONE, "that stage has ended, and its VM is being read, held or stopped".into()));
+            return Err(Refusal(
+                StatusCode::GONE,
+                "that stage has ended, and its VM is being read, held or stopped".into(),
+            ));
         }
         match work.shell {
             Shell::Posix => call.user = call.user.or(pool.recipe.user.clone()),
-            Shell::PowerShell if call.user.is_some() => return refuse("on Windows, calls run as the guest agent's account; name no user".into()),
+            Shell::PowerShell if call.user.is_some() => {
+                return refuse("on Windows, calls run as the guest agent's account; name no user".into());
+            }
             Shell::PowerShell => {}
         }
         // A read changes nothing, and leaves nothing for a retry to find.
@@ -112,7 +126,15 @@ impl Session {
 
     /// Drops `work` once the lease has ended, or the database cannot say that it has not.
     async fn while_leased<T>(&self, work: impl Future<Output = Result<T, Fault>>) -> Result<T, Fault> {
-        let check = async || self.access.reader.is_still_in_use(&self.vm).await.map_err(unavailable)?.then_some(()).ok_or_else(lease_ended);
+        let check = async || {
+            self.access
+                .reader
+                .is_still_in_use(&self.vm)
+                .await
+                .map_err(unavailable)?
+                .then_some(())
+                .ok_or_else(lease_ended)
+        };
         let watch = async {
             loop {
                 tokio::time::sleep(LEASE_POLL).await;
@@ -129,8 +151,18 @@ impl Session {
     /// Proves that the VM is still the lease's.
     async fn enter(&self) -> Result<(Arc<Connection>, OwnedVm), Fault> {
         let lease = &self.vm.lease;
-        let connection = self.access.connections.get(&lease.pool.recipe.secret).await.map_err(|why| FaultKind::Unavailable.because(why))?;
-        match connection.client.inspect(self.vm.installation, lease.vmid, lease.vm_token, &lease.node).await.map_err(GuestError::from)? {
+        let connection = self
+            .access
+            .connections
+            .get(&lease.pool.recipe.secret)
+            .await
+            .map_err(|why| FaultKind::Unavailable.because(why))?;
+        match connection
+            .client
+            .inspect(self.vm.installation, lease.vmid, lease.vm_token, &lease.node)
+            .await
+            .map_err(GuestError::from)?
+        {
             Found::Ours(own) => Ok((connection, own)),
             Found::Hidden => Err(FaultKind::Unavailable.because(format!("the token cannot see VM {}", lease.vmid))),
             _ => Err(FaultKind::LeaseEnded.because(format!("VM {} is gone", lease.vmid))),
@@ -145,7 +177,10 @@ impl Session {
         }
         let limit = self.access.file_store.max_bytes;
         if self.access.reader.ticket_of(&self.vm, &self.call).await.map_err(unavailable)?.is_some() {
-            return tokio::io::copy(&mut input.take(limit + 1), &mut tokio::io::sink()).await.map(|_| None).map_err(broken_off);
+            return tokio::io::copy(&mut input.take(limit + 1), &mut tokio::io::sink())
+                .await
+                .map(|_| None)
+                .map_err(broken_off);
         }
         let (connection, own) = self.enter().await?;
         Guest::new(&connection.client, &self.access.budget, &own).leave_input(&self.place, input, limit).await.map(Some)
@@ -163,7 +198,7 @@ impl Session {
             None => {
                 let ticket = guest.leave_call(&self.place, call, input.as_deref(), limit).await?;
                 let recorded = access.external_writer.record_call(vm, call, &self.caller, &ticket).await;
-                access.metrics.called(call.action.parts().0);
+                access.metrics.called_guest(call.action.parts().0);
                 recorded.map_err(unavailable)?.ok_or_else(lease_ended)?
             }
         };

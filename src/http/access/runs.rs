@@ -42,7 +42,12 @@ pub async fn traces(State(access): State<Access>, path: SamplePath) -> Answer<Js
     Ok(Json(access.reader.traces(namespace, sha256).await?))
 }
 
-pub async fn erase(State(access): State<Access>, path: SamplePath, query: RawQuery, headers: HeaderMap) -> Answer<Json<Traces>> {
+pub async fn erase(
+    State(access): State<Access>,
+    path: SamplePath,
+    query: RawQuery,
+    headers: HeaderMap,
+) -> Answer<Json<Traces>> {
     let (namespace, sha256) = sample(&access, &path).await?;
     if !super::is_dry_run(&query)? {
         access.external_writer.request_erasure(namespace, sha256, &caller(&headers)).await?;

@@ -22,7 +22,11 @@ struct StageQuery {
 }
 
 impl Access {
-    pub(super) async fn handed_over_vm(&self, Path((namespace, job)): &JobPath, query: &RawQuery) -> Answer<HandedOverVm> {
+    pub(super) async fn handed_over_vm(
+        &self,
+        Path((namespace, job)): &JobPath,
+        query: &RawQuery,
+    ) -> Answer<HandedOverVm> {
         let StageQuery { stage, uid } = parse(query)?;
         let namespace = self.namespace(namespace).await?;
         let vm = self.reader.handed_over_vm(namespace, name(job)?, stage.as_deref().map(name).transpose()?).await?;

@@ -124,7 +124,7 @@ pub fn polled(stage: &Stage, scripted: bool, answer: proxmox::Result<Option<Exit
         Ok(Some(exit)) => {
             // The agent has had these streams itself, where the command could not change them.
             let hashes = [&exit.stdout, &exit.stderr].map(|stream| Some(sha256(stream)));
-            end(verdict(stage, Report { exit, hashes, still_open: [false; 2] }))
+            end(verdict(stage, Report { exit, hashes, still_open: [false; 2], fault: None }))
         }
         Ok(None) => Reaction::StillRunning,
         Err(error) if error.is(Cause::PidUnknown) && scripted => Reaction::Record(CommandEvent::Resend),
@@ -148,7 +148,7 @@ pub fn with_command(ending: Ending, running: &Running, now: Timestamp) -> Ending
     Ending { watch: Some(watch.into()), ..ending }
 }
 
-fn verdict(stage: &Stage, Report { exit, hashes, still_open }: Report) -> Ending {
+fn verdict(stage: &Stage, Report { exit, hashes, still_open, .. }: Report) -> Ending {
     let Exit { code, signal, stdout, stderr } = exit;
     let skips = |code| stage.exec.as_ref().is_some_and(|exec| exec.skip_rest_on_exit_codes.contains(&code));
     let ending = match (code, signal) {

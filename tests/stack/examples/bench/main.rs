@@ -1,6 +1,7 @@
 //! Measures sandpool, each figure beside its baseline. Run it with `scripts/bench`.
 
 mod autoscale;
+mod calls;
 mod chart;
 mod detonation;
 mod grant;
@@ -54,6 +55,7 @@ enum Part {
     Transfers,
     Guest,
     Detonation,
+    Exec,
     History,
     Failover,
     Sizing,
@@ -86,6 +88,7 @@ async fn main() -> Result<()> {
             Part::Transfers => transfers::measure(&args, &mut report).await?,
             Part::Guest => guest::measure(&args, &mut report).await?,
             Part::Detonation => detonation::measure(&args, &mut report).await?,
+            Part::Exec => calls::measure(&args, &mut report).await?,
             Part::History => history::measure(&args, &mut report).await?,
             Part::Failover => operations::failover(&args, &mut report).await,
             Part::Sizing => operations::sizing(&args, &mut report).await?,

@@ -168,7 +168,7 @@ pub async fn file_read(cluster: &Cluster, request: &Request) -> Reply {
     Ok(reply)
 }
 
-/// Serves `file-write`, which replaces the file and cannot add to one. Only real guests support it.
+/// Serves `file-write`, which replaces the file and cannot add to one.
 pub async fn file_write(cluster: &Cluster, request: &Request) -> Reply {
     let [path, content] = ["file", "content"].map(|name| request.params.get(name).ok_or_else(|| missing(name)));
     let is_encoded = request.params.get("encode").is_some_and(|encode| encode == "0");

@@ -29,6 +29,9 @@ pub fn answer(vm: &mut Guest, command: &str, arguments: &Value) -> Answer {
     let number = |key: &str| arguments[key].as_u64().unwrap_or_default();
     if command == "open" {
         let path = arguments["path"].as_str().unwrap_or_default();
+        if arguments["mode"] == "wb" && vm.runs == Runs::HostPrograms {
+            std::fs::write(path, "").map_err(|error| format!("failed to open file '{path}' (mode: 'wb'): {error}"))?;
+        }
         read(vm, path, 0, 0)
             .map_err(|_| format!("failed to open file '{path}' (mode: 'r'): No such file or directory"))?;
         let handle = u64::from(fastrand::u32(..));
@@ -38,6 +41,13 @@ pub fn answer(vm: &mut Guest, command: &str, arguments: &Value) -> Answer {
     let (path, offset) = vm.agent.open_files.remove(&number("handle")).ok_or("handle has not been found")?;
     let (offset, reply) = match command {
         "seek" => (number("offset"), json!({})),
+        "write" if vm.runs == Runs::HostPrograms => {
+            let content = BASE64_STANDARD
+                .decode(arguments["buf-b64"].as_str().unwrap_or_default())
+                .map_err(|_| "Base64 data is invalid")?;
+            std::fs::write(&path, &content).map_err(|error| format!("failed to write to file: {error}"))?;
+            (offset, json!({"count": content.len(), "eof": false}))
+        }
         "read" => {
             let content =
                 read(vm, &path, offset, number("count")).map_err(|error| format!("failed to read file: {error}"))?;

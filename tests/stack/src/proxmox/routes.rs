@@ -165,7 +165,7 @@ impl Request {
             Call::Resources => &[("type", OneOf(&["vm", "storage", "node", "sdn"]))],
             Call::Exec => &[("command", List), ("input-data", Text(65536))],
             Call::FileRead => &[("file", ANY), ("offset", Integer), ("count", Integer)],
-            Call::FileWrite => &[("file", ANY), ("content", Text(60 << 10))],
+            Call::FileWrite => &[("file", ANY), ("content", Text(60 << 10)), ("encode", Bool)],
             Call::Upload => &[
                 ("content", OneOf(&["iso"])),
                 ("checksum-algorithm", OneOf(&["sha256"])),
