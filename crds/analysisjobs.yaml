@@ -35,6 +35,10 @@ spec:
       name: Priority
       priority: 1
       type: integer
+    - jsonPath: .spec.profile
+      name: Profile
+      priority: 1
+      type: string
     - jsonPath: .status.analysisId
       name: Analysis
       priority: 1
@@ -83,6 +87,12 @@ spec:
                 maximum: 1000.0
                 minimum: -1000.0
                 type: integer
+              profile:
+                description: 'The AnalysisProfile that this was copied from. It is only a record: the job runs its own `stages`.'
+                maxLength: 253
+                nullable: true
+                pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                type: string
               queueTimeoutSeconds:
                 description: 'How long each stage may wait until work on its VM begins; each further try gets as long again. Default: for ever. Required if a stage has `keep`.'
                 format: int32
@@ -471,6 +481,9 @@ spec:
             - fieldPath: .sample
               message: sample is immutable; create another job
               rule: has(self.sample) == has(oldSelf.sample) && (!has(self.sample) || self.sample == oldSelf.sample)
+            - fieldPath: .profile
+              message: profile is immutable; create another job
+              rule: has(self.profile) == has(oldSelf.profile) && (!has(self.profile) || self.profile == oldSelf.profile)
             - fieldPath: .queueTimeoutSeconds
               message: queueTimeoutSeconds is immutable; create another job
               rule: has(self.queueTimeoutSeconds) == has(oldSelf.queueTimeoutSeconds) && (!has(self.queueTimeoutSeconds) || self.queueTimeoutSeconds == oldSelf.queueTimeoutSeconds)
@@ -790,6 +803,21 @@ spec:
                     stopped:
                       description: Its VM is stopped, and stays leased for a later stage's `disks` or for a hold.
                       type: boolean
+                    template:
+                      description: What that VM was cloned from.
+                      nullable: true
+                      properties:
+                        fingerprint:
+                          description: A hash of its config, without its notes and tags. It changes when the template is rebuilt or reconfigured.
+                          type: string
+                        vmid:
+                          description: The template's vmid.
+                          format: int32
+                          type: integer
+                      required:
+                      - fingerprint
+                      - vmid
+                      type: object
                     vlan:
                       description: The tag of its private network.
                       format: int32
@@ -823,6 +851,9 @@ spec:
         - spec
         title: AnalysisJob
         type: object
+    selectableFields:
+    - jsonPath: .spec.sample.sha256
+    - jsonPath: .spec.profile
     served: true
     storage: true
     subresources:

@@ -705,6 +705,22 @@ spec:
                 description: The stale window in force.
                 format: int32
                 type: integer
+              templates:
+                description: The pool's templates, as they were last seen.
+                items:
+                  properties:
+                    fingerprint:
+                      description: A hash of its config, without its notes and tags. It changes when the template is rebuilt or reconfigured.
+                      type: string
+                    vmid:
+                      description: The template's vmid.
+                      format: int32
+                      type: integer
+                  required:
+                  - fingerprint
+                  - vmid
+                  type: object
+                type: array
               warm:
                 default: 0
                 description: Booted, unleased VMs.
