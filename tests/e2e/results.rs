@@ -185,7 +185,7 @@ async fn an_erased_sample_leaves_no_byte_and_no_name_and_does_not_run_again() {
         "the shared output stays: {left:?}"
     );
     let traces = [w.back_up_database().await, w.kubectl(&["get", "aj", "-o", "json"]).await].concat();
-    assert!(!traces.contains("payroll") && !traces.contains(&sha256(&secret[..9])), "{traces}");
+    assert!(!traces.contains("payroll") && !traces.contains("secret sample"), "{traces}");
     w.prints(
         &["get", "theirs", "-n", "other", "back", "--output-dir", &w.dir.join("theirs").display().to_string()],
         0,
