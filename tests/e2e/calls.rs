@@ -38,7 +38,7 @@ async fn commands_and_files_arrive_intact(shell: &str) {
 
     w.prints(&["cp", "j:none", &folder], 1, &["none: "]).await;
     w.prints(&["cp", "j:new", &folder], 1, &["new: Is a directory"]).await;
-    w.prints(&["exec", "j", "--", "no-such-program"], 127, &["no-such-program: No such"]).await;
+    w.prints(&["exec", "j", "--", "no-such-program"], 127, &["no-such-program: ", "No such"]).await;
     w.prints(&["exec", "j", "--", "/etc/passwd"], 126, &["Permission denied"]).await;
     w.prints(
         &exec(&["--timeout", "2s"], "echo begun; sleep 600 & echo $! >child; wait"),

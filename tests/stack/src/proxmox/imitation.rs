@@ -199,7 +199,7 @@ fn mount(host: &Host, vm: &Guest) -> std::path::PathBuf {
 fn run_on(host: &Host, disc: &std::path::Path, program: &str, words: &[String], stdin: Vec<u8>) -> Option<Command> {
     let mut command = tokio::process::Command::from(host.command(program.replace("powershell.exe", "pwsh")));
     // A script may start another PowerShell, by its name on Windows.
-    command.env("PATH", format!("{}:{}/../guest/windows", std::env::var("PATH").ok()?, env!("CARGO_MANIFEST_DIR")));
+    command.env("PATH", format!("{}:{}/../windows", std::env::var("PATH").ok()?, env!("CARGO_MANIFEST_DIR")));
     command.args(words).env("SANDPOOL_DISC", disc).env("HOME", &host.dir).env("POWERSHELL_TELEMETRY_OPTOUT", "1");
     let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().ok()?;
     let (mut pipe, exit) = (child.stdin.take()?, Arc::new(OnceLock::new()));
