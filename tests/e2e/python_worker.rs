@@ -37,15 +37,21 @@ async fn the_python_worker_needs_only_the_worker_role() {
     assert_eq!(output.code, 0, "the role is enough for `run` too: {output:?}");
 }
 
-#[tokio::test]
-async fn the_package_installs_from_a_wheel_and_from_git_and_analyses_a_file() {
-    let (w, _store) = World::with_store(false).await;
-    w.add_pool(pool("p", 9100, 9100).with(discs())).await;
+/// With the pool `p` and the profile `echo`.
+async fn world() -> (World, stack::FileStore) {
+    let (w, store) = World::with_store(false).await;
+    w.add_pool(pool("p", 9100, 9103).with(discs())).await;
     let files = json!({"inputs": [{"sample": true, "name": "sample"}], "outputs": [
         output("back", "/disc/sample"), output("cut", "/disc/sample").with(json!({"maxBytes": 5})), output("none", "/none").with(json!({"optional": true})),
     ]});
     let stage = timed("run", "p", 0).with(files).with(json!({"screenshots": {"everySeconds": 1}}));
     w.add(json!({"apiVersion": "sandpool.dev/v1alpha1", "kind": "AnalysisProfile", "metadata": {"name": "echo"}, "spec": {"description": "x", "stages": [stage]}})).await;
+    (w, store)
+}
+
+#[tokio::test]
+async fn the_package_installs_from_a_wheel_and_from_git_and_analyses_a_file() {
+    let (w, _store) = world().await;
     let script = r#"set -e
         mkdir -p repository/clients && cp -r "$0/clients/python" repository/clients
         git -C repository init -q && git -C repository add . && git -C repository -c user.name=a -c user.email=a@example.org commit -qm a
@@ -68,4 +74,33 @@ async fn the_package_installs_from_a_wheel_and_from_git_and_analyses_a_file() {
         codes.push(w.sandpool(&["get", job["metadata"]["name"].text(), "--output-dir", &folder]).await.code);
     }
     assert!(codes == [0, 1] || codes == [1, 0], "{codes:?}");
+}
+
+/// Runs a script in the world's folder, as a user who has both roles in the namespace `default`.
+async fn run_script(w: &World, script: &str, [role, other]: [&str; 2]) {
+    let (kubeconfig, root) = (w.user("default", role).await, env!("CARGO_MANIFEST_DIR"));
+    let (granted, account) = (format!("--clusterrole=sandpool-{other}"), format!("--serviceaccount=default:{role}"));
+    w.kubectl(&["-n", "default", "create", "rolebinding", other, &granted, &account]).await;
+    let mut python = w.command("python3");
+    python.args(["-B", &format!("{root}/tests/e2e/{script}"), BINARY]).current_dir(&w.dir);
+    python.env("PYTHONPATH", format!("{root}/clients/python/src")).env("KUBECONFIG", kubeconfig).env("NO_PROXY", "*");
+    let output = python.output().await.unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+}
+
+#[tokio::test]
+async fn a_python_lease_runs_commands_and_moves_files() {
+    let (w, _store) = World::with_store(false).await;
+    w.add_shell_pool("Posix", json!({})).await;
+    run_script(&w, "caller.py", ["worker", "exec"]).await;
+}
+
+#[tokio::test]
+async fn python_finds_and_erases_the_same_results_as_the_command_line() {
+    let (w, _store) = world().await;
+    w.add_pool(pool("q", 9110, 9110).with(discs())).await;
+    // `once` reads the pools, on which a RoleBinding gives no rights.
+    let account = "--serviceaccount=default:analyst";
+    w.kubectl(&["create", "clusterrolebinding", "pools", "--clusterrole=sandpool-view", account]).await;
+    run_script(&w, "archivist.py", ["analyst", "erase"]).await;
 }

@@ -7,6 +7,7 @@
             step(vm.node, vm.vmid)
 
 It needs the chart's worker role. It imports nothing of this package, so it also works as a file of its own.
+The package's own `Lease`, in guest.py, adds commands and files to this one.
 """
 
 from __future__ import annotations
@@ -53,7 +54,7 @@ class Lease:
         self,
         pool: str,
         *,
-        namespace: str,
+        namespace: str | None = None,
         analysis_id: str | uuid.UUID | None = None,
         attempt: int = 1,
         stage: str | None = None,
@@ -67,8 +68,8 @@ class Lease:
         self.analysis_id = str(analysis_id or uuid.uuid4())
         self.lost = threading.Event()
         self._stage = stage or pool.replace(".", "-")
-        self._api = api or CustomObjectsApi()
-        self._place = ("sandpool.dev", "v1alpha1", namespace, "analysisjobs")
+        self._api, self.namespace = self._locate(api, namespace)
+        self._place = ("sandpool.dev", "v1alpha1", self.namespace, "analysisjobs")
         # A name of its own for each try: two deliveries of one task must not share a job, and so a VM.
         key = hashlib.sha256(self.analysis_id.encode()).hexdigest()[:8]
         self.name = f"{self._stage[:40]}-{key}-{uuid.uuid4().hex[:8]}"
@@ -81,22 +82,30 @@ class Lease:
             "ttlSecondsAfterFinished": 3600,
             "stages": [{"name": self._stage, "pool": pool, "worker": {}, "staleLeaseSeconds": stale_lease_seconds}],
         }
+        self._uid: str | None = None
         self._loss = ("", "")
         self._window = self._good_until = 0.0
-        self._ended = threading.Event()
+        self._ended, self._cancelled = threading.Event(), threading.Event()
         self._heart = threading.Thread(target=self._heartbeat, name=f"heartbeat-{self.name}", daemon=True)
 
+    @staticmethod
+    def _locate(api: CustomObjectsApi | None, namespace: str | None) -> tuple[CustomObjectsApi, str]:
+        if namespace is None:
+            raise TypeError("give a namespace; only the whole package can find one")
+        return api or CustomObjectsApi(), namespace
+
     def __enter__(self) -> Self:
+        self._pause(0)
         job = {"apiVersion": "sandpool.dev/v1alpha1", "kind": "AnalysisJob", "spec": self._spec}
         job["metadata"] = {"name": self.name}
-        self._api.create_namespaced_custom_object(*self._place, job, _request_timeout=DEADLINE_SECONDS)
+        made = self._api.create_namespaced_custom_object(*self._place, job, _request_timeout=DEADLINE_SECONDS)
         try:
             status = self._await_hand_over()
         except BaseException:
             self._finish("failed")
             raise
         stage = status["stages"][0]
-        self.vmid, self.node = status["vmid"], status["node"]
+        self.vmid, self.node, self._uid = status["vmid"], status["node"], made["metadata"]["uid"]
         self.addresses = [address["ip"] for address in stage.get("addresses", [])]
         self._window = stage["staleLeaseSeconds"]
         self._good_until = time.monotonic() + self._window
@@ -118,10 +127,18 @@ class Lease:
         if self.lost.is_set():
             raise LeaseLost(*self._loss)
 
+    def cancel(self) -> None:
+        """Has another thread that waits for the VM give up, with a LeaseError. A VM that it has got already is kept."""
+        self._cancelled.set()
+
+    def _pause(self, seconds: float) -> None:
+        if self._cancelled.wait(seconds):
+            raise LeaseError("Cancelled", "the wait for a VM was cancelled")
+
     def _await_hand_over(self) -> dict[str, Any]:
         began = time.monotonic()
         while True:
-            time.sleep(min(0.05 + (time.monotonic() - began) / 8, 2))
+            self._pause(min(0.05 + (time.monotonic() - began) / 8, 2))
             status = self._status(self._api.get_namespaced_custom_object, final=(401, 403)) or {}
             if status.get("phase") == "Running":
                 return status

@@ -1,0 +1,42 @@
+"""The analysisId that `once` derives. It is the command line's, so that neither repeats what the other has run."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import uuid
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+# The command line writes these fields even if they are false or empty, and leaves out any other that is.
+ALWAYS_WRITTEN = ("keep", "start", "stop")
+
+
+def analysis_id(namespace: str, spec: Mapping[str, Any], fingerprints: Sequence[str]) -> str:
+    """`spec` must have the defaults that Kubernetes fills in."""
+    # A hold changes nothing of what a stage does.
+    work = [_written({key: value for key, value in stage.items() if key != "hold"}) for stage in spec["stages"]]
+    identity = [namespace, spec["sample"], work, fingerprints]
+    text = json.dumps(identity, sort_keys=True, separators=(",", ":"), ensure_ascii=False)
+    return str(uuid.UUID(hashlib.sha256(text.encode()).hexdigest()[:32]))
+
+
+def fingerprints_of(pool: Mapping[str, Any]) -> list[str]:
+    status = pool.get("status", {})
+    if status.get("observedGeneration") != pool["metadata"]["generation"] or not status.get("templates"):
+        raise ValueError(f'the template of pool "{pool["metadata"]["name"]}" has not been read yet; see sandpool status')
+    return [template["fingerprint"] for template in status["templates"]]
+
+
+def _written(value: Any, parent: str = "") -> Any:
+    if isinstance(value, list):
+        return [_written(item) for item in value]
+    if isinstance(value, dict):
+        return {key: _written(item, key) for key, item in value.items() if not _is_left_out(parent, key, item)}
+    return value
+
+
+def _is_left_out(parent: str, key: str, value: Any) -> bool:
+    if key in ALWAYS_WRITTEN or (parent, key) == ("gateway", "outputs"):
+        return False
+    return value is False or value == [] or (key, value) == ("stdin", "")

@@ -1,0 +1,41 @@
+"""Following a job to its end."""
+
+from __future__ import annotations
+
+import logging
+import time
+
+from kubernetes.client import ApiClient, ApiException
+from urllib3.exceptions import HTTPError
+
+from . import cluster, history
+from .jobs import Job
+
+log = logging.getLogger(__name__)
+
+
+def wait(job: Job, *, timeout: float | None = None, client: ApiClient | None = None) -> Job:
+    """Returns the job once it has finished, well or badly. Raises TimeoutError after `timeout` seconds."""
+    client, began = cluster.connect(client), time.monotonic()
+    while not job.finished:
+        waited = time.monotonic() - began
+        if timeout is not None and waited > timeout:
+            raise TimeoutError(f"job {job.name} has not finished: {job.status.get('message', 'it is running')}")
+        time.sleep(min(0.05 + waited / 8, 2))
+        try:
+            job = history.existing(client, job.namespace, job.name) or _after_deletion(client, job)
+        except (ApiException, HTTPError) as error:
+            if getattr(error, "status", None) in (401, 403, 404):
+                raise
+            log.warning("cannot read job %s, and will try again: %s", job.name, error)
+    return job
+
+
+def _after_deletion(client: ApiClient, job: Job) -> Job:
+    """A job with a short time to live can finish and go unseen, so history is asked how it ended."""
+    analysis = job.status.get("analysisId")
+    for run in history.runs(job.name, namespace=job.namespace, client=client)[:1]:
+        if run.name == job.name and run.finished and analysis in (None, run.status.get("analysisId")):
+            return run
+    status = {key: value for key, value in job.status.items() if key != "reason"}
+    return Job(job.namespace, job.name, status | {"phase": "Failed", "message": "the job was deleted"}, job.spec)
