@@ -67,8 +67,9 @@ class Results(unittest.TestCase):
 
         Path("foreign").mkdir()
         Path("foreign/manifest.json").write_text("{}")
-        self.assertRaisesRegex(FileExistsError, "not of this run", sandpool.download, job, "foreign")
-        self.assertEqual(contents("foreign"), {Path("manifest.json"): b"{}"})
+        sandpool.download(job, "foreign")
+        self.assertEqual(Path("foreign/manifest.json").read_text(), "{}")
+        self.assertEqual(Path(f"foreign/{job.name}.manifest.json").read_bytes(), Path("cli/manifest.json").read_bytes())
 
         self.assertEqual(sandpool.erase(sha256, namespace="default", dry_run=True), sandpool.Traces(1, True, False, None, None))
         traces = sandpool.erase(sha256, namespace="default")
@@ -106,7 +107,7 @@ class Results(unittest.TestCase):
         stage = {"name": "run", "pool": "p", "detonate": {"seconds": 1}, "gateway": {"pool": "q"}}
         for how, message in [
             ({"profile": "echo", "pools": {"q": "p"}}, 'no stage uses pool "q"; they use p'),
-            ({"spec": {"stages": [stage]}, "pools": {"q": "nowhere"}}, 'there is no pool "nowhere"'),
+            ({"spec": {"stages": [stage]}, "pools": {"q": "nowhere"}, "once": True}, 'no pool "nowhere"'),
             ({"profile": "echo", "once": True, "analysis_id": "a"}, "once derives the analysisId"),
         ]:
             self.assertRaisesRegex(ValueError, message, sandpool.submit, "unsent.exe", **how)

@@ -99,8 +99,5 @@ async fn a_python_lease_runs_commands_and_moves_files() {
 async fn python_finds_and_erases_the_same_results_as_the_command_line() {
     let (w, _store) = world().await;
     w.add_pool(pool("q", 9110, 9110).with(discs())).await;
-    // `once` reads the pools, on which a RoleBinding gives no rights.
-    let account = "--serviceaccount=default:analyst";
-    w.kubectl(&["create", "clusterrolebinding", "pools", "--clusterrole=sandpool-view", account]).await;
     run_script(&w, "archivist.py", ["analyst", "erase"]).await;
 }

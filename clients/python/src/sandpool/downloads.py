@@ -47,20 +47,25 @@ def download(job: Job, folder: str | os.PathLike[str], *, client: ApiClient | No
         frames += own_frames
     folder.mkdir(parents=True, exist_ok=True)
     # It is written first too, so that a download which is broken off says what it lacks.
-    manifest.save(job, frames, folder)
+    saved: list[Path] = []
+    written = manifest.save(job, frames, folder, saved)
+    if written.name != manifest.NAME:
+        log.warning("%s is not of this run, so the manifest is %s", manifest.NAME, written)
     for file in job.files:
         _claim(folder / file.stage, label)
     try:
         for file in files:
+            target = folder / file.stage / file.name
             try:
-                fetch(client, job.namespace, file.sha256, folder / file.stage / file.name)
+                fetch(client, job.namespace, file.sha256, target)
+                saved.append(target)
             except (TransferError, FileExistsError) as error:
                 failures.append(error)
     finally:
-        manifest.save(job, frames, folder)
+        manifest.save(job, frames, folder, saved)
     if failures:
         raise failures[0]
-    return [folder / file.stage / file.name for file in files]
+    return saved
 
 
 def _frames(client: ApiClient, job: Job, index: File) -> list[File]:

@@ -23,7 +23,8 @@ def runs(key: str | uuid.UUID, *, namespace: str | None = None, client: ApiClien
     key = _plain(key)
     client, namespace = cluster.locate(client, namespace)
     query = {"job": key} | {name: key for name, form in (("sample", HASH), ("analysis", ANALYSIS)) if form.fullmatch(key)}
-    return [Job(run["namespace"], run["job"], run) for run in access.ask(client, "GET", (namespace, "runs"), query)["items"]]
+    found = access.ask(client, "GET", (namespace, "runs"), query)["items"]
+    return [Job(run["namespace"], run["job"], run, uid=run.get("uid")) for run in found]
 
 
 def get(key: str | uuid.UUID, *, namespace: str | None = None, client: ApiClient | None = None) -> Job:

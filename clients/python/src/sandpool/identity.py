@@ -8,6 +8,10 @@ import uuid
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from kubernetes.client import ApiClient
+
+from . import access
+
 # The command line writes these fields even if they are false or empty, and leaves out any other that is.
 ALWAYS_WRITTEN = ("keep", "start", "stop")
 
@@ -21,11 +25,13 @@ def analysis_id(namespace: str, spec: Mapping[str, Any], fingerprints: Sequence[
     return str(uuid.UUID(hashlib.sha256(text.encode()).hexdigest()[:32]))
 
 
-def fingerprints_of(pool: Mapping[str, Any]) -> list[str]:
-    status = pool.get("status", {})
-    if status.get("observedGeneration") != pool["metadata"]["generation"] or not status.get("templates"):
-        raise ValueError(f'the template of pool "{pool["metadata"]["name"]}" has not been read yet; see sandpool status')
-    return [template["fingerprint"] for template in status["templates"]]
+def fingerprints_of(client: ApiClient, namespace: str, pools: Sequence[str]) -> list[str]:
+    """The access API is asked, since a user who is bound to one namespace has no right to read pools."""
+    usable = {item["pool"]: item["templates"] for item in access.ask(client, "GET", (namespace, "usablepools"))["items"]}
+    for pool in pools:
+        if not usable.get(pool):
+            raise ValueError(f'this namespace has no pool "{pool}" whose template has been read; see sandpool status')
+    return [template["fingerprint"] for pool in pools for template in usable[pool]]
 
 
 def _written(value: Any, parent: str = "") -> Any:

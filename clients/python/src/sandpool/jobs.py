@@ -31,12 +31,13 @@ class Job:
     status: Mapping[str, Any]
     spec: Mapping[str, Any] | None = field(default=None, repr=False, compare=False)
     """History keeps no spec."""
+    uid: str | None = field(default=None, repr=False, compare=False)
 
     @classmethod
     def of(cls, resource: Mapping[str, Any]) -> Job:
         """Takes an AnalysisJob as Kubernetes gives it."""
         metadata = resource["metadata"]
-        return cls(metadata["namespace"], metadata["name"], resource.get("status", {}), resource["spec"])
+        return cls(metadata["namespace"], metadata["name"], resource.get("status", {}), resource["spec"], metadata["uid"])
 
     @property
     def run(self) -> Mapping[str, Any]:

@@ -55,8 +55,9 @@ def submit(
     stages = wanted.get("stages", [])
     _check_takes_sample(stages)
     _replace_pools(stages, pools or {})
-    used = _find_pools(api, stages, needed=once)
-    fingerprints = [fingerprint for pool in used if once for fingerprint in identity.fingerprints_of(pool)]
+    used = [user["pool"] for user in _pool_users(stages)]
+    _check_pools(api, used)
+    fingerprints = identity.fingerprints_of(client, namespace, used) if once else []
 
     name = os.fsencode(Path(path).name).decode(errors="replace")
     wanted["sample"] = {"name": name, "sha256": upload(path, namespace=namespace, client=client)}
@@ -82,7 +83,7 @@ def _profile(api: CustomObjectsApi, namespace: str, name: str) -> Mapping[str, A
     except ApiException as error:
         if error.status != 404:
             raise
-    others = _by_name(api.list_namespaced_custom_object(*place, _request_timeout=DEADLINE_SECONDS))
+    others = _names(api.list_namespaced_custom_object(*place, _request_timeout=DEADLINE_SECONDS))
     cure = f"it has {', '.join(others)}" if others else "apply one, such as examples/profiles.yaml"
     raise ValueError(f'namespace "{namespace}" has no profile "{name}"; {cure}')
 
@@ -107,24 +108,20 @@ def _replace_pools(stages: list[dict[str, Any]], replacements: Mapping[str, str]
         user["pool"] = replacements.get(old, old)
 
 
-def _find_pools(api: CustomObjectsApi, stages: list[dict[str, Any]], *, needed: bool) -> list[Mapping[str, Any]]:
+def _check_pools(api: CustomObjectsApi, used: list[str]) -> None:
     try:
-        pools = _by_name(api.list_cluster_custom_object(*GROUP, "vmpools", _request_timeout=DEADLINE_SECONDS))
-    except ApiException as error:
+        pools = _names(api.list_cluster_custom_object(*GROUP, "vmpools", _request_timeout=DEADLINE_SECONDS))
+    except ApiException:
         # A user may have no right to see pools.
-        if not needed:
-            return []
-        error.add_note("once must list the pools to tell whether a template has changed; that needs a ClusterRoleBinding")
-        raise
-    for user in _pool_users(stages):
-        if user["pool"] not in pools:
+        return
+    for pool in used:
+        if pool not in pools:
             others = f"the pools are {', '.join(pools)}" if pools else "apply a VmPool first"
-            raise ValueError(f'there is no pool "{user["pool"]}"; {others}')
-    return [pools[user["pool"]] for user in _pool_users(stages)]
+            raise ValueError(f'there is no pool "{pool}"; {others}')
 
 
-def _by_name(listing: Mapping[str, Any]) -> dict[str, Mapping[str, Any]]:
-    return {item["metadata"]["name"]: item for item in listing["items"]}
+def _names(listing: Mapping[str, Any]) -> list[str]:
+    return [item["metadata"]["name"] for item in listing["items"]]
 
 
 def _tell_of_earlier_run(client: ApiClient, namespace: str, sample: Mapping[str, str]) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import logging
 import time
 
@@ -23,7 +24,8 @@ def wait(job: Job, *, timeout: float | None = None, client: ApiClient | None = N
             raise TimeoutError(f"job {job.name} has not finished: {job.status.get('message', 'it is running')}")
         time.sleep(min(0.05 + waited / 8, 2))
         try:
-            job = history.existing(client, job.namespace, job.name) or _after_deletion(client, job)
+            now = history.existing(client, job.namespace, job.name)
+            job = now if now and job.uid in (None, now.uid) else _after_deletion(client, job)
         except (ApiException, HTTPError) as error:
             if getattr(error, "status", None) in (401, 403, 404):
                 raise
@@ -33,9 +35,10 @@ def wait(job: Job, *, timeout: float | None = None, client: ApiClient | None = N
 
 def _after_deletion(client: ApiClient, job: Job) -> Job:
     """A job with a short time to live can finish and go unseen, so history is asked how it ended."""
-    analysis = job.status.get("analysisId")
-    for run in history.runs(job.name, namespace=job.namespace, client=client)[:1]:
-        if run.name == job.name and run.finished and analysis in (None, run.status.get("analysisId")):
-            return run
+    for run in history.runs(job.name, namespace=job.namespace, client=client):
+        if run.name == job.name and job.uid in (None, run.uid):
+            if run.finished:
+                return run
+            break
     status = {key: value for key, value in job.status.items() if key != "reason"}
-    return Job(job.namespace, job.name, status | {"phase": "Failed", "message": "the job was deleted"}, job.spec)
+    return dataclasses.replace(job, status=status | {"phase": "Failed", "message": "the job was deleted"})
