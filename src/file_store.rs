@@ -6,7 +6,7 @@ mod uploads;
 
 use crate::bucket::{self, Bucket, Chunks};
 use crate::store;
-use crate::store::files::Catalogue;
+use crate::store::files::{Catalogue, Write};
 use crate::store::phases::StageRow;
 use crate::sync::Turn;
 use std::ops::Range;
@@ -48,13 +48,18 @@ impl FileStore {
     /// Stores a user's file, which may come at any pace.
     pub async fn upload(&self, namespace: &str, sha256: &str, chunks: Chunks) -> Result<u64, Error> {
         self.bucket()?;
+        // The write begins before it waits for a turn, so that an erasure in that time takes it back too.
+        let write = self.begin_write(namespace, sha256, None).await?;
         let (turn, chunks) = self.uploads.of_user(namespace, chunks, self.max_bytes).await?;
-        self.put(namespace, None, sha256, chunks, turn).await
+        self.put(namespace, sha256, write, chunks, turn).await
     }
 
     /// Stores content that the controller has at hand, such as a stage's output.
     pub async fn put_evidence(&self, of: &StageRow, sha256: &str, chunks: Chunks) -> Result<u64, Error> {
-        match self.put(&of.namespace, Some(of.job_uid), sha256, chunks, self.uploads.of_evidence().await).await {
+        self.bucket()?;
+        let turn = self.uploads.of_evidence().await;
+        let write = self.begin_write(&of.namespace, sha256, Some(of.job_uid)).await?;
+        match self.put(&of.namespace, sha256, write, chunks, turn).await {
             Err(Error::Erased) => Err(Error::BeingRemoved),
             stored => stored,
         }
@@ -66,24 +71,20 @@ impl FileStore {
         Ok(sha256)
     }
 
-    async fn put(
-        &self,
-        namespace: &str,
-        job: Option<Uuid>,
-        sha256: &str,
-        chunks: Chunks,
-        turn: Turn,
-    ) -> Result<u64, Error> {
+    async fn begin_write(&self, namespace: &str, sha256: &str, job: Option<Uuid>) -> Result<Write, Error> {
+        self.catalogue.begin_write(namespace, sha256, job).await?.ok_or(Error::BeingRemoved)
+    }
+
+    async fn put(&self, namespace: &str, sha256: &str, write: Write, chunks: Chunks, turn: Turn) -> Result<u64, Error> {
         let (this, namespace, sha256) = (self.clone(), namespace.to_owned(), sha256.to_owned());
         // The write has a task of its own, so that it cleans up after itself even if the caller goes away.
         let put = tokio::spawn(async move {
             let (bucket, _turn) = (this.bucket()?, turn);
-            let write = this.catalogue.begin_write(&namespace, &sha256, job).await?.ok_or(Error::BeingRemoved)?;
             let bytes = bucket.put(&namespace, &sha256, chunks, this.max_bytes).await?;
             if this.catalogue.end_write(&namespace, &sha256, write, bytes).await? {
                 return Ok(bytes);
             }
-            bucket.delete(&namespace, &sha256).await?;
+            this.erase(&namespace, &sha256).await?;
             Err(Error::Erased)
         });
         put.await.map_err(|error| bucket::Error::Unavailable(error.to_string()))?
@@ -111,6 +112,14 @@ impl FileStore {
 
     pub async fn read(&self, namespace: &str, sha256: &str, range: Range<u64>) -> Result<Chunks, Error> {
         Ok(self.bucket()?.read(namespace, sha256, range).await?)
+    }
+
+    /// Deletes the content of a file that the catalogue has marked as erased.
+    pub async fn erase(&self, namespace: &str, sha256: &str) -> Result<(), Error> {
+        if let Some(bucket) = &self.bucket {
+            bucket.delete(namespace, sha256).await?;
+        }
+        Ok(self.catalogue.erased(namespace, sha256).await?)
     }
 
     /// Removes a file that is unused, or whose content has turned out to be gone or corrupt.

@@ -7,10 +7,12 @@ mod login;
 pub mod transport;
 
 use anyhow::{Result, anyhow, bail};
+use k8s_openapi::api::authentication::v1::SelfSubjectReview;
 use kube::api::{ListParams, Patch};
 use kube::core::DeserializeGuard;
 use kube::{Api, Resource, ResourceExt};
 use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
 use std::fmt::Debug;
 use std::time::Duration;
 use uuid::Uuid;
@@ -23,17 +25,21 @@ pub async fn call<T>(request: impl Future<Output = kube::Result<T>>) -> Result<T
     match tokio::time::timeout(DEADLINE, request).await {
         Ok(Ok(reply)) => Ok(reply),
         Ok(Err(kube::Error::Api(status))) => Err(Refusal(status).into()),
-        Ok(Err(kube::Error::Service(error))) => Err(anyhow!("cannot reach Kubernetes: {error}")),
-        Ok(Err(error)) => Err(anyhow!("cannot reach Kubernetes: {error}")),
+        Ok(Err(kube::Error::Service(error))) => Err(Unreachable(error.to_string()).into()),
+        Ok(Err(error)) => Err(Unreachable(error.to_string()).into()),
         Err(_) => Err(anyhow!("Kubernetes did not answer in {} seconds", DEADLINE.as_secs())),
     }
 }
 
 #[derive(Debug, thiserror::Error)]
-#[error("Kubernetes answered {}: {}{}", .0.code, .0.message, if .0.code == 401 { LOG_IN } else { "" })]
-pub struct Refusal(Box<kube::core::Status>);
+#[error("cannot reach Kubernetes: {0}")]
+pub struct Unreachable(String);
 
-const LOG_IN: &str = "; log in again, or run any kubectl command if that renews the kubeconfig's token";
+#[derive(Debug, thiserror::Error)]
+#[error("Kubernetes answered {}: {}{}", .0.code, .0.message, if .0.code == 401 { LOG_IN } else { "" })]
+pub struct Refusal(pub Box<kube::core::Status>);
+
+pub const LOG_IN: &str = "; log in again, or run any kubectl command if that renews the kubeconfig's token";
 
 /// Returns the HTTP status with which the API server refused a call.
 pub fn code(error: &anyhow::Error) -> Option<u16> {
@@ -52,12 +58,19 @@ pub fn uid(object: &impl Resource) -> Option<Uuid> {
 }
 
 /// Annotates this very object, and never a later one of the same name. Returns the updated object.
-pub async fn annotate<K>(api: &Api<K>, object: &K, key: &str, value: &str) -> Result<K>
+pub async fn annotate<K>(api: &Api<K>, object: &K, annotations: &[(&str, &str)]) -> Result<K>
 where
     K: Resource + Clone + DeserializeOwned + Debug,
 {
-    let patch = Patch::Merge(serde_json::json!({"metadata": {"uid": object.uid(), "annotations": {key: value}}}));
+    let annotations = Value::from_iter(annotations.iter().copied());
+    let patch = Patch::Merge(json!({"metadata": {"uid": object.uid(), "annotations": annotations}}));
     call(api.patch(&object.name_any(), &Default::default(), &patch)).await
+}
+
+/// Returns the name by which the API server knows the caller.
+pub async fn user_name(kube: &kube::Client) -> Option<String> {
+    let review = call(Api::all(kube.clone()).create(&Default::default(), &SelfSubjectReview::default())).await;
+    review.ok()?.status?.user_info?.username
 }
 
 /// Lists every object that can be parsed, reading a page at a time.

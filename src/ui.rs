@@ -1,9 +1,14 @@
 //! The web view's server. It has the user's rights and no state of its own: `page/` draws what `views` works out.
 
 mod assets;
+mod downloads;
+mod errors;
 mod files;
 mod fleet;
 mod jobs;
+mod report;
+mod runs;
+mod screens;
 mod session_key;
 
 pub use session_key::SessionKey;
@@ -12,12 +17,11 @@ use crate::api::is_name;
 use crate::api::job::AnalysisJob;
 use crate::api::pool::VmPool;
 use crate::kubernetes::access::Access;
-use crate::kubernetes::{call, code, list};
+use crate::kubernetes::{call, list};
 use crate::runtime::cache::{Cache, Object};
-use axum::http::StatusCode;
-use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Json, Router, middleware};
+use errors::{Answer, HttpError, refused};
 use k8s_openapi::api::authorization::v1::SelfSubjectAccessReview;
 use kube::api::{Api, ListParams};
 use kube::core::DeserializeGuard;
@@ -25,7 +29,10 @@ use serde_json::{Value, json};
 use std::sync::Arc;
 use std::time::Duration;
 use tokio::net::TcpListener;
-use tokio::sync::SetOnce;
+use tokio::sync::{Notify, SetOnce};
+
+/// How often the jobs are listed for a user who may not watch them.
+const RELIST: Duration = Duration::from_secs(2);
 
 struct Ui {
     kube: kube::Client,
@@ -33,7 +40,8 @@ struct Ui {
     /// Whether only the kubeconfig's namespace is shown.
     one_namespace: SetOnce<bool>,
     jobs: Cache<AnalysisJob>,
-    tickets: files::Tickets,
+    tickets: downloads::Tickets,
+    last_report: report::Last,
 }
 
 type Shared = axum::extract::State<Arc<Ui>>;
@@ -46,17 +54,26 @@ pub async fn serve(
     one_namespace: bool,
 ) -> anyhow::Result<()> {
     let one_namespace = SetOnce::new_with(one_namespace.then_some(true));
-    let ui = Arc::new(Ui { kube, access, one_namespace, jobs: Cache::default(), tickets: Default::default() });
+    let ui = Arc::new(Ui {
+        kube,
+        access,
+        one_namespace,
+        jobs: Cache::default(),
+        tickets: Default::default(),
+        last_report: Default::default(),
+    });
     let in_namespace = Router::new()
         .route("/profiles", get(jobs::profiles))
         .route("/rights", get(rights))
         .route("/jobs", post(jobs::submit))
-        .route("/jobs/{job}", get(jobs::show).post(jobs::act))
-        .route("/jobs/{job}/screenshot", get(jobs::screenshot))
-        .route("/jobs/{job}/console", get(jobs::console))
+        .route("/jobs/{job}", get(runs::show).post(jobs::act))
+        .route("/jobs/{job}/report", get(report::sections))
+        .route("/jobs/{job}/ticket", post(downloads::ticket))
+        .route("/jobs/{job}/stages/{stage}/screenshot", get(screens::screenshot))
+        .route("/jobs/{job}/stages/{stage}/console", get(screens::console))
         .route("/files/{sha256}", get(files::read).put(files::write))
         .route("/files/{sha256}/stored", get(files::is_stored))
-        .route("/files/{sha256}/ticket", post(files::ticket));
+        .route("/files/{sha256}/text", get(files::text));
     let api = Router::new()
         .route("/key", get(()))
         .route("/scope", get(scope))
@@ -64,10 +81,12 @@ pub async fn serve(
         .route("/history", get(fleet::history))
         .route("/pools/{pool}/sizing", get(fleet::sizing))
         .route("/jobs", get(jobs::search))
+        .route("/samples/{sha256}", get(runs::of_sample))
         .nest("/namespaces/{namespace}", in_namespace);
     let routes = Router::new()
         .nest("/api", api.layer(middleware::from_fn_with_state(session_key.clone(), session_key::demand_secret)))
-        .route("/downloads/{ticket}", get(files::redeem))
+        .route("/downloads/{ticket}", get(downloads::redeem))
+        .layer(middleware::map_response(errors::reword_rejection))
         .merge(assets::routes())
         .layer(middleware::from_fn_with_state(session_key, session_key::check_origin))
         .with_state(ui.clone());
@@ -91,12 +110,27 @@ impl Ui {
         Ok(api(self.kube.clone()))
     }
 
+    /// Says which jobs are left out, so that nobody takes an empty list for the whole truth.
+    async fn limit(&self) -> Answer<Option<String>> {
+        Ok(self
+            .namespace()
+            .await?
+            .map(|namespace| format!("This view is limited to namespace {namespace}, so it leaves out all others.")))
+    }
+
     async fn follow_jobs(&self) {
         loop {
-            match self.shown_jobs().await {
-                Ok(api) => self.jobs.follow(api, drop).await,
-                Err(_) => tokio::time::sleep(Duration::from_secs(1)).await,
-            }
+            let _ = self.watch_or_list_jobs().await;
+            tokio::time::sleep(RELIST).await;
+        }
+    }
+
+    async fn watch_or_list_jobs(&self) -> Answer<()> {
+        let may_watch = self.may(self.namespace().await?, "watch", "sandpool.dev", "analysisjobs").await?;
+        let (api, listed) = (self.shown_jobs().await?, Notify::new());
+        tokio::select! {
+            () = self.jobs.follow(api, |_| listed.notify_one()) => Ok(()),
+            () = listed.notified(), if !may_watch => Ok(()),
         }
     }
 
@@ -111,6 +145,10 @@ impl Ui {
             call(self.shown_jobs().await?.list_metadata(&ListParams::default().limit(1))).await?;
         }
         Ok(())
+    }
+
+    fn jobs_in(&self, namespace: &str) -> Answer<Api<AnalysisJob>> {
+        Ok(Api::namespaced(self.kube.clone(), name(namespace)?))
     }
 
     async fn pools(&self) -> anyhow::Result<Vec<VmPool>> {
@@ -131,8 +169,8 @@ fn parsed(jobs: &[Object<AnalysisJob>]) -> impl Iterator<Item = &AnalysisJob> {
     jobs.iter().filter_map(|job| job.0.as_ref().ok())
 }
 
-async fn scope(ui: Shared) -> Answer<Json<Value>> {
-    Ok(Json(json!({"namespace": ui.access.namespace, "showsAll": ui.namespace().await?.is_none()})))
+async fn scope(ui: Shared) -> Json<Value> {
+    Json(json!({"namespace": ui.access.namespace}))
 }
 
 /// Returns the user's rights, only for greying out buttons. Kubernetes still judges each request.
@@ -151,31 +189,9 @@ async fn rights(ui: Shared, axum::extract::Path(namespace): axum::extract::Path<
     Ok(Json(rights))
 }
 
-struct HttpError(StatusCode, String);
-
-type Answer<T> = Result<T, HttpError>;
-
-fn refused(why: impl std::fmt::Display) -> HttpError {
-    HttpError(StatusCode::BAD_REQUEST, why.to_string())
-}
-
 /// Checks a name, since names go into the paths of requests that carry the user's rights.
 fn name(text: &str) -> Answer<&str> {
     is_name(text)
         .then_some(text)
         .ok_or_else(|| refused("that is not a name that Kubernetes allows: lower-case letters, digits, - and ."))
-}
-
-impl From<anyhow::Error> for HttpError {
-    /// Passes on Kubernetes' status, except 401, which tells the page that it lacks the session key.
-    fn from(error: anyhow::Error) -> Self {
-        let code = code(&error).filter(|code| *code != 401).and_then(|code| StatusCode::from_u16(code).ok());
-        Self(code.unwrap_or(StatusCode::BAD_GATEWAY), format!("{error:#}"))
-    }
-}
-
-impl IntoResponse for HttpError {
-    fn into_response(self) -> Response {
-        (self.0, self.1).into_response()
-    }
 }

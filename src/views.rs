@@ -1,6 +1,8 @@
 //! Answers to questions about pools and jobs, shared by the command line and the web view. Nothing here renders.
 
+pub mod account;
 pub mod actions;
+pub mod archive;
 pub mod changes;
 pub mod fleet;
 pub mod history;
@@ -9,12 +11,15 @@ pub mod manifest;
 pub mod network;
 pub mod observed;
 pub mod outputs;
+pub mod refusal;
 pub mod report;
 pub mod runs;
+pub mod screens;
 pub mod search;
 pub mod sizing;
 pub mod submission;
 pub mod timeline;
+pub mod usable;
 pub mod why;
 
 use anyhow::{Context, Result};

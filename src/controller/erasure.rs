@@ -7,9 +7,11 @@
 //! Until the scrub, a new job of the sample fails at once. A write to the file store that spans the scrub is taken back.
 
 use super::garbage::GarbageCollector;
-use crate::kubernetes::{call, code};
+use crate::api::job::AnalysisJob;
+use crate::kubernetes::{call, code, uid};
 use crate::store::erasures::Erasure;
 use anyhow::Result;
+use kube::ResourceExt;
 use kube::api::{DeleteParams, Preconditions};
 use uuid::Uuid;
 
@@ -26,27 +28,38 @@ impl GarbageCollector {
 
     async fn erase(&self, erasure: &Erasure) -> Result<bool> {
         let store = &self.ctx.store;
+        // A job that finished after the backup of a restored database has no rows, so only its status lists its outputs.
+        let is_of_sample = |job: &AnalysisJob| {
+            let sha256 = job.spec.sample.as_ref().and_then(|sample| sample.sha256.as_ref());
+            job.is_finished()
+                && job.metadata.namespace.as_ref() == Some(&erasure.namespace)
+                && sha256.is_some_and(|sha256| sha256.eq_ignore_ascii_case(&erasure.sha256))
+        };
+        let (unrecorded, others): (Vec<_>, _) = self.jobs_without_rows().await?.into_iter().partition(is_of_sample);
         if !erasure.is_scrubbed {
-            let deleted = self.delete_jobs(erasure).await?;
-            if !store.scrub(erasure, &deleted, &self.named_outside_the_database().await?).await? {
+            let jobs = store.mark_erased_runs(erasure).await?;
+            self.delete_jobs(erasure, &jobs).await?;
+            let (deleted, mut outputs) = (Vec::from_iter(jobs.iter().map(|(uid, _)| *uid)), Vec::new());
+            for job in &unrecorded {
+                outputs.extend(self.outputs_of(job).await?);
+            }
+            if !store.scrub(erasure, &deleted, &outputs, &self.named_outside_the_database(&others).await?).await? {
                 return Ok(false);
             }
         }
+        let unrecorded = Vec::from_iter(unrecorded.iter().filter_map(|job| Some((uid(job)?, job.name_any()))));
+        self.delete_jobs(erasure, &unrecorded).await?;
         while let Some(sha256) = store.next_erased_file(erasure).await? {
-            if let Some(bucket) = &self.ctx.file_store.bucket {
-                bucket.delete(&erasure.namespace, &sha256).await?;
-            }
-            store.file_erased(erasure, &sha256).await?;
+            self.ctx.file_store.erase(&erasure.namespace, &sha256).await?;
         }
-        store.finish_erasure(erasure).await?;
-        self.ctx.metrics.erasures.inc();
-        Ok(true)
+        let is_done = store.finish_erasure(erasure).await?;
+        self.ctx.metrics.erasures.inc_by(is_done.into());
+        Ok(is_done)
     }
 
-    /// Deletes the sample's jobs, whose specs and statuses have its name and what it printed. Returns their uids.
-    async fn delete_jobs(&self, erasure: &Erasure) -> Result<Vec<Uuid>> {
-        let (jobs, api) =
-            (self.ctx.store.mark_erased_runs(erasure).await?, self.ctx.reporter.job_api(&erasure.namespace));
+    /// Deletes the sample's jobs, whose specs and statuses have its name and what it printed.
+    async fn delete_jobs(&self, erasure: &Erasure, jobs: &[(Uuid, String)]) -> Result<()> {
+        let api = self.ctx.reporter.job_api(&erasure.namespace);
         for (uid, name) in jobs.iter().filter(|(uid, _)| self.ctx.objects.jobs.cached(*uid).is_some()) {
             let only_this = Preconditions { uid: Some(uid.to_string()), resource_version: None };
             self.ctx.reporter.may_write()?;
@@ -55,6 +68,6 @@ impl GarbageCollector {
                 _ => {}
             }
         }
-        Ok(jobs.into_iter().map(|(uid, _)| uid).collect())
+        Ok(())
     }
 }

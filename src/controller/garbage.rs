@@ -93,7 +93,10 @@ impl GarbageCollector {
     pub async fn remove_unused_files(&self) -> Result<bool> {
         let Some(bucket) = &self.ctx.file_store.bucket else { return Ok(false) };
         let (unused, more) = match self.ctx.store.has_unused_files().await? {
-            true => self.ctx.store.mark_unused_files(&self.named_outside_the_database().await?).await?,
+            true => {
+                let named = self.named_outside_the_database(&self.jobs_without_rows().await?).await?;
+                self.ctx.store.mark_unused_files(&named).await?
+            }
             false => (Vec::new(), false),
         };
         for (namespace, sha256) in unused {
@@ -105,27 +108,29 @@ impl GarbageCollector {
         Ok(more)
     }
 
-    /// Returns the files, as `NAMESPACE/SHA256`, that are to be kept although no row names them.
-    pub(super) async fn named_outside_the_database(&self) -> Result<Vec<String>> {
-        Ok([self.named_by_jobs_without_rows().await?, self.named_by_profiles().await?].concat())
+    /// Returns the files, as `NAMESPACE/SHA256`, that are to be kept for a profile or one of `jobs`.
+    pub(super) async fn named_outside_the_database(&self, jobs: &[AnalysisJob]) -> Result<Vec<String>> {
+        let mut named = self.named_by_profiles().await?;
+        for job in jobs {
+            let inputs = files::stored_inputs(&job.spec, &job.spec.stages, |_| Vec::new());
+            let (namespace, hashes) = (job.namespace().unwrap_or_default(), [inputs, self.outputs_of(job).await?]);
+            named.extend(hashes.iter().flatten().map(|sha256| format!("{namespace}/{sha256}")));
+        }
+        Ok(named)
     }
 
-    /// Returns the files of the few jobs that have no rows to name them, as after a restore.
-    async fn named_by_jobs_without_rows(&self) -> Result<Vec<String>> {
-        let mut named = Vec::new();
+    /// Returns the few jobs that have no rows to name their files, as after a restore.
+    pub(super) async fn jobs_without_rows(&self) -> Result<Vec<AnalysisJob>> {
+        let mut jobs = Vec::new();
         for uid in self.ctx.store.jobs_without_rows(&self.ctx.objects.job_uids().await).await? {
             let Some(cached) = self.ctx.objects.jobs.cached(uid) else { continue };
             let object = match cached.finished() {
                 Some(finished) => finished.fetch(&self.ctx.reporter.kube, uid).await?,
                 None => cached.object(),
             };
-            if let Some(job) = object.as_ref().and_then(|object| object.0.as_ref().ok()) {
-                let namespace = job.namespace().unwrap_or_default();
-                let hashes = self.files_of(job, &namespace).await?;
-                named.extend(hashes.iter().map(|sha256| format!("{namespace}/{sha256}")));
-            }
+            jobs.extend(object.and_then(|object| object.0.clone().ok()));
         }
-        Ok(named)
+        Ok(jobs)
     }
 
     async fn named_by_profiles(&self) -> Result<Vec<String>> {
@@ -139,8 +144,8 @@ impl GarbageCollector {
         Ok(named)
     }
 
-    async fn files_of(&self, job: &AnalysisJob, namespace: &str) -> Result<Vec<String>> {
-        let mut hashes = files::stored_inputs(&job.spec, &job.spec.stages, |_| Vec::new());
+    pub(super) async fn outputs_of(&self, job: &AnalysisJob) -> Result<Vec<String>> {
+        let (namespace, mut hashes) = (&job.namespace().unwrap_or_default(), Vec::new());
         for file in job.status.iter().flat_map(|status| &status.stages).flat_map(|stage| &stage.files) {
             hashes.push(file.sha256.clone());
             if file.name == files::SCREENSHOTS {

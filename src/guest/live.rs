@@ -1,7 +1,7 @@
 //! A user's call in a leased VM. Reading and writing a file are commands too, with the file as their output or input.
 //!
 //! It is left in the guest with a ticket, as a stage's command is. The vmid's next VM has no such ticket, so a request
-//! that Proxmox delivers late does nothing there.
+//! that Proxmox delivers late runs nothing there.
 
 use super::calls::Purpose;
 use super::command::{Report, lines_of, payload, read_report, runner};

@@ -10,6 +10,7 @@ mod exec;
 mod files;
 mod health;
 mod leases;
+mod pools;
 mod runs;
 mod screens;
 
@@ -58,6 +59,7 @@ impl Access {
             .route(&at("/namespaces/{namespace}/analysisjobs/{job}/exec"), post(exec::exec))
             .route(&at("/runs"), get(runs::list))
             .route(&at("/namespaces/{namespace}/runs"), get(runs::list))
+            .route(&at("/namespaces/{namespace}/usablepools"), get(pools::usable))
             .route(&at("/namespaces/{namespace}/erasures/{sha256}"), get(runs::traces).post(runs::erase))
             .route(&at("/leaserecords"), get(leases::records))
             .route(&at("/namespaces/{namespace}/leaserecords"), get(leases::records))
@@ -89,6 +91,7 @@ fn discovery() -> Value {
     let resources = [
         ("leaserecords", "LeaseRecord", true, &["list"][..]),
         ("runs", "Run", true, &["list"]),
+        ("usablepools", "UsablePool", true, &["list"]),
         ("erasures", "Erasure", true, &["get", "create"]),
         ("analysisjobs/exec", "Call", true, &["create"]),
         ("files/proxy", "File", true, &["get", "update"]),

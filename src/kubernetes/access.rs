@@ -1,12 +1,14 @@
 //! A client of the access API. It does not use kube's client, which cannot stream a request.
 
 use super::transport::Transport;
-use super::{Refusal, code};
+use super::{Refusal, Unreachable, code};
 use crate::api::job::AnalysisJob;
 use crate::api::{ACCESS, MAX_FILE_BYTES_HEADER};
+use crate::model::digest::{Digest, is_sha256};
 use crate::wire::{rfb, websocket};
-use anyhow::{Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use axum::body::Body;
+use futures::TryStreamExt;
 use http_body_util::{BodyExt, Limited};
 use hyper::body::Incoming;
 use hyper::http::request::Builder;
@@ -16,6 +18,7 @@ use kube::ResourceExt;
 use kube::core::Status;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use std::io::{Seek, Write};
 use std::time::Duration;
 
 const STALENESS_DEADLINE: Duration = Duration::from_secs(5);
@@ -55,6 +58,21 @@ impl Access {
         Self::request(method, &format!("/namespaces/{namespace}/files/{sha256}/proxy"))
     }
 
+    /// Downloads a stored file in one go, to a temporary file that has no name, and checks its hash.
+    pub async fn fetch(&self, namespace: &str, sha256: &str) -> Result<std::fs::File> {
+        ensure!(is_sha256(sha256), "that is not a SHA-256");
+        let answer = self.send(Self::file_request(Method::GET, namespace, sha256).body(Body::empty())?).await?;
+        let (mut chunks, mut digest) = (answer.into_body().into_data_stream(), Digest::default());
+        let mut file = tempfile::tempfile().context("cannot make a temporary file")?;
+        while let Some(chunk) = chunks.try_next().await.map_err(|error| Unreachable(error.to_string()))? {
+            digest.update(&chunk);
+            file.write_all(&chunk).context("cannot write a temporary file")?;
+        }
+        ensure!(digest.sha256() == sha256, "the stored file is spoilt: it has another hash");
+        file.rewind()?;
+        Ok(file)
+    }
+
     /// Starts a call in the VM of one stage of this very job.
     pub fn exec_request(job: &AnalysisJob, stage: Option<&str>) -> Result<Builder> {
         let query = serde_urlencoded::to_string([("stage", stage), ("uid", job.uid().as_deref())])?;
@@ -64,7 +82,7 @@ impl Access {
 
     /// Sends a request and returns the answer, whatever its status.
     pub async fn exchange(&self, request: Request<Body>) -> Result<Response<Incoming>> {
-        self.transport.send(request).await.map_err(|error| anyhow!("cannot reach Kubernetes: {error:#}"))
+        self.transport.send(request).await.map_err(|error| Unreachable(format!("{error:#}")).into())
     }
 
     /// Sends a request, and turns a status of 300 or more into an error.
@@ -115,6 +133,14 @@ impl Access {
             Ok(Err(error)) if code(&error).is_none_or(|code| code < 500) => None,
             _ => Some("the controller does not answer; see whether its pods are ready, and read their logs".into()),
         }
+    }
+
+    pub async fn list<T: DeserializeOwned>(&self, path: &str, query: &impl Serialize) -> Result<Vec<T>> {
+        #[derive(serde::Deserialize)]
+        struct List<T> {
+            items: Vec<T>,
+        }
+        Ok(self.ask::<List<T>>(Method::GET, path, query).await?.items)
     }
 
     pub async fn ask<T: DeserializeOwned>(&self, method: Method, path: &str, query: &impl Serialize) -> Result<T> {

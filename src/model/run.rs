@@ -17,6 +17,7 @@ pub const NEVER_READ: &str = "the lease ended before it was read";
 pub struct Run {
     pub namespace: String,
     pub job: String,
+    pub uid: Option<String>,
     pub analysis_id: Option<String>,
     pub attempt: i32,
     pub profile: Option<String>,
@@ -85,6 +86,7 @@ impl Run {
         Self {
             namespace: job.namespace().unwrap_or_default(),
             job: job.name_any(),
+            uid: job.uid(),
             analysis_id: status.analysis_id,
             attempt: job.spec.attempt,
             profile: job.spec.profile.clone(),

@@ -26,6 +26,7 @@ pub struct Traces {
 pub struct Erasure {
     pub id: i64,
     pub namespace: String,
+    pub sha256: String,
     pub is_scrubbed: bool,
 }
 
@@ -36,7 +37,8 @@ impl Reader {
             SELECT json_build_object(
                 'runs', (SELECT count(*) FROM sandpool.runs WHERE namespace = $1 AND sample_sha256 = $2 AND NOT is_scrubbed AND queued_at >= since),
                 'stored', EXISTS (SELECT FROM sandpool.files WHERE namespace = $1 AND sha256 = $2
-                                  AND CASE WHEN bytes IS NULL THEN times_erased = 0 ELSE stored_at >= since END),
+                                  AND CASE WHEN bytes IS NULL THEN times_erased = 0 OR (doomed_at IS NULL AND used_at > now() - interval '22 hours')
+                                           ELSE stored_at >= since END),
                 'erased', (SELECT json_build_object('user', requested_by, 'time', requested_at) FROM erasure ORDER BY id DESC LIMIT 1),
                 'pending', EXISTS (SELECT FROM erasure WHERE done_at IS NULL))
             FROM sandpool.namespace_since($1) since", namespace, sha256};
@@ -59,7 +61,7 @@ impl ExternalWriter {
 impl Leader {
     pub async fn pending_erasures(&self) -> Result<Vec<Erasure>> {
         let pending = query_scalar! {"
-        SELECT json_build_object('id', id, 'namespace', namespace, 'is_scrubbed', scrubbed_at IS NOT NULL)
+        SELECT json_build_object('id', id, 'namespace', namespace, 'sha256', sha256, 'is_scrubbed', scrubbed_at IS NOT NULL)
         FROM sandpool.erasures WHERE done_at IS NULL ORDER BY id"};
         self.all(pending).await
     }
@@ -74,28 +76,37 @@ impl Leader {
     }
 
     /// Returns false if it is too soon. `routines/erasures.sql` has the rest.
-    pub async fn scrub(&self, erasure: &Erasure, deleted_jobs: &[Uuid], named: &[String]) -> Result<bool> {
-        self.one(query_scalar!("SELECT to_json(sandpool.scrub($1, $2, $3))", erasure.id, deleted_jobs, named)).await
+    pub async fn scrub(
+        &self,
+        erasure: &Erasure,
+        deleted_jobs: &[Uuid],
+        doomed: &[String],
+        kept: &[String],
+    ) -> Result<bool> {
+        self.one(query_scalar!(
+            "SELECT to_json(sandpool.scrub($1, $2, $3, $4))",
+            erasure.id,
+            deleted_jobs,
+            doomed,
+            kept
+        ))
+        .await
     }
 
-    /// Returns one of the files that are to be erased. Nobody can store it anew for the next five minutes.
+    /// Returns one of the files that are to be erased. Nobody can store it anew until that is done.
     pub async fn next_erased_file(&self, erasure: &Erasure) -> Result<Option<String>> {
         let next = query_scalar! {"
-            UPDATE sandpool.files SET doomed_at = now() WHERE namespace = $1 AND sha256 = (
-                SELECT sha256 FROM sandpool.files WHERE namespace = $1 AND doomed_at IS NOT NULL AND times_erased > 0 LIMIT 1 FOR UPDATE)
-            RETURNING to_json(sha256)", erasure.namespace};
+            SELECT to_json(sha256) FROM sandpool.files WHERE namespace = $1 AND doomed_at IS NOT NULL AND times_erased > 0 LIMIT 1",
+        erasure.namespace};
         self.first(next).await
     }
 
-    /// Records that a file's content is gone. Its row counts as unused in an hour, and the content is then deleted
-    /// once more, in case a writer that was under way has died before it could take that back.
-    pub async fn file_erased(&self, erasure: &Erasure, sha256: &str) -> Result<()> {
-        let erased = query! {"UPDATE sandpool.files SET doomed_at = NULL, used_at = now() - interval '23 hours' WHERE namespace = $1 AND sha256 = $2",
-        erasure.namespace, sha256};
-        self.change(erased).await.map(drop)
-    }
-
-    pub async fn finish_erasure(&self, erasure: &Erasure) -> Result<()> {
-        self.change(query!("UPDATE sandpool.erasures SET done_at = now() WHERE id = $1", erasure.id)).await.map(drop)
+    /// Returns false, and has the erasure begin again, if a job of the sample has arrived since the scrub began.
+    pub async fn finish_erasure(&self, erasure: &Erasure) -> Result<bool> {
+        let finish = query_scalar! {"
+            UPDATE sandpool.erasures SET scrubbed_at = CASE WHEN is_done THEN scrubbed_at END, done_at = CASE WHEN is_done THEN now() END
+            FROM (SELECT NOT EXISTS (SELECT FROM sandpool.runs WHERE erasure_id = $1 AND NOT is_scrubbed) AS is_done) runs
+            WHERE id = $1 RETURNING to_json(is_done)", erasure.id};
+        self.one(finish).await
     }
 }

@@ -1,4 +1,11 @@
 //! The catalogue of the file store, and the discs on which files travel.
+//!
+//! | A file's row | `bytes` | `doomed_at` | `times_erased` |
+//! |---|---|---|---|
+//! | Is being written for the first time | null | null | 0 |
+//! | Is stored | set | null | any |
+//! | Is being deleted, so that no write may begin | null | set | any |
+//! | Has been erased, and stays an hour to stop the writes that were under way | null | null | more than 0 |
 
 use super::change::Change;
 use super::pools::Pool;
@@ -31,12 +38,14 @@ impl Catalogue {
             begun AS (INSERT INTO sandpool.evidence_writes SELECT job_uid, $2 FROM run WHERE NOT is_scrubbed ON CONFLICT DO NOTHING)
             INSERT INTO sandpool.files AS f (namespace, sha256) SELECT $1, $2 WHERE NOT EXISTS (SELECT FROM run WHERE is_scrubbed)
             ON CONFLICT (namespace, sha256) DO UPDATE SET used_at = now(), doomed_at = NULL
-            WHERE f.doomed_at IS NULL OR f.doomed_at < now() - interval '5 minutes' RETURNING to_json(times_erased)", namespace, sha256, job};
+            WHERE f.doomed_at IS NULL OR (f.doomed_at < now() - interval '5 minutes' AND f.times_erased = 0)
+            RETURNING to_json(times_erased)", namespace, sha256, job};
         self.0.first(begin).await
     }
 
     /// Records that all of a file's bytes were sent, which shows that the sender's namespace has it by right.
-    /// Returns false, and counts the file as absent, if it has been erased or marked for deletion meanwhile.
+    /// Returns false if the file has been erased or marked for deletion meanwhile, and not stored again. The caller
+    /// must then delete it. That counts as another erasure, since it may also delete what another writer has just sent.
     pub async fn end_write(
         &self,
         namespace: &str,
@@ -47,9 +56,20 @@ impl Catalogue {
         let end = query_scalar! {"
             INSERT INTO sandpool.files AS f (namespace, sha256, bytes, stored_at) VALUES ($1, $2, $3, now())
             ON CONFLICT (namespace, sha256) DO UPDATE
-            SET bytes = CASE WHEN f.times_erased = $4 AND f.doomed_at IS NULL THEN $3 END, stored_at = now(), used_at = now()
+            SET (bytes, doomed_at, times_erased, stored_at, used_at) = (
+                SELECT CASE WHEN is_valid THEN $3 END, CASE WHEN NOT is_valid THEN now() END, f.times_erased + (NOT is_valid)::integer,
+                    now(), CASE WHEN is_valid THEN now() ELSE now() - interval '23 hours' END
+                FROM (SELECT f.bytes IS NOT NULL OR (f.times_erased = $4 AND f.doomed_at IS NULL) AS is_valid) write)
             RETURNING to_json(bytes IS NOT NULL)", namespace, sha256, bytes.cast_signed(), times_erased};
         self.0.one(end).await
+    }
+
+    /// Records that an erased file's content is gone. Its row counts as unused in an hour, and the content is then
+    /// deleted once more, in case a writer that was under way has died before it could take that back.
+    pub async fn erased(&self, namespace: &str, sha256: &str) -> Result<()> {
+        let erased = query! {"UPDATE sandpool.files SET doomed_at = NULL, used_at = now() - interval '23 hours' WHERE namespace = $1 AND sha256 = $2",
+        namespace, sha256};
+        self.0.change(erased).await.map(drop)
     }
 
     /// Records that a stored file is in use. Returns false if it is no longer stored.
@@ -77,8 +97,13 @@ impl Catalogue {
         self.0.one(has).await
     }
 
+    /// Records that a file's content is gone. The row of one that has been erased stays until it is unused.
     pub async fn forget(&self, namespace: &str, sha256: &str) -> Result<()> {
-        let forget = query! {"DELETE FROM sandpool.files WHERE namespace = $1 AND sha256 = $2", namespace, sha256};
+        let forget = query! {"
+            WITH gone AS (
+                DELETE FROM sandpool.files WHERE namespace = $1 AND sha256 = $2 AND (times_erased = 0 OR used_at < now() - interval '1 day')
+                RETURNING sha256)
+            UPDATE sandpool.files SET bytes = NULL WHERE namespace = $1 AND sha256 = $2 AND NOT EXISTS (TABLE gone)", namespace, sha256};
         self.0.change(forget).await.map(drop)
     }
 }

@@ -8,6 +8,7 @@ use crate::api::files::{File, MissingFile};
 use crate::api::pool::TemplateBuild;
 use crate::model::identity::storable;
 use crate::model::run::Erased;
+use crate::model::text::loose_pattern;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use sqlx::{query, query_scalar};
@@ -24,6 +25,8 @@ pub struct Record {
     pub template_vmid: Option<i32>,
     pub namespace: Option<String>,
     pub job: Option<String>,
+    /// Tells the job from others of its name, and finds its run.
+    pub job_uid: Option<Uuid>,
     pub stage: Option<String>,
     pub analysis_id: Option<Uuid>,
     pub sample_sha256: Option<String>,
@@ -78,6 +81,8 @@ pub struct Filter {
     pub analysis: Option<Uuid>,
     /// A sample's name, or the start of its SHA-256.
     pub sample: Option<String>,
+    /// Any part of a sample's name, in any case, or the start of its SHA-256. No index serves this.
+    pub search: Option<String>,
     /// Matches if the lease or its VM lasted until this time or later.
     pub since: Option<Timestamp>,
     /// Matches if the lease had begun by this time.
@@ -93,12 +98,14 @@ impl Reader {
     /// Returns the latest `limit` matches before the cursor, latest first.
     pub async fn history(&self, filter: &Filter, before: Option<Cursor>, limit: i64) -> Result<Vec<Record>> {
         let time = |time: Option<Timestamp>, default: &str| time.map_or(default.into(), |time| time.to_string());
-        let Filter { vmid, pool, namespace, analysis, sample, since, until, live } = filter;
-        let [pool, sample] = [pool, sample].map(|text| text.as_deref().map(storable));
+        let Filter { vmid, pool, namespace, analysis, sample, search, since, until, live } = filter;
+        let [pool, sample, search] = [pool, sample, search].map(|text| text.as_deref().map(storable));
         // The latest leases, those of one sample and the live ones are each narrowed down by themselves, so that each can use its
         // index. OFFSET keeps the search for a sample from walking back through all of history.
         macro_rules! with_condition { ($ended:literal, $latest_matches:literal) => { query_scalar! {"
             SELECT json_build_object('vmid', vmid, 'node', node, 'pool', pool, 'guestType', guest_type, 'templateVmid', template_vmid,
+                'jobUid', coalesce(its.job_uid, (SELECT job_uid FROM sandpool.runs r WHERE (r.analysis_id, r.job) = (leases.analysis_id, leases.job)
+                                                 AND r.queued_at <= granted_at ORDER BY r.queued_at DESC LIMIT 1)),
                 'namespace', namespace, 'job', job, 'stage', stage, 'analysisId', analysis_id, 'sampleSha256', sample_sha256,
                 'sampleName', sample_name, 'reason', reason, 'message', message, 'queuedAt', queued_at, 'grantedAt', granted_at,
                 'handedOverAt', handed_over_at, 'endedAt', ended_at, 'destroyedAt', destroyed_at, 'consoles', sandpool.consoles_of(lease_id),
@@ -128,7 +135,8 @@ impl Reader {
                 FROM sandpool.stages s WHERE s.analysis_id = leases.analysis_id AND s.lease_id = leases.lease_id LIMIT 1) its ON true
             ORDER BY granted_at DESC, vmid DESC",
             *vmid, pool, namespace.as_deref(), *analysis, sample, time(*since, "-infinity"), time(*until, "infinity"),
-            time(before.map(|cursor| cursor.0), "infinity"), before.map_or(0, |cursor| cursor.1), limit, *live}}}
+            time(before.map(|cursor| cursor.0), "infinity"), before.map_or(0, |cursor| cursor.1), limit, *live,
+            search.as_deref().map(loose_pattern), search}}}
         let history = with_condition! {"
             lease_id, vmid, node, pool, guest_type, template_vmid, namespace, job, stage, analysis_id, sample_sha256, sample_name,
             reason, message, queued_at, granted_at, handed_over_at, ended_at, destroyed_at FROM sandpool.lease_history", "
@@ -136,6 +144,7 @@ impl Reader {
                 AND ($3::text IS NULL OR (namespace = $3 AND coalesce(queued_at, granted_at) >= (SELECT sandpool.namespace_since($3))))
                 AND ($4::uuid IS NULL OR analysis_id = $4)
                 AND ($5::text IS NULL OR sample_name = $5 OR starts_with(lower(sample_sha256), lower($5)))
+                AND ($12::text IS NULL OR sample_name ~ $12 OR starts_with(lower(sample_sha256), lower($13)))
                 AND coalesce(destroyed_at, ended_at, 'infinity') >= $6::text::timestamptz AND granted_at <= $7::text::timestamptz
                 AND (granted_at, vmid) < ($8::text::timestamptz, $9)
             ORDER BY granted_at DESC, vmid DESC LIMIT $10"};
@@ -185,7 +194,8 @@ impl Leader {
                     SELECT id FROM sandpool.analyses a, horizon WHERE created_at < at AND NOT EXISTS (
                         SELECT FROM sandpool.stages WHERE analysis_id = a.id
                         AND (closed_at IS NULL OR greatest(closed_at, held_until) >= at OR job_uid IN (SELECT unnest($2::uuid[]))))
-                    LIMIT 2000 FOR UPDATE OF a SKIP LOCKED) RETURNING id),
+                    LIMIT 2000 FOR UPDATE OF a SKIP LOCKED) RETURNING id, own_row),
+            name AS (UPDATE public.analysis_jobs SET sample_name = NULL WHERE id IN (SELECT id FROM analysis WHERE own_row)),
             stage AS (DELETE FROM sandpool.stages WHERE analysis_id IN (SELECT id FROM analysis)),
             last_grant AS (DELETE FROM sandpool.last_grants WHERE to_timestamp(micros / 1e6) < now() - interval '1 day'),
             outage AS (

@@ -16,6 +16,7 @@ pub struct HandedOverVm {
     pub lease: Lease,
     /// Whether its stage is at work or has kept it, as opposed to its being read, held or stopped.
     pub is_in_use: bool,
+    is_held: bool,
 }
 
 impl Reader {
@@ -28,7 +29,7 @@ impl Reader {
     ) -> Result<Option<HandedOverVm>> {
         let handed_over_vm = query_scalar! {"
             SELECT json_build_object('installation', (SELECT id FROM sandpool.installation), 'job_uid', job_uid,
-                'is_in_use', kept OR (s.state = 'running' AND verdict IS NULL),
+                'is_in_use', kept OR (s.state = 'running' AND verdict IS NULL), 'is_held', s.state = 'ended' AND held_until IS NOT NULL,
                 'lease', (SELECT to_json(lease) FROM (SELECT l.*, p AS pool) lease))
             FROM public.vm_pool_leases l JOIN sandpool.stages s ON s.id = stage_id JOIN sandpool.pools p ON uid = pool_uid
             WHERE status = 'leased' AND l.vmid = s.vmid AND namespace = $1 AND job = $2 AND s.name = coalesce($3, s.name) AND handed_over_at IS NOT NULL
@@ -45,10 +46,13 @@ impl Reader {
         self.one(in_use).await
     }
 
-    pub async fn is_still_leased(&self, vm: &HandedOverVm) -> Result<bool> {
-        let leased = query_scalar! {"SELECT to_json(EXISTS (SELECT FROM public.vm_pool_leases WHERE vmid = $1 AND lease_id = $2 AND status = 'leased'))",
-        vm.lease.vmid, vm.lease.id};
-        self.one(leased).await
+    /// Returns whether the VM is still leased, and no hold has begun since. A hold pauses it, which would freeze a console.
+    pub async fn can_still_be_watched(&self, vm: &HandedOverVm) -> Result<bool> {
+        let watchable = query_scalar! {"
+            SELECT to_json(EXISTS (SELECT FROM public.vm_pool_leases l JOIN sandpool.stages s ON s.id = stage_id
+                WHERE l.vmid = $1 AND l.lease_id = $2 AND status = 'leased' AND ($3 OR s.state <> 'ended' OR held_until IS NULL)))",
+        vm.lease.vmid, vm.lease.id, vm.is_held};
+        self.one(watchable).await
     }
 }
 

@@ -11,18 +11,27 @@ macro_rules! files {
 
 pub fn routes<S: Clone + Send + Sync + 'static>() -> Router<S> {
     let scripts = files![
-        "main.js",
-        "dom.js",
-        "server.js",
-        "fleet.js",
-        "jobs.js",
-        "submit.js",
-        "job.js",
         "actions.js",
-        "screens.js",
         "console.js",
+        "dom.js",
+        "fleet.js",
+        "format.js",
+        "forms.js",
+        "frames.js",
         "history.js",
-        "sizing.js"
+        "job.js",
+        "jobs.js",
+        "keyboard.js",
+        "main.js",
+        "outputs.js",
+        "report.js",
+        "sample.js",
+        "screens.js",
+        "server.js",
+        "sizing.js",
+        "submit.js",
+        "timeline.js",
+        "widgets.js",
     ];
     let mut routes = Router::new();
     for (kind, files) in
@@ -32,6 +41,6 @@ pub fn routes<S: Clone + Send + Sync + 'static>() -> Router<S> {
             routes = routes.route(path, get(([(CONTENT_TYPE, kind)], content)));
         }
     }
-    let pages = ["/", "/jobs", "/jobs/{namespace}/{job}", "/history", "/sizing"];
+    let pages = ["/", "/jobs", "/jobs/{namespace}/{job}", "/samples/{sha256}", "/history", "/sizing"];
     pages.into_iter().fold(routes, |routes, page| routes.route(page, get(Html(include_str!("page/index.html")))))
 }

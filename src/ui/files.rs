@@ -1,29 +1,20 @@
-//! Files between the browser and the access API. None touches this machine's disk, or is ever served as a page.
+//! Files between the browser and the access API. None is ever served as a page.
 
-use super::{Answer, HttpError, Shared, Ui, name, refused};
-use crate::kubernetes::access::Access;
-use crate::model::digest::{Digest, is_sha256};
-use crate::model::files::safe_name;
-use crate::sync::lock;
+use super::{Answer, Shared, name, refused};
+use crate::kubernetes::access::{Access, collect};
+use crate::model::digest::is_sha256;
 use axum::Json;
 use axum::body::Body;
 use axum::extract::Path;
-use axum::http::{HeaderMap, Method, StatusCode, header};
-use axum::response::{IntoResponse, Response};
-use futures::StreamExt;
-use headers::{ContentLength, HeaderMapExt};
-use http_body_util::BodyExt;
+use axum::http::{HeaderMap, HeaderValue, Method, StatusCode, header};
 use serde_json::{Value, json};
-use std::collections::HashMap;
-use std::sync::Mutex;
-use uuid::Uuid;
+use tokio_util::io::ReaderStream;
 
 /// A namespace and a SHA-256.
 type FileId = (String, String);
 
-/// The tickets for downloads, each with its file and the name to save it as. A browser remembers the address of each
-/// download, so the address has a ticket that works once, and not the session key.
-pub type Tickets = Mutex<HashMap<Uuid, (FileId, String)>>;
+/// The part of an output that is shown as text.
+const TEXT_RANGE: HeaderValue = HeaderValue::from_static("bytes=0-262143");
 
 fn request(method: Method, (namespace, sha256): &FileId, body: Body) -> Answer<hyper::Request<Body>> {
     if !is_sha256(sha256) {
@@ -38,9 +29,8 @@ pub async fn is_stored(ui: Shared, Path(file): Path<FileId>) -> Answer<Json<Valu
     let limit = Access::max_file_bytes(&answer);
     let is_verdict = limit.is_some() && matches!(answer.status(), StatusCode::OK | StatusCode::NOT_FOUND);
     // The answer to a HEAD has no body, so any other refusal is repeated as a GET to learn its reason.
-    let stored =
-        if is_verdict { answer.status().is_success() } else { ui.download(&file, "file").await.map(|_| true)? };
-    Ok(Json(json!({"stored": stored, "maxBytes": limit})))
+    let answer = if is_verdict { answer } else { ui.access.send(request(Method::GET, &file, Body::empty())?).await? };
+    Ok(Json(json!({"stored": answer.status().is_success(), "maxBytes": limit})))
 }
 
 pub async fn write(ui: Shared, Path(file): Path<FileId>, headers: HeaderMap, body: Body) -> Answer<Json<()>> {
@@ -51,45 +41,19 @@ pub async fn write(ui: Shared, Path(file): Path<FileId>, headers: HeaderMap, bod
     Ok(Json(()))
 }
 
-pub async fn read(ui: Shared, Path(file): Path<FileId>) -> Answer<Response> {
-    ui.download(&file, "file").await
+/// Gives a screenshot, or their index, to the page's script.
+pub async fn read(
+    ui: Shared,
+    Path((namespace, sha256)): Path<FileId>,
+) -> Answer<([(header::HeaderName, &'static str); 1], Body)> {
+    let content = tokio::fs::File::from(ui.access.fetch(name(&namespace)?, &sha256).await?);
+    Ok(([(header::CONTENT_TYPE, "application/octet-stream")], Body::from_stream(ReaderStream::new(content))))
 }
 
-pub async fn ticket(ui: Shared, Path(file): Path<FileId>, Json(save_as): Json<String>) -> Answer<Json<Uuid>> {
-    // The download is tried first, so that a missing file is reported on the page and not in the browser's downloads.
-    ui.download(&file, &save_as).await?;
-    let ticket = Uuid::new_v4();
-    lock(&ui.tickets).insert(ticket, (file, save_as));
-    Ok(Json(ticket))
-}
-
-pub async fn redeem(ui: Shared, Path(ticket): Path<Uuid>) -> Answer<Response> {
-    let redeemed = lock(&ui.tickets).remove(&ticket);
-    let message = "that address works once; download the file from its job's page";
-    let (file, save_as) = redeemed.ok_or(HttpError(StatusCode::UNAUTHORIZED, message.into()))?;
-    ui.download(&file, &save_as).await
-}
-
-impl Ui {
-    /// Streams a file and checks its hash. If the hash is wrong, the last piece is withheld and so the download fails.
-    async fn download(&self, file: &FileId, save_as: &str) -> Answer<Response> {
-        let answer = self.access.send(request(Method::GET, file, Body::empty())?).await?;
-        let ContentLength(bytes) = answer.headers().typed_get().ok_or_else(|| refused("the file has no length"))?;
-        let (mut digest, wanted) = (Digest::default(), file.1.clone());
-        if bytes == 0 && digest.sha256() != wanted {
-            return Err(refused("the stored file is empty, and has another hash"));
-        }
-        let checked = answer.into_body().into_data_stream().map(move |piece| {
-            let piece = piece?;
-            digest.update(&piece);
-            anyhow::ensure!(digest.bytes < bytes || digest.sha256() == wanted, "the file has another hash");
-            Ok(piece)
-        });
-        let headers = [
-            (header::CONTENT_TYPE, "application/octet-stream".into()),
-            (header::CONTENT_DISPOSITION, format!("attachment; filename=\"{}\"", safe_name(save_as))),
-            (header::CONTENT_LENGTH, bytes.to_string()),
-        ];
-        Ok((headers, Body::from_stream(checked)).into_response())
-    }
+/// Returns the start of a file that is not empty, if it is text.
+pub async fn text(ui: Shared, Path(file): Path<FileId>) -> Answer<Json<Value>> {
+    let mut request = request(Method::GET, &file, Body::empty())?;
+    request.headers_mut().insert(header::RANGE, TEXT_RANGE);
+    let start = collect(ui.access.send(request).await?).await?;
+    Ok(Json(json!({"text": (!start.contains(&0)).then(|| String::from_utf8_lossy(&start)), "bytes": start.len()})))
 }

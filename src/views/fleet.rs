@@ -120,16 +120,26 @@ impl Summary {
         }
     }
 
+    /// Returns the number of slots that can be leased. After a pool has shrunk, that counts the vmids that it is giving up.
+    pub fn slots(&self) -> i32 {
+        if self.status.capacity == 0 { self.vmid_range.size() } else { self.status.capacity + self.status.draining }
+    }
+
+    /// Returns the reason of the condition `Ready`.
+    pub fn state(&self) -> Option<&str> {
+        self.status.conditions.iter().find(|condition| condition.type_ == "Ready").map(|ready| &*ready.reason)
+    }
+
     /// Returns how many slots are in each state, for users who may not see which slot is in which.
     pub fn slots_by_count(&self) -> Vec<SlotRun> {
-        let VmPoolStatus { leased, held, warm, free, cleaning, blocked, .. } = self.status;
+        let VmPoolStatus { leased, held, warm, cleaning, blocked, .. } = self.status;
         let counts = [
             (SlotState::Leased, leased - held),
             (SlotState::Held, held),
             (SlotState::Warm, warm),
             (SlotState::Cleaning, cleaning),
             (SlotState::Blocked, blocked),
-            (SlotState::Free, free - warm),
+            (SlotState::Free, self.slots() - leased - warm - cleaning - blocked),
         ];
         let runs = counts.map(|(state, count)| SlotRun { state, first: None, count });
         runs.into_iter().filter(|run| run.count > 0).collect()
@@ -154,6 +164,10 @@ impl Summary {
         problems.extend(blocked_slots.iter().map(|slot| warning(&slot.message)));
         problems
     }
+}
+
+pub fn stale_warning(why: &str) -> String {
+    format!("These figures are stale: {why}.")
 }
 
 /// Returns a message for each pool that jobs wait for and that does not exist: how many wait, and what to do.

@@ -41,6 +41,19 @@ pub fn of(run: &Run, frames: &[Evidence], is_saved: impl Fn(&str) -> bool) -> Va
     })
 }
 
+/// Adds the files that an earlier download of the run has saved, if they are still there.
+pub fn keep_saved(manifest: &mut Value, earlier: &Value, is_there: impl Fn(&str) -> bool) {
+    let (Some(files), Some(earlier)) = (manifest["files"].as_array_mut(), earlier["files"].as_array()) else { return };
+    for saved in earlier.iter().filter(|file| file["saved"] == true && file["path"].as_str().is_some_and(&is_there)) {
+        match files.iter_mut().find(|file| file["path"] == saved["path"]) {
+            Some(file) if file["sha256"] == saved["sha256"] => file["saved"] = true.into(),
+            Some(_) => {}
+            None => files.push(saved.clone()),
+        }
+    }
+    files.sort_by_key(|file| file["state"] == "missing");
+}
+
 /// Returns whether a manifest, and another that is later, are of one run. A replay counts as the run that it shows.
 pub fn is_same_run(one: &Value, other: &Value) -> bool {
     let agree = |path: &str| one.pointer(path) == other.pointer(path);

@@ -1,5 +1,6 @@
 //! The network part of a report: whom a sample tried to reach. A sample chose every name in it.
 
+use crate::model::text::abridged;
 use serde::{Deserialize, Serialize};
 
 #[derive(Deserialize, Debug)]
@@ -53,6 +54,13 @@ pub struct Contact {
     pub kind: String,
     pub target: String,
     pub count: u64,
+}
+
+impl Contact {
+    /// Returns the kind, the count and the target, as cells of a table.
+    pub fn cells(&self) -> [String; 3] {
+        [abridged(&self.kind, 12), self.count.to_string(), self.target.clone()]
+    }
 }
 
 impl Network {

@@ -1,16 +1,18 @@
 //! The report that `sandpool-examine` writes. It describes a sample's doings and was made beside them, so it is hostile input.
 
-use super::network::Network;
+use super::network::{Contact, Network};
 use super::outputs::{Evidence, evidence};
 use crate::api::job::{Phase, StageStatus};
 use crate::model::files::REPORT;
 use crate::model::run::Run;
+use crate::model::text::{abridged, counted};
 use anyhow::{Context, Result, bail, ensure};
+use indicatif::HumanBytes;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 const VERSION: u64 = 1;
-const MOST_BYTES: i64 = 16 << 20;
+const MOST_BYTES: i64 = 64 << 20;
 
 /// The parts of a report that are shown. Whatever the job's status says too is taken from there.
 #[derive(Deserialize, Debug)]
@@ -58,6 +60,24 @@ pub struct NotExamined {
     pub why: String,
 }
 
+impl ChangedFile {
+    /// Returns the change, the size, the hash and the path, as cells of a table.
+    pub fn cells(&self, has_one_volume: bool) -> [String; 4] {
+        let has_content = matches!(&*self.kind, "file" | "stream");
+        let size = if has_content {
+            self.bytes.map_or("-".into(), |bytes| HumanBytes(bytes).to_string())
+        } else {
+            self.kind.clone()
+        };
+        let is_lost = has_content && !self.saved && self.change != "deleted";
+        let place = if has_one_volume { String::new() } else { format!("{} {}: ", self.stage, self.volume) };
+        let target = self.target.as_ref().map(|target| format!(" -> {target}")).unwrap_or_default();
+        let path = format!("{place}{}{target}{}", self.path, if is_lost { " (not saved)" } else { "" });
+        // One long field would widen every row.
+        [abridged(&self.change, 12), abridged(&size, 12), abridged(self.sha256.as_deref().unwrap_or("-"), 64), path]
+    }
+}
+
 impl Counts {
     pub fn total(self) -> usize {
         [self.created, self.changed, self.deleted].iter().map(|count| *count as usize).sum()
@@ -65,12 +85,38 @@ impl Counts {
 }
 
 impl Report {
-    pub fn of(json: &Value) -> Result<Self> {
-        match json["version"].as_u64() {
-            Some(VERSION) => Self::deserialize(json).context("it is not as docs/report.md describes"),
+    pub fn parse(json: &[u8]) -> Result<Self> {
+        #[derive(Deserialize)]
+        struct Head {
+            version: Option<Value>,
+        }
+        let Head { version } = serde_json::from_slice(json).context("it is not a JSON object")?;
+        match version.as_ref().and_then(Value::as_u64) {
+            Some(VERSION) => serde_json::from_slice(json).context("it is not as docs/report.md describes"),
             Some(version) => bail!("it has version {version}, and this sandpool reads {VERSION}; use a newer sandpool"),
             None => bail!("it has no version, so it is not from sandpool-examine"),
         }
+    }
+
+    pub fn contacts(&self) -> Vec<Contact> {
+        self.network.as_ref().map(Network::contacts).unwrap_or_default()
+    }
+
+    pub fn network_heading(&self) -> String {
+        let count = self.network.as_ref().map(|network| counted(network.contacts().len(), "contact"));
+        format!("Network: {}", count.unwrap_or("not recorded".into()))
+    }
+
+    pub fn files_heading(&self) -> String {
+        let Counts { created, changed, deleted } = self.counts;
+        format!("Files: {created} created, {changed} changed, {deleted} deleted")
+    }
+
+    /// Returns whether a path alone tells the files apart.
+    pub fn has_one_volume(&self) -> bool {
+        let mut volumes = self.files_of_the_sample().map(|file| (&file.stage, &file.volume));
+        let first = volumes.next();
+        volumes.all(|volume| Some(volume) == first)
     }
 
     pub fn files_of_the_sample(&self) -> impl Iterator<Item = &ChangedFile> {
@@ -115,11 +161,11 @@ mod tests {
     fn only_a_whole_report_of_a_known_version_is_read() {
         let counts = json!({"created": u32::MAX, "changed": 1, "deleted": 0});
         let whole = json!({"version": 1, "counts": counts, "files": [], "yara": [], "notExamined": [], "later": 1});
-        assert_eq!(Report::of(&whole).unwrap().counts.total(), 1 << 32);
+        assert_eq!(Report::parse(whole.to_string().as_bytes()).unwrap().counts.total(), 1 << 32);
         for (json, why) in
-            [(json!({"version": 2}), "version 2"), (json!([]), "no version"), (json!({"version": 1}), "not as")]
+            [(json!({"version": 2}), "version 2"), (json!({}), "no version"), (json!({"version": 1}), "not as")]
         {
-            assert!(Report::of(&json).unwrap_err().to_string().contains(why), "{json}");
+            assert!(Report::parse(json.to_string().as_bytes()).unwrap_err().to_string().contains(why), "{json}");
         }
     }
 }

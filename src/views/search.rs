@@ -1,6 +1,7 @@
 //! Finding jobs.
 
 use crate::api::job::{AnalysisJob, Phase};
+use crate::model::text::folded;
 use jiff::Timestamp;
 use kube::ResourceExt;
 use serde::{Deserialize, Serialize};
@@ -21,11 +22,14 @@ pub struct Search {
 #[derive(Serialize)]
 pub struct Found {
     total: usize,
+    /// How many matches come before these.
+    skipped: usize,
     jobs: Vec<Match>,
 }
 
 #[derive(Serialize)]
 struct Match {
+    uid: Option<String>,
     namespace: Option<String>,
     name: String,
     sample: Option<String>,
@@ -38,12 +42,18 @@ struct Match {
 impl Search {
     /// Returns at most `limit` matching jobs, latest first.
     pub fn among<'a>(&self, jobs: impl Iterator<Item = &'a AnalysisJob>, limit: usize) -> Found {
-        let text = self.text.trim().to_lowercase();
+        let text = folded(self.text.trim());
         let mut matches = Vec::from_iter(jobs.filter(|job| self.is_met_by(job) && mentions(job, &text)));
         matches.sort_unstable_by_key(|job| {
             (Reverse(&job.metadata.creation_timestamp), &job.metadata.name, &job.metadata.namespace)
         });
-        Found { total: matches.len(), jobs: matches.into_iter().skip(self.skip).take(limit).map(Match::of).collect() }
+        // The page that was asked for may have emptied since.
+        let skipped = self.skip.min(matches.len().saturating_sub(1) / limit * limit);
+        Found {
+            total: matches.len(),
+            skipped,
+            jobs: matches.into_iter().skip(skipped).take(limit).map(Match::of).collect(),
+        }
     }
 
     fn is_met_by(&self, job: &AnalysisJob) -> bool {
@@ -55,7 +65,7 @@ impl Search {
 
 fn mentions(job: &AnalysisJob, text: &str) -> bool {
     let in_sample = job.spec.sample.as_ref().is_some_and(|sample| {
-        sample.name.as_ref().is_some_and(|name| name.to_lowercase().contains(text))
+        sample.name.as_ref().is_some_and(|name| folded(name).contains(text))
             || sample.sha256.as_ref().is_some_and(|hash| hash.to_lowercase().starts_with(text))
     });
     in_sample || job.metadata.name.as_ref().is_some_and(|name| name.contains(text))
@@ -65,6 +75,7 @@ impl Match {
     fn of(job: &AnalysisJob) -> Self {
         let status = job.status.clone().unwrap_or_default();
         Self {
+            uid: job.uid(),
             namespace: job.namespace(),
             name: job.name_any(),
             sample: job.spec.sample.as_ref().and_then(|sample| sample.name.clone().or(sample.sha256.clone())),

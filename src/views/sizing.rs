@@ -2,6 +2,7 @@
 
 mod periods;
 mod replay;
+mod wording;
 
 use crate::api::pool::{MAX_SLOTS, VmidRange};
 use crate::model::ranges::Claim;
@@ -55,6 +56,9 @@ pub struct Advice {
     pub recommended_warm: Option<i32>,
     /// The change to the pool, as YAML for Git.
     pub patch: Option<String>,
+    /// What else the patch does, beyond giving the pool its size.
+    #[serde(default)]
+    pub patch_effects: Vec<String>,
     /// What really happened, from the first arrival to the last lease's end.
     #[serde(default)]
     pub periods: Vec<Period>,
@@ -76,7 +80,7 @@ pub fn advise(name: &str, pools: &[Pool], demand: &[LeaseUse], question: &Questi
         question.sizes.split(',').filter_map(|size| size.parse().ok()).filter(|size| (1..=MAX_SLOTS).contains(size));
     ensure!(
         demand.len() >= FEWEST_LEASES,
-        "too little history: pool \"{}\" has ended {} leases since {:.0}, and a size needs {FEWEST_LEASES}; run more jobs, or go back further with --since",
+        "too little history: pool \"{}\" has ended {} leases since {:.0}, and a size needs {FEWEST_LEASES}; run more jobs, or go back further",
         pool.name,
         demand.len(),
         question.since()
@@ -102,6 +106,7 @@ pub fn advise(name: &str, pools: &[Pool], demand: &[LeaseUse], question: &Questi
         periods: periods::of(demand),
         recommended_warm,
         patch: vmid_range.map(|range| patch(pool, range, recommended_warm)),
+        patch_effects: vmid_range.map(|range| patch_effects(pool, range)).unwrap_or_default(),
         pool: pool.name.clone(),
         leases: demand.len(),
         period_seconds: demand[demand.len() - 1].arrival - demand[0].arrival,
@@ -133,12 +138,34 @@ fn percentile(mut values: Vec<f64>, percent: usize) -> Option<f64> {
     Some(*values.select_nth_unstable_by(index, f64::total_cmp).1)
 }
 
-fn patch(pool: &Pool, VmidRange { min, max }: VmidRange, warm: Option<i32>) -> String {
+/// Returns the `holds.max` that the pool can have with this range, if that is less than it has. A hold never takes the last slot.
+fn fewer_holds(pool: &Pool, range: VmidRange) -> Option<i32> {
+    pool.recipe.holds.filter(|holds| holds.max >= range.size()).map(|_| range.size() - 1)
+}
+
+fn patch_effects(pool: &Pool, range: VmidRange) -> Vec<String> {
+    let given_up = Vec::from_iter(pool.range().without(range).iter().map(VmidRange::to_string)).join(" and ");
+    let moves = (range.min != pool.vmid_min && !given_up.is_empty()).then(|| {
+        format!("It moves the pool to vmids {range}, since its neighbours leave no room to grow. The leases on {given_up} finish first.")
+    });
+    let holds = fewer_holds(pool, range).map(|most| match most {
+        0 => "It removes spec.holds, since a hold never takes the last slot.".into(),
+        most => format!("It lowers holds.max to {most}, since a hold never takes the last slot."),
+    });
+    moves.into_iter().chain(holds).collect()
+}
+
+fn patch(pool: &Pool, range @ VmidRange { min, max }: VmidRange, warm: Option<i32>) -> String {
+    let holds = match fewer_holds(pool, range) {
+        Some(0) => "  holds: null\n".into(),
+        Some(most) => format!("  holds: {{max: {most}}}\n"),
+        None => String::new(),
+    };
     let warm = match (warm, pool.recipe.autoscale) {
         (Some(warm), Some(autoscale)) => format!("  autoscale: {{min: {}, max: {warm}}}\n", autoscale.min.min(warm)),
         (Some(warm), None) => format!("  warm: {warm}\n"),
         (None, _) => String::new(),
     };
     let head = format!("apiVersion: sandpool.dev/v1alpha1\nkind: VmPool\nmetadata: {{name: \"{}\"}}", pool.name);
-    format!("{head}\nspec:\n  vmidRange: {{min: {min}, max: {max}}}\n{warm}")
+    format!("{head}\nspec:\n  vmidRange: {{min: {min}, max: {max}}}\n{warm}{holds}")
 }

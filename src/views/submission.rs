@@ -1,8 +1,10 @@
 //! Making the job that analyses a file, from a profile or from a job's spec.
 
+use super::usable;
 use crate::api::job::{AnalysisJob, AnalysisJobSpec, Sample, Stage};
 use crate::api::pool::VmPool;
 use crate::api::profile::AnalysisProfile;
+use crate::kubernetes::access::Access;
 use crate::model::digest::sha256;
 use crate::model::files::safe_name;
 use crate::model::identity::work_of;
@@ -53,16 +55,15 @@ impl JobTemplate {
     }
 
     /// Returns the fingerprints of all the templates that a job can get.
-    pub fn fingerprints(&self, pools: &[VmPool]) -> Result<Vec<String>> {
+    pub async fn fingerprints(&self, access: &Access) -> Result<Vec<String>> {
+        let pools = usable::pools(access, &access.namespace).await?;
         let mut fingerprints = Vec::new();
         for name in self.0.stages.iter().flat_map(Stage::pools) {
-            let pool = super::find_pool(pools, ResourceExt::name_any, name)?;
-            let status =
-                pool.status.as_ref().filter(|status| Some(status.observed_generation) == pool.metadata.generation);
-            let templates = status.map_or(&[][..], |status| &status.templates);
+            let templates =
+                pools.iter().find(|listed| listed.pool == *name).map_or(&[][..], |listed| &listed.templates);
             ensure!(
                 !templates.is_empty(),
-                "the template of pool \"{name}\" has not been read yet; see sandpool status"
+                "this namespace has no pool \"{name}\" whose template has been read; see sandpool status"
             );
             fingerprints.extend(templates.iter().map(|template| template.fingerprint.clone()));
         }

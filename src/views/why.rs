@@ -1,17 +1,20 @@
 //! Why a job waits or failed, and what to do about it.
 
-use super::observed;
+use super::{hold_request, observed};
+use crate::api::containment::HoldWhen;
 use crate::api::job::{self, AnalysisJob, Phase, Stage, StageStatus, finish_annotation};
 use crate::api::pool::VmPool;
 use crate::model::fair_share::{Shares, rank};
 use crate::model::finish;
 use crate::model::reasons::{Failure, Reason, Wait};
 use crate::model::run::Run;
+use crate::model::timing::span;
 use kube::ResourceExt;
 use serde::Serialize;
 use std::cmp::Ordering;
+use std::collections::BTreeSet;
 
-#[derive(Serialize)]
+#[derive(Serialize, Default)]
 pub struct Explanation {
     pub namespace: String,
     pub job: String,
@@ -37,6 +40,16 @@ pub struct Explanation {
 }
 
 impl Explanation {
+    /// Explains a job that has been deleted, from what history keeps of it.
+    pub fn of_deleted(run: &Run) -> Self {
+        let remark = match &run.erased {
+            Some(erased) => format!("its sample was {erased}, with all that its runs had stored"),
+            None => "the job has been deleted, and this is its lasting result".into(),
+        };
+        let Run { namespace, job, phase, reason, message, .. } = run.clone();
+        Self { namespace, job, phase, reason, message, remarks: vec![remark], ..Self::default() }
+    }
+
     pub fn marked_stale(self, why: Option<String>) -> Self {
         let mend = "Nothing moves until that is mended. For a full check: sandpool doctor";
         Self { advice: if why.is_some() { mend.into() } else { self.advice }, stale: why, ..self }
@@ -52,6 +65,17 @@ pub struct Place {
     pub length: usize,
 }
 
+impl std::fmt::Display for Place {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        let Self { first, last, length } = self;
+        if first == last {
+            write!(f, "place {first} of {length}")
+        } else {
+            write!(f, "place {first} to {last} of {length}")
+        }
+    }
+}
+
 /// Explains a job's state. `pools` and `jobs` are all that exist, or `None` if the user may not see them.
 pub fn explain(job: &AnalysisJob, pools: Option<&[VmPool]>, jobs: Option<&[&AnalysisJob]>) -> Explanation {
     let (status, stage) = (job.status.clone().unwrap_or_default(), current_stage(job));
@@ -60,8 +84,8 @@ pub fn explain(job: &AnalysisJob, pools: Option<&[VmPool]>, jobs: Option<&[&Anal
     let run = Run::of(job);
     let seen = observed::stages_of_note(&run).into_iter().filter(|shown| !shown.observed.is_empty());
     let seen = seen.map(|shown| format!("seen in stage {}: {}", shown.name, observed::in_one_line(&shown.observed)));
-    let remarks =
-        seen.chain(status.stages.iter().flat_map(|shown| remarks(job, shown))).chain(status.ttl_message).collect();
+    let of_vms = status.stages.iter().flat_map(|shown| remarks(job, shown));
+    let remarks = seen.chain(of_vms).chain(awaited_holds(job)).chain(status.ttl_message).collect();
     let shown = status.stages.into_iter().find(|shown| Some(&shown.name) == status.stage.as_ref());
     Explanation {
         namespace: job.namespace().unwrap_or_default(),
@@ -108,8 +132,26 @@ fn remarks(job: &AnalysisJob, shown: &StageStatus) -> Vec<String> {
         (None, false) => None,
     };
     let message = shown.hold_message.iter().map(|message| format!("the hold of {vm}: {message}"));
-    let consoles = shown.consoles.iter().map(|c| format!("{} opened the console of {vm} at {}", c.user, c.time.0));
+    let users = BTreeSet::from_iter(shown.consoles.iter().map(|console| &console.user));
+    let consoles = users.into_iter().filter_map(|user| {
+        let times =
+            Vec::from_iter(shown.consoles.iter().filter(|console| console.user == *user).map(|console| console.time.0));
+        let often = if times.len() > 1 { format!(" {} times, last", times.len()) } else { String::new() };
+        Some(format!("{user} opened the console of {vm}{often} at {}", times.iter().max()?))
+    });
     held.into_iter().chain(message).chain(consoles).collect()
+}
+
+fn awaited_holds(job: &AnalysisJob) -> impl Iterator<Item = String> {
+    job.spec.stages.iter().filter_map(|stage| {
+        let (length, when) = hold_request::awaited(job, stage)?;
+        let case = if when == HoldWhen::Always { "once the stage has ended" } else { "if the stage fails" };
+        Some(format!(
+            "the VM of stage {} is to be held for {} {case}, unless the job is cancelled",
+            stage.name,
+            span(length)
+        ))
+    })
 }
 
 pub fn wait(job: &AnalysisJob) -> Option<Wait> {

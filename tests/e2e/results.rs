@@ -78,12 +78,17 @@ async fn a_deleted_job_gives_the_same_bytes_by_its_hash_its_analysis_and_its_nam
     w.prints(&["get", "0123abcd"], 1, &["nor a run of such a job, sample or analysisId"]).await;
     w.add_namespace("other").await;
     w.prints(&["get", &hash, "-n", "other"], 1, &["nor a run"]).await;
-    w.prints(
-        &["get", &hash, "--output-dir", &w.file("taken/manifest.json", "{}").replace("/manifest.json", "")],
-        1,
-        &["is not of this run"],
-    )
-    .await;
+
+    let foreign = w.file("taken/manifest.json", "{}");
+    let taken = foreign.replace("/manifest.json", "");
+    w.prints(&["get", &hash, "--output-dir", &taken], 0, &["is not of this run"]).await;
+    w.prints(&["get", &hash, "back", "--output-dir", &taken], 0, &[]).await;
+    let beside: Value =
+        serde_json::from_slice(&std::fs::read(format!("{taken}/{job}.manifest.json")).unwrap()).unwrap();
+    assert_eq!((std::fs::read(foreign).unwrap(), &beside), (b"{}".into(), &manifest));
+
+    w.execute("UPDATE sandpool.runs SET outline = outline || jsonb_set(outline -> 0, '{name}', '\"next\"')").await;
+    w.prints(&["wait", &job], 1, &["deleted between two stages"]).await;
 }
 
 #[tokio::test]
@@ -120,7 +125,9 @@ async fn submit_runs_equal_files_once_tells_of_earlier_runs_and_can_change_pools
 async fn a_rebuilt_template_replaces_warm_vms_and_runs_again_but_an_edit_of_its_notes_or_an_outage_does_not() {
     let (w, _store) = world().await;
     w.change_pool("p", json!({"warm": 1})).await;
-    let once = async || submit(&w, &[&w.file("s", "harmless"), "--once"], &[]).await[0]["replayed"] == true;
+    let analyst = w.user("default", "analyst").await;
+    let arguments = [&w.file("s", "harmless"), "--once", "--kubeconfig", &analyst];
+    let once = async || submit(&w, &arguments, &[]).await[0]["replayed"] == true;
     assert!(!once().await);
     w.until_true("SELECT count(*) = 1 AND bool_and(vm_state = 'ready') FROM vm_pool_leases WHERE vm_token IS NOT NULL")
         .await;
@@ -201,9 +208,11 @@ async fn an_erased_sample_leaves_no_byte_and_no_name_and_does_not_run_again() {
     w.waiting("unnamed", "InputMissing").await;
     w.kubectl(&["delete", "aj", "unnamed"]).await;
     w.upload("default", secret).await.unwrap();
-    w.add(as_job("again")).await;
-    w.failed("again", "Erased", "was erased by").await;
+    w.add(as_job("payroll")).await;
+    w.failed("payroll", "Erased", "was erased by").await;
+    w.prints(&["erase", &hash, "--yes"], 0, &["its 2 runs"]).await;
     assert!(w.count(Action::Created) == clones && !w.back_up_database().await.contains("payroll"));
+    w.upload("default", secret).await.unwrap();
     w.add(as_job("on-purpose").with(json!({"attempt": 2}))).await;
     w.succeeded("on-purpose").await;
     w.ends_clean().await;
@@ -253,4 +262,14 @@ async fn an_erasure_outlasts_a_crash_and_takes_back_an_upload_and_a_job_of_the_s
         &["erased while it was being sent"],
     );
     assert_eq!(stored(&store, "default"), [""; 0]);
+}
+
+#[tokio::test]
+async fn an_erasure_reaches_a_job_and_files_that_a_restored_database_does_not_know() {
+    let (w, store) = world().await;
+    submit(&w, &[&w.file("s", "after the backup")], &[]).await;
+    w.ends_clean().await;
+    w.execute("DELETE FROM sandpool.stages; DELETE FROM sandpool.runs; DELETE FROM sandpool.files").await;
+    w.prints(&["erase", &sha256("after the backup"), "--yes"], 0, &[]).await;
+    assert_eq!((stored(&store, "default"), w.all_jobs().await), (vec![], vec![]));
 }

@@ -29,3 +29,27 @@ metadata: {{- include "sandpool.metadata" (list . "-stored-files") | nindent 2 }
 spec:
   policyName: {{ include "sandpool.name" . }}-stored-files
   validationActions: [Deny]
+---
+# A job's status repeats these annotations, to say who stopped or cancelled it.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata: {{- include "sandpool.metadata" (list . "-authors") | nindent 2 }}
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [sandpool.dev], apiVersions: ["*"], resources: [analysisjobs], operations: [UPDATE]}
+  validations:
+    - expression: >-
+        ['sandpool.dev/stopped-by', 'sandpool.dev/released-by'].all(key,
+          object.metadata.?annotations[?key] == oldObject.metadata.?annotations[?key]
+          || object.metadata.?annotations[?key].orValue(request.userInfo.username) == request.userInfo.username)
+      reason: Forbidden
+      message: sandpool.dev/stopped-by and sandpool.dev/released-by can only be set to your own user name
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata: {{- include "sandpool.metadata" (list . "-authors") | nindent 2 }}
+spec:
+  policyName: {{ include "sandpool.name" . }}-authors
+  validationActions: [Deny]

@@ -4,6 +4,7 @@ use super::results::{report_gaps, save};
 use crate::cli::shared::options::Cluster;
 use crate::cli::shared::terminal::{Output, note, table};
 use crate::views::outputs::{Evidence, evidence};
+use crate::views::runs::Wanted;
 use anyhow::{Result, ensure};
 use indicatif::HumanBytes;
 use std::path::PathBuf;
@@ -39,7 +40,7 @@ pub struct Arguments {
 
 pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
     let (kube, access) = cluster.connect_with_access().await?;
-    let run = cluster.run(&kube, &access, &arguments.job).await?;
+    let run = cluster.run(&kube, &access, &arguments.job, Wanted::Result).await?;
     let mut files = evidence(&run);
     report_gaps(&run);
     if !run.is_finished() {

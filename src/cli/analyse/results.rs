@@ -5,22 +5,17 @@ use crate::cli::shared::terminal::{counted, note};
 use crate::cli::shared::transfer::{LocalFile, download};
 use crate::kubernetes::access::Access;
 use crate::model::files::{SCREENSHOTS, safe_name};
-use crate::model::frames::{Frame, Index, MOST_FRAMES};
 use crate::model::run::Run;
-use crate::model::text::{abridged, brief};
+use crate::views::archive::Archive;
 use crate::views::manifest;
-use crate::views::outputs::{Evidence, gaps};
+use crate::views::outputs::{self, Evidence, gaps};
 use anyhow::{Context, Result, ensure};
 use rustix::fs::{Mode, OFlags};
 use serde_json::Value;
 use std::io::{ErrorKind, Seek, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
-use zip::unstable::write::FileOptionsExt;
-use zip::write::SimpleFileOptions;
 
-/// The zip's password. It is no secret, and only keeps scanners and careless clicks away.
-const PASSWORD: &[u8] = b"infected";
 /// The file in each stage's folder that names the run that it came from. The Python package reads and writes it too.
 const LABEL_FILE: &str = ".sandpool-run";
 const CURE: &str = "move it away, or choose another --output-dir";
@@ -88,12 +83,11 @@ pub async fn save(
     if let Some((other, _)) = stage_folders(folder).find(|(_, found)| *found != label) {
         anyhow::bail!("{} has the results of another run; {CURE}", other.display());
     }
-    let write_manifest = || save_manifest(&manifest::of(run, &frames, |title| folder.join(title).is_file()), folder);
-    // It is written first too, so that a download which is broken off says what it lacks.
-    write_manifest()?;
     for evidence in files {
         claim(&folder.join(evidence.stage), &label)?;
     }
+    // The manifest is written first too, so that a download which is broken off says what it lacks.
+    save_manifest(run, &frames, folder, &[])?;
     let mut saved = Vec::new();
     for evidence in files {
         match save_one(access, namespace, evidence.file, &folder.join(evidence.stage)).await {
@@ -101,7 +95,10 @@ pub async fn save(
             Err(error) => failures.push(format!("cannot download {}: {error:#}", evidence.title())),
         }
     }
-    write_manifest()?;
+    let manifest = save_manifest(run, &frames, folder, &saved)?;
+    if !manifest.ends_with(manifest::NAME) {
+        note(&format!("{} is not of this run, so the manifest is {}.", manifest::NAME, manifest.display()));
+    }
     ensure!(
         failures.is_empty(),
         "{}; {} saved in {}",
@@ -112,29 +109,30 @@ pub async fn save(
     Ok(saved)
 }
 
-/// Writes the manifest. The only file that it replaces is an earlier manifest of the same run.
-fn save_manifest(manifest: &Value, folder: &Path) -> Result<()> {
-    let path = folder.join(manifest::NAME);
-    let earlier = std::fs::read(&path).ok().and_then(|text| serde_json::from_slice(&text).ok());
-    let is_ours = earlier.is_some_and(|earlier| manifest::is_same_run(&earlier, manifest));
-    ensure!(is_ours || path.symlink_metadata().is_err(), "{} is not of this run; {CURE}", path.display());
+/// Writes the manifest, and returns its path. The only file that it replaces is an earlier manifest of the same run.
+fn save_manifest(run: &Run, frames: &[Evidence], folder: &Path, saved: &[PathBuf]) -> Result<PathBuf> {
+    let mut manifest = manifest::of(run, frames, |title| saved.contains(&folder.join(title)));
+    let read = |path: &Path| serde_json::from_slice::<Value>(&std::fs::read(path).ok()?).ok();
+    let is_usable = |path: &PathBuf| {
+        path.symlink_metadata().is_err() || read(path).is_some_and(|earlier| manifest::is_same_run(&earlier, &manifest))
+    };
+    let paths = [folder.join(manifest::NAME), folder.join(format!("{}.{}", run.job, manifest::NAME))];
+    let path = paths.iter().find(|path| is_usable(path));
+    let path = path.with_context(|| format!("{} is not of this run; {CURE}", paths[1].display()))?;
+    if let Some(earlier) = read(path) {
+        manifest::keep_saved(&mut manifest, &earlier, |title| folder.join(title).is_file());
+    }
     let mut part = tempfile::Builder::new().permissions(PermissionsExt::from_mode(0o644)).tempfile_in(folder)?;
     writeln!(part, "{manifest:#}")?;
-    part.persist(&path).map(drop).with_context(|| format!("cannot write {}", path.display()))
+    part.persist(path).with_context(|| format!("cannot write {}", path.display()))?;
+    Ok(path.clone())
 }
 
 async fn frames_in(access: &Access, namespace: &str, index: &File) -> Result<Vec<File>> {
     let mut content = tempfile::tempfile()?;
     download(access, namespace, index, &mut content).await?;
     content.rewind()?;
-    let Index { frames } = serde_json::from_reader(std::io::BufReader::new(content))?;
-    let file = |(frame, number): (Frame, usize)| File {
-        name: format!("{SCREENSHOTS}.{number:03}.png"),
-        sha256: frame.sha256,
-        bytes: frame.bytes,
-        ..File::default()
-    };
-    Ok(frames.into_iter().zip(1..=MOST_FRAMES).map(file).collect())
+    outputs::frames(content)
 }
 
 /// Labels a stage's folder as this run's, unless it has other files. A link is refused, since it could lead out of
@@ -174,8 +172,7 @@ async fn save_one(access: &Access, namespace: &str, file: &File, folder: &Path) 
     Ok(path)
 }
 
-/// Saves `files` in an encrypted zip, so that none is ever on disk unencrypted under a name. The zip's comment lists
-/// what is missing, for whoever is sent the zip.
+/// Saves `files` in an encrypted zip, so that none is ever on disk unencrypted under a name.
 async fn save_zip(
     access: &Access,
     run: &Run,
@@ -185,30 +182,15 @@ async fn save_zip(
     path: &Path,
     failures: &mut Vec<String>,
 ) -> Result<()> {
-    let mut archive = zip::ZipWriter::new(tempfile::NamedTempFile::new_in(folder)?);
-    let (namespace, mut saved) = (&run.namespace, Vec::new());
+    let mut archive = Archive::new(tempfile::NamedTempFile::new_in(folder)?);
     for evidence in files {
         let mut content = tempfile::tempfile_in(folder)?;
-        if let Err(error) = download(access, namespace, evidence.file, &mut content).await {
-            failures.push(format!("cannot download {}: {error:#}", evidence.title()));
-            continue;
+        match download(access, &run.namespace, evidence.file, &mut content).await {
+            Ok(()) => archive.add(evidence.title(), content)?,
+            Err(error) => failures.push(format!("cannot download {}: {error:#}", evidence.title())),
         }
-        content.rewind()?;
-        let options = SimpleFileOptions::default().unix_permissions(0o644).large_file(evidence.file.bytes >= 1 << 31);
-        archive.start_file(evidence.title(), options.with_deprecated_encryption(PASSWORD)?)?;
-        std::io::copy(&mut content, &mut archive)?;
-        saved.push(evidence.title());
     }
-    ensure!(!saved.is_empty() || failures.is_empty(), "{}", failures.join("; "));
-    let manifest = manifest::of(run, frames, |title| saved.iter().any(|saved| saved == title));
-    archive.start_file(
-        manifest::NAME,
-        SimpleFileOptions::default().unix_permissions(0o644).with_deprecated_encryption(PASSWORD)?,
-    )?;
-    writeln!(archive, "{manifest:#}")?;
-    // The comment is sanitised and cut short, since a viewer may print it as it is and a zip allows only 64 KiB.
-    let comment = Vec::from_iter(failures.iter().chain(&gaps(run)).map(|gap| brief(gap))).join("\n");
-    archive.set_comment(abridged(&comment, 16_000))?;
-    archive.finish()?.persist_noclobber(path)?;
+    ensure!(!archive.is_empty() || failures.is_empty(), "{}", failures.join("; "));
+    archive.finish(run, frames, failures)?.persist_noclobber(path)?;
     Ok(())
 }

@@ -85,12 +85,15 @@ pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
         }
     }
     // A user may have no right to see pools.
-    let pools = options::pools(&kube).await;
-    if let Ok(pools) = &pools {
-        template.check(pools)?.iter().for_each(|lint| note(&format!("warning: {lint}")));
+    if let Ok(pools) = options::pools(&kube).await {
+        template.check(&pools)?.iter().for_each(|lint| note(&format!("warning: {lint}")));
     }
-    let fingerprints = arguments.once.then(|| template.fingerprints(&pools?)).transpose();
-    let fingerprints = fingerprints.context("--once cannot tell whether a template has changed")?;
+    let fingerprints = match arguments.once {
+        true => {
+            Some(template.fingerprints(&access).await.context("--once cannot tell whether a template has changed")?)
+        }
+        false => None,
+    };
 
     let samples = arguments.unpacking.samples(&arguments.paths);
     let (api, batch) = (Api::<AnalysisJob>::default_namespaced(kube), uuid::Uuid::new_v4().to_string());

@@ -8,9 +8,10 @@ use crate::kubernetes::WATCH_SECONDS;
 use crate::kubernetes::access::Access;
 use crate::model::run::Run;
 use crate::model::timing::span;
-use crate::views::runs;
+use crate::views::runs::{self, Wanted};
 use anyhow::{Result, bail};
 use futures::StreamExt;
+use futures::future::join_all;
 use kube::{Api, ResourceExt};
 use kube_runtime::watcher::{self, Event};
 use std::collections::{HashMap, HashSet};
@@ -36,20 +37,28 @@ pub struct Arguments {
 
 pub async fn run(Arguments { jobs, timeout, output }: Arguments, cluster: Cluster) -> Result<()> {
     let (kube, access) = cluster.connect_with_access().await?;
-    let mut runs = Vec::new();
+    let (mut runs, mut seen) = (Vec::new(), HashSet::new());
     for key in &jobs {
-        runs.push(cluster.run(&kube, &access, key).await);
-    }
-    let one_by_one = async {
-        for run in runs.iter_mut().flatten() {
-            let only_this = watcher::Config::default().fields(&format!("metadata.name={}", run.job));
-            follow(Api::namespaced(kube.clone(), &run.namespace), &access, only_this, vec![run]).await;
+        let run = cluster.run(&kube, &access, key, Wanted::Latest).await;
+        if run.as_ref().map_or(true, |run| seen.insert((run.namespace.clone(), run.job.clone()))) {
+            runs.push((key, run));
         }
-    };
-    let is_late = tokio::time::timeout(timeout.unwrap_or(Duration::MAX), one_by_one).await.is_err();
+    }
+    let mut by_namespace = HashMap::<_, Vec<_>>::new();
+    for run in runs.iter_mut().filter_map(|(_, run)| run.as_mut().ok()) {
+        by_namespace.entry(run.namespace.clone()).or_default().push(run);
+    }
+    let watches = by_namespace.into_iter().map(|(namespace, runs)| {
+        let selection = match &runs[..] {
+            [only] => watcher::Config::default().fields(&format!("metadata.name={}", only.job)),
+            _ => watcher::Config::default(),
+        };
+        follow(Api::namespaced(kube.clone(), &namespace), &access, selection, runs)
+    });
+    let is_late = tokio::time::timeout(timeout.unwrap_or(Duration::MAX), join_all(watches)).await.is_err();
     let mut summary = Vec::new();
-    for (key, run) in jobs.iter().zip(&runs) {
-        let label = run.as_ref().map_or(&**key, |run| run.sample_name().unwrap_or("-"));
+    for (key, run) in &runs {
+        let label = run.as_ref().map_or(key.as_str(), |run| run.sample_name().unwrap_or("-"));
         summary.push(Submitted::of(&access, label.as_ref(), run.as_ref()).await);
     }
     conclude(&summary, &output, "job")?;
@@ -98,10 +107,10 @@ pub async fn follow(api: Api<AnalysisJob>, access: &Access, selection: watcher::
 /// A job with a short time to live can finish and go unseen, so history is asked how it ended.
 async fn after_deletion(access: &Access, run: &Run) -> Run {
     let recorded = runs::named(access, Some(&run.namespace), &run.job).await.unwrap_or_default();
-    let is_it = |recorded: &Run| recorded.job == run.job && recorded.is_finished();
+    let is_it = |recorded: &Run| recorded.uid == run.uid && recorded.is_finished();
     let deleted =
         || Run { phase: Some(Phase::Failed), reason: None, message: Some("the job was deleted".into()), ..run.clone() };
-    recorded.into_iter().next().filter(is_it).unwrap_or_else(deleted)
+    recorded.into_iter().find(is_it).unwrap_or_else(deleted)
 }
 
 fn progress(job: &AnalysisJob) -> Option<String> {

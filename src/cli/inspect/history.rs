@@ -34,6 +34,9 @@ pub struct Arguments {
     /// Only this sample's: its name, or the start of its SHA-256
     #[arg(long)]
     sample: Option<String>,
+    /// Only samples whose name has this in it, in any case. In a long history it is slower than --sample
+    #[arg(long, value_name = "TEXT")]
+    search: Option<String>,
     /// Only this analysisId's
     #[arg(long)]
     analysis: Option<Uuid>,
@@ -50,13 +53,13 @@ pub struct Arguments {
 }
 
 pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
-    let Arguments { vmid, pool, at, since, sample, analysis, calls, limit, output, database } = arguments;
+    let Arguments { vmid, pool, at, since, sample, search, analysis, calls, limit, output, database } = arguments;
     // A time in whole seconds, such as one from the table, stands for that whole second.
     let until = at.and_then(|at| {
         at.checked_add(jiff::SignedDuration::from_micros(if at.subsec_nanosecond() == 0 { 999_999 } else { 0 })).ok()
     });
     let namespace = cluster.only_namespace().map(Into::into);
-    let filter = Filter { vmid, pool, namespace, analysis, sample, since: at.or(since), until, live: false };
+    let filter = Filter { vmid, pool, namespace, analysis, sample, search, since: at.or(since), until, live: false };
     let mut records = match database.open()? {
         Some(database) => database.reader().await?.history(&filter, None, i64::from(limit) + 1).await?,
         None => records(&cluster.connect_with_access().await?.1, &filter, limit as usize + 1).await?,
@@ -72,7 +75,7 @@ pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
         _ if records.is_empty() => Vec::new(),
         true => table(["TIME", "VMID", "JOB", "USER", "CALL"], records.iter().flat_map(rows_of_calls)),
         false => {
-            table(["VMID", "POOL", "GRANTED", "ENDED", "REASON", "FILES", "HOLDER", "SAMPLE"], records.iter().map(row))
+            table(["VMID", "POOL", "GRANTED", "ENDED", "REASON", "HOLDER", "SAMPLE", "FILES"], records.iter().map(row))
         }
     })
 }
@@ -97,8 +100,8 @@ fn row(lease: &Record) -> [String; 8] {
         time(lease.granted_at),
         cell(lease.ended_at.map(time)),
         format!("{}{held}{viewers}{erased}", lease.reason.as_deref().unwrap_or("(live)")),
-        cell(lease.files.as_ref().map(Vec::len)),
         cell(job.or(lease.analysis_id.map(|id| id.to_string()))),
         cell(hash.into_iter().chain(lease.sample_name.clone()).reduce(|hash, name| hash + " " + &name)),
+        cell(lease.files.as_ref().map(Vec::len)),
     ]
 }

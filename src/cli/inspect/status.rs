@@ -4,7 +4,7 @@ use crate::api::pool::VmPoolStatus;
 use crate::api::sharing::{NamespaceUse, NodeUse};
 use crate::cli::shared::options::{self, Cluster};
 use crate::cli::shared::terminal::{self, Line, Output, Tone, cell, plain, table};
-use crate::views::fleet::{LiveLease, Problem, Summary, live_leases, missing_pools};
+use crate::views::fleet::{LiveLease, Problem, Summary, live_leases, missing_pools, stale_warning};
 use crate::views::history::leases_through_sql;
 use anyhow::Result;
 use serde::Serialize;
@@ -94,9 +94,9 @@ fn text(report: &Report) -> Vec<Line> {
     if report.pools.is_empty() {
         return vec![plain("There are no pools. Apply a VmPool, such as those in examples/pools.yaml.")];
     }
-    let row = |Summary { name, vmid_range, status, .. }: &Summary| {
-        let state = cell(status.conditions.iter().find(|c| c.type_ == "Ready").map(|ready| &ready.reason));
-        let leased = format!("{}/{}", status.leased, vmid_range.size());
+    let row = |pool: &Summary| {
+        let Summary { name, vmid_range, status, .. } = pool;
+        let (state, leased) = (cell(pool.state()), format!("{}/{}", status.leased, pool.slots()));
         let (warm, queued) = (status.warm.to_string(), status.queued.to_string());
         [name.clone(), vmid_range.to_string(), usage_bar(status), leased, warm, queued, state]
     };
@@ -105,7 +105,7 @@ fn text(report: &Report) -> Vec<Line> {
     let missing = report.missing_pools.iter().map(|problem| (Tone::Bad, problem.clone()));
     // Advice that rests on old figures would send the reader the wrong way.
     let problems: Vec<Line> = match &report.stale {
-        Some(why) => vec![(Tone::Bad, format!("These figures are stale: {why}."))],
+        Some(why) => vec![(Tone::Bad, stale_warning(why))],
         None => report.pools.iter().flat_map(problems).chain(missing).collect(),
     };
     if !problems.is_empty() {

@@ -3,7 +3,7 @@
 use crate::api::job::{AnalysisJob, Phase};
 use crate::cli::shared::options::{self, Cluster};
 use crate::cli::shared::terminal::{self, Line, Output, Tone, cell, plain};
-use crate::views::why::{self, Explanation, Place};
+use crate::views::why::{self, Explanation};
 use anyhow::Result;
 use kube::{Api, ResourceExt};
 
@@ -56,13 +56,7 @@ fn text(job: &AnalysisJob, why: &Explanation) -> Vec<Line> {
     let reason = why.reason.as_ref().map(|reason| format!(" ({reason})")).unwrap_or_default();
     lines.extend(why.message.iter().map(|message| plain(format!("Why:    {message}{reason}"))));
     lines.extend(why.pool_message.iter().map(|message| plain(format!("Pool:   {message}"))));
-    lines.extend(why.queue.iter().map(|Place { first, last, length }| {
-        plain(if first == last {
-            format!("Queue:  place {first} of {length}")
-        } else {
-            format!("Queue:  place {first} to {last} of {length}")
-        })
-    }));
+    lines.extend(why.queue.iter().map(|place| plain(format!("Queue:  {place}"))));
     lines.extend(why.share.iter().map(|share| plain(format!("Share:  {share}"))));
     lines.extend(why.gaps.iter().map(|gap| plain(format!("Output: {gap}"))));
     lines.extend(why.remarks.iter().map(|remark| plain(format!("Note:   {remark}"))));

@@ -66,7 +66,7 @@ impl ViewerOptions {
         }
         let mut viewer = tokio::select! {
             viewer = admit_one(listener, &password) => viewer?,
-            _ = display.read_u8() => bail!("the console has ended, as it does with its lease"),
+            _ = display.read_u8() => bail!("the console has ended, as it does when its lease ends or a hold begins"),
         };
         // Either side may leave by cutting its connection.
         let _ = rfb::relay(&mut viewer, &mut display).await;

@@ -127,7 +127,7 @@ impl Lease {
         let mut good_until = Instant::now() + window;
         for beat in 1u64.. {
             let sent_at = Instant::now();
-            match timeout_at(good_until, annotate(&self.jobs, &self.job, HEARTBEAT, &beat.to_string())).await {
+            match timeout_at(good_until, annotate(&self.jobs, &self.job, &[(HEARTBEAT, &beat.to_string())])).await {
                 Ok(Ok(job)) if job.is_finished() => return anyhow!(verdict(&job.status.unwrap_or_default())),
                 Ok(Ok(_)) => good_until = sent_at + window,
                 Ok(Err(error)) if matches!(code(&error), Some(404 | 409 | 422)) => {
@@ -144,7 +144,7 @@ impl Lease {
     /// Ends the lease. Fails only if the command succeeded but the lease turns out to have been lost before it ended.
     pub async fn end(&self, succeeded: bool) -> Result<()> {
         let outcome = if succeeded { "succeeded" } else { "failed" };
-        match annotate(&self.jobs, &self.job, &finish_annotation(STAGE), outcome).await {
+        match annotate(&self.jobs, &self.job, &[(&finish_annotation(STAGE), outcome)]).await {
             Ok(AnalysisJob { status: Some(status), .. }) if succeeded && status.phase == Some(Phase::Failed) => {
                 bail!("the lease was lost before the command ended: {}", verdict(&status))
             }

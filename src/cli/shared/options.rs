@@ -9,7 +9,7 @@ use crate::kubernetes::transport::Transport;
 use crate::kubernetes::{code, kubeconfig};
 use crate::model::run::Run;
 use crate::store::Database;
-use crate::views::runs;
+use crate::views::runs::{self, Wanted};
 use anyhow::{Context, Result, ensure};
 use jiff::{Span, SpanRelativeTo, Timestamp, civil, tz::TimeZone};
 use kube::api::ListParams;
@@ -83,7 +83,7 @@ impl Cluster {
     }
 
     /// Finds the run of a job. If there is no such job, `key` is looked up in history, also as an `analysisId` or a sample's hash.
-    pub async fn run(&self, kube: &Client, access: &Access, key: &str) -> Result<Run> {
+    pub async fn run(&self, kube: &Client, access: &Access, key: &str, wanted: Wanted) -> Result<Run> {
         let key = key.trim().to_lowercase();
         let key = object_name(&key, &JOB_PREFIXES)?;
         if let Some(job) = self.job_if_any(kube, key).await? {
@@ -93,7 +93,7 @@ impl Cluster {
         let namespace = Some(kube.default_namespace()).filter(|_| !self.all_namespaces);
         let found = runs::named(access, namespace, key).await;
         let found = found.with_context(|| format!("there is no job \"{key}\", and history cannot be searched"))?;
-        let run = runs::choose(&found, key)?.with_context(absent)?;
+        let run = runs::choose(&found, key, wanted)?.with_context(absent)?;
         let others =
             if found.len() > 1 { format!(", one of {}; see sandpool history", found.len()) } else { String::new() };
         note(&format!(

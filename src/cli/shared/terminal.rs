@@ -1,6 +1,7 @@
 //! Everything that the commands print goes through here, so that no guest or sample name can drive the terminal.
 
 use crate::api::containment::Console;
+pub use crate::model::text::counted;
 pub use crate::model::timing::span;
 use anyhow::Result;
 use serde::{Serialize, Serializer};
@@ -134,10 +135,6 @@ pub fn cell(value: Option<impl ToString>) -> String {
 
 pub fn age(since: jiff::Timestamp) -> String {
     span(Duration::from_secs(jiff::Timestamp::now().duration_since(since).as_secs().max(0).unsigned_abs()))
-}
-
-pub fn counted(count: usize, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
 /// Returns who has opened a VM's console, as text to append to a table cell.

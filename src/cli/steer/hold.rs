@@ -1,6 +1,6 @@
 //! `sandpool hold` asks for a job's VM to be held after its stage, unplugged and paused, or resets the time of a hold.
 
-use crate::cli::shared::options::{self, Cluster, duration};
+use crate::cli::shared::options::{Cluster, duration};
 use crate::cli::shared::terminal::{note, span};
 use crate::kubernetes::annotate;
 use crate::views::hold_request::{self, Request};
@@ -26,15 +26,13 @@ pub struct Arguments {
 }
 
 pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
-    let kube = cluster.connect().await?;
+    let (kube, access) = cluster.connect_with_access().await?;
     let job = cluster.job(&kube, &arguments.job).await?;
     let request = hold_request::request(&job, arguments.stage.as_deref(), arguments.length)?;
-    // A user may have no right to see pools. A refusal then shows only in the job's status.
-    if let Ok(pools) = options::pools(&kube).await {
-        request.check(&pools)?;
-    }
+    request.check(&kube, &access, &job.namespace().unwrap_or_default()).await?;
     let Request { stage, is_held, key, seconds } = request;
-    annotate(&Api::namespaced(kube, &job.namespace().unwrap_or_default()), &job, &key, &seconds.to_string()).await?;
+    annotate(&Api::namespaced(kube, &job.namespace().unwrap_or_default()), &job, &[(&key, &seconds.to_string())])
+        .await?;
     let when = if is_held { "from now" } else { "once the stage has ended, if its pool can spare it" };
     note(&format!("The VM of stage {} will be held for {} {when}.", stage.name, span(arguments.length)));
     Ok(())

@@ -1,13 +1,13 @@
 //! `sandpool release` ends leases and holds at once. The VMs of jobs are destroyed with their outputs unread.
 
 use crate::api::containment::hold_annotation;
-use crate::api::job::{AnalysisJob, finish_annotation};
+use crate::api::job::AnalysisJob;
 use crate::cli::inspect::status::leases_table;
 use crate::cli::shared::options::{self, Cluster};
 use crate::cli::shared::terminal::{self, Output, counted, note};
 use crate::kubernetes::{annotate, code};
 use crate::model::finish;
-use crate::views::actions::unread_outputs;
+use crate::views::actions;
 use crate::views::fleet::{LiveLease, live_leases};
 use crate::views::history::leases_through_sql;
 use anyhow::{Result, ensure};
@@ -80,7 +80,7 @@ pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
     if !sql_leases.is_empty() {
         effect += &format!(", and end {} taken through SQL, whose VMs stay", counted(sql_leases.len(), "lease"));
     }
-    jobs.iter().for_each(warn_of_unread_outputs);
+    jobs.iter().for_each(warn_of_losses);
     if arguments.dry_run {
         note(&format!("This would fail {effect}."));
         return Ok(());
@@ -92,8 +92,7 @@ pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
     let mut failures = 0;
     for job in &jobs {
         let stage = job.status.as_ref().and_then(|status| status.stage.as_deref()).unwrap_or_default();
-        let api = Api::<AnalysisJob>::namespaced(kube.clone(), &job.namespace().unwrap_or_default());
-        match annotate(&api, job, &finish_annotation(stage), finish::RELEASED).await {
+        match actions::end(&kube, job, stage, finish::RELEASED).await {
             Ok(updated) if updated.is_finished() => note(&format!("{}: had already finished", job.name_any())),
             Ok(_) => note(&format!("{}: released", job.name_any())),
             Err(error) if code(&error) == Some(404) => note(&format!("{}: already deleted", job.name_any())),
@@ -105,7 +104,8 @@ pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
     }
     for (job, lease) in &holds {
         let ended =
-            annotate(&Api::namespaced(kube.clone(), &lease.namespace), job, &hold_annotation(&lease.stage), "0").await;
+            annotate(&Api::namespaced(kube.clone(), &lease.namespace), job, &[(&hold_annotation(&lease.stage), "0")])
+                .await;
         failures += usize::from(ended.is_err());
         note(&format!("{}: {}", lease.job, ended.map_or_else(|error| error.to_string(), |_| "hold ended".into())));
     }
@@ -120,12 +120,9 @@ pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
     Ok(())
 }
 
-fn warn_of_unread_outputs(job: &AnalysisJob) {
-    let (name, namespace, unread) = (job.name_any(), job.namespace().unwrap_or_default(), unread_outputs(job));
-    if !unread.is_empty() {
-        let unread = unread.join(", ");
-        note(&format!(
-            "{name}: the evidence in its VM would be lost ({unread}). To have it read first: sandpool -n {namespace} stop {name}"
-        ));
+fn warn_of_losses(job: &AnalysisJob) {
+    let (name, namespace) = (job.name_any(), job.namespace().unwrap_or_default());
+    for loss in actions::losses_by_cancel(job) {
+        note(&format!("{name}: {loss}. To keep that: sandpool -n {namespace} stop {name}"));
     }
 }

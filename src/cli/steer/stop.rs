@@ -1,12 +1,12 @@
 //! `sandpool stop` ends a job's current stage early. The stage's outputs are still collected.
 
-use crate::api::job::{Phase, finish_annotation};
+use crate::api::job::Phase;
 use crate::cli::shared::options::Cluster;
 use crate::cli::shared::terminal::note;
-use crate::kubernetes::annotate;
 use crate::model::finish;
+use crate::views::actions;
 use anyhow::{Context, Result, ensure};
-use kube::{Api, ResourceExt};
+use kube::ResourceExt;
 
 /// End a job's current stage now, and keep its evidence
 #[derive(clap::Args)]
@@ -33,7 +33,7 @@ pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
         status.stage.as_ref().or(job.spec.stages.first().map(|stage| &stage.name)).context("the job has no stage")?;
     let is_released = finish::is_asked(&job, stage, finish::RELEASED);
     ensure!(!is_released, "{name} has been released already, which a stop cannot undo");
-    annotate(&Api::namespaced(kube, &namespace), &job, &finish_annotation(stage), finish::STOPPED).await?;
+    actions::end(&kube, &job, stage, finish::STOPPED).await?;
     note(&match status.phase {
         Some(Phase::Running) => {
             format!(

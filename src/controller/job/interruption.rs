@@ -27,7 +27,9 @@ pub fn deleted() -> Ending {
 /// The end of a job whose VMs are wanted gone at once.
 pub fn cancel(job: &AnalysisJob) -> Option<Ending> {
     let is_released = job.spec.stages.iter().any(|stage| finish::is_asked(job, &stage.name, RELEASED));
-    let released = is_released.then(|| Ending::failure(Failure::LeaseReleased, "the lease was released by hand"));
+    let released = is_released.then(|| {
+        Ending::failure(Failure::LeaseReleased, format!("the lease was released {}", finish::by_whom(job, RELEASED)))
+    });
     released.or(job.metadata.deletion_timestamp.as_ref().map(|_| deleted()))
 }
 
@@ -71,7 +73,7 @@ fn requested(job: &AnalysisJob, row: &StageRow) -> Option<Ending> {
         .filter(|_| stage.disks.is_empty())
         .find_map(|stage| Some((stage, request(stage).filter(is_stop)?)));
     let asked = request(stage).map(|value| (stage, value)).or(late);
-    let asked = asked.map(|(stage, value)| ending_for(stage, &value, row.hand_over().is_some()));
+    let asked = asked.map(|(stage, value)| ending_for(job, stage, &value, row.hand_over().is_some()));
     // A worker's own word counts even if its job is deleted right after it.
     match cancel(job) {
         Some(cancel) if cancel != deleted() || asked.is_none() => Some(cancel),
@@ -79,12 +81,13 @@ fn requested(job: &AnalysisJob, row: &StageRow) -> Option<Ending> {
     }
 }
 
-fn ending_for(stage: &Stage, value: &str, is_handed_over: bool) -> Ending {
+fn ending_for(job: &AnalysisJob, stage: &Stage, value: &str, is_handed_over: bool) -> Ending {
     let annotation = finish_annotation(&stage.name);
     let refuse = |why: &str| Ending::failure(Failure::WorkerFailed, format!("{annotation} {why}"));
+    let by_whom = finish::by_whom(job, STOPPED);
     match value {
-        STOPPED if is_handed_over => Ending::failure(Failure::Stopped, "the stage was stopped by hand"),
-        STOPPED => Ending::failure(Failure::Stopped, "the job was stopped by hand before this stage began"),
+        STOPPED if is_handed_over => Ending::failure(Failure::Stopped, format!("the stage was stopped {by_whom}")),
+        STOPPED => Ending::failure(Failure::Stopped, format!("the job was stopped {by_whom} before this stage began")),
         FAILED => refuse("was set to failed"),
         SUCCEEDED | SKIP_REST if stage.worker.is_none() => {
             refuse("can only be set to failed, stopped or released, since this is no worker stage")

@@ -56,10 +56,18 @@ fn templates(pool: &VmPool, survey: &Survey, stored: Option<&Pool>) -> Templates
     let mut templates = stored.map(|stored| stored.recipe.templates.clone()).unwrap_or_default();
     let is_listed = |node: &String| survey.nodes.is_empty() || survey.nodes.iter().any(|listed| listed.name == *node);
     templates.retain(|node, template| is_listed(node) && pool.spec.template_vmids().contains(&template.vmid));
-    for source in &survey.sources {
-        let seen = TemplateBuild { vmid: source.template, fingerprint: source.fingerprint.clone() };
-        templates.insert(source.node.clone(), seen);
+    let seen = survey.sources.iter().map(|source| {
+        (source.node.clone(), TemplateBuild { vmid: source.template, fingerprint: source.fingerprint.clone() })
+    });
+    // A node that is away shares in the rebuild of its template, or else its return would count as another one.
+    let rebuilds = seen
+        .clone()
+        .filter_map(|(node, now)| Some((templates.get(&node).filter(|was| was.vmid == now.vmid)?.clone(), now)));
+    let rebuilds = BTreeMap::from_iter(rebuilds);
+    for template in templates.values_mut() {
+        *template = rebuilds.get(template).unwrap_or(template).clone();
     }
+    templates.extend(seen);
     templates
 }
 
@@ -202,6 +210,18 @@ mod tests {
 
     fn pool(vmid_min: i32, vmid_max: i32, deleting: bool) -> Pool {
         Pool { vmid_min, vmid_max, deleting, ..Pool::default() }
+    }
+
+    #[test]
+    fn a_node_that_is_away_shares_in_the_rebuild_of_its_template() {
+        let spec = json!({"guestType": "linux", "vmidRange": {"min": 1, "max": 4}, "template": {"vmid": 9000}, "proxmox": {"secretRef": {"name": "s"}}});
+        let object = VmPool::new("p", serde_json::from_value(spec).unwrap());
+        let build = |fingerprint: &str| TemplateBuild { vmid: 9000, fingerprint: fingerprint.into() };
+        let mut stored = Pool::default();
+        stored.recipe.templates = ["a", "b"].map(|node| (node.into(), build("old"))).into();
+        let source = json!({"node": "a", "template": 9000, "template_node": "a", "fingerprint": "new", "memory": 1});
+        let survey = Survey { sources: vec![serde_json::from_value(source).unwrap()], ..Survey::default() };
+        assert_eq!(distinct_templates(&templates(&object, &survey, Some(&stored))), [build("new")]);
     }
 
     #[test]

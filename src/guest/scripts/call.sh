@@ -11,7 +11,7 @@ join_input() {
   [ "$(sha256sum <input | head -c 64)" = "$sha256" ]
 }
 end_in_time() {
-  exec </dev/null >/dev/null 3>&- 4<&- 5>&-
+  exec </dev/null >/dev/null 3>&- 4<&- 5>&- 6>&-
   sleep "$seconds" &
   trap 'kill $!; exit' TERM
   wait
@@ -22,6 +22,8 @@ end_in_time() {
 # shellcheck disable=SC2013
 end_children() {
   kill -9 "-$1"
+  # Some versions of su give the command a process group of its own.
+  if read -r group <"$state/group"; then kill -9 "-$group"; fi
   for _ in 1 2 3 4 5 6 7 8; do
     found=
     for pid in $(grep -ls "SANDPOOL_CALL=$id" /proc/[0-9]*/environ | cut -d / -f 3); do
@@ -32,7 +34,7 @@ end_children() {
 }
 
 # The shell would tell of a command that a signal has ended, in the command's own stream.
-exec 5>&2 2>/dev/null 4<&0 </dev/null 3>>"$state/fault"
+exec 5>&2 2>/dev/null 4<&0 </dev/null 3>>"$state/fault" 6>"$state/group"
 chmod 700 "$state"
 if [ -n "$sha256" ]; then
   (join_input) || fail Failed "the input did not arrive whole; the guest's disk may be full"
@@ -55,7 +57,7 @@ if command -v setsid >/dev/null; then set -- setsid "$@"; fi
   fi
   export SANDPOOL_CALL="$id"
   # shellcheck disable=SC2016
-  exec "$@" -c 'eval "$(cat <&4)"' 2>&5 5>&-
+  exec "$@" -c 'echo $$ >&6; exec 6>&-; eval "$(cat <&4)"' 2>&5 5>&-
 )
 code=$?
 if read -r leader timer <"$state/timer"; then

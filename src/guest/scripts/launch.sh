@@ -22,13 +22,16 @@ check_format() {
     2321*) check_script ;;
     504b0304* | 504b0506*) refuse "it is a zip archive; submit what is in it, or name a program for it in detonate.command" ;;
     4d5a*) refuse "it is a Windows program; use a pool of Windows guests" ;;
-    *) [ "${sample%.sh}" != "$sample" ] && ! head -c 256 "$sample" | head -n 1 | od -An -v -tx1 | grep -q ' 00' ||
-      refuse "it is neither a program nor a script that begins with #!; name a program for it in detonate.command" ;;
+    *) is_shell_text || refuse "it is neither a program nor a script that begins with #!; name a program for it in detonate.command" ;;
   esac
   case $(head -c 256 "$sample" | head -n 1) in
     *"$(printf '\r')") [ "$(head -c 4 "$sample")" = "$(printf '\177ELF')" ] ||
       refuse "it is a script with Windows line ends (CRLF); convert them, or name its interpreter in detonate.command" ;;
   esac
+}
+
+is_shell_text() {
+  [ "${sample%.sh}" != "$sample" ] && ! head -c 256 "$sample" | head -n 1 | od -An -v -tx1 | grep -q ' 00'
 }
 
 # The last two fields of those bytes are the kind of file and the processor. A 64-bit x86 also runs 32-bit programs.
@@ -52,7 +55,7 @@ check_script() {
 $(head -c 256 "$sample" | head -n 1 | cut -c 3- | tr -d '\r')
 END
   if [ "${interpreter##*/}" = env ] && command -v "$interpreter" >/dev/null; then
-    interpreter=$(printf '%s\n' "$arguments" | tr ' \t' '\n\n' | grep -v -e '^-' -e = -e '^$' | head -n 1)
+    interpreter=$(printf '%s\n' "$arguments" | tr '\t' ' ' | tr ' ' '\n' | grep -v -e '^-' -e = -e '^$' | head -n 1)
   fi
   command -v "$interpreter" >/dev/null ||
     refuse "the guest lacks its interpreter, $interpreter; add that to the template, or name another in detonate.command"
@@ -83,17 +86,19 @@ keep_printed() {
   tee "$work/.sandpool/printed"
 }
 
+# The payload's second line sets the arguments to the sample's command.
+# shellcheck disable=SC2120
 launch() {
-  cat "$state"/part.* >"$state/payload" && cd "$work" || refuse "sandpool's files in the guest are gone"
+  { cat "$state"/part.* >"$state/payload" && cd "$work"; } || refuse "sandpool's files in the guest are gone"
   sample=$(line 1)
   eval "$(line 2)"
   [ -e "$sample" ] || refuse "something in the guest has removed it, perhaps a virus scanner; turn that off in the template"
   [ -s "$sample" ] || refuse "it is an empty file"
   [ "$1" != "$sample" ] || check_format
-  write_starter >"$notes/start" && mkfifo "$notes/pipe" && : >"$notes/exit" && : >"$notes/failed" || refuse "cannot write to $notes"
+  { write_starter >"$notes/start" && mkfifo "$notes/pipe" && : >"$notes/exit" && : >"$notes/failed"; } || refuse "cannot write to $notes"
   if [ -n "$user" ]; then
     # The other notes stay root's, so that the sample cannot forge them.
-    chmod 755 "$notes" && chown "$user" "$notes/start" "$notes/pipe" "$notes/failed" . ./* && su -s /bin/sh "$user" -c "test -r '$notes/start'" ||
+    { chmod 755 "$notes" && chown "$user" "$notes/start" "$notes/pipe" "$notes/failed" . ./* && su -s /bin/sh "$user" -c "test -r '$notes/start'"; } ||
       refuse "the guest has no user $user; add that to the template, or correct the pool's spec.guest.user"
   fi
   began=$(cut -d . -f 1 /proc/uptime)

@@ -39,7 +39,10 @@ async fn sample<'a>(access: &Access, Path((namespace, sha256)): &'a SamplePath) 
 
 pub async fn traces(State(access): State<Access>, path: SamplePath) -> Answer<Json<Traces>> {
     let (namespace, sha256) = sample(&access, &path).await?;
-    Ok(Json(access.reader.traces(namespace, sha256).await?))
+    let mut traces = access.reader.traces(namespace, sha256).await?;
+    // After a restore, the store can have a file that the database does not know.
+    traces.stored = traces.stored || access.file_store.size(namespace, sha256).await.is_ok();
+    Ok(Json(traces))
 }
 
 pub async fn erase(

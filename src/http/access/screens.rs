@@ -74,7 +74,7 @@ pub async fn console(
         };
         // The console also closes when the database cannot say whether the lease is live.
         let lease_ended = async {
-            while access.reader.is_still_leased(&vm).await.unwrap_or(false) {
+            while access.reader.can_still_be_watched(&vm).await.unwrap_or(false) {
                 tokio::time::sleep(LEASE_POLL).await;
             }
         };

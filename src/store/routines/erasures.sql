@@ -1,8 +1,10 @@
 -- Taking a sample out of the database. controller/erasure.rs has the order of the steps.
 
 -- Removes all that the erasure's runs have stored, and marks their files for deletion. It does nothing, and returns false,
--- until each of those runs is among the `deleted` jobs and holds no VM. The files in `named` stay, as NAMESPACE/SHA256.
-CREATE OR REPLACE FUNCTION sandpool.scrub(wanted bigint, deleted uuid[], named text[]) RETURNS boolean LANGUAGE plpgsql AS $$
+-- until each of those runs is among the `deleted` jobs and holds no VM. The files in `unlisted` go too, though no row
+-- lists them. Those in `named` stay, and are given as NAMESPACE/SHA256.
+CREATE OR REPLACE FUNCTION sandpool.scrub(wanted bigint, deleted uuid[], unlisted text[], named text[]) RETURNS boolean
+LANGUAGE plpgsql AS $$
 DECLARE
     erasure sandpool.erasures := (SELECT e FROM sandpool.erasures e WHERE id = wanted);
     since timestamptz := sandpool.namespace_since(erasure.namespace);
@@ -20,7 +22,7 @@ BEGIN
 
     WITH listed AS (DELETE FROM sandpool.evidence WHERE stage_id = ANY (stage_ids) RETURNING sha256),
         begun AS (DELETE FROM sandpool.evidence_writes WHERE job_uid = ANY (jobs) RETURNING sha256)
-    SELECT array(TABLE listed UNION TABLE begun) INTO outputs;
+    SELECT array(TABLE listed UNION TABLE begun UNION SELECT unnest(unlisted)) INTO outputs;
     UPDATE sandpool.stages SET job = 'erased', (sample_name, message, result, heartbeat, addresses, watch, hold_message, frames_gap,
         needs, wanted_files, input_files) = (NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL)
     WHERE id = ANY (stage_ids);
@@ -38,7 +40,7 @@ BEGIN
       AND s.queued_at >= since AND output IS NOT NULL;
 
     -- The files are locked before they are judged, so that a job which begins to store one is either seen or made to wait.
-    INSERT INTO sandpool.files (namespace, sha256) VALUES (erasure.namespace, erasure.sha256) ON CONFLICT DO NOTHING;
+    INSERT INTO sandpool.files (namespace, sha256) SELECT erasure.namespace, unnest(unlisted || erasure.sha256) ON CONFLICT DO NOTHING;
     PERFORM FROM sandpool.files WHERE namespace = erasure.namespace AND sha256 = ANY (outputs || erasure.sha256) FOR UPDATE;
     UPDATE sandpool.files f SET doomed_at = now(), bytes = NULL, times_erased = times_erased + 1
     WHERE namespace = erasure.namespace AND sha256 = ANY (outputs || erasure.sha256) AND (stored_at >= since OR bytes IS NULL)

@@ -168,9 +168,9 @@ BEGIN
     IF stage.position > 0 THEN
         SELECT arrival INTO stage.arrival FROM sandpool.stages WHERE job_uid = stage.job_uid AND position = 0;
     ELSE
-        INSERT INTO sandpool.runs (job_uid, namespace, job, analysis_id, attempt, sample_sha256, profile, outline, erasure_id, is_scrubbed)
+        INSERT INTO sandpool.runs (job_uid, namespace, job, analysis_id, attempt, sample_sha256, profile, outline, erasure_id)
         VALUES (stage.job_uid, stage.namespace, stage.job, stage.analysis_id, stage.attempt, stage.sample_sha256, fields ->> 'profile',
-            fields -> 'outline', erasure.id, erasure.scrubbed_at IS NOT NULL) ON CONFLICT DO NOTHING;
+            fields -> 'outline', erasure.id) ON CONFLICT DO NOTHING;
     END IF;
     INSERT INTO sandpool.stages (job_uid, position, namespace, job, name, pool, analysis_id, attempt, sample_sha256, sample_name,
         fingerprint, priority, created_at, arrival, needs_agent, needs, tries_left, state, outcome, reason, message, ended_at,

@@ -1,23 +1,11 @@
 // A VNC viewer, with raw pixels only: they come over loopback or a cluster's network, and need no decoder.
 
 import { h } from "./dom.js";
+import { keyboard } from "./keyboard.js";
 import { key } from "./server.js";
 
 const [RAW, RESIZE] = [0, -223];
 const [MOST_WIDTH, MOST_HEIGHT] = [4096, 2304];
-/** @type {Record<string, number>} */
-const KEYSYMS = {
-  Backspace: 0xff08, Tab: 0xff09, Enter: 0xff0d, Escape: 0xff1b, Home: 0xff50, ArrowLeft: 0xff51, ArrowUp: 0xff52,
-  ArrowRight: 0xff53, ArrowDown: 0xff54, PageUp: 0xff55, PageDown: 0xff56, End: 0xff57, Insert: 0xff63, Shift: 0xffe1,
-  Control: 0xffe3, CapsLock: 0xffe5, Alt: 0xffe9, AltGraph: 0xffea, Meta: 0xffeb, Delete: 0xffff,
-};
-
-/** @param {string} name A keyboard event's `key`. */
-function keysym(name) {
-  if (/^F\d+$/.test(name)) return 0xffbd + Number(name.slice(1));
-  const point = [...name].length === 1 ? (name.codePointAt(0) ?? 0) : 0;
-  return KEYSYMS[name] ?? (point > 0xff ? 0x1000000 + point : point);
-}
 
 const u16 = (/** @type {number} */ value) => [(value >> 8) & 0xff, value & 0xff];
 const u32 = (/** @type {number} */ value) => [...u16(value >> 16), ...u16(value)];
@@ -48,8 +36,11 @@ function reader(socket) {
   };
 }
 
-/** Draws until the console ends, and then fails with the reason. @param {WebSocket} socket @param {HTMLCanvasElement} canvas @param {(...bytes: number[]) => void} send */
-async function draw(socket, canvas, send) {
+/**
+ * Draws until the console ends, and then fails with the reason.
+ * @param {WebSocket} socket @param {HTMLCanvasElement} canvas @param {(...bytes: number[]) => void} send @param {() => void} connected
+ */
+async function draw(socket, canvas, send, connected) {
   const read = reader(socket);
   const readText = async () => new TextDecoder().decode(await read((await read(4)).getUint32(0)));
   /** @param {number} width @param {number} height */
@@ -73,6 +64,7 @@ async function draw(socket, canvas, send) {
   send(2, 0, ...u16(2), ...u32(RAW), ...u32(RESIZE));
   askForPixels(false);
   canvas.ariaBusy = "false";
+  connected();
 
   async function update() {
     let wasResized = false;
@@ -99,15 +91,14 @@ async function draw(socket, canvas, send) {
   }
 }
 
-/** @param {string} path */
-export function openConsole(path) {
+/** @param {string} path @param {{connected: () => void, complain: (error: unknown) => void}} card */
+export function openConsole(path, { connected, complain }) {
   const socket = Object.assign(new WebSocket(`ws://${location.host}/api${path}?${key()}`), { binaryType: "arraybuffer" });
   const canvas = h("canvas", { tabIndex: 0, role: "application", ariaLabel: "The VM's console", ariaBusy: "true" });
+  const isConnected = () => canvas.ariaBusy === "false" && socket.readyState === WebSocket.OPEN;
   const send = (/** @type {number[]} */ ...bytes) => socket.send(new Uint8Array(bytes));
-  const sendInput = (/** @type {number[]} */ ...bytes) => canvas.ariaBusy === "false" && send(...bytes);
-  const sendKey = (/** @type {number} */ symbol, /** @type {boolean} */ isDown) => sendInput(4, Number(isDown), 0, 0, ...u32(symbol));
-  /** @type {Map<string, number>} A key goes up as the symbol that it went down as, whatever Shift did meanwhile. */
-  const pressed = new Map();
+  const sendInput = (/** @type {number[]} */ ...bytes) => isConnected() && send(...bytes);
+  const keys = keyboard((symbol, isDown) => sendInput(4, Number(isDown), 0, 0, ...u32(symbol)));
 
   /** @param {MouseEvent} event @param {number} [wheel] */
   function point(event, wheel = 0) {
@@ -115,21 +106,17 @@ export function openConsole(path) {
     const buttons = (event.buttons & 1) | ((event.buttons & 4) >> 1) | ((event.buttons & 2) << 1);
     sendInput(5, buttons | wheel, ...u16(Math.max(event.offsetX, 0) * scale), ...u16(Math.max(event.offsetY, 0) * scale));
   }
-  /** @param {string} code */
-  function lift(code) {
-    const symbol = pressed.get(code);
-    if (symbol) sendKey(symbol, false);
-    pressed.delete(code);
-  }
   canvas.onkeydown = (event) => {
     event.preventDefault();
     if (event.key === "Escape" && event.shiftKey) return canvas.blur();
-    const symbol = keysym(event.key);
-    pressed.set(event.code, symbol);
-    if (symbol) sendKey(symbol, true);
+    try {
+      keys.down(event);
+    } catch (error) {
+      complain(error);
+    }
   };
-  canvas.onkeyup = (event) => lift(event.code);
-  canvas.onblur = () => pressed.forEach((_, code) => lift(code));
+  canvas.onkeyup = keys.up;
+  canvas.onblur = keys.releaseAll;
   canvas.onmousemove = canvas.onmousedown = canvas.onmouseup = (event) => point(event);
   canvas.oncontextmenu = (event) => event.preventDefault();
   canvas.onwheel = (event) => {
@@ -137,9 +124,7 @@ export function openConsole(path) {
     point(event, event.deltaY < 0 ? 8 : 16);
     point(event);
   };
-  function sendSecureAttention() {
-    for (const isDown of [true, false]) for (const name of ["Control", "Alt", "Delete"]) sendKey(keysym(name), isDown);
-  }
   const close = () => socket.close();
-  return { canvas, close, sendSecureAttention, ended: draw(socket, canvas, send).finally(close) };
+  const ended = draw(socket, canvas, send, connected).finally(close);
+  return { canvas, isConnected, close, ended, type: keys.type, sendSecureAttention: keys.sendSecureAttention };
 }

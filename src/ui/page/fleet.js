@@ -1,73 +1,92 @@
 // The pools, each as a map of its slots.
 
-import { address, badge, empty, h, link, notice, region, stats, table } from "./dom.js";
+import { h } from "./dom.js";
+import { address, sentence } from "./format.js";
 import { live } from "./server.js";
+import { badge, empty, link, namedValues, notice, staleNotice, table } from "./widgets.js";
 
 /** @type {Record<SlotState, string>} */
 const SIGNS = { leased: "■", held: "◆", preparing: "▲", warm: "●", cleaning: "▼", blocked: "×", free: "·" };
 const MOST_TILES = 96;
+const MOST_LINKS = 2000;
 
-/** @param {Run} run */
-function tiles({ state, first, count }) {
+/** The figure "Free" counts what a job can get now, warm VMs included, so a slot with no VM has another name. @param {string} state */
+const nameOf = (state) => (state === "free" ? "empty" : state);
+
+/** @param {SlotRun} run @param {(vmid?: number) => Child} label */
+function eachSlot({ state, first, count }, label) {
   return Array.from({ length: count }, (_, index) => {
-    const [className, sign] = [`slot ${state}`, h("span", { ariaHidden: "true" }, SIGNS[state])];
-    if (first === null) return h("span", { className, title: state }, sign);
-    const [vmid, title] = [first + index, `${first + index}: ${state}`];
-    return h("a", { className, title, ariaLabel: title, href: address("/history", { vmid }) }, sign, vmid);
+    const className = `slot ${state}`;
+    if (first === null) return h("span", { className, title: nameOf(state) }, label());
+    const vmid = first + index;
+    const title = `${vmid}: ${nameOf(state)}`;
+    return h("a", { key: vmid, className, title, ariaLabel: title, href: address("/history", { vmid }) }, label(vmid));
   });
 }
 
-/** Draws a whole run as one element, with one character for each slot, so that a large pool costs little. @param {Run} run */
-function signs({ state, first, count }) {
-  const title = first === null ? state : `${first} to ${first + count - 1}: ${state}`;
-  return h("span", { className: state, title }, SIGNS[state].repeat(count));
+/** Draws a whole run as one element, so that a vast pool costs little. @param {SlotRun} run @param {string} pool */
+function wholeRun({ state, first, count }, pool) {
+  const title = first === null ? nameOf(state) : `${first} to ${first + count - 1}: ${nameOf(state)}`;
+  return h("a", { className: state, title, ariaLabel: title, href: address("/history", { pool }) }, SIGNS[state].repeat(count));
 }
 
-/** @param {Run[]} slots @param {number} capacity */
-function slotMap(slots, capacity) {
+/** @param {Pool} pool */
+function slotMap({ summary, slots, size }) {
   const legend = Object.entries(SIGNS).map(([state, sign]) => {
     const count = slots.reduce((sum, run) => sum + (run.state === state ? run.count : 0), 0);
-    return count > 0 && h("li", state, h("b", {}, sign), ` ${count.toLocaleString()} ${state}`);
+    return count > 0 && h("li", state, h("b", {}, sign), ` ${count.toLocaleString()} ${nameOf(state)}`);
   });
-  const map = capacity > MOST_TILES
-    ? h("div", { className: `signs ${capacity > 2000 ? "dense" : ""}`, ariaHidden: "true" }, slots.map(signs))
-    : h("div", "tiles", slots.map(tiles));
+  const tiles = (/** @type {SlotRun} */ run) => eachSlot(run, (vmid) => [h("span", { ariaHidden: "true" }, SIGNS[run.state]), vmid]);
+  const signs = (/** @type {SlotRun} */ run) =>
+    size > MOST_LINKS && (run.state === "free" || run.count > MOST_LINKS) ? wholeRun(run, summary.name) : eachSlot(run, () => SIGNS[run.state]);
+  const map = size > MOST_TILES ? h("div", `signs ${size > MOST_LINKS ? "dense" : ""}`, slots.map(signs)) : h("div", "tiles", slots.map(tiles));
   return [map, h("ul", "legend", legend)];
 }
 
 /** @param {Pool} pool */
-function card({ summary, problems, slots, terms }) {
-  const { name, vmidRange, capacity, nodes = [], namespaces = [] } = summary;
-  const ready = summary.conditions?.find((condition) => condition.type === "Ready");
-  const tone = ready?.status !== "True" ? "failed" : ready.reason === "Available" ? "succeeded" : "queued";
-  const shares = namespaces.map((used, index) => {
-    const namespace = link(address("/jobs", { namespace: used.name }), used.name);
-    return [namespace, used.leased, used.queued, terms[index]?.max, terms[index]?.weight];
-  });
-  return h("section", "card",
+function toneOf({ state, problems }) {
+  if (state === "Available") return "succeeded";
+  return problems.some(({ grave }) => grave) ? "failed" : "warning";
+}
+
+/** @param {Pool} pool */
+function poolCard(pool) {
+  const { summary, size, state, problems, terms } = pool;
+  const { name, vmidRange, nodes = [], namespaces = [] } = summary;
+  const nodeRows = nodes.map((node) => ({ key: node.name, cells: [node.name, node.state, node.vms, node.leased] }));
+  const shareRows = namespaces.map((used, index) => ({
+    key: used.name,
+    cells: [link(address("/jobs", { namespace: used.name }), used.name), used.leased, used.queued, terms[index]?.max, terms[index]?.weight],
+  }));
+  return h("section", { key: name, className: `card ${state === "Stale" ? "stale" : ""}` },
     h("div", "heading",
       h("h2", {}, name),
-      badge(tone, ready?.reason ?? "Not seen yet"),
+      badge(toneOf(pool), state ?? "Not seen yet"),
       h("span", "quiet", `vmids ${vmidRange.min}–${vmidRange.max}`),
       h("span", "end", link(address("/history", { pool: name }), "History"), link(address("/sizing", { pool: name }), "Sizing"))),
-    problems.map(({ grave, message }) => notice(grave ? "bad" : "warning", message)),
+    problems.map(({ grave, message }) => notice(grave ? "bad" : "warning", sentence(message))),
     h("div", "beside",
       h("div", "region",
-        stats([
-          ["Leased", `${summary.leased.toLocaleString()} of ${capacity.toLocaleString()}`],
+        namedValues("figures", [
+          ["Leased", `${summary.leased.toLocaleString()} of ${size.toLocaleString()}`],
+          ["Free", summary.free.toLocaleString()],
           ["Queued", summary.queued.toLocaleString()],
           ["Warm", `${summary.warm} of ${summary.warmTarget}`],
         ]),
-        slotMap(slots, capacity)),
+        slotMap(pool)),
       h("div", "region",
-        nodes.length > 0 && table(["Node", "State", "VMs", "Leased"], nodes.map((node) => [node.name, node.state, node.vms, node.leased])),
-        shares.length > 0 && table(["Namespace", "Leased", "Queued", "Limit", "Weight"], shares))));
+        nodeRows.length > 0 && table(["Node", "State", "VMs", "Leased"], nodeRows),
+        shareRows.length > 0 && table(["Namespace", "Leased", "Queued", "Limit", "Weight"], shareRows))));
 }
 
-export function fleetPage() {
-  const fleet = region((/** @type {Fleet} */ { pools, missingPools }) => [
-    missingPools.map((problem) => notice("bad", problem)),
-    pools.length ? pools.map(card) : empty("No pools yet", "Apply a VmPool, such as those in examples/pools.yaml, and it shows here."),
-  ]);
-  return [h("h1", {}, "Fleet"), live(() => "/fleet", fleet.element, fleet.show, 1000).element];
+/** @param {Fleet} fleet */
+function draw({ pools, missingPools, stale, unseenJobs }) {
+  return [
+    staleNotice(stale),
+    stale && unseenJobs > 0 && notice("warning", link("/jobs", `Jobs that the controller has not seen: ${unseenJobs.toLocaleString()}`)),
+    missingPools.map((problem) => notice("bad", sentence(problem))),
+    pools.length ? pools.map(poolCard) : empty("No pools yet", "Apply a VmPool, such as those in examples/pools.yaml, and it shows here."),
+  ];
 }
+
+export const fleetPage = () => [h("h1", {}, "Fleet"), live(() => "/fleet", draw, 1000).element];

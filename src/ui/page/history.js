@@ -1,48 +1,51 @@
 // Who had which VM, and when.
 
-import { address, badge, duration, empty, field, filters, h, link, moment, region, table } from "./dom.js";
+import { h } from "./dom.js";
+import { address, duration, moment } from "./format.js";
+import { field, filters, pageLink, query } from "./forms.js";
 import { live } from "./server.js";
+import { badge, empty, hostileName, link, notice, runLink, table } from "./widgets.js";
+
+/** @param {Lease} lease */
+function sampleLink({ sampleName, sampleSha256 }) {
+  const name = sampleName ?? sampleSha256;
+  return name && link(sampleSha256 ? `/samples/${sampleSha256}` : address("/history", { sample: name }), hostileName(name));
+}
 
 /** @param {Lease} lease */
 function row(lease) {
-  const { vmid, namespace, job, endedAt, grantedAt, sampleSha256 } = lease;
-  const sample = lease.sampleName ?? sampleSha256;
+  const { vmid, namespace = "", job, endedAt, grantedAt, reason } = lease;
   const viewers = [...new Set(lease.consoles?.map(({ user }) => user))].join(" and ");
   const remarks = [lease.heldAt && "held", viewers && `console by ${viewers}`].filter(Boolean).join(", ");
-  const outcome = lease.reason ? badge(lease.reason === "Succeeded" ? "succeeded" : "skipped", lease.reason) : badge("running", "Live");
-  return [
+  const outcome = reason ? badge(reason === "Succeeded" ? "succeeded" : "skipped", reason) : badge("running", "Live");
+  const cells = [
     link(address("/history", { vmid }), vmid),
     lease.pool,
-    job ? [link(`/jobs/${namespace}/${job}`, `${namespace}/${job}`), h("span", "quiet", ` ${lease.stage}`)] : lease.analysisId,
-    sample && link(address("/history", { sample: sampleSha256 ?? sample }), h("span", "sample", sample)),
+    job ? [runLink(namespace, job, lease.jobUid, `${namespace}/${job}`), h("span", "quiet", ` ${lease.stage}`)] : lease.analysisId,
+    sampleLink(lease),
     moment(grantedAt),
     endedAt && duration((Date.parse(endedAt) - Date.parse(grantedAt)) / 1000),
     [outcome, remarks && h("span", "quiet", ` ${remarks}`)],
   ];
+  return { key: `${vmid} ${grantedAt}`, cells };
 }
 
-function question() {
-  const { at, ...query } = Object.fromEntries(new URLSearchParams(location.search));
-  const time = Date.parse(at ?? "");
-  // The time stands for its whole second.
-  const span = time ? { since: new Date(time).toISOString(), until: new Date(time + 999).toISOString() } : undefined;
-  return address("/history", { ...query, ...span, limit: 50 });
+/** @param {{leases: Lease[], older: string | null, limit: string | null}} answer */
+function draw({ leases, older, limit }) {
+  return [
+    limit && notice("plain", limit),
+    leases.length ? table(["VM", "Pool", "Holder", "Sample", "Granted", "For", "Outcome"], leases.map(row))
+      : empty("No lease here matches", "History has each lease from its grant on, for as long as it is kept."),
+    h("span", "end", query().continue && pageLink({ continue: null }, "Latest"), older && pageLink({ continue: older }, "Older")),
+  ];
 }
 
 export function historyPage() {
-  const results = region((/** @type {{items: Lease[], metadata: {continue: string}}} */ { items, metadata }) => {
-    if (!items.length) return empty("No lease matches", "History has each lease from its grant on, for as long as it is kept.");
-    const older = address("/history", { ...Object.fromEntries(new URLSearchParams(location.search)), ...metadata });
-    return [
-      table(["VM", "Pool", "Holder", "Sample", "Granted", "For", "Outcome"], items.map(row)),
-      metadata.continue && h("span", "end", link(older, "Older")),
-    ];
-  });
-  const leases = live(question, results.element, results.show, 5000);
+  const leases = live(() => `/history${location.search}`, draw, 5000);
   const form = filters(leases.refresh,
-    field("Sample or SHA-256", h("input", { name: "sample", type: "search" })),
+    field("Sample or SHA-256", h("input", { name: "search", type: "search" })),
     field("vmid", h("input", { name: "vmid", type: "number", min: "100" })),
     field("Pool", h("input", { name: "pool" })),
-    field("At (local time)", h("input", { name: "at", type: "datetime-local", step: "1" })));
+    field("During the minute", h("input", { name: "at", type: "datetime-local", max: "9999-01-01T00:00" })));
   return [h("h1", {}, "History"), h("section", "card", form, leases.element)];
 }

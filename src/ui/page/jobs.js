@@ -1,44 +1,50 @@
 // Finding jobs.
 
-import { address, badge, empty, field, filters, h, link, loading, moment, region, table } from "./dom.js";
+import { h } from "./dom.js";
+import { address, moment, range } from "./format.js";
+import { field, filters, pageLink, query } from "./forms.js";
 import { live } from "./server.js";
 import { submitCard } from "./submit.js";
+import { badge, empty, hostileName, link, loading, notice, runLink, staleNotice, table } from "./widgets.js";
 
 const PAGE = 50;
 const PHASES = ["Queued", "Provisioning", "Running", "Succeeded", "Failed"];
 
 /** @param {Match} job */
-const row = (job) => [
-  link(`/jobs/${job.namespace}/${job.name}`, job.name),
-  badge(job.phase ?? "Submitted"),
-  job.sample && h("span", "sample", job.sample),
-  job.reason ?? job.stage,
-  job.namespace,
-  moment(job.created),
-];
+const row = (job) => ({
+  key: job.uid,
+  cells: [
+    runLink(job.namespace, job.name, job.uid, job.name),
+    badge(job.phase ?? "Submitted"),
+    job.sample && hostileName(job.sample),
+    job.reason ?? job.stage,
+    job.namespace,
+    moment(job.created),
+  ],
+});
 
-/** @param {Found | null} found */
-function results(found) {
-  if (!found) return loading();
-  if (!found.total) {
-    return location.search ? empty("No job matches", "A finished job may have been deleted. ", link("/history", "History"), " remembers it.")
+/** @param {Found} found */
+function results({ total, skipped, jobs }) {
+  if (!total) {
+    const history = link(address("/history", { search: query().text }), "History");
+    return location.search ? empty("No job here matches", history, " also has the runs of jobs that have been deleted.")
       : empty("No jobs yet", "Drop a file above to make the first.");
   }
-  const query = Object.fromEntries(new URLSearchParams(location.search));
-  const skip = Number(query.skip ?? 0);
   return [
-    table(["Job", "Phase", "Sample", "Stage or reason", "Namespace", "Created"], found.jobs.map(row)),
+    table(["Job", "Phase", "Sample", "Stage or reason", "Namespace", "Created"], jobs.map(row)),
     h("div", "heading",
-      h("span", "quiet", `${skip + 1}–${skip + found.jobs.length} of ${found.total.toLocaleString()}`),
+      h("span", "quiet", range(skipped, jobs.length, total)),
       h("span", "end",
-        skip > 0 && link(address("/jobs", { ...query, skip: Math.max(skip - PAGE, 0) }), "Newer"),
-        skip + PAGE < found.total && link(address("/jobs", { ...query, skip: skip + PAGE }), "Older"))),
+        skipped > 0 && pageLink({ skip: Math.max(skipped - PAGE, 0) }, "Newer"),
+        skipped + PAGE < total && pageLink({ skip: skipped + PAGE }, "Older"))),
   ];
 }
 
+/** @param {{found: Found | null, stale: string | null, limit: string | null}} answer */
+const draw = ({ found, stale, limit }) => [staleNotice(stale), limit && notice("plain", limit), found ? results(found) : loading()];
+
 export function jobsPage() {
-  const found = region(results);
-  const list = live(() => `/jobs${location.search}`, found.element, found.show, 1000);
+  const list = live(() => `/jobs${location.search}`, draw, 1000);
   const phases = [h("option", { value: "" }, "Any"), PHASES.map((phase) => h("option", {}, phase))];
   const search = filters(list.refresh,
     field("Name or SHA-256", h("input", { name: "text", type: "search", placeholder: "invoice.exe" })),

@@ -1,10 +1,12 @@
 // Takes the session key out of the address, and draws the page that the address names.
 
-import { fill } from "./dom.js";
+import { fill, h } from "./dom.js";
 import { fleetPage } from "./fleet.js";
+import { timeZone } from "./format.js";
 import { historyPage } from "./history.js";
 import { jobPage } from "./job.js";
 import { jobsPage } from "./jobs.js";
+import { samplePage } from "./sample.js";
 import { sizingPage } from "./sizing.js";
 
 /** Saves the key in the address. Any site can link here with a key of its own, so a key is tested before it is saved. */
@@ -21,12 +23,17 @@ addEventListener("hashchange", takeKey);
 // A browser would open a file that misses its target, and this one may be malware.
 for (const kind of ["dragover", "drop"]) addEventListener(kind, (event) => event.preventDefault());
 
-const [, section = "", namespace, job] = location.pathname.split("/");
+const [, section = "", first = "", job] = location.pathname.split("/");
 const tab = document.querySelector(`nav a[href="/${section}"]`);
 tab?.setAttribute("aria-current", "page");
-document.title = `${job ?? tab?.textContent} · sandpool`;
+document.title = `${job ?? tab?.textContent ?? first.slice(0, 12)} · sandpool`;
 
 /** @type {Record<string, () => Child>} */
-const pages = { jobs: jobsPage, history: historyPage, sizing: sizingPage };
-const page = namespace && job ? jobPage(namespace, job) : (pages[section] ?? fleetPage)();
-fill(/** @type {HTMLElement} */ (document.querySelector("main")), page);
+const pages = {
+  jobs: () => (job ? jobPage(first, job) : jobsPage()),
+  samples: () => samplePage(first),
+  history: historyPage,
+  sizing: sizingPage,
+};
+const footer = h("footer", "quiet", `Times are in the zone ${timeZone}.`);
+fill(/** @type {HTMLElement} */ (document.querySelector("main")), [(pages[section] ?? fleetPage)(), footer]);

@@ -1,68 +1,97 @@
-// A VM's screen: as it is, and as it was.
+// One VM's screen, as it is now.
 
 import { openConsole } from "./console.js";
-import { fill, h, moment, notice } from "./dom.js";
-import { ask, pause, reason, request } from "./server.js";
+import { fill, h, patch } from "./dom.js";
+import { withLocalTimes } from "./format.js";
+import { pause, picture, reason } from "./server.js";
+import { notice } from "./widgets.js";
 
-/** Fetches an image. Its type is set here, whatever the file is, so that it can never be shown as a page. @param {string} path */
-const picture = async (path) =>
-  URL.createObjectURL(new Blob([await (await request(path)).arrayBuffer()], { type: "image/png" }));
+const hasDisplay = (/** @type {VmScreen} */ { state }) => ["running", "kept", "held"].includes(state);
 
-/** @param {string} base @param {string} index The SHA-256 of the list of frames. */
-export function filmStrip(base, index) {
-  const [large, caption, strip] = [h("img", { alt: "The chosen screenshot", hidden: true }), h("figcaption"), h("div", "strip")];
-  async function load() {
-    const { frames } = await /** @type {Promise<{frames: Frame[]}>} */ (ask(`${base}/files/${index}`));
-    for (const [number, frame] of frames.entries()) {
-      const [src, title] = [await picture(`${base}/files/${frame.sha256}`), `Screenshot ${number + 1} of ${frames.length}`];
-      const onchange = () => {
-        Object.assign(large, { src, hidden: false });
-        fill(caption, `${title}, ${moment(frame.time)}`);
-      };
-      // The frames are radio buttons, so that they can be stepped through with the arrow keys.
-      const choice = h("input", { type: "radio", name: index, className: "unseen", checked: number === 0, onchange });
-      strip.append(h("label", {}, choice, h("img", { src, alt: title })));
-      if (number === 0) onchange();
+/** Shows screenshots until the user opens the console, since opening it is recorded and wakes a held VM. @param {JobContext} context @param {VmScreen} screen */
+export function screenCard({ path, rights }, screen) {
+  const display = `${path}/stages/${screen.stage}`;
+  const [still, view, remark, controls] = [h("img", { alt: "The VM's screen" }), h("div", "screen"), h("div", { role: "status" }), h("span", "end")];
+  const heading = h("div", "heading", h("h2", {}, `Screen of ${screen.stage}`), h("span", "quiet", `VM ${screen.vmid}`), controls);
+  const element = h("section", { className: "card", hidden: true }, heading, remark, view);
+  /** @type {ReturnType<typeof openConsole> | null} */
+  let viewer = null;
+  /** The last thing that went wrong with the console. */
+  let trouble = "";
+
+  /** Each button gives the keyboard back to the VM, or the next Space would press it again. @param {string} text @param {() => unknown} act */
+  function consoleButton(text, act) {
+    async function onclick() {
+      viewer?.canvas.focus();
+      trouble = await Promise.resolve().then(act).then(() => "", reason);
+      draw();
     }
+    return h("button", { key: text, onclick, disabled: !viewer?.isConnected() && text !== "Close console" }, text);
   }
-  load().catch((error) => fill(caption, notice("bad", reason(error))));
-  return h("figure", "screen", caption, strip, large);
-}
 
-/** Shows screenshots until the user opens the console, since opening it is recorded and wakes a held VM. @param {string} path @param {Rights} rights */
-export function screenCard(path, rights) {
-  const [still, view, remark, controls] = [h("img", { alt: "The VM's screen" }), h("div", "screen"), h("p", "quiet"), h("span", "end")];
-  const element = h("section", { className: "card", hidden: true }, h("div", "heading", h("h2", {}, "Screen"), controls), remark, view);
-  let isOpen = false;
+  function state() {
+    if (!hasDisplay(screen)) return notice("plain", withLocalTimes(screen.remark));
+    if (trouble) return notice("warning", trouble, !viewer && [". ", screen.remark]);
+    if (viewer) return h("p", "quiet", viewer.isConnected() ? "Keys and the mouse go to the VM. Shift+Esc gives the keyboard back." : "Connecting…");
+    return h("p", "quiet", rights.console ? screen.remark : "Your role does not allow the console. That takes sandpool-console.");
+  }
 
-  /** @param {string} text */
-  function rest(text) {
-    isOpen = false;
+  function draw() {
+    // The card of a VM that was seen stays, to say what became of it.
+    if (hasDisplay(screen)) element.hidden = false;
+    else fill(view, null);
+    patch(remark, state());
+    patch(controls, hasDisplay(screen) && (viewer ? [
+      consoleButton("Paste", async () => viewer?.type(await navigator.clipboard.readText())),
+      consoleButton("Ctrl+Alt+Del", viewer.sendSecureAttention),
+      consoleButton("Full size", () => view.requestFullscreen()),
+      consoleButton("Close console", close),
+    ] : h("button", { className: "primary", disabled: !rights.console, onclick: open }, "Open console")));
+  }
+
+  function close() {
+    viewer?.close();
+    viewer = null;
     fill(view, null);
-    fill(remark, text);
-    fill(controls, h("button", { className: "primary", disabled: !rights.console, onclick: open }, "Open console"));
+  }
+
+  /** @param {unknown} error */
+  function complain(error) {
+    trouble = reason(error);
+    draw();
   }
 
   function open() {
-    const { canvas, close, sendSecureAttention, ended } = openConsole(`${path}/console`);
-    isOpen = true;
-    fill(remark, "Keys and the mouse go to the VM. Shift+Esc gives the keyboard back.");
-    fill(controls, [h("button", { onclick: sendSecureAttention }, "Ctrl+Alt+Del"), h("button", { onclick: close }, "Close console")]);
-    fill(view, canvas);
-    canvas.focus();
-    ended.catch((error) => rest(reason(error)));
+    const opened = openConsole(`${display}/console`, { connected: draw, complain });
+    [viewer, trouble] = [opened, ""];
+    fill(view, opened.canvas);
+    draw();
+    opened.canvas.focus();
+    opened.ended.catch((error) => {
+      if (viewer !== opened) return;
+      close();
+      complain(error);
+    });
   }
 
-  async function watch() {
-    for (; rights.screenshot; await pause(2000)) {
-      if (isOpen || element.hidden || document.hidden) continue;
-      const outcome = await picture(`${path}/screenshot`).catch((error) => notice("plain", reason(error)));
+  const wantsScreenshot = () => !viewer && hasDisplay(screen) && !document.hidden;
+
+  async function takeScreenshots() {
+    for (; rights.screenshot && screen.state !== "gone"; await pause(2000)) {
+      if (!wantsScreenshot()) continue;
+      const outcome = await picture(`${display}/screenshot`).catch((error) => notice("plain", reason(error)));
       URL.revokeObjectURL(still.src);
       if (typeof outcome === "string") still.src = outcome;
-      if (!isOpen) fill(view, typeof outcome === "string" ? still : outcome);
+      if (wantsScreenshot()) fill(view, typeof outcome === "string" ? still : outcome);
     }
   }
-  rest(rights.console ? "Opening the console is recorded, and wakes a held VM." : "Your role does not allow the console. That takes sandpool-console.");
-  void watch();
-  return { element, show: (/** @type {boolean} */ hasScreen) => (element.hidden = !hasScreen) };
+
+  /** @param {VmScreen} latest */
+  function show(latest) {
+    screen = latest;
+    if (!hasDisplay(screen)) close();
+    draw();
+  }
+  void takeScreenshots();
+  return { element, show };
 }

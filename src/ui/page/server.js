@@ -1,6 +1,8 @@
 // Calls to `sandpool ui`, and what to show when they fail.
 
-import { empty, fill, h, loading } from "./dom.js";
+import { h, patch, pointerAtRest } from "./dom.js";
+import { sentence } from "./format.js";
+import { empty, loading } from "./widgets.js";
 
 const DEADLINE = 100_000;
 
@@ -16,13 +18,10 @@ export class Failure extends Error {
 }
 
 /** @param {unknown} error */
-export function reason(error) {
-  const text = (error instanceof Error ? error.message : String(error)).replace(/^Kubernetes answered \d+: /, "");
-  return /^(sandpool|\S*\.)/.test(text) ? text : text.charAt(0).toUpperCase() + text.slice(1);
-}
+export const reason = (error) => sentence(error instanceof Error ? error.message : String(error));
 
 /** @param {string} path @param {unknown} [body] With a body, the request is a POST. */
-export async function request(path, body) {
+async function request(path, body) {
   const headers = { "sandpool-key": key(), "content-type": "application/json" };
   const sent = body === undefined ? {} : { method: "POST", body: JSON.stringify(body) };
   const answer = await fetch(`/api${path}`, { headers, signal: AbortSignal.timeout(DEADLINE), ...sent }).catch(() => {
@@ -33,20 +32,33 @@ export async function request(path, body) {
 }
 
 /** @template T @param {string} path @param {unknown} [body] @returns {Promise<T>} */
-export const ask = async (path, body) => (await request(path, body)).json();
+export async function ask(path, body) {
+  const answer = await request(path, body);
+  return answer.json().catch(() => {
+    throw new Failure(0, "the answer was cut off or damaged");
+  });
+}
+
+/** Fetches an image. Its type is set here, whatever the file is, so that it can never be shown as a page. @param {string} path */
+export const picture = async (path) =>
+  URL.createObjectURL(new Blob([await (await request(path)).arrayBuffer()], { type: "image/png" }));
 
 /** @param {number} milliseconds */
 export const pause = (milliseconds) => new Promise((resolve) => setTimeout(resolve, milliseconds));
 
 /** @param {unknown} error */
-const isOutage = (error) => !(error instanceof Failure) || [0, 429, 500, 502, 503, 504].includes(error.status);
+const isOutage = (error) => error instanceof Failure && [0, 429, 500, 502, 503, 504].includes(error.status);
 
-/** @param {unknown} [error] */
-function showConnection(error) {
-  const banner = /** @type {HTMLElement} */ (document.getElementById("lost"));
-  const text = error ? `Connection lost, still trying. ${reason(error)}` : "";
-  if (banner.textContent !== text) banner.textContent = text;
-  banner.hidden = !error;
+/** @type {Map<unknown, unknown>} Each part of the page that is getting no answer, with its error. */
+const outages = new Map();
+
+/** @param {unknown} part @param {unknown} [error] */
+function noteOutcome(part, error) {
+  if (isOutage(error)) outages.set(part, error);
+  else outages.delete(part);
+  const [banner, [first]] = [/** @type {HTMLElement} */ (document.getElementById("lost")), outages.values()];
+  patch(banner, first !== undefined && `Connection lost, still trying. ${reason(first)}`);
+  banner.hidden = first === undefined;
 }
 
 /** @param {unknown} error */
@@ -58,44 +70,46 @@ function refusal(error) {
 
 /** Asks until there is an answer or a refusal. @template T @param {string} path @returns {Promise<T>} */
 export async function insist(path) {
-  for (;;) {
+  for (; ; await pause(1000)) {
     try {
       const answer = await ask(path);
-      showConnection();
+      noteOutcome(path);
       return answer;
     } catch (error) {
-      showConnection(isOutage(error) && error);
+      noteOutcome(path, error);
       if (!isOutage(error)) throw error;
-      await pause(1000);
     }
   }
 }
 
 /**
- * Shows `content` once there is an answer, and a refusal in its place. Through an outage, the last answer stays.
- * @template T @param {() => string} path @param {HTMLElement} content @param {(answer: T) => void} show
- * @param {number} [interval] Without an interval, the server is asked only at first and on `refresh`.
+ * Draws the server's answer, or its refusal. Through an outage, the last answer stays, under a banner.
+ * @template T @param {() => string} path @param {(answer: T) => Child} draw
+ * @param {number} [interval] Without an interval, the server is asked only at first, and when the question changes.
  */
-export function live(path, content, show, interval) {
-  const element = h("div", "region", loading());
+export function live(path, draw, interval) {
+  const element = h("div", "region");
   let latest = 0;
-  async function refresh() {
+
+  /** Asks again, and keeps the old answer meanwhile. */
+  async function update() {
     const turn = ++latest;
-    const outcome = await ask(path()).then((answer) => ({ answer, error: null }), (error) => ({ answer: null, error }));
+    const { answer, error } = await ask(path()).then((found) => ({ answer: found, error: null }), (why) => ({ answer: null, error: why }));
+    await pointerAtRest();
     if (turn !== latest) return;
-    const isLost = outcome.error && isOutage(outcome.error);
-    showConnection(isLost && outcome.error);
-    if (!outcome.error) {
-      show(outcome.answer);
-      if (!content.parentNode) fill(element, content);
-    } else if (!isLost) {
-      fill(element, refusal(outcome.error));
-    }
-    if (!interval && !isLost) return;
+    noteOutcome(element, error);
+    if (!isOutage(error)) patch(element, error ? refusal(error) : draw(answer));
+    if (!interval && !isOutage(error)) return;
     do await pause(interval ?? 1000);
     while (document.hidden);
-    if (turn === latest) void refresh();
+    if (turn === latest) void update();
   }
-  void refresh();
-  return { element, refresh };
+
+  /** Asks a new question. The old answer goes at once, so that it cannot pass for the new one. */
+  function refresh() {
+    patch(element, loading());
+    void update();
+  }
+  refresh();
+  return { element, refresh, update };
 }

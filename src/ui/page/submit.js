@@ -1,9 +1,13 @@
 // Turning files into jobs.
 
-import { field, fill, h, link, notice, size } from "./dom.js";
+import { fill, h, patch } from "./dom.js";
+import { size } from "./format.js";
+import { field } from "./forms.js";
 import { Failure, ask, insist, key, reason } from "./server.js";
+import { hostileName, link, notice } from "./widgets.js";
 
 /** @typedef {{stored: boolean, maxBytes: number}} Stored */
+/** @typedef {{namespace: string, profile: string}} Destination */
 
 /** Uploads a file and shows its progress, which `fetch` cannot do. @param {string} path @param {File} file @param {HTMLProgressElement} bar */
 function upload(path, file, bar) {
@@ -17,8 +21,9 @@ function upload(path, file, bar) {
   });
 }
 
-/** Submits a file, and returns its job's name. @param {string} base @param {string} profile @param {File} file @param {HTMLProgressElement} bar */
-async function submit(base, profile, file, bar) {
+/** Submits a file, and returns its job's name. @param {Destination} destination @param {File} file @param {HTMLProgressElement} bar */
+async function submit({ namespace, profile }, file, bar) {
+  const base = `/namespaces/${namespace}`;
   const { maxBytes } = await /** @type {Promise<Stored>} */ (ask(`${base}/files/${"0".repeat(64)}/stored`));
   if (file.size > maxBytes) throw new Error(`a file may have at most ${size(maxBytes)}; the chart's files.maxBytes sets that`);
   const content = await file.arrayBuffer().catch(() => {
@@ -33,6 +38,7 @@ async function submit(base, profile, file, bar) {
 
 /** Returns a namespace's profiles, or fails if no file could be submitted there. @param {string} namespace */
 async function profilesOf(namespace) {
+  if (!namespace) throw new Error("Name a namespace.");
   const base = `/namespaces/${encodeURIComponent(namespace)}`;
   const rights = await /** @type {Promise<Rights>} */ (insist(`${base}/rights`));
   if (!rights.create || !rights.upload) throw new Error(`Your role does not allow submitting files in ${namespace}. That takes sandpool-analyst.`);
@@ -41,86 +47,113 @@ async function profilesOf(namespace) {
   return profiles;
 }
 
-export function submitCard() {
-  const [namespace, profile] = [h("input", { name: "into" }), h("select", { name: "profile" })];
-  const [button, remark, list] = [h("button", { className: "primary", disabled: true }, "Submit"), h("div", "region"), h("ul", "uploads")];
-  const picker = h("input", { type: "file", multiple: true, className: "unseen" });
-  const zone = h("label", "drop", picker, h("strong", {}, "Drop files here"), h("span", "quiet", "or choose them"));
-  /** @type {Map<File, HTMLElement>} The files that have yet to be submitted, each with the place for its outcome. */
-  const waiting = new Map();
+/** The choice of a namespace and a profile. The profile changes only by the user's hand. @param {() => void} changed */
+function chooser(changed) {
+  const [namespace, profile, remark] = [h("input", { name: "into" }), h("select", { name: "profile" }), h("div", "region")];
   /** @type {Profile[]} */
   let profiles = [];
-  let obstacle = "";
+  let [obstacle, wanted] = ["", ""];
 
-  function update() {
-    const chosen = profiles.find(({ name }) => name === profile.value);
-    const fault = obstacle || chosen?.fault;
-    fill(remark, fault ? notice("warning", reason(fault)) : chosen?.description && h("p", "quiet", chosen.description));
-    button.disabled = Boolean(fault) || !chosen || waiting.size === 0;
+  function destination() {
+    const chosen = profiles.find(({ name }) => name === wanted);
+    return chosen && !chosen.fault ? { namespace: namespace.value.trim(), profile: wanted } : null;
   }
 
-  async function loadProfiles() {
+  function explain() {
+    const chosen = profiles.find(({ name }) => name === wanted);
+    const lack = profiles.length > 0 && !chosen && `Namespace ${namespace.value.trim()} has no profile ${wanted}. Choose another.`;
+    const fault = obstacle || lack || chosen?.fault;
+    patch(remark, fault ? notice("warning", reason(fault)) : chosen?.description && h("p", "quiet", chosen.description));
+    changed();
+  }
+
+  async function load() {
     const name = namespace.value.trim();
-    // No file may go to this namespace with a profile of the namespace that was chosen before.
     [profiles, obstacle] = [[], ""];
-    update();
+    explain();
     const found = await profilesOf(name).catch(reason);
     if (name !== namespace.value.trim()) return;
     [profiles, obstacle] = typeof found === "string" ? [[], found] : [found, ""];
+    wanted ||= profiles[0]?.name ?? "";
     fill(profile, profiles.map((each) => h("option", {}, each.name)));
-    update();
+    profile.value = wanted;
+    explain();
+  }
+
+  namespace.oninput = load;
+  profile.onchange = () => {
+    wanted = profile.value;
+    explain();
+  };
+  const start = (/** @type {{namespace: string}} */ scope) => {
+    namespace.value ||= scope.namespace;
+    return load();
+  };
+  insist("/scope").then(start, (error) => patch(remark, notice("warning", reason(error))));
+  return { fields: [field("Namespace", namespace), field("Profile", profile)], remark, destination };
+}
+
+/** One file in the list, from its drop until it has a job. @param {File} file @param {() => void} removed */
+function entry(file, removed) {
+  const outcome = h("span", "end");
+  const element = h("li", {}, hostileName(file.name), h("span", "quiet", size(file.size)), outcome);
+  function remove() {
+    element.remove();
+    removed();
+  }
+  const removeButton = h("button", { type: "button", onclick: remove }, "Remove");
+
+  /** @param {Destination} destination */
+  async function send(destination) {
+    const [bar, sending] = [h("progress", { ariaLabel: "Upload" }), new AbortController()];
+    addEventListener("beforeunload", (leaving) => leaving.preventDefault(), { signal: sending.signal });
+    fill(outcome, bar);
+    try {
+      const job = await submit(destination, file, bar);
+      fill(outcome, [h("span", "quiet", destination.profile), link(`/jobs/${destination.namespace}/${job}`, job)]);
+    } catch (error) {
+      fill(outcome, [notice("bad", reason(error)), h("button", { type: "button", onclick: () => send(destination) }, "Retry"), removeButton]);
+    }
+    sending.abort();
+  }
+  fill(outcome, removeButton);
+  return { element, send, wait: () => fill(outcome, "Waiting") };
+}
+
+export function submitCard() {
+  const [button, list] = [h("button", { className: "primary", disabled: true }, "Submit"), h("ul", "uploads")];
+  const picker = h("input", { type: "file", multiple: true, className: "unseen" });
+  const zone = h("label", "drop", picker, h("strong", {}, "Drop files here"), h("span", "quiet", "or choose them"));
+  /** @type {Set<ReturnType<typeof entry>>} */
+  const unsent = new Set();
+  const choice = chooser(update);
+
+  function update() {
+    button.disabled = !choice.destination() || unsent.size === 0;
   }
 
   /** @param {Iterable<File>} files */
   function add(files) {
     for (const file of files) {
-      const outcome = h("span", "end");
-      const item = h("li", {}, h("span", "sample", file.name), h("span", "quiet", size(file.size)), outcome);
-      const remove = () => {
-        waiting.delete(file);
-        item.remove();
-        update();
-      };
-      outcome.append(h("button", { type: "button", onclick: remove }, "Remove"));
-      waiting.set(file, outcome);
-      list.append(item);
+      const added = entry(file, () => unsent.delete(added) && update());
+      unsent.add(added);
+      list.append(added.element);
     }
     picker.value = "";
     update();
   }
 
-  /** @param {SubmitEvent} event */
-  async function submitAll(event) {
-    event.preventDefault();
-    if (button.disabled) return;
-    const [into, method, files] = [encodeURIComponent(namespace.value.trim()), profile.value, [...waiting]];
-    waiting.clear();
+  async function submitAll() {
+    const [destination, entries] = [choice.destination(), [...unsent]];
+    if (!destination) return;
+    unsent.clear();
     update();
-    const submitting = new AbortController();
-    addEventListener("beforeunload", (leaving) => leaving.preventDefault(), { signal: submitting.signal });
-    for (const [, outcome] of files) fill(outcome, "Waiting");
-    for (const [file, outcome] of files) {
-      const bar = h("progress", { ariaLabel: "Upload" });
-      fill(outcome, bar);
-      try {
-        const job = await submit(`/namespaces/${into}`, method, file, bar);
-        fill(outcome, link(`/jobs/${into}/${job}`, job));
-      } catch (error) {
-        fill(outcome, notice("bad", reason(error)));
-      }
-    }
-    submitting.abort();
+    for (const each of entries) each.wait();
+    for (const each of entries) await each.send(destination);
   }
 
   zone.ondrop = (event) => add(event.dataTransfer?.files ?? []);
   picker.onchange = () => add(picker.files ?? []);
-  namespace.onchange = loadProfiles;
-  profile.onchange = update;
-  const start = (/** @type {Scope} */ scope) => {
-    namespace.value = scope.namespace;
-    return loadProfiles();
-  };
-  insist("/scope").then(start, (error) => fill(remark, notice("warning", reason(error))));
-  const choices = h("div", "filters", field("Namespace", namespace), field("Profile", profile), button);
-  return h("form", { className: "card", onsubmit: submitAll }, h("div", "beside even", zone, h("div", "region", choices, remark)), list);
+  button.onclick = submitAll;
+  return h("section", "card", h("div", "beside even", zone, h("div", "region", h("div", "filters", choice.fields, button), choice.remark)), list);
 }
