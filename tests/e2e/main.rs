@@ -57,5 +57,7 @@ mod support;
 mod surroundings;
 mod tenants;
 mod ui;
+mod ui_habits;
+mod ui_report;
 mod warm;
 mod zips;

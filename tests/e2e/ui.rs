@@ -3,72 +3,22 @@
 use crate::support::*;
 use stack::{Browser, Ui};
 
-const MARKUP: &str = "<img src=x onerror=document.title='run'><b>bold";
+pub const MARKUP: &str = "<img src=x onerror=document.title='run'><b>bold";
 
-async fn open(w: &World) -> (Ui, Browser) {
+pub async fn open(w: &World) -> (Ui, Browser) {
     let ui = w.ui(&w.kubeconfig).await;
     let browser = w.browser(&ui).await;
     (ui, browser)
 }
 
-async fn save_screenshots(browser: &Browser, page: &str) {
+pub async fn save_screenshots(browser: &Browser, page: &str) {
     browser.save_screenshots(&format!("{}/{page}", env!("CARGO_TARGET_TMPDIR"))).await;
     assert_eq!(browser.errors().await, [""; 0]);
 }
 
-fn profile(stages: Value) -> Value {
+pub fn profile(name: &str, stages: Value) -> Value {
     let spec = json!({"description": "Runs the file, and keeps its report", "stages": stages});
-    json!({"apiVersion": "sandpool.dev/v1alpha1", "kind": "AnalysisProfile", "metadata": {"name": "triage"}, "spec": spec})
-}
-
-#[tokio::test]
-async fn a_dropped_file_runs_in_a_real_guest_takes_keys_and_gives_its_report() {
-    let Some(w) = crate::screens::with_real_guest().await else { return };
-    let more = json!({"inputs": [{"sample": true}], "outputs": [{"name": "report", "path": "/tmp/typed"}], "screenshots": {"everySeconds": 2}});
-    w.add(profile(json!([exec("detonate", "p", "sh $(SAMPLE)").with(more)]))).await;
-    let script = format!("echo \"{MARKUP}\"; until [ -s /tmp/typed ]; do sleep 1; done");
-    let sample = w.file(&format!("{MARKUP}\u{202e}fdp.sh"), script);
-    let (_ui, browser) = open(&w).await;
-    browser.click("Jobs").await;
-    browser.shows(&["No jobs yet", "keeps its report"]).await;
-    browser.drop_files(".drop", &[&sample]).await;
-    browser.click("Submit").await;
-    let job = browser.until("document.querySelector('.uploads a').textContent").await;
-    browser.shows(&[&format!("{MARKUP}\\u202efdp.sh"), "1–1 of 1"]).await;
-    assert_eq!(browser.run("return document.querySelectorAll('main img, main b').length").await, 0);
-
-    browser.click(job.text()).await;
-    browser.until("document.querySelector('.screen img').naturalWidth").await;
-    browser.click("Open console").await;
-    let lit = "(c => c.getContext('2d').getImageData(0, 0, c.width, c.height).data.filter((v, i) => v && i % 4 == 0).length)\
-        (document.querySelector('canvas'))";
-    let before = browser.until(lit).await;
-    // A slow guest's keyboard has room for only a few keys.
-    for key in "echo Hi | tee /tmp/typed".chars() {
-        browser.type_into("//canvas", &key.to_string()).await;
-    }
-    browser.until(&format!("{lit} > {before} + 300")).await;
-    save_screenshots(&browser, "console").await;
-    browser.type_into("//canvas", "\u{e007}").await;
-
-    browser.shows(&["Succeeded", "exit code 0", "admin opened the console", "booting", "Screenshot 1 of"]).await;
-    assert_eq!(browser.run("return document.querySelector('pre').textContent").await, format!("{MARKUP}\n"));
-    assert_eq!(browser.run("return document.querySelectorAll('main b, main img[src=x]').length").await, 0);
-    browser.until("document.querySelectorAll('.strip input').length > 1").await;
-    browser.type_into("//input[@type='radio']", "\u{e014}").await;
-    browser.shows(&["Screenshot 2 of"]).await;
-    browser.click("Download report").await;
-    let saved = until("the download", async || {
-        let file = browser.downloads.read_dir().ok()?.next()?.ok()?.path();
-        let is_whole = file.extension().is_none() && file.file_name()?.to_str()?.starts_with("detonate-report-img-");
-        std::fs::read_to_string(file).ok().filter(|text| is_whole && !text.is_empty())
-    });
-    assert_eq!(saved.await, "Hi\n");
-    save_screenshots(&browser, "job").await;
-
-    browser.click("Every run of this sample").await;
-    browser.shows(&["History", MARKUP, "console by admin"]).await;
-    w.ends_clean().await;
+    json!({"apiVersion": "sandpool.dev/v1alpha1", "kind": "AnalysisProfile", "metadata": {"name": name}, "spec": spec})
 }
 
 #[tokio::test]
@@ -85,7 +35,7 @@ async fn the_fleet_is_live_jobs_are_found_and_each_action_asks_first() {
     .await;
     w.add_pool(pool("linux", 9200, 9499).with(json!({"warm": 8}))).await;
     w.add_namespace("red-team").await;
-    w.add(profile(json!([timed("run", "linux", 0).with(json!({"inputs": [{"sample": true}]}))]))).await;
+    w.add(profile("triage", json!([timed("run", "linux", 0).with(json!({"inputs": [{"sample": true}]}))]))).await;
     for name in ["a", "b", "c", "d", "e", "red-team/f", "red-team/g"] {
         w.lease(name, "windows").await;
     }
@@ -103,7 +53,7 @@ async fn the_fleet_is_live_jobs_are_found_and_each_action_asks_first() {
         (&*format!("text={:.8}", stack::sha256("x")), "of 1"),
         ("phase=Running", "of 7"),
         ("namespace=red-team", "of 2"),
-        ("text=none", "No job matches"),
+        ("text=none", "No job here matches"),
     ] {
         browser.go(&format!("/jobs?{query}")).await;
         browser.shows(&[found]).await;
@@ -130,7 +80,7 @@ async fn the_fleet_is_live_jobs_are_found_and_each_action_asks_first() {
     for (job, action, outcome) in [
         ("late", "Cancel job", "LeaseReleased"),
         ("a", "Release VM", "Succeeded"),
-        ("b", "Cancel job", "LeaseReleased"),
+        ("b", "Cancel job", "released by hand (admin)"),
     ] {
         browser.go(&format!("/jobs/default/{job}")).await;
         for _ in ["ask", "confirm"] {
@@ -147,8 +97,31 @@ async fn the_fleet_is_live_jobs_are_found_and_each_action_asks_first() {
     browser.click(&held).await;
     browser.until("document.querySelectorAll('tbody tr').length == 1").await;
     browser.shows(&["default/a", "held"]).await;
-    browser.go(&format!("/history?vmid={held}&at=2020-01-01T10:00")).await;
-    browser.shows(&["No lease matches"]).await;
+}
+
+#[tokio::test]
+async fn the_fleet_has_kubectls_figures_and_says_when_they_are_stale() {
+    let (w, _store) = World::with_store(false).await;
+    w.add_pool(pool("warm", 9100, 9104).with(json!({"warm": 3}))).await;
+    w.add(pool("broken", 9200, 9207).with(json!({"template": {"vmid": 9999}}))).await;
+    w.add_pool(pool("shrunk", 9300, 9303)).await;
+    for name in ["a", "b", "c", "d"] {
+        w.lease(name, "shrunk").await;
+    }
+    w.change_pool("shrunk", range(9300, 9301)).await;
+    let (_ui, browser) = open(&w).await;
+    browser.shows(&["0 of 8\nFree\n0", "0 of 5\nFree\n5", "3 warm", "2 empty", "Leased\n4 of 4"]).await;
+
+    w.controller.kill();
+    w.add(job("unseen", [worker("work", "warm")])).await;
+    let page = browser.shows(&["These figures are stale", "Jobs that the controller has not seen: 1"]).await;
+    assert!(!page.contains("Available"), "{page}");
+    save_screenshots(&browser, "stale").await;
+    browser.go("/jobs/default/unseen").await;
+    browser.shows(&["These figures are stale", "sandpool doctor"]).await;
+    browser.go("/history").await;
+    let page = browser.shows(&["Connection lost"]).await;
+    assert!(!page.contains("503") && !page.contains("{"), "{page}");
 }
 
 #[tokio::test]
@@ -167,6 +140,16 @@ async fn sizing_shows_the_past_and_the_patch_and_a_lost_connection_recovers() {
     browser.go("/sizing?pool=p&wait=0").await;
     browser.shows(&["4 ← now", "recommended", "at most 4", "kind: VmPool", "vmidRange: {min: 9100"]).await;
     save_screenshots(&browser, "sizing").await;
+    w.change_pool("p", json!({"sharing": {"default": {"max": 1}}})).await;
+    browser.go("/sizing?pool=p&wait=1").await;
+    let page = browser.shows(&["No size meets the target", "kubectl patch vmpool p"]).await;
+    assert!(!page.contains("recommended"), "{page}");
+    w.prints(
+        &["size", "p", "--target-wait", "1"],
+        0,
+        &[page.lines().find(|line| line.starts_with("No size")).unwrap()],
+    )
+    .await;
 
     browser.click("Jobs").await;
     browser.shows(&["of 24"]).await;
@@ -188,7 +171,7 @@ async fn what_a_role_forbids_is_shown_as_such() {
     w.lease("theirs", "p").await;
     let ui = w.ui(w.user("lab", "view").await).await;
     let browser = w.browser(&ui).await;
-    browser.shows(&["Your role does not allow this", "cannot list resource \"vmpools\""]).await;
+    browser.shows(&["Your role does not allow this", "that takes sandpool-view for the whole cluster"]).await;
     browser.click("Jobs").await;
     browser.shows(&["1–1 of 1", "does not allow submitting files in lab"]).await;
     browser.click("mine").await;
@@ -198,25 +181,32 @@ async fn what_a_role_forbids_is_shown_as_such() {
         json!([true, true, true, true])
     );
     browser.click("History").await;
-    assert!(!browser.shows(&["lab/mine"]).await.contains("theirs"));
+    assert!(!browser.shows(&["lab/mine", "limited to namespace lab"]).await.contains("theirs"));
+
+    let console = w.ui(w.user("lab", "console").await).await;
+    let watcher = w.browser(&console).await;
+    watcher.go("/jobs").await;
+    watcher.shows(&["1–1 of 1", "limited to namespace lab"]).await;
+    w.add(job("lab/later", [worker("work", "p")])).await;
+    watcher.shows(&["1–2 of 2"]).await;
     browser.run("localStorage.setItem('key', 'guess')").await;
     browser.shows(&["Locked", "open the address that sandpool ui printed"]).await;
 }
 
 #[tokio::test]
 async fn only_the_page_with_its_secret_is_served_and_files_only_as_downloads() {
-    let (w, _store) = World::with_store(false).await;
+    let (w, _store) = World::with_bare_pool(false).await;
     let ui = w.ui(&w.kubeconfig).await;
     let http = reqwest::Client::builder().no_proxy().timeout(Duration::from_secs(60)).build().unwrap();
     let get = |path: &str| http.get(format!("{}{path}", ui.origin));
     let file = format!("/api/namespaces/default/files/{}", w.upload("default", MARKUP.as_bytes()).await.unwrap());
     let (key, rebound) = (("sandpool-key", &*ui.key), ui.origin.replace("http://127.0.0.1", "evil.example"));
-    let socket = format!("/api/namespaces/default/jobs/j/console?{}", ui.key);
+    let socket = format!("/api/namespaces/default/jobs/j/stages/s/console?{}", ui.key);
     for (path, headers, code, message) in [
         ("/api/fleet", &[][..], 401, "lacks the secret"),
         (&file, &[("sandpool-key", &ui.key[1..])], 401, "lacks the secret"),
         (&format!("/api/fleet?{}", ui.key), &[], 401, "lacks the secret"),
-        ("/api/namespaces/default/jobs/j/console", &[("upgrade", "websocket")], 401, "lacks the secret"),
+        ("/api/namespaces/default/jobs/j/stages/s/console", &[("upgrade", "websocket")], 401, "lacks the secret"),
         ("/api/fleet", &[key, ("origin", "http://127.0.0.1:1")], 403, "only the page itself"),
         (&socket, &[("upgrade", "websocket"), ("origin", "null")], 403, "only the page itself"),
         ("/api/fleet", &[key, ("host", &rebound)], 403, "only the page itself"),
@@ -239,12 +229,14 @@ async fn only_the_page_with_its_secret_is_served_and_files_only_as_downloads() {
     );
     assert!(!page.text().await.unwrap().contains(&ui.key));
 
-    let ticket =
-        http.post(format!("{}{file}/ticket", ui.origin)).header(key.0, key.1).json(&format!("{MARKUP}\"\r\nx: y"));
-    let download = format!("/downloads/{}", ticket.send().await.unwrap().json::<String>().await.unwrap());
+    w.add(echo_job("j.exe", MARKUP.as_bytes())).await;
+    w.succeeded("j.exe").await;
+    let ticket = http.post(format!("{}/api/namespaces/default/jobs/j.exe/ticket", ui.origin)).header(key.0, key.1);
+    let ticket = ticket.json(&json!({"output": "run/back", "bare": true})).send().await.unwrap();
+    let download = format!("/downloads/{}", ticket.json::<Value>().await.unwrap()["ticket"].text());
     let answer = get(&download).send().await.unwrap();
     assert_eq!(answer.headers()["content-type"], "application/octet-stream");
-    let plain_name = regex::Regex::new(r#"^attachment; filename="[\w.-]+"$"#).unwrap();
+    let plain_name = regex::Regex::new(r#"^attachment; filename="[\w-]+"$"#).unwrap();
     assert!(plain_name.is_match(answer.headers()["content-disposition"].to_str().unwrap()), "{answer:?}");
     assert_eq!(answer.text().await.unwrap(), MARKUP);
     assert_contains(&get(&download).send().await.unwrap().text().await.unwrap(), &["works once"]);

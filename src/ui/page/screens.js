@@ -18,15 +18,20 @@ export function screenCard({ path, rights }, screen) {
   let viewer = null;
   /** The last thing that went wrong with the console. */
   let trouble = "";
+  let busyButton = "";
 
   /** Each button gives the keyboard back to the VM, or the next Space would press it again. @param {string} text @param {() => unknown} act */
   function consoleButton(text, act) {
     async function onclick() {
       viewer?.canvas.focus();
+      busyButton = text;
+      draw();
       trouble = await Promise.resolve().then(act).then(() => "", reason);
+      busyButton = "";
       draw();
     }
-    return h("button", { key: text, onclick, disabled: !viewer?.isConnected() && text !== "Close console" }, text);
+    const disabled = act !== close && (!viewer?.isConnected() || busyButton === text);
+    return h("button", { key: text, onclick, disabled, ariaBusy: String(busyButton === text) }, text);
   }
 
   function state() {

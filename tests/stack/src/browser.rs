@@ -165,6 +165,19 @@ impl Browser {
         self.on_element(&xpath, "click", json!({})).await;
     }
 
+    /// Presses the mouse's button on an element, and lets go after `milliseconds`.
+    pub async fn click_slowly(&self, selector: &str, milliseconds: u32) {
+        let place = self.until(&format!("document.querySelector('{selector}').getBoundingClientRect().toJSON()")).await;
+        let [x, y] = ["x", "y"].map(|axis| place[axis].as_f64().unwrap_or_default() as u32 + 4);
+        let steps = json!([
+            {"type": "pointerMove", "x": x, "y": y},
+            {"type": "pointerDown", "button": 0},
+            {"type": "pause", "duration": milliseconds},
+            {"type": "pointerUp", "button": 0},
+        ]);
+        self.must("/actions", json!({"actions": [{"type": "pointer", "id": "mouse", "actions": steps}]})).await;
+    }
+
     pub async fn type_into(&self, xpath: &str, keys: &str) {
         self.on_element(xpath, "value", json!({"text": keys})).await;
     }
@@ -186,7 +199,12 @@ impl Browser {
         entries.map(|entry| entry["message"].text().into()).collect()
     }
 
-    async fn set_look(&self, width: u32, height: u32, theme: &str) {
+    /// Applies from the next page on.
+    pub async fn set_time_zone(&self, zone: &str) {
+        self.devtools("Emulation.setTimezoneOverride", json!({"timezoneId": zone})).await;
+    }
+
+    pub async fn set_look(&self, width: u32, height: u32, theme: &str) {
         let window = json!({"width": width, "height": height, "deviceScaleFactor": 1, "mobile": false});
         self.devtools("Emulation.setDeviceMetricsOverride", window).await;
         self.devtools(

@@ -77,3 +77,30 @@ impl Manifest for Value {
         self.as_str().unwrap_or_default()
     }
 }
+
+/// A report of `count` files, in which every name is meant to harm a page or a terminal.
+pub fn hostile_report(count: usize) -> String {
+    let name = |number: usize| format!("/{number}/<img src=x onerror=document.title=1>\u{202e}fdp\n.exe");
+    let file = |number| {
+        json!({"stage": "run", "volume": "sda1", "path": name(number), "change": "created", "kind": "file", "bytes": number,
+            "sha256": crate::sha256(name(number)), "saved": true, "own": false})
+    };
+    let lookup = json!({"name": name(0), "type": "A", "count": 1});
+    let report = json!({
+        "version": 1,
+        "counts": {"created": count, "changed": 0, "deleted": 0},
+        "files": Value::from_iter((0..count).map(file)),
+        "network": {"dns": [lookup], "http": [], "tls": [], "connections": []},
+        "yara": [{"rule": name(0), "path": name(0).repeat(20)}],
+        "notExamined": [{"what": name(0), "why": name(0)}],
+    });
+    report.to_string()
+}
+
+/// A job whose examining stage gives the sample back as its report. The pool must take discs.
+pub fn job_with_report(name: &str, pool: &str, sha256: &str) -> Value {
+    let report = json!({"name": "report", "path": "/disc/s", "maxBytes": 64 << 20});
+    let examine = json!({"disks": [{"from": "run"}], "inputs": [{"sample": true, "name": "s"}], "outputs": [report]});
+    job(name, [timed("run", pool, 0), timed("examine", pool, 0).with(examine)])
+        .with(json!({"sample": {"name": "e\u{301}\u{202e}fdp.exe", "sha256": sha256}}))
+}
