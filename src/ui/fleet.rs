@@ -57,6 +57,8 @@ pub async fn history(ui: Shared, Query(filter): Query<Filter>, Query(paging): Qu
     let until = until.map_err(|_| refused("that time is too far off"))?;
     let mut query = json!(Filter { since: paging.at, until, ..filter });
     (query["limit"], query["continue"]) = (LEASES_PER_PAGE.into(), paging.r#continue.into());
+    // A query has no way to say null.
+    query.as_object_mut().into_iter().for_each(|fields| fields.retain(|_, value| !value.is_null()));
     let page: Value = ui.access.ask(Method::GET, &format!("{scope}/leaserecords"), &query).await?;
     Ok(Json(json!({"leases": page["items"], "older": page["metadata"]["continue"], "limit": ui.limit().await?})))
 }

@@ -116,7 +116,8 @@ async fn each_vm_has_a_screen_that_says_what_became_of_it() {
     let (w, store) = World::with_store(false).await;
     w.add_pool(pool("p", 9100, 9103).with(json!({"holds": {"maxSeconds": 7200}}))).await;
     let first = timed("first", "p", 0).with(json!({"keep": true}));
-    w.add(job("j", [first, worker("work", "p").with(json!({"screenshots": {"everySeconds": 1}}))])).await;
+    let work = worker("work", "p").with(json!({"screenshots": {"everySeconds": 1}}));
+    w.add(job("j", [first, work]).with(json!({"queueTimeoutSeconds": 600}))).await;
     w.running("j", "work").await;
     for shade in 0..3 {
         w.proxmox.configure(|settings| settings.screen.shade = shade);

@@ -59,7 +59,7 @@ function draw(context, job) {
     accounts.map((account) => observations(context, account, stages.find(({ name }) => name === account.stage))),
     report?.sha256 && widget(`report ${report.sha256}`, () => reportCards(context)),
     job.screens.map((screen) => widget(`screen ${screen.stage} ${screen.vmid}`, () => screenCard(context, screen), screen)),
-    card("Timeline", timeline(job), why.remarks.map((remark) => notice("plain", sentence(withLocalTimes(remark))))),
+    card("Timeline", timeline(job), why.remarks.map((remark) => notice("plain", withLocalTimes(remark)))),
     stages.map((stage) => stage.vmid !== undefined && stageCard(context, stage, !hasAccount(stage))),
     hasFiles && downloadAll(context),
   ];

@@ -70,7 +70,7 @@ export function stageCard(context, stage, showsFrames) {
     stage.replayed && " · from an earlier run",
   ];
   return h("section", { key: `stage ${name}`, className: "card" },
-    h("div", "heading", h("h2", {}, `Outputs of ${name}`), h("span", "quiet", link(address("/history", { vmid }), `VM ${vmid}`), facts)),
+    h("div", "heading", h("h2", {}, `Stage ${name}`), h("span", "quiet", link(address("/history", { vmid }), `VM ${vmid}`), facts)),
     streams.map(([stream, text]) => text && h("figure", { key: stream },
       h("figcaption", {}, stream, output?.truncated && " (perhaps not all of it)"), h("pre", { tabIndex: 0 }, text))),
     rows.length > 0 && table(["Output", "Size", "SHA-256", ""], rows),

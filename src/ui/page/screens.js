@@ -37,8 +37,8 @@ export function screenCard({ path, rights }, screen) {
   function state() {
     if (!hasDisplay(screen)) return notice("plain", withLocalTimes(screen.remark));
     if (trouble) return notice("warning", trouble, !viewer && [". ", screen.remark]);
-    if (viewer) return h("p", "quiet", viewer.isConnected() ? "Keys and the mouse go to the VM. Shift+Esc gives the keyboard back." : "Connecting…");
-    return h("p", "quiet", rights.console ? screen.remark : "Your role does not allow the console. That takes sandpool-console.");
+    if (viewer) return notice("plain", viewer.isConnected() ? "Keys and the mouse go to the VM. Shift+Esc gives the keyboard back." : "Connecting…");
+    return notice("plain", rights.console ? screen.remark : "Your role does not allow the console. That takes sandpool-console.");
   }
 
   function draw() {
