@@ -1,4 +1,5 @@
-# A Windows pool for detonation and a Linux pool for static analysis, with 8 slots each.
+# Two pools of 8 slots for your own templates, whose guests or workers fetch their samples themselves, as in jobs.yaml.
+# To send in files and get reports, start with profiles.yaml instead.
 # Both reach Proxmox through the Secret `proxmox` in the controller's namespace.
 # docs/proxmox.md builds the bridge vmbr8, on which each VM gets a VLAN of its own.
 # `sandpool grants examples/pools.yaml examples/jobs.yaml` prints the commands that make the token.

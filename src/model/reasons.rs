@@ -98,14 +98,12 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_runbook_has_every_reason_and_no_other() {
-        let runbook = include_str!("../../docs/runbook.md");
-        let first_cells = runbook.lines().filter(|line| line.starts_with('|')).flat_map(|row| row.split('|').take(3));
-        let quoted = first_cells.flat_map(|cell| cell.split('`').skip(1).step_by(2));
+    fn troubleshooting_has_a_heading_for_every_reason_and_no_other() {
+        let headings =
+            include_str!("../../docs/troubleshooting.md").lines().filter_map(|line| line.strip_prefix("### "));
         let is_reason = |word: &&str| word.starts_with(char::is_uppercase) && word.chars().all(char::is_alphabetic);
-        let conditions = ["Ready", "Stalled", "Saturated", "Degraded", "Reconciling"];
-        let is_other = |word: &&str| word.starts_with("Sandpool") || conditions.contains(word);
-        let documented = std::collections::BTreeSet::from_iter(quoted.filter(is_reason).filter(|word| !is_other(word)));
+        let documented =
+            std::collections::BTreeSet::from_iter(headings.flat_map(|heading| heading.split(", ")).filter(is_reason));
         assert_eq!(documented, every_name().into_iter().collect());
     }
 }

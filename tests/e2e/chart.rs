@@ -91,7 +91,14 @@ async fn start_pod(stack: &Stack) -> Controller {
             .env("KUBECONFIG", &kubeconfig);
         command
     };
-    let mut translations = vec![("0.0.0.0".into(), http.ip().to_string())];
+    let access = endpoint(stack, "sandpool-access", "access", &pod).await;
+    let files = stack.dir.join("files");
+    std::fs::create_dir_all(&files).unwrap();
+    let mut translations = vec![
+        (format!("0.0.0.0:{}", access.port()), access.to_string()),
+        ("0.0.0.0".into(), http.ip().to_string()),
+        ("/var/lib/sandpool".into(), files.display().to_string()),
+    ];
     for init in items(&pod["spec"]["initContainers"]) {
         let output = command(init, environment(stack, init).await).output().unwrap();
         assert!(output.status.success(), "{output:?}");
@@ -122,6 +129,48 @@ async fn start_pod(stack: &Stack) -> Controller {
     let (dry_run, probe) = (["apply", "--dry-run=server", "-f", "-"], pool("probe", 500, 500).to_string());
     until("admission", async || (stack.run("kubectl", &dry_run, &probe).await.code == 0).then_some(())).await;
     controller
+}
+
+/// Also tells Kubernetes that the pod is ready, as the kubelet and the controller manager would.
+pub async fn start_pod_with_access(stack: &Stack) -> Controller {
+    let controller = start_pod(stack).await;
+    let rolled_out = json!({"status": {"observedGeneration": 1, "replicas": 2, "updatedReplicas": 2, "readyReplicas": 2, "availableReplicas": 2}});
+    let patch =
+        ["-n", "sandpool", "patch", "deployment/sandpool", "--subresource=status", "-p", &rolled_out.to_string()];
+    stack.kubectl(&patch).await;
+    // The API server only looks whether there is an endpoint, and calls the Service's own address.
+    let (metadata, ports) =
+        (json!({"name": "sandpool-access", "namespace": "sandpool"}), json!([{"name": "access", "port": 8443}]));
+    let subsets = json!([{"addresses": [{"ip": "192.0.2.1"}], "ports": ports}]);
+    let mut slice = json!({"apiVersion": "discovery.k8s.io/v1", "kind": "EndpointSlice", "metadata": metadata,
+        "addressType": "IPv4", "endpoints": [{"addresses": ["192.0.2.1"], "conditions": {"ready": true}}], "ports": ports});
+    slice["metadata"]["labels"] = json!({"kubernetes.io/service-name": "sandpool-access"});
+    for object in [json!({"apiVersion": "v1", "kind": "Endpoints", "metadata": metadata, "subsets": subsets}), slice] {
+        stack.apply(&object.to_string()).await.unwrap();
+    }
+    stack.access_available().await;
+    controller
+}
+
+#[tokio::test]
+async fn a_new_installation_gets_a_file_store_and_an_upgrade_keeps_what_there_is() {
+    let stack = Stack::start_own(BINARY).await;
+    let pod =
+        async |name: &str| get(&stack, &format!("deployment/{name}")).await["spec"]["template"]["spec"].to_string();
+    helm_succeeds(&stack, "install sandpool CHART --set files.bundled.enabled=false").await;
+    assert_contains(&helm_succeeds(&stack, "upgrade sandpool CHART --reset-values").await, &["has no file store"]);
+    assert!(!pod("sandpool").await.contains("SANDPOOL_FILES_URL"));
+
+    for values in ["--set files.bundled.enabled=true", "--reset-values"] {
+        helm_succeeds(&stack, &format!("upgrade sandpool CHART {values}")).await;
+        assert_contains(
+            &pod("sandpool").await,
+            &["\"claimName\":\"sandpool-files\"", "\"podAffinity\"", "sandpool.dev/files"],
+        );
+    }
+    assert_eq!(get(&stack, "pvc/sandpool-files").await["spec"]["accessModes"], json!(["ReadWriteOnce"]));
+    assert_eq!(get(&stack, "poddisruptionbudgets").await["items"], json!([]));
+    assert_contains(&helm(&stack, "upgrade sandpool CHART --set files.volume.size=1Ti").await.stderr, &["immutable"]);
 }
 
 #[tokio::test]
@@ -239,6 +288,8 @@ async fn the_chart_lints_renders_the_same_each_time_and_is_restricted() {
             ["s3://b/p", "key: AWS_SECRET_ACCESS_KEY"],
         ),
         ("files.volume.size=1Gi", ["file:///var/lib/sandpool", "claimName: \"sandpool-files\""]),
+        ("files.volume.size=1Gi", ["accessModes: [ReadWriteMany]", "podAntiAffinity"]),
+        ("replicas=2", ["accessModes: [ReadWriteOnce]", "file:///var/lib/sandpool"]),
     ] {
         assert_contains(&helm_succeeds(&stack, &format!("template sandpool CHART --set {values}")).await, &variables);
     }

@@ -144,7 +144,11 @@ fn check_reads_files_as_people_save_them() {
         }
     }
     assert_contains(&offline(&["check", "-"], format!("{a}\n{b}").as_bytes()).1, &["overlaps"]);
-    assert_contains(&offline(&["check", "-"], other_kinds.as_bytes()).2, &["error: found 0 pools and 0 jobs"]);
+    assert_contains(&offline(&["check", "-"], other_kinds.as_bytes()).2, &["error: found no pool, job or profile"]);
+    let profile = crate::reports::PROFILES.rsplit("---").next().unwrap();
+    let (code, findings, summary) = offline(&["check", "-"], profile.as_bytes());
+    assert_eq!((code, findings.trim()), (0, ""));
+    assert_contains(&summary, &["Checked 1 profile in 1 file", "add the pools' manifests"]);
 }
 
 #[test]

@@ -7,7 +7,7 @@ use std::collections::HashMap;
 const EXAMPLES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/examples");
 
 /// Does to the simulator what these commands would do to Proxmox.
-async fn run_as_root(w: &World, commands: &str) {
+pub async fn run_as_root(w: &World, commands: &str) {
     let script = format!("pveum() {{ IFS='|'; echo \"$*\"; }}; pvesm() {{ :; }}\n{commands}");
     let mut roles = HashMap::new();
     for call in w.run("sh", &["-ec", &script], "").await.stdout.lines() {

@@ -115,7 +115,8 @@ async fn a_vast_and_hostile_report_is_only_text_and_outlasts_its_job() {
 async fn each_vm_has_a_screen_that_says_what_became_of_it() {
     let (w, store) = World::with_store(false).await;
     w.add_pool(pool("p", 9100, 9103).with(json!({"holds": {"maxSeconds": 7200}}))).await;
-    let first = timed("first", "p", 0).with(json!({"keep": true}));
+    w.add_pool(pool("q", 9200, 9200).with(json!({"guestType": "other"}))).await;
+    let first = timed("first", "q", 0).with(json!({"keep": true}));
     let work = worker("work", "p").with(json!({"screenshots": {"everySeconds": 1}}));
     w.add(job("j", [first, work]).with(json!({"queueTimeoutSeconds": 600}))).await;
     w.running("j", "work").await;

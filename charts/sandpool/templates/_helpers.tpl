@@ -65,3 +65,28 @@ imagePullPolicy: {{ $image.pullPolicy }}
 resources: {{- toYaml .Values.resources | nindent 2 }}
 securityContext: {{ toJson .Values.securityContext }}
 {{- end }}
+
+{{- define "sandpool.hasOwnFilesUrl" -}}
+{{- range .Values.controller.env }}{{ if eq .name "SANDPOOL_FILES_URL" }}true{{ end }}{{ end }}
+{{- end }}
+
+{{/* Gives "true" if the files are on the bundled volume. An installation that runs without a volume gets none unasked. */}}
+{{- define "sandpool.hasBundledFiles" -}}
+{{- $files := .Values.files }}
+{{- if or $files.s3.url $files.volume.size $files.volume.existingClaim (include "sandpool.hasOwnFilesUrl" .) }}
+{{- else if kindIs "bool" $files.bundled.enabled }}
+{{- if $files.bundled.enabled }}true{{ end }}
+{{- else if .Values.api.enabled }}
+{{- $running := lookup "apps/v1" "Deployment" .Release.Namespace (include "sandpool.name" .) }}
+{{- if or (not $running) (dig "spec" "template" "metadata" "labels" "sandpool.dev/files" "" $running) }}true{{ end }}
+{{- end }}
+{{- end }}
+
+{{/* Gives the name of the claim that has the files, if they are on a volume. */}}
+{{- define "sandpool.filesClaim" -}}
+{{- if .Values.files.volume.existingClaim }}
+{{- .Values.files.volume.existingClaim }}
+{{- else if or .Values.files.volume.size (include "sandpool.hasBundledFiles" .) }}
+{{- include "sandpool.name" . }}-files
+{{- end }}
+{{- end }}

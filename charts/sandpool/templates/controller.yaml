@@ -12,14 +12,29 @@
 {{- end }}
 {{- $s3 := .Values.files.s3 }}
 {{- $volume := .Values.files.volume }}
-{{- $claim := $volume.existingClaim | default (and $volume.size (print (include "sandpool.name" .) "-files")) }}
+{{- $claim := include "sandpool.filesClaim" . }}
+{{- $hasBundledFiles := include "sandpool.hasBundledFiles" . }}
+{{- $own := dict "matchLabels" (include "sandpool.selector" (list . "controller") | fromYaml) }}
+{{- $placement := pick .Values "nodeSelector" "tolerations" "affinity" "priorityClassName" | deepCopy }}
+{{- if $hasBundledFiles }}
+{{- /* Any storage class can give a volume to all the pods of one node. */}}
+{{- $sharers := dict "matchLabels" (merge (dict "sandpool.dev/files" "bundled") $own.matchLabels) }}
+{{- $together := list (dict "topologyKey" "kubernetes.io/hostname" "labelSelector" $sharers) }}
+{{- $_ := set $placement "affinity" ($placement.affinity | default dict) }}
+{{- $affinity := $placement.affinity.podAffinity | default dict }}
+{{- $required := "requiredDuringSchedulingIgnoredDuringExecution" }}
+{{- $_ = set $placement.affinity "podAffinity" (set $affinity $required (concat (get $affinity $required | default list) $together)) }}
+{{- else if not $placement.affinity }}
+{{- $apart := dict "weight" 100 "podAffinityTerm" (dict "topologyKey" "kubernetes.io/hostname" "labelSelector" $own) }}
+{{- $_ := set $placement "affinity" (dict "podAntiAffinity" (dict "preferredDuringSchedulingIgnoredDuringExecution" (list $apart))) }}
+{{- end }}
 apiVersion: apps/v1
 kind: Deployment
 metadata: {{- include "sandpool.namespaced" (list . "") | nindent 2 }}
 spec:
   replicas: {{ .Values.replicas }}
   strategy:
-    {{- if and $claim (ne $volume.accessMode "ReadWriteMany") }}
+    {{- if and $claim (not $hasBundledFiles) (ne $volume.accessMode "ReadWriteMany") }}
     type: Recreate
     {{- else }}
     rollingUpdate: {maxUnavailable: 0}
@@ -31,6 +46,9 @@ spec:
       labels: {{- include "sandpool.podLabels" (list . "controller" .Values) | nindent 8 }}
         app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
         app.kubernetes.io/managed-by: {{ .Release.Service }}
+        {{- if $hasBundledFiles }}
+        sandpool.dev/files: bundled
+        {{- end }}
       {{- with .Values.podAnnotations }}
       annotations: {{- toYaml . | nindent 8 }}
       {{- end }}
@@ -139,24 +157,15 @@ spec:
         {{- range .Values.extraVolumes }}
         - {{ toJson . }}
         {{- end }}
-      {{- if not .Values.affinity }}
-      affinity:
-        podAntiAffinity:
-          preferredDuringSchedulingIgnoredDuringExecution:
-            - weight: 100
-              podAffinityTerm:
-                topologyKey: kubernetes.io/hostname
-                labelSelector:
-                  matchLabels: {{- include "sandpool.selector" (list . "controller") | nindent 20 }}
-      {{- end }}
       {{- with .Values.topologySpreadConstraints }}
       topologySpreadConstraints:
-        {{- $own := dict "matchLabels" (include "sandpool.selector" (list $ "controller") | fromYaml) }}
         {{- range . }}
         - {{ set (deepCopy .) "labelSelector" (.labelSelector | default $own) | toJson }}
         {{- end }}
       {{- end }}
-      {{- include "sandpool.placement" (list . .Values) | indent 6 }}
+      {{- include "sandpool.placement" (list . $placement) | indent 6 }}
+{{- /* Pods that must share a node can leave it only together, so a budget would block every drain. */}}
+{{- if not $hasBundledFiles }}
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget
@@ -166,6 +175,7 @@ spec:
   unhealthyPodEvictionPolicy: AlwaysAllow
   selector:
     matchLabels: {{- include "sandpool.selector" (list . "controller") | nindent 6 }}
+{{- end }}
 ---
 apiVersion: v1
 kind: Service

@@ -5,6 +5,11 @@
 {{- if and (or $volume.size $volume.existingClaim) (gt (int .Values.replicas) 1) (ne $volume.accessMode "ReadWriteMany") }}
 {{- fail "every replica needs the files, so files.volume.accessMode must be ReadWriteMany; or set replicas=1, or use files.s3" }}
 {{- end }}
+{{- /* Both kinds of claim have one name. So Kubernetes refuses a change of kind, which would leave the files behind. */}}
+{{- if include "sandpool.hasBundledFiles" . }}
+{{- $bundled := .Values.files.bundled }}
+{{- $volume = dict "size" $bundled.storage "storageClassName" $bundled.storageClassName "accessMode" "ReadWriteOnce" }}
+{{- end }}
 {{- if and $volume.size (not $volume.existingClaim) }}
 apiVersion: v1
 kind: PersistentVolumeClaim

@@ -33,7 +33,7 @@ Examples:
   sandpool submit samples.zip --password infected --profile triage --wait
   sandpool submit inbox/ -f job.yaml --once
   sandpool submit invoice.exe --profile windows --pool desktop=desktop-next
-  sandpool submit invoice.exe --pool linux --wait -- strings '$(SAMPLE)'")]
+  sandpool submit invoice.exe --pool triage --wait -- strings '$(SAMPLE)'")]
 pub struct Arguments {
     /// Files, or folders of them
     #[arg(required = true)]

@@ -26,11 +26,12 @@ pub fn run(arguments: Arguments) -> Result<()> {
     review.compare_jobs(&[]);
     arguments.output.print(&review.findings, || review.findings.iter().map(Finding::line).collect())?;
     let errors = review.findings.iter().filter(|finding| finding.is_error()).count();
-    let (pools, jobs) = (review.pools_seen, review.jobs_seen);
-    let checked =
-        format!("{} and {} in {}", counted(pools, "pool"), counted(jobs, "job"), counted(review.files, "file"));
+    let checked = format!("{} in {}", review.seen, counted(review.files, "file"));
     ensure!(errors == 0, "{} among {checked}", counted(errors, "fault"));
-    ensure!(pools + jobs > 0, "found {checked}; each needs apiVersion: sandpool.dev/v1alpha1 and a kind");
+    ensure!(!review.seen.is_nothing(), "found {checked}; each needs apiVersion: sandpool.dev/v1alpha1 and a kind");
     note(&format!("Checked {checked}: none would be refused."));
+    if review.seen.pools == 0 {
+        note("To see whether their pools can run them, add the pools' manifests, or use sandpool plan.");
+    }
     Ok(())
 }

@@ -67,7 +67,7 @@ pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
     let before = before(&arguments.from, &cluster).await?;
     let mut review = Review::after(&before.pools, &before.jobs, &before.namespace).read(&arguments.paths)?;
     ensure!(
-        review.pools_seen + review.jobs_seen > 0 || !review.findings.is_empty(),
+        !review.seen.is_nothing() || !review.findings.is_empty(),
         "found no pool and no job; each needs apiVersion: sandpool.dev/v1alpha1 and a kind"
     );
     // A manifest that is refused leaves its pool as it is.

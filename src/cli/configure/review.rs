@@ -3,8 +3,7 @@
 use crate::api::job::{AnalysisJob, AnalysisJobSpec, Sample, Stage};
 use crate::api::pool::{VmPool, VmPoolSpec};
 use crate::cli::shared::manifest::{Rules, objects, read_text};
-use crate::cli::shared::terminal::{Line, Tone};
-use crate::model::needs::Feature;
+use crate::cli::shared::terminal::{Line, Tone, counted};
 use crate::model::ranges::Claim;
 use crate::model::{lints, needs};
 use anyhow::Result;
@@ -50,14 +49,38 @@ impl Location {
 /// An object's kind, namespace and name.
 type Key = [String; 3];
 
+/// How many objects of each kind were read, valid or not.
+#[derive(Default)]
+pub struct Seen {
+    pub pools: usize,
+    pub jobs: usize,
+    pub profiles: usize,
+}
+
+impl Seen {
+    pub fn is_nothing(&self) -> bool {
+        self.pools + self.jobs + self.profiles == 0
+    }
+}
+
+impl std::fmt::Display for Seen {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        let kinds = [(self.pools, "pool"), (self.jobs, "job"), (self.profiles, "profile")];
+        let counts =
+            Vec::from_iter(kinds.into_iter().filter(|(count, _)| *count > 0).map(|(count, kind)| counted(count, kind)));
+        match counts.split_last() {
+            None => write!(f, "no pool, job or profile"),
+            Some((only, [])) => write!(f, "{only}"),
+            Some((last, others)) => write!(f, "{} and {last}", others.join(", ")),
+        }
+    }
+}
+
 #[derive(Default)]
 pub struct Review {
     pub findings: Vec<Finding>,
     pub files: usize,
-    /// The number of pools that were read, valid or not.
-    pub pools_seen: usize,
-    /// The number of jobs and profiles that were read, valid or not.
-    pub jobs_seen: usize,
+    pub seen: Seen,
     /// The existing objects, which manifests with the same key replace.
     earlier: HashMap<Key, Value>,
     /// The namespace of an object whose manifest names none.
@@ -104,7 +127,11 @@ impl Review {
         let key = self.key(&object);
         let [kind, _, name] = &key;
         let location = Location { file: file.into(), object: Some(format!("{kind} {name}")) };
-        *(if kind == "VmPool" { &mut self.pools_seen } else { &mut self.jobs_seen }) += 1;
+        match &**kind {
+            "VmPool" => self.seen.pools += 1,
+            "AnalysisProfile" => self.seen.profiles += 1,
+            _ => self.seen.jobs += 1,
+        }
         let faults = rules.apply(&mut object, self.earlier.get(&key))?;
         let spec = &object["spec"];
         if !faults.is_empty() {
@@ -198,15 +225,8 @@ fn judge_job(spec: &AnalysisJobSpec, pools: &HashMap<String, &VmPoolSpec>) -> Ve
             None => ("warning", format!("{unknown}; the job waits until there is one")),
         });
     }
-    for need in needs::needs(spec, 0) {
-        match need.is_met(pool_named) {
-            Some(false) => findings.push(("error", need.refusal)),
-            None if matches!(need.feature, Feature::Shell | Feature::DiscStorage) => {
-                findings.push(("warning", format!("{}, which is not among these files", need.refusal)))
-            }
-            _ => {}
-        }
-    }
+    let unmet = needs::needs(spec, 0).into_iter().filter(|need| need.is_met(pool_named) == Some(false));
+    findings.extend(unmet.map(|need| ("error", need.refusal)));
     findings
 }
 

@@ -1,6 +1,7 @@
 //! `sandpool doctor` checks an installation, from the CRDs to each pool's Proxmox, and says how to mend each fault.
 
 mod features;
+mod next_step;
 mod token;
 mod trial;
 
@@ -25,12 +26,13 @@ use k8s_openapi::api::admissionregistration::v1::ValidatingWebhookConfiguration;
 use k8s_openapi::api::core::v1::Secret;
 use kube::api::{ListParams, PostParams};
 use kube::{Api, ResourceExt};
+use next_step::{Installation, Progress};
 use serde::Serialize;
 use serde_json::json;
 use std::sync::Arc;
 use std::time::Instant;
 
-/// Check an installation, and say how to mend each fault
+/// Check an installation, and say how to mend each fault and what to do next
 #[derive(clap::Args)]
 #[command(after_help = "Changes nothing, unless given --try. Exits with 1 if it finds a fault.
 -n names the controller's namespace; the default is that of the webhook's Service.
@@ -65,6 +67,10 @@ impl Findings {
         self.0.push(Finding { verdict, subject: subject.into(), message: message.into() });
     }
 
+    fn faults(&self) -> usize {
+        self.0.iter().filter(|finding| finding.verdict == "fault").count()
+    }
+
     /// Records a check that could not be made. A 403 counts as skipped, since it does not show that anything is broken.
     fn cannot_tell(&mut self, subject: &str, error: &anyhow::Error) {
         self.add(if code(error) == Some(403) { "skipped" } else { "fault" }, subject, error.to_string());
@@ -90,7 +96,10 @@ pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
     let mut findings = Findings::default();
     let jobs =
         call(Api::<AnalysisJob>::default_namespaced(kube.clone()).list_metadata(&ListParams::default().limit(1))).await;
-    match (options::pools(&kube).await, jobs) {
+    let pools = options::pools(&kube).await;
+    let profiles = options::list::<AnalysisProfile>(Api::all(kube.clone()), ListParams::default()).await.ok();
+    let mut progress = Progress::Unknown;
+    match (&pools, jobs) {
         (Err(error), _) => findings.add("fault", "CRDs", error.to_string()),
         (_, Err(error)) if code(&error) == Some(404) => {
             findings.add("fault", "CRDs", "the cluster has no analysisjobs; install sandpool's chart")
@@ -100,41 +109,47 @@ pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
             let namespace = check_webhook(&kube, &mut findings).await;
             let namespace = cluster.namespace.or(namespace);
             let jobs = options::list(Api::all(kube.clone()), ListParams::default()).await.unwrap_or_default();
-            missing_pools(&jobs, &pools).into_iter().for_each(|problem| findings.add("fault", "jobs", problem));
-            let has_file_store = features::check_access(&access, &pools, &mut findings).await;
-            if has_file_store {
+            missing_pools(&jobs, pools).into_iter().for_each(|problem| findings.add("fault", "jobs", problem));
+            let has_file_store = features::check_access(&access, pools, &mut findings).await;
+            if has_file_store == Some(true) {
                 features::check_file_policy(&kube, &mut findings).await;
             }
-            if pools.is_empty() {
-                let message = "there are none; apply a VmPool, such as those in examples/pools.yaml";
-                findings.add("warning", "pools", message);
-            }
-            let profiles: Vec<AnalysisProfile> =
-                options::list(Api::all(kube.clone()), ListParams::default()).await.unwrap_or_default();
-            features::check_profiles(&profiles, &pools, &mut findings);
+            let (namespace, profiles) = (namespace.as_deref(), profiles.as_deref());
+            progress = Installation { namespace, has_file_store, pools, profiles }.progress(&kube).await;
+            let profiles = profiles.unwrap_or_default();
+            features::check_profiles(profiles, pools, &mut findings);
             let of_jobs = jobs.iter().filter(|job| !job.is_finished()).map(|job| &job.spec.stages[..]);
             let uses = Vec::from_iter(of_jobs.chain(profiles.iter().map(|profile| &profile.spec.stages[..])));
-            for pool in &pools {
-                check_pool(&kube, namespace.as_deref(), pool, &uses, &mut findings).await;
+            for pool in pools {
+                check_pool(&kube, namespace, pool, &uses, &mut findings).await;
             }
             if let Some(name) = &arguments.trial {
-                let pool = options::find_pool(&pools, name)?;
+                let pool = options::find_pool(pools, name)?;
                 let mut access = access.clone();
                 access.namespace = arguments.job_namespace.clone().unwrap_or(access.namespace);
                 let jobs = Api::namespaced(kube.clone(), options::object_name(&access.namespace, &[])?);
                 // These findings are dropped, since `check_pool` has already reported any failure to connect.
-                let proxmox = connect(&kube, namespace.as_deref(), pool, &mut Findings::default()).await;
-                trial::run(&jobs, pool, proxmox.as_ref(), has_file_store.then_some(&access), &mut findings).await;
+                let proxmox = connect(&kube, namespace, pool, &mut Findings::default()).await;
+                trial::run(
+                    &jobs,
+                    pool,
+                    proxmox.as_ref(),
+                    (has_file_store == Some(true)).then_some(&access),
+                    &mut findings,
+                )
+                .await;
             }
         }
     }
+    progress.add_next_step(&mut findings);
     let line = |Finding { verdict, subject, message }: &Finding| match *verdict {
         "fault" => (Tone::Bad, format!("FAULT    {subject}: {message}")),
         "ok" => plain(format!("ok       {subject}: {message}")),
+        "next" => (Tone::Good, format!("next     {subject}: {message}")),
         _ => (Tone::Warning, format!("{verdict:8} {subject}: {message}")),
     };
     arguments.output.print(&findings.0, || findings.0.iter().map(line).collect())?;
-    let faults = findings.0.iter().filter(|finding| finding.verdict == "fault").count();
+    let faults = findings.faults();
     ensure!(faults == 0, "found {}", counted(faults, "fault"));
     Ok(())
 }

@@ -79,7 +79,7 @@ async fn check(args: &Args, part: Part) -> Result<()> {
 impl Lab {
     async fn check(&self, part: Part, released_chart: &Path) -> Result<()> {
         self.prepare_namespace().await?;
-        let install = commands("README.md", "Install").remove(0).replace("YOUR-REGISTRY", REGISTRY);
+        let install = commands("docs/tutorial.md", "1. Install the chart").remove(0).replace("YOUR-REGISTRY", REGISTRY);
         let install = install.lines().find(|line| line.starts_with("helm install")).unwrap_or("false");
         match part {
             Part::Install => self.installs(install).await?,
@@ -95,24 +95,24 @@ impl Lab {
     }
 
     async fn installs(&self, install: &str) -> Result<()> {
-        self.heading("The README's install, in a restricted namespace");
+        self.heading("The tutorial's install, with default values, in a restricted namespace");
         self.install(install).await?;
         self.refuses_an_overlap().await?;
-
-        let with_files = format!("{install} --set files.volume.size=1Gi,networkPolicy.enabled=true");
-        self.shell(&format!("{}\n{ROLLED_OUT}", with_files.replace("helm install", "helm upgrade"))).await?;
-        // Until the old pods have gone, the API server may ask one of them, and they have no file store.
-        let two_pods = async || (self.controller_pods().await.len() == 2).then_some(());
-        until_within(TIME_LIMIT, "the old pods to go", two_pods).await;
         self.analyses_a_file().await?;
 
+        let with_policy = format!("{install} --set networkPolicy.enabled=true");
+        self.shell(&format!("{}\n{ROLLED_OUT}", with_policy.replace("helm install", "helm upgrade"))).await?;
         let leader = format!("kubectl -n sandpool delete pod {}\n{ROLLED_OUT}", self.leader().await);
         self.survives("Deleting the leader's pod", &leader).await?;
         self.survives("Restarting the database's pod", "kubectl -n sandpool delete pod sandpool-postgresql-0").await?;
         let reinstall = format!(
-            "helm uninstall sandpool -n sandpool --wait --cascade foreground --timeout 10m\n{with_files}\n{ROLLED_OUT}"
+            "helm uninstall sandpool -n sandpool --wait --cascade foreground --timeout 10m\n{with_policy}\n{ROLLED_OUT}"
         );
         self.survives("Uninstalling and reinstalling", &reinstall).await?;
+        self.shell(
+            "sandpool get $(sha256sum invoice.sh | cut -c 1-16) --output-dir again/ && diff -r again out/invoice.sh",
+        )
+        .await?;
         self.restores_a_backup().await
     }
 
@@ -146,10 +146,15 @@ impl Lab {
         self.shell("kubectl label namespace sandpool pod-security.kubernetes.io/enforce=restricted").await?;
         self.stack.install_secret_for_pods().await;
         let anywhere = json!({"matchExpressions": [{"key": "kubernetes.io/hostname", "operator": "Exists"}]});
-        for (name, mode) in [("database", "ReadWriteOnce"), ("files", "ReadWriteMany")] {
+        // Like most default storage classes, this one has no volume that several nodes can share.
+        let is_default = json!({"storageclass.kubernetes.io/is-default-class": "true"});
+        let metadata = json!({"name": "local", "annotations": is_default});
+        self.apply(json!({"apiVersion": "storage.k8s.io/v1", "kind": "StorageClass", "metadata": metadata, "provisioner": "kubernetes.io/no-provisioner"})).await?;
+        for (name, size) in [("database", "8Gi"), ("files", "20Gi")] {
             let spec = json!({
-                "capacity": {"storage": "8Gi"},
-                "accessModes": [mode],
+                "capacity": {"storage": size},
+                "accessModes": ["ReadWriteOnce"],
+                "storageClassName": "local",
                 "local": {"path": format!("/volumes/{name}")},
                 "nodeAffinity": {"required": {"nodeSelectorTerms": [anywhere]}},
             });
@@ -185,13 +190,9 @@ impl Lab {
         self.heading("A file through the access API, into a real guest");
         self.stack.proxmox.add(Guest::tools_template(9003, "pve1").ok_or(anyhow!("no real guests"))?.parked());
         self.stack.apply(include_str!("../../../examples/profiles.yaml")).await.map_err(|refusal| anyhow!(refusal))?;
-        self.shell(
-            "kubectl wait vmpool/triage --for=condition=Ready --timeout=5m
-printf '#!/bin/sh\\necho it ran\\n' >invoice.sh
-sandpool submit invoice.sh --profile triage --wait --output-dir out/
-grep 'it ran' out/invoice.sh/detonate/printed",
-        )
-        .await
+        self.shell("kubectl wait vmpool/triage vmpool/tools --for=condition=Ready --timeout=5m").await?;
+        self.shell(&commands("docs/tutorial.md", "7. Analyse a file").concat()).await?;
+        self.shell("grep /etc/dropped out/invoice.sh/examine/report").await
     }
 
     async fn controller_pods(&self) -> Vec<String> {

@@ -17,8 +17,8 @@ use kube::{Api, ResourceExt};
 use serde::de::IgnoredAny;
 use std::collections::BTreeSet;
 
-/// Checks the access API and the file store. Returns whether files can be used.
-pub async fn check_access(access: &Access, pools: &[VmPool], findings: &mut Findings) -> bool {
+/// Checks the access API and the file store. Returns whether there is a file store, if that can be told.
+pub async fn check_access(access: &Access, pools: &[VmPool], findings: &mut Findings) -> Option<bool> {
     let is_needed = pools.iter().any(|pool| pool.spec.disc_storage().is_some());
     let no_query = [(); 0];
     match access.ask::<IgnoredAny>(Method::GET, "", &no_query).await {
@@ -26,22 +26,22 @@ pub async fn check_access(access: &Access, pools: &[VmPool], findings: &mut Find
             findings.add("ok", "access API", "answers");
             access.staleness().await.into_iter().for_each(|why| findings.add("fault", "controller", why));
         }
-        Err(error) if code(&error) == Some(404) && !is_needed => return false,
+        Err(error) if code(&error) == Some(404) && !is_needed => return Some(false),
         Err(error) => {
             let cure = "see kubectl describe apiservice v1alpha1.access.sandpool.dev";
             let message = format!("{}; {cure}", error.to_string().trim_end_matches("; try sandpool doctor"));
             findings.add("fault", "access API", message);
-            return false;
+            return None;
         }
     }
     let no_file = format!("/namespaces/{}/files/{:064}/proxy", access.namespace, 0);
-    let Err(error) = access.ask::<IgnoredAny>(Method::GET, &no_file, &no_query).await else { return true };
+    let Err(error) = access.ask::<IgnoredAny>(Method::GET, &no_file, &no_query).await else { return Some(true) };
     match code(&error) {
         Some(404) => findings.add("ok", "file store", "answers"),
-        Some(501) if !is_needed => findings.add("ok", "file store", "none is configured, and no pool takes inputs"),
+        Some(501) if !is_needed => findings.add("warning", "file store", "there is none, so no file can be analysed"),
         _ => findings.cannot_tell("file store", &error),
     }
-    code(&error) == Some(404)
+    code(&error).filter(|code| [404, 501].contains(code)).map(|code| code == 404)
 }
 
 /// Checks that the chart's admission policy is bound. Without it, whoever may create a job can have that job print
