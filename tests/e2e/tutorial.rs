@@ -44,10 +44,12 @@ async fn the_tutorial_leads_from_an_empty_cluster_to_a_report() {
     let report = follow(&w, "7. Analyse a file").await;
     let findings = ["powered off", "/etc/dropped", "GET http://updates.example/payload"];
     assert_contains(&report, &findings);
+    println!("{report}");
 
     let (_ui, browser) = crate::ui::open(&w).await;
     browser.go(&format!("/jobs/default/{}", w.all_jobs().await[0]["metadata"]["name"].text())).await;
     browser.shows(&[&findings[..], &["The sample started.", "Screenshot 1 of"]].concat()).await;
     crate::ui::save_screenshots(&browser, "report").await;
-    w.ends_clean().await;
+    until("every VM to be destroyed", async || w.proxmox.clones().is_empty().then_some(())).await;
+    w.assert_promises();
 }
