@@ -6,7 +6,7 @@ pub mod kubeconfig;
 mod login;
 pub mod transport;
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Result, bail};
 use k8s_openapi::api::authentication::v1::SelfSubjectReview;
 use kube::api::{ListParams, Patch};
 use kube::core::DeserializeGuard;
@@ -27,7 +27,7 @@ pub async fn call<T>(request: impl Future<Output = kube::Result<T>>) -> Result<T
         Ok(Err(kube::Error::Api(status))) => Err(Refusal(status).into()),
         Ok(Err(kube::Error::Service(error))) => Err(Unreachable(error.to_string()).into()),
         Ok(Err(error)) => Err(Unreachable(error.to_string()).into()),
-        Err(_) => Err(anyhow!("Kubernetes did not answer in {} seconds", DEADLINE.as_secs())),
+        Err(_) => Err(Unreachable(format!("it did not answer in {} seconds", DEADLINE.as_secs())).into()),
     }
 }
 

@@ -3,6 +3,7 @@
 use crate::model::reasons::Class;
 use crate::model::timing::backoff;
 use crate::proxmox::ownership::{Found, OwnedVm};
+use crate::proxmox::qemu::Power;
 use crate::proxmox::{self, Cause, Client, Delivery};
 use crate::store::phases::Lease;
 use crate::wire::{screen::Screen, websocket::Stream};
@@ -87,6 +88,10 @@ impl Display<'_> {
         }
         let stream = self.client.display(&own).await;
         self.prove().await?;
+        // Proxmox refuses the display of a VM that is off as it would in an outage.
+        if stream.is_err() && matches!(self.client.power(&own.vm).await, Ok(Power::Off)) {
+            return Err(ScreenError::Absent("the VM is powered off".into()));
+        }
         Ok(stream?)
     }
 }

@@ -6,7 +6,7 @@ use crate::api::job::AnalysisJob;
 use crate::api::{ACCESS, MAX_FILE_BYTES_HEADER};
 use crate::model::digest::{Digest, is_sha256};
 use crate::wire::{rfb, websocket};
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
 use axum::body::Body;
 use futures::TryStreamExt;
 use http_body_util::{BodyExt, Limited};
@@ -150,5 +150,9 @@ impl Access {
 }
 
 pub async fn collect(response: Response<Incoming>) -> Result<bytes::Bytes> {
-    Ok(Limited::new(response.into_body(), LONGEST_ANSWER).collect().await.map_err(|error| anyhow!(error))?.to_bytes())
+    Ok(Limited::new(response.into_body(), LONGEST_ANSWER)
+        .collect()
+        .await
+        .map_err(|error| Unreachable(error.to_string()))?
+        .to_bytes())
 }

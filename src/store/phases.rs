@@ -55,6 +55,7 @@ pub struct Gateway {
 
 #[derive(Deserialize, Clone, Debug)]
 #[serde(tag = "phase", rename_all = "lowercase")]
+#[expect(clippy::large_enum_variant, reason = "a row is read for one step, and a box would be in the way of patterns")]
 pub enum StagePhase {
     Waiting(Waiting),
     Provisioning(Provisioning),
@@ -308,7 +309,7 @@ pub struct Ending {
     /// Whether the lease goes on until the job is over.
     pub keep: bool,
     /// A hand-over that a restored database has forgotten. Recording it keeps the stage from running again.
-    pub forgotten_hand_over: Option<HandOver>,
+    pub forgotten_hand_over: Option<Box<HandOver>>,
     /// If the VM has been stopped for its disks, the lease goes on until they have been read.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub stopped: Option<Stopped>,

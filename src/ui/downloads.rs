@@ -24,12 +24,16 @@ use std::collections::HashMap;
 use std::fs::File;
 use std::io::Seek;
 use std::sync::Mutex;
+use std::time::{Duration, Instant};
 use tokio::task::spawn_blocking;
 use tokio_util::io::ReaderStream;
 use uuid::Uuid;
 
-/// Each download that is ready, with the name to save it as.
-pub type Tickets = Mutex<HashMap<Uuid, (File, String)>>;
+/// The page redeems a ticket at once, so one that is this old has been abandoned.
+const TICKET_LIFETIME: Duration = Duration::from_secs(300);
+
+/// Each download that is ready, with the name to save it as and the time at which it was.
+pub type Tickets = Mutex<HashMap<Uuid, (File, String, Instant)>>;
 
 #[derive(Deserialize)]
 pub struct Wanted {
@@ -59,7 +63,9 @@ pub async fn ticket(
         _ => zip(&ui.access, &run, &files).await.map(|(zip, failures)| (zip, stem + ".zip", failures))?,
     };
     let ticket = Uuid::new_v4();
-    lock(&ui.tickets).insert(ticket, (content, name));
+    let mut tickets = lock(&ui.tickets);
+    tickets.retain(|_, (.., made)| made.elapsed() < TICKET_LIFETIME);
+    tickets.insert(ticket, (content, name, Instant::now()));
     Ok(Json(json!({"ticket": ticket, "failures": failures})))
 }
 
@@ -88,7 +94,7 @@ async fn zip(access: &Access, run: &Run, files: &[Evidence<'_>]) -> Result<(File
 pub async fn redeem(ui: Shared, Path(ticket): Path<Uuid>) -> Answer<Response> {
     let redeemed = lock(&ui.tickets).remove(&ticket);
     let message = "that address works once; download the file from its job's page";
-    let (content, name) = redeemed.ok_or(HttpError(StatusCode::UNAUTHORIZED, message.into()))?;
+    let (content, name, _) = redeemed.ok_or(HttpError(StatusCode::UNAUTHORIZED, message.into()))?;
     let headers = [
         (header::CONTENT_TYPE, "application/octet-stream".into()),
         (header::CONTENT_DISPOSITION, format!("attachment; filename=\"{name}\"")),

@@ -1,6 +1,6 @@
 //! The errors that the page shows. Each is a sentence of sandpool's own.
 
-use crate::kubernetes::code;
+use crate::kubernetes::{Unreachable, code};
 use crate::views::refusal::in_plain_words;
 use axum::Extension;
 use axum::http::StatusCode;
@@ -30,7 +30,9 @@ impl From<anyhow::Error> for HttpError {
     /// Passes on Kubernetes' status, except 401, which tells the page that it lacks the session key.
     fn from(error: anyhow::Error) -> Self {
         let code = code(&error).filter(|code| *code != 401).and_then(|code| StatusCode::from_u16(code).ok());
-        Self(code.unwrap_or(StatusCode::BAD_GATEWAY), in_plain_words(&error))
+        // The page asks again and again after a 502, so that is only for what may pass.
+        let own_code = if error.is::<Unreachable>() { StatusCode::BAD_GATEWAY } else { StatusCode::FAILED_DEPENDENCY };
+        Self(code.unwrap_or(own_code), in_plain_words(&error))
     }
 }
 

@@ -55,5 +55,6 @@ pub async fn text(ui: Shared, Path(file): Path<FileId>) -> Answer<Json<Value>> {
     let mut request = request(Method::GET, &file, Body::empty())?;
     request.headers_mut().insert(header::RANGE, TEXT_RANGE);
     let start = collect(ui.access.send(request).await?).await?;
-    Ok(Json(json!({"text": (!start.contains(&0)).then(|| String::from_utf8_lossy(&start)), "bytes": start.len()})))
+    let (text, ..) = encoding_rs::UTF_8.decode(&start);
+    Ok(Json(json!({"text": (!text.contains('\0')).then_some(text), "bytes": start.len()})))
 }

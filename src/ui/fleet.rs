@@ -39,6 +39,7 @@ pub async fn pools(ui: Shared) -> Answer<Json<Value>> {
     Ok(Json(json!({
         "pools": described,
         "missingPools": missing_pools(parsed(&jobs), &pools),
+        "limit": ui.namespace().await?.map(|namespace| format!("Of jobs that are stuck, only those of namespace {namespace} are counted.")),
         "stale": stale.as_deref().map(stale_warning),
         "unseenJobs": parsed(&jobs).filter(|job| job.status.as_ref().is_none_or(|status| status.phase.is_none())).count(),
     })))

@@ -59,7 +59,7 @@ pub async fn sections(
     let report = ui.report(&ui.run(&path, &which).await?.0).await?;
     let (has_one_volume, find) = (report.has_one_volume(), folded(view.find.trim()));
     Ok(Json(json!({
-        "yara": section(format!("YARA: {} found", report.yara.len()), &report.yara, |it| [it.rule.clone(), it.path.clone()], &find, view.yara),
+        "yara": section(report.yara_heading(), &report.yara, |it| [it.rule.clone(), it.path.clone()], &find, view.yara),
         "network": section(report.network_heading(), &report.contacts(), Contact::cells, &find, view.network),
         "files": section(report.files_heading(), report.files_of_the_sample(), |file| file.cells(has_one_volume), &find, view.files),
         "unseen": section("Not examined".into(), &report.not_examined, |it| [it.what.clone(), it.why.clone()], &find, view.unseen),

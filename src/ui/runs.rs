@@ -46,7 +46,10 @@ impl Ui {
         }
         let filter = RunFilter { uid, job: uid.is_none().then(|| job.clone()), ..RunFilter::default() };
         let run = runs::matching(&self.access, Some(namespace), &filter).await?.into_iter().next();
-        let absent = format!("namespace {namespace} has no job \"{job}\", and history has no run of it");
+        let absent = match uid {
+            Some(_) => format!("this job \"{job}\" has been deleted, and history has no run of it"),
+            None => format!("namespace {namespace} has no job \"{job}\", and history has no run of it"),
+        };
         Ok((run.ok_or(HttpError(StatusCode::NOT_FOUND, absent))?, None))
     }
 
@@ -93,7 +96,7 @@ pub async fn show(ui: Shared, path: JobPath, Query(which): Query<Which>) -> Answ
         "why": why,
         "stages": Vec::from_iter(run.shown_stages()),
         "timelines": Vec::from_iter(run.shown_stages().map(timeline::of)),
-        "screens": job.as_ref().map(screens::of).unwrap_or_default(),
+        "screens": job.as_ref().map_or_else(|| screens::of_deleted(&run), screens::of),
         "actions": Value::from_iter(actions),
     })))
 }

@@ -107,6 +107,14 @@ impl Report {
         format!("Network: {}", count.unwrap_or("not recorded".into()))
     }
 
+    /// A report does not say whether there were any rules, so no match is no finding.
+    pub fn yara_heading(&self) -> String {
+        match self.yara.len() {
+            0 => "YARA: no match, or the profile has no rules".into(),
+            count => format!("YARA: {count} found"),
+        }
+    }
+
     pub fn files_heading(&self) -> String {
         let Counts { created, changed, deleted } = self.counts;
         format!("Files: {created} created, {changed} changed, {deleted} deleted")

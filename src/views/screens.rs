@@ -2,6 +2,7 @@
 
 use super::fleet::live_leases;
 use crate::api::job::{AnalysisJob, StageStatus};
+use crate::model::run::Run;
 use serde::Serialize;
 
 #[derive(Serialize)]
@@ -36,6 +37,14 @@ pub fn of(job: &AnalysisJob) -> Vec<Screen> {
     };
     let kept = job.spec.stages.iter().map(|stage| stage.keep);
     status.stages.iter().zip(kept).filter_map(screen).collect()
+}
+
+pub fn of_deleted(run: &Run) -> Vec<Screen> {
+    let screen = |shown: &StageStatus| {
+        let remark = format!("The job has been deleted, and VM {} goes with it.", shown.vmid?);
+        Some(Screen { stage: shown.name.clone(), vmid: shown.vmid?, state: "gone", remark })
+    };
+    run.shown_stages().filter_map(screen).collect()
 }
 
 fn at(shown: &StageStatus) -> String {

@@ -37,10 +37,10 @@ async fn every_option_reaches_its_object_and_the_api_server_accepts_them() {
         ("Deployment", "vms", &*format!("{pod}/metadata/labels/tier"), json!("1")),
         ("Deployment", "vms", "/spec/selector/matchLabels/app.kubernetes.io~1name", json!("pool")),
         ("Deployment", "vms", &format!("{pod}/spec/serviceAccountName"), json!("robot")),
-        ("Deployment", "vms", &format!("{pod}/spec/volumes/2/name"), json!("extra")),
+        ("Deployment", "vms", &format!("{pod}/spec/volumes/1/name"), json!("extra")),
         ("Deployment", "vms", &format!("{pod}/spec/securityContext/runAsUser"), Value::Null),
         ("Deployment", "vms", &format!("{pod}/spec/containers/0/securityContext/runAsGroup"), json!(7)),
-        ("Deployment", "vms", &format!("{pod}/spec/containers/0/volumeMounts/2/mountPath"), json!("/extra")),
+        ("Deployment", "vms", &format!("{pod}/spec/containers/0/volumeMounts/1/mountPath"), json!("/extra")),
         (
             "Deployment",
             "vms",

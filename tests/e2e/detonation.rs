@@ -132,11 +132,11 @@ async fn an_outage_or_a_halted_vm_delays_the_end_of_a_watch_and_is_no_observatio
 async fn timed_and_exec_stages_record_what_their_guests_do() {
     let w = World::new([pool("p", 9100, 9107).with(json!({"readiness": {"until": "GuestAgent"}}))]).await;
     w.proxmox.configure(|settings| settings.agent_timeout = Duration::from_millis(100));
-    let (off, silent, full): (fn(&World, u32), fn(&World, u32), fn(&World, u32)) = (
+    let [off, silent, full]: [fn(&World, u32); 3] = [
         |w, vmid| w.proxmox.power_off(vmid),
         |w, vmid| w.proxmox.silence_agent(vmid),
         |w, vmid| w.proxmox.fill_disk(vmid),
-    );
+    ];
     let cases = [
         ("off", timed("run", "p", 600), off, "PoweredOff"),
         ("silent", timed("run", "p", 600), silent, "AgentSilent"),

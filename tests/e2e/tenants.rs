@@ -87,4 +87,22 @@ async fn only_those_who_may_read_files_can_name_one_in_a_job() {
         assert_eq!(create(&analyst, input).await.stderr, "");
     }
     assert_eq!(create(&worker, json!({"name": "s", "text": "mine"})).await.stderr, "");
+
+    let editor = w.user("default", "edit").await;
+    let apply = async |input: Value| {
+        let profile = crate::ui::profile("p", json!([exec("run", "p", "cat s").with(json!({"inputs": [input]}))]));
+        w.run("kubectl", &["--kubeconfig", &editor, "apply", "-f", "-"], &profile.to_string()).await.stderr
+    };
+    assert_eq!(apply(json!({"name": "s", "text": "mine"})).await, "");
+    assert_contains(&apply(json!({"sample": true})).await, &["may not read"]);
+
+    w.add(job("j", [timed("run", "p", 0)])).await;
+    let sign = async |name: &str| {
+        let signature = format!("sandpool.dev/stopped-by={name}");
+        w.run("kubectl", &["--kubeconfig", &worker, "annotate", "--dry-run=server", "aj/j", &signature], "")
+            .await
+            .stderr
+    };
+    until("a forgery to be refused", async || sign("admin").await.contains("your own user name").then_some(())).await;
+    assert_eq!(sign("system:serviceaccount:default:worker").await, "");
 }

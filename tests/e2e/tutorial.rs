@@ -44,7 +44,7 @@ async fn the_tutorial_leads_from_an_empty_cluster_to_a_report() {
     let report = follow(&w, "7. Analyse a file").await;
     let findings = ["powered off", "/etc/dropped", "GET http://updates.example/payload"];
     assert_contains(&report, &findings);
-    println!("{report}");
+    assert_contains(&report, &["it lacks the last frame: the VM is powered off"]);
 
     let (_ui, browser) = crate::ui::open(&w).await;
     browser.go(&format!("/jobs/default/{}", w.all_jobs().await[0]["metadata"]["name"].text())).await;

@@ -167,5 +167,9 @@ async fn each_vm_has_a_screen_that_says_what_became_of_it() {
     browser.shows(&["Screenshot 3 of 3"]).await;
     browser.click("Enlarge").await;
     browser.until("document.querySelector('dialog img').naturalWidth").await;
+    browser.click("Close").await;
+    browser.shows(&["The VM is held"]).await;
+    w.prints(&["release", "j", "--yes"], 0, &[]).await;
+    browser.shows(&["The hold ended at"]).await;
     assert_eq!(browser.errors().await, [""; 0]);
 }

@@ -9,7 +9,7 @@ fn zip<'a>(options: FileOptions<'_, '_, ()>, entries: impl IntoIterator<Item = (
     let mut archive = zip::ZipWriter::new(std::io::Cursor::new(Vec::new()));
     archive.add_directory("folder", SimpleFileOptions::default()).unwrap();
     for (name, content) in entries {
-        archive.start_file(name, options.clone()).unwrap();
+        archive.start_file(name, options).unwrap();
         archive.write_all(content).unwrap();
     }
     archive.finish().unwrap().into_inner()
@@ -38,14 +38,14 @@ async fn submit_takes_samples_out_of_encrypted_zips_within_limits() {
     let document = zip(plain, entries);
     let aes_zip = w.file("inbox/aes.zip", zip(aes, entries));
     w.file("inbox/document.docx", &document);
-    w.file("inbox/weak", zip(weak.clone(), [("c", &b"third"[..])]));
+    w.file("inbox/weak", zip(weak, [("c", &b"third"[..])]));
 
     submit(&aes_zip, &[], 1, &["it is an encrypted zip; pass --password"]).await;
     submit(&aes_zip, &["--password", "clean"], 1, &["aes.zip/folder/b: the password is wrong"]).await;
     let names = Vec::from_iter((0..1001).map(|number| number.to_string()));
-    let one = || zip(weak.clone(), [("a", &[0; 9999][..])]);
+    let one = || zip(weak, [("a", &[0; 9999][..])]);
     for (content, cause) in [
-        (zip(weak.clone(), names.iter().map(|name| (&**name, &[][..]))), "more than 1000 files"),
+        (zip(weak, names.iter().map(|name| (&**name, &[][..]))), "more than 1000 files"),
         (with_stated_size(one(), 257 << 20), "larger than 256 MiB"),
         (with_stated_size(one(), 3000 << 20), "more than 2048 MiB"),
         (with_stated_size(one(), 10), "damaged"),

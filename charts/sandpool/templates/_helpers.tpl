@@ -70,15 +70,27 @@ securityContext: {{ toJson .Values.securityContext }}
 {{- range .Values.controller.env }}{{ if eq .name "SANDPOOL_FILES_URL" }}true{{ end }}{{ end }}
 {{- end }}
 
-{{/* Gives "true" if the files are on the bundled volume. An installation that runs without a volume gets none unasked. */}}
+{{/* Gives "true" if the replicas may not share a node. */}}
+{{- define "sandpool.mustSpread" -}}
+{{- if gt (int .Values.replicas) 1 }}
+{{- if dig "podAntiAffinity" "requiredDuringSchedulingIgnoredDuringExecution" "" (.Values.affinity | default dict) }}true{{ end }}
+{{- range .Values.topologySpreadConstraints }}{{ if eq .whenUnsatisfiable "DoNotSchedule" }}true{{ end }}{{ end }}
+{{- end }}
+{{- end }}
+
+{{/* Gives "true" if the files are on the bundled volume. An installation that has never had it does not get it unasked. */}}
 {{- define "sandpool.hasBundledFiles" -}}
 {{- $files := .Values.files }}
 {{- if or $files.s3.url $files.volume.size $files.volume.existingClaim (include "sandpool.hasOwnFilesUrl" .) }}
 {{- else if kindIs "bool" $files.bundled.enabled }}
+{{- if and $files.bundled.enabled (include "sandpool.mustSpread" .) }}
+{{- fail "the bundled volume needs all replicas on one node, and your affinity or spread forbids that; use files.s3 or files.volume" }}
+{{- end }}
 {{- if $files.bundled.enabled }}true{{ end }}
 {{- else if .Values.api.enabled }}
-{{- $running := lookup "apps/v1" "Deployment" .Release.Namespace (include "sandpool.name" .) }}
-{{- if or (not $running) (dig "spec" "template" "metadata" "labels" "sandpool.dev/files" "" $running) }}true{{ end }}
+{{- $claim := lookup "v1" "PersistentVolumeClaim" .Release.Namespace (print (include "sandpool.name" .) "-files") }}
+{{- $isNew := not (lookup "apps/v1" "Deployment" .Release.Namespace (include "sandpool.name" .)) }}
+{{- if or (dig "metadata" "labels" "sandpool.dev/files" "" $claim) (and $isNew (not (include "sandpool.mustSpread" .))) }}true{{ end }}
 {{- end }}
 {{- end }}
 

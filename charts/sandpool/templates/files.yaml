@@ -14,6 +14,9 @@
 apiVersion: v1
 kind: PersistentVolumeClaim
 metadata: {{- include "sandpool.namespaced" (list . "-files") | nindent 2 }}
+  {{- if include "sandpool.hasBundledFiles" . }}
+    sandpool.dev/files: bundled
+  {{- end }}
   annotations: {helm.sh/resource-policy: keep, argocd.argoproj.io/sync-options: "Delete=false,Prune=false"}
 spec:
   accessModes: [{{ $volume.accessMode }}]

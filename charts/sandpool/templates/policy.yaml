@@ -1,4 +1,5 @@
-# A job can print its inputs. So only someone who may read a namespace's files may name one in a job.
+# A job can print its inputs. So only someone who may read a namespace's files may name one in a job,
+# or in a profile, which becomes the job of whoever submits a file next.
 # A stage that detonates has the sample as an input without saying so.
 # With an analysisId, an earlier stage may be a replay, whose outputs are stored files too.
 apiVersion: admissionregistration.k8s.io/v1
@@ -10,6 +11,9 @@ spec:
     resourceRules:
       # A job's stages and sample cannot be changed later.
       - {apiGroups: [sandpool.dev], apiVersions: ["*"], resources: [analysisjobs], operations: [CREATE]}
+      - {apiGroups: [sandpool.dev], apiVersions: ["*"], resources: [analysisprofiles], operations: [CREATE, UPDATE]}
+  matchConditions:
+    - {name: spec-changed, expression: "request.operation == 'CREATE' || object.spec != oldObject.spec"}
   validations:
     - expression: >-
         !object.spec.stages.exists(s, has(s.detonate)
@@ -19,7 +23,7 @@ spec:
           .namespace(request.namespace).check('get').allowed()
       reason: Forbidden
       message: >-
-        this job has a stored file as an input, and you may not read the files of its namespace;
+        this job or profile has a stored file as an input, and you may not read the files of its namespace;
         ask for the role {{ include "sandpool.name" . }}-analyst there
 ---
 apiVersion: admissionregistration.k8s.io/v1

@@ -15,6 +15,8 @@ spec:
     helm:
       valuesObject:
         image: {repository: YOUR-REGISTRY/sandpool}
+        # Argo CD does not let the chart see whether an installation has this volume, so say it here.
+        files: {bundled: {enabled: true}}
   destination: {name: in-cluster, namespace: sandpool}
   syncPolicy:
     automated: {prune: true, selfHeal: true}

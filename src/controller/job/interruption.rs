@@ -41,7 +41,8 @@ fn forgotten_work(stage: Current) -> Option<Ending> {
         return None;
     }
     let has_earlier_run = matches!(&stage.row.phase, StagePhase::Waiting(waiting) if waiting.earlier_run.is_some());
-    let forgotten_hand_over = stage.shown_hand_over(position).filter(|_| !is_handed_over && !has_earlier_run);
+    let forgotten_hand_over =
+        stage.shown_hand_over(position).filter(|_| !is_handed_over && !has_earlier_run).map(Box::new);
     let message = "the database has no record of all that this job did; it may have been restored from a backup";
     Some(Ending { forgotten_hand_over, ..Ending::failure(Failure::VmLost, message) })
 }

@@ -98,7 +98,7 @@ export function openConsole(path, { connected, complain }) {
   const isConnected = () => canvas.ariaBusy === "false" && socket.readyState === WebSocket.OPEN;
   const send = (/** @type {number[]} */ ...bytes) => socket.send(new Uint8Array(bytes));
   const sendInput = (/** @type {number[]} */ ...bytes) => isConnected() && send(...bytes);
-  const keys = keyboard((symbol, isDown) => sendInput(4, Number(isDown), 0, 0, ...u32(symbol)));
+  const keys = keyboard((symbol, isDown) => sendInput(4, Number(isDown), 0, 0, ...u32(symbol)), isConnected);
 
   /** @param {MouseEvent} event @param {number} [wheel] */
   function point(event, wheel = 0) {
@@ -111,6 +111,7 @@ export function openConsole(path, { connected, complain }) {
     if (event.key === "Escape" && event.shiftKey) return canvas.blur();
     try {
       keys.down(event);
+      complain(null);
     } catch (error) {
       complain(error);
     }

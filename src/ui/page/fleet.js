@@ -80,10 +80,11 @@ function poolCard(pool) {
 }
 
 /** @param {Fleet} fleet */
-function draw({ pools, missingPools, stale, unseenJobs }) {
+function draw({ pools, missingPools, stale, limit, unseenJobs }) {
   return [
     staleNotice(stale),
     stale && unseenJobs > 0 && notice("warning", link("/jobs", `Jobs that the controller has not seen: ${unseenJobs.toLocaleString()}`)),
+    (stale || missingPools.length > 0) && limit && notice("plain", limit),
     missingPools.map((problem) => notice("bad", sentence(problem))),
     pools.length ? pools.map(poolCard) : empty("No pools yet", "Apply a VmPool, such as those in examples/pools.yaml, and it shows here."),
   ];

@@ -9,7 +9,7 @@ import { badge, empty, hostileName, link, notice, runLink, table } from "./widge
 /** @param {Lease} lease */
 function sampleLink({ sampleName, sampleSha256 }) {
   const name = sampleName ?? sampleSha256;
-  return name && link(sampleSha256 ? `/samples/${sampleSha256}` : address("/history", { sample: name }), hostileName(name));
+  return name && link(sampleSha256 ? `/samples/${sampleSha256}` : address("/history", { search: name }), hostileName(name));
 }
 
 /** @param {Lease} lease */

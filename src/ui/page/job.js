@@ -31,7 +31,7 @@ function lead({ namespace }, job) {
       ["Template", templates],
       ["Namespace", namespace],
     ]),
-    start && notice(hasStarted ? "good" : isDoubtful ? "bad" : "plain", h("strong", {}, start)),
+    start && notice(isDoubtful ? "bad" : "plain", h("strong", {}, start)),
     explanation(job),
     report?.absence && notice("warning", sentence(report.absence)),
     job.gaps.map((gap) => notice("warning", gap)));

@@ -28,8 +28,19 @@ function symbolOf(key) {
 /** @param {string} character */
 const noSuchKey = (character) => new Error(`“${character}” was not sent, since a US keyboard has no key for it`);
 
-/** @param {(symbol: number, isDown: boolean) => void} send */
-export function keyboard(send) {
+/** Returns the modifiers with which the guest is to get a key. @param {KeyboardEvent} event */
+function modifiersOf(event) {
+  const [isCharacter, isLetter] = [event.key.length === 1, /^[a-z]$/i.test(event.key)];
+  // Windows reports AltGr as Ctrl and Alt, and a Mac has Alt in its place. Those are then a part of the character.
+  const isComposed = event.getModifierState("AltGraph") || (isCharacter && !isLetter && navigator.platform.startsWith("Mac") && !event.ctrlKey);
+  const [control, alt] = [event.ctrlKey && !isComposed, event.altKey && !isComposed];
+  // Caps Lock changes the letter of a shortcut, and must not add Shift to it.
+  const shift = isCharacter && !(isLetter && (control || alt)) ? NEEDS_SHIFT.test(event.key) : event.shiftKey;
+  return [shift && SHIFT, control && CONTROL, alt && ALT, event.metaKey && META].filter((each) => each !== false);
+}
+
+/** @param {(symbol: number, isDown: boolean) => void} send @param {() => boolean} isConnected */
+export function keyboard(send, isConnected) {
   /** @type {Set<number>} The modifiers that are down in the guest. */
   const held = new Set();
 
@@ -48,21 +59,24 @@ export function keyboard(send) {
     for (const modifier of Object.values(MODIFIERS)) set(modifier, before.has(modifier));
   }
 
+  /** @type {Map<string, number>} A modifier goes up as what it went down as, though Shift can change its name meanwhile. */
+  const pressed = new Map();
+
   /** @param {KeyboardEvent} event */
   function down(event) {
-    const [modifier, symbol, isCharacter] = [MODIFIERS[event.key], symbolOf(event.key), [...event.key].length === 1];
-    if (modifier) return set(modifier, true);
-    if (!symbol && isCharacter) throw noSuchKey(event.key);
-    // Windows reports AltGr as Ctrl and Alt, which are then a part of the character and not of a shortcut.
-    const isShortcut = !event.getModifierState("AltGraph");
-    const needsShift = isCharacter ? NEEDS_SHIFT.test(event.key) : event.shiftKey;
-    const wanted = [needsShift && SHIFT, isShortcut && event.ctrlKey && CONTROL, isShortcut && event.altKey && ALT, event.metaKey && META];
-    if (symbol) strike(symbol, wanted.filter((each) => each !== false));
+    const [modifier, symbol] = [MODIFIERS[event.key], symbolOf(event.key)];
+    if (modifier) {
+      pressed.set(event.code, modifier);
+      return set(modifier, true);
+    }
+    if (event.key === "Dead") throw new Error("an accent key was not sent; paste that character instead");
+    if (!symbol && [...event.key].length === 1) throw noSuchKey(event.key);
+    if (symbol) strike(symbol, modifiersOf(event));
   }
 
   /** @param {KeyboardEvent} event */
   function up(event) {
-    const modifier = MODIFIERS[event.key];
+    const modifier = pressed.get(event.code);
     if (modifier) set(modifier, false);
   }
 
@@ -73,6 +87,7 @@ export function keyboard(send) {
     if (foreign) throw new Error(`nothing was pasted, since a US keyboard has no key for “${foreign}”`);
     if (characters.length > LONGEST_PASTE) throw new Error(`nothing was pasted, since that has over ${LONGEST_PASTE} characters; use sandpool cp`);
     for (const character of characters) {
+      if (!isConnected()) throw new Error("the console ended before all was pasted");
       strike(symbolOf(character) ?? 0, NEEDS_SHIFT.test(character) ? [SHIFT] : []);
       await pause(TYPING_PACE);
     }

@@ -7,6 +7,8 @@ import { ask, reason } from "./server.js";
 import { link, notice, showLarge, table } from "./widgets.js";
 
 const SCREENSHOTS = "screenshots";
+/** The server answers only once it has fetched and checked every file, which may be GiB over a slow link. */
+const DOWNLOAD_DEADLINE = 6 * 3_600_000;
 
 /** Returns the SHA-256 of the list of a stage's frames. @param {JobContext} context @param {Stage} stage */
 export const framesOf = ({ rights }, { files }) => rights.download && files?.find(({ name }) => name === SCREENSHOTS)?.sha256;
@@ -31,7 +33,7 @@ function taskButtons({ rights }, tasks) {
 /** @param {JobContext} context @param {{output?: string, bare?: boolean}} wanted */
 async function download({ path, uid }, wanted) {
   /** @type {{ticket: string, failures: string[]}} */
-  const { ticket, failures } = await ask(address(`${path}/ticket`, { uid }), wanted);
+  const { ticket, failures } = await ask(address(`${path}/ticket`, { uid }), wanted, DOWNLOAD_DEADLINE);
   h("a", { href: `/downloads/${ticket}`, download: "" }).click();
   if (failures.length) throw new Error(`the zip lacks some files: ${failures.join("; ")}`);
 }

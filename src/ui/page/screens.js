@@ -2,7 +2,7 @@
 
 import { openConsole } from "./console.js";
 import { fill, h, patch } from "./dom.js";
-import { withLocalTimes } from "./format.js";
+import { moment, withLocalTimes } from "./format.js";
 import { pause, picture, reason } from "./server.js";
 import { notice } from "./widgets.js";
 
@@ -19,6 +19,7 @@ export function screenCard({ path, rights }, screen) {
   /** The last thing that went wrong with the console. */
   let trouble = "";
   let busyButton = "";
+  let endOfHold = "";
 
   /** Each button gives the keyboard back to the VM, or the next Space would press it again. @param {string} text @param {() => unknown} act */
   function consoleButton(text, act) {
@@ -26,7 +27,8 @@ export function screenCard({ path, rights }, screen) {
       viewer?.canvas.focus();
       busyButton = text;
       draw();
-      trouble = await Promise.resolve().then(act).then(() => "", reason);
+      trouble = "";
+      await Promise.resolve().then(act).catch((error) => (trouble ||= reason(error)));
       busyButton = "";
       draw();
     }
@@ -35,7 +37,7 @@ export function screenCard({ path, rights }, screen) {
   }
 
   function state() {
-    if (!hasDisplay(screen)) return notice("plain", withLocalTimes(screen.remark));
+    if (!hasDisplay(screen)) return notice("plain", endOfHold || withLocalTimes(screen.remark));
     if (trouble) return notice("warning", trouble, !viewer && [". ", screen.remark]);
     if (viewer) return notice("plain", viewer.isConnected() ? "Keys and the mouse go to the VM. Shift+Esc gives the keyboard back." : "Connecting…");
     return notice("plain", rights.console ? screen.remark : "Your role does not allow the console. That takes sandpool-console.");
@@ -60,9 +62,9 @@ export function screenCard({ path, rights }, screen) {
     fill(view, null);
   }
 
-  /** @param {unknown} error */
+  /** @param {unknown} error Without one, the last trouble is over. */
   function complain(error) {
-    trouble = reason(error);
+    trouble = error ? reason(error) : "";
     draw();
   }
 
@@ -79,24 +81,31 @@ export function screenCard({ path, rights }, screen) {
     });
   }
 
-  const wantsScreenshot = () => !viewer && hasDisplay(screen) && !document.hidden;
+  const wantsScreenshot = () => rights.screenshot && !viewer && hasDisplay(screen) && !document.hidden;
 
-  async function takeScreenshots() {
-    for (; rights.screenshot && screen.state !== "gone"; await pause(2000)) {
-      if (!wantsScreenshot()) continue;
-      const outcome = await picture(`${display}/screenshot`).catch((error) => notice("plain", reason(error)));
-      URL.revokeObjectURL(still.src);
-      if (typeof outcome === "string") still.src = outcome;
-      if (wantsScreenshot()) fill(view, typeof outcome === "string" ? still : outcome);
+  async function takeScreenshot() {
+    const outcome = await picture(`${display}/screenshot`).catch((error) => notice("plain", reason(error)));
+    URL.revokeObjectURL(still.src);
+    if (typeof outcome === "string") still.src = outcome;
+    if (wantsScreenshot()) fill(view, typeof outcome === "string" ? still : outcome);
+  }
+
+  /** Runs for as long as the card is on the page. A console that nobody can see must not stay open. */
+  async function watch() {
+    for (await pause(0); element.isConnected && screen.state !== "gone"; await pause(2000)) {
+      if (wantsScreenshot()) await takeScreenshot();
     }
+    close();
   }
 
   /** @param {VmScreen} latest */
   function show(latest) {
+    // A job's status forgets a hold that has ended, so only a page that saw the hold can tell of its end.
+    if (screen.state === "held" && latest.state === "gone") endOfHold = `The hold ended at ${moment(Date.now())}, and VM ${screen.vmid} is gone.`;
     screen = latest;
     if (!hasDisplay(screen)) close();
     draw();
   }
-  void takeScreenshots();
+  void watch();
   return { element, show };
 }

@@ -21,19 +21,19 @@ export class Failure extends Error {
 export const reason = (error) => sentence(error instanceof Error ? error.message : String(error));
 
 /** @param {string} path @param {unknown} [body] With a body, the request is a POST. */
-async function request(path, body) {
+async function request(path, body, deadline = DEADLINE) {
   const headers = { "sandpool-key": key(), "content-type": "application/json" };
   const sent = body === undefined ? {} : { method: "POST", body: JSON.stringify(body) };
-  const answer = await fetch(`/api${path}`, { headers, signal: AbortSignal.timeout(DEADLINE), ...sent }).catch(() => {
+  const answer = await fetch(`/api${path}`, { headers, signal: AbortSignal.timeout(deadline), ...sent }).catch(() => {
     throw new Failure(0, "");
   });
   if (!answer.ok) throw new Failure(answer.status, await answer.text());
   return answer;
 }
 
-/** @template T @param {string} path @param {unknown} [body] @returns {Promise<T>} */
-export async function ask(path, body) {
-  const answer = await request(path, body);
+/** @template T @param {string} path @param {unknown} [body] @param {number} [deadline] @returns {Promise<T>} */
+export async function ask(path, body, deadline) {
+  const answer = await request(path, body, deadline);
   return answer.json().catch(() => {
     throw new Failure(0, "the answer was cut off or damaged");
   });
@@ -102,7 +102,8 @@ export function live(path, draw, interval) {
     if (!interval && !isOutage(error)) return;
     do await pause(interval ?? 1000);
     while (document.hidden);
-    if (turn === latest) void update();
+    if (turn === latest && element.isConnected) void update();
+    else if (turn === latest) noteOutcome(element);
   }
 
   /** Asks a new question. The old answer goes at once, so that it cannot pass for the new one. */

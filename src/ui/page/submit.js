@@ -93,8 +93,8 @@ function chooser(changed) {
   return { fields: [field("Namespace", namespace), field("Profile", profile)], remark, destination };
 }
 
-/** One file in the list, from its drop until it has a job. @param {File} file @param {() => void} removed */
-function entry(file, removed) {
+/** One file in the list, from its drop until it has a job. @param {File} file @param {() => Destination | null} chosen @param {() => void} removed */
+function entry(file, chosen, removed) {
   const outcome = h("span", "end");
   const element = h("li", {}, hostileName(file.name), h("span", "quiet", size(file.size)), outcome);
   function remove() {
@@ -112,9 +112,15 @@ function entry(file, removed) {
       const job = await submit(destination, file, bar);
       fill(outcome, [h("span", "quiet", destination.profile), link(`/jobs/${destination.namespace}/${job}`, job)]);
     } catch (error) {
-      fill(outcome, [notice("bad", reason(error)), h("button", { type: "button", onclick: () => send(destination) }, "Retry"), removeButton]);
+      fill(outcome, [notice("bad", reason(error)), h("button", { type: "button", onclick: retry }, "Retry"), removeButton]);
     }
     sending.abort();
+  }
+
+  /** The file goes where the form says now, which the user may have changed to mend the failure. */
+  function retry() {
+    const destination = chosen();
+    if (destination) void send(destination);
   }
   fill(outcome, removeButton);
   return { element, send, wait: () => fill(outcome, "Waiting") };
@@ -135,7 +141,7 @@ export function submitCard() {
   /** @param {Iterable<File>} files */
   function add(files) {
     for (const file of files) {
-      const added = entry(file, () => unsent.delete(added) && update());
+      const added = entry(file, choice.destination, () => unsent.delete(added) && update());
       unsent.add(added);
       list.append(added.element);
     }

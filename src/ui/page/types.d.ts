@@ -38,7 +38,7 @@ type Pool = {
   /** The entitlement of each of the summary's namespaces. */
   terms: ({ max: number | null; weight: number } | null)[];
 };
-type Fleet = { pools: Pool[]; missingPools: string[]; stale: string | null; unseenJobs: number };
+type Fleet = { pools: Pool[]; missingPools: string[]; stale: string | null; limit: string | null; unseenJobs: number };
 
 type Match = { uid: string; namespace: string; name: string; sample?: string; phase?: Phase; stage?: string; reason?: string; created: string };
 type Found = { total: number; skipped: number; jobs: Match[] };

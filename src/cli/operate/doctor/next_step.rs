@@ -63,7 +63,7 @@ impl Progress {
             ),
             Self::NoPool => format!("kubectl apply -f {EXAMPLE}"),
             Self::NoFileStore => {
-                "to analyse files, upgrade the chart with --set files.bundled.enabled=true,api.enabled=true; docs/install.md has other stores".into()
+                "to analyse files, upgrade the chart with --reset-then-reuse-values --set files.bundled.enabled=true,api.enabled=true; docs/install.md has other stores".into()
             }
             Self::NoProfile => format!("to analyse files, apply a profile and pools that can run it, such as {EXAMPLE}"),
             Self::Ready { namespace, profile } => format!("sandpool -n {namespace} submit FILE --profile {profile} --wait"),
