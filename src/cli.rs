@@ -26,10 +26,10 @@ use steer::{hold, release, stop};
     version,
     after_help = "Examples:
   sandpool submit invoice.exe --profile triage --wait --output-dir out/
-  sandpool report invoice-exe
+  sandpool report invoice-exe-k2m8x
   sandpool run --pool windows -- ./detonate.sh
   sandpool status --watch
-  sandpool why invoice-exe"
+  sandpool why invoice-exe-k2m8x"
 )]
 struct Arguments {
     #[command(subcommand)]

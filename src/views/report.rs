@@ -153,6 +153,9 @@ pub fn find(run: &Run) -> Result<Evidence<'_>> {
     }
     match (shown.phase, shown.reason.as_deref()) {
         _ if !run.is_finished() => bail!("stage {stage} has not made it yet"),
+        (Some(Phase::Skipped), _) if run.phase == Some(Phase::Succeeded) => {
+            bail!("stage {stage} did not run, since an earlier one ended the job on purpose, as by skipRestOnExitCodes")
+        }
         (Some(Phase::Skipped) | None, _) => bail!("stage {stage} did not run"),
         (_, reason) => {
             bail!("stage {stage} did not make it{}", reason.map(|reason| format!(" ({reason})")).unwrap_or_default())

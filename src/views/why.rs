@@ -228,6 +228,11 @@ fn advice(job: &AnalysisJob, stage: Option<&Stage>) -> String {
         (_, _, Some(Failure::CommandFailed)) if never_ran => {
             format!("Mend what the message names: the program, the template, or the pool's spec.guest. {rerun}")
         }
+        (_, _, Some(Failure::CommandFailed)) if shown.is_some_and(|shown| shown.exit_code == Some(127)) => {
+            format!(
+                "Exit code 127 usually means that the guest lacks a program: add it to the template, or correct the command. {rerun}"
+            )
+        }
         (_, _, Some(failure)) => format!("{} {rerun}", advice_after_failure(failure, pool)),
         (Some(Phase::Running), ..) if finish::is_asked(job, stage_name, finish::STOPPED) => {
             "Wait: the stage has been stopped, and its outputs are being read.".into()
@@ -241,6 +246,10 @@ fn advice(job: &AnalysisJob, stage: Option<&Stage>) -> String {
         }
         (Some(Phase::Succeeded), ..) if super::report::find(&Run::of(job)).is_ok() => {
             format!("Read its report: sandpool -n {namespace} report {name}")
+        }
+        (Some(Phase::Succeeded), ..) if status.stages.iter().any(|shown| shown.phase == Some(Phase::Skipped)) => {
+            "Nothing. A stage ended the job early on purpose, as by skipRestOnExitCodes, so the later ones did not run."
+                .into()
         }
         (Some(Phase::Provisioning), ..) => format!("Wait, or end the job: sandpool -n {namespace} stop {name}"),
         _ => "Nothing.".into(),

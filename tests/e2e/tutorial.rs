@@ -44,6 +44,8 @@ async fn the_tutorial_leads_from_an_empty_cluster_to_a_report() {
     let report = follow(&w, "7. Analyse a file").await;
     let findings = ["powered off", "/etc/dropped", "GET http://updates.example/payload"];
     assert_contains(&report, &findings);
+    let in_readme = include_str!("../../README.md").lines().skip_while(|line| !line.starts_with("Network:"));
+    assert_contains(&report, &Vec::from_iter(in_readme.take_while(|line| *line != "```")));
     assert_contains(&report, &["it lacks the last frame: the VM is powered off"]);
 
     let (_ui, browser) = crate::ui::open(&w).await;

@@ -16,9 +16,9 @@ use std::path::PathBuf;
 DIR/manifest.json says where they came from. Nothing is overwritten, and a folder that has the results of another run is refused.
 
 Examples:
-  sandpool get invoice-exe
-  sandpool get invoice-exe static/report
-  sandpool get invoice-exe --output-dir out/
+  sandpool get invoice-exe-k2m8x
+  sandpool get invoice-exe-k2m8x static/report
+  sandpool get invoice-exe-k2m8x --output-dir out/
   sandpool get 9f86d081 --zip"
 )]
 pub struct Arguments {

@@ -21,7 +21,7 @@ const ROWS_SHOWN: usize = 100;
 The changed files are in the job's outputs, each under its SHA-256: see sandpool get.
 
 Examples:
-  sandpool report invoice-exe
+  sandpool report invoice-exe-k2m8x
   sandpool report 9f86d081 -o json")]
 pub struct Arguments {
     /// A job's name, an analysisId, or the start of a sample's SHA-256. The job may have been deleted

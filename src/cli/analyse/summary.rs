@@ -6,6 +6,7 @@ use crate::api::job::Phase;
 use crate::cli::shared::terminal::{Output, cell, counted, note, table};
 use crate::kubernetes::access::Access;
 use crate::model::run::Run;
+use crate::model::text::abridged;
 use crate::views::network::{Contact, Network};
 use crate::views::report::{Counts, NotExamined, examining_stage};
 use crate::views::{observed, outputs};
@@ -94,7 +95,15 @@ impl Submitted {
 
     fn row(&self) -> [String; 5] {
         let result = self.reason.clone().or(self.phase.map(|phase| format!("{phase:?}"))).unwrap_or("Submitted".into());
-        let (gaps, unexamined) = (self.gaps.len(), self.not_examined.len());
+        let gaps = self.gaps.len();
+        let unexamined = match &self.not_examined[..] {
+            [] => None,
+            few @ ([_] | [_, _] | [_, _, _]) => Some(format!(
+                "not fully examined: {}",
+                Vec::from_iter(few.iter().map(|gap| abridged(&gap.what, 40))).join(", ")
+            )),
+            many => Some(format!("{} not examined", counted(many.len(), "thing"))),
+        };
         let remarks = [
             self.same_as.as_ref().map(|path| format!("the same as {path}")),
             self.message.clone().or(self.replayed.then(|| "from an earlier run".into())),
@@ -108,7 +117,7 @@ impl Submitted {
                 .map(Vec::len)
                 .filter(|count| self.started != Some(false) || *count > 0)
                 .map(|count| counted(count, "network contact")),
-            (unexamined > 0).then(|| format!("{} not examined", counted(unexamined, "thing"))),
+            unexamined,
             self.report_message.clone(),
             (gaps > 0).then(|| format!("{} missing or not whole", counted(gaps, "output"))),
             self.folder.as_ref().map(|folder| format!("saved in {folder}")),
@@ -122,7 +131,8 @@ impl Submitted {
 pub fn conclude(summary: &[Submitted], output: &Output, noun: &str) -> Result<()> {
     output.print(&summary, || table(["FILE", "JOB", "RESULT", "OUTPUTS", ""], summary.iter().map(Submitted::row)))?;
     if summary.iter().any(|submitted| submitted.counts.is_some()) {
-        note("For what a sample did: sandpool report JOB");
+        let only_job = summary[0].job.as_deref().filter(|_| summary.len() == 1);
+        note(&format!("For what a sample did: sandpool report {}", only_job.unwrap_or("JOB")));
     }
     let failed = Vec::from_iter(summary.iter().filter(|submitted| submitted.phase == Some(Phase::Failed)));
     let hint = if failed.iter().any(|submitted| submitted.job.is_some()) { "; sandpool why JOB says more" } else { "" };

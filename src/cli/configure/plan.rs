@@ -68,7 +68,7 @@ pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
     let mut review = Review::after(&before.pools, &before.jobs, &before.namespace).read(&arguments.paths)?;
     ensure!(
         !review.seen.is_nothing() || !review.findings.is_empty(),
-        "found no pool and no job; each needs apiVersion: sandpool.dev/v1alpha1 and a kind"
+        "found no pool, job or profile; each needs apiVersion: sandpool.dev/v1alpha1 and a kind"
     );
     // A manifest that is refused leaves its pool as it is.
     let prunes = !arguments.from.is_empty() && !review.findings.iter().any(Finding::is_error);
@@ -86,7 +86,7 @@ pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
     }
     let faults = plan.findings.iter().filter(|finding| finding.is_error()).count();
     let refusals = faults + plan.changes.iter().filter(|change| change.refusal.is_some()).count();
-    ensure!(refusals == 0, "this would be refused, for {}", counted(refusals, "reason"));
+    ensure!(refusals == 0, "this would be refused or could not work, for {}", counted(refusals, "reason"));
     Ok(())
 }
 

@@ -9,7 +9,7 @@ use kube::{Api, ResourceExt};
 
 /// Explain why a job waits or failed, and what to do
 #[derive(clap::Args)]
-#[command(after_help = "Examples:\n  sandpool why invoice-exe\n  sandpool why -A invoice-exe -o json")]
+#[command(after_help = "Examples:\n  sandpool why invoice-exe-k2m8x\n  sandpool why -A invoice-exe-k2m8x -o json")]
 pub struct Arguments {
     /// The job's name
     job: String,

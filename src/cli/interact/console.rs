@@ -23,7 +23,7 @@ const GUESSES: usize = 5;
 A held VM is woken, and stays unplugged. The job's status records who opened the console.
 
 Example:
-  sandpool console invoice-exe")]
+  sandpool console invoice-exe-k2m8x")]
 pub struct Arguments {
     /// The job's name
     job: String,

@@ -10,7 +10,7 @@ use std::path::PathBuf;
 /// Save the screen of a job's VM as a PNG
 #[derive(clap::Args)]
 #[command(
-    after_help = "It does not wake a held VM, and overwrites no file.\n\nExample:\n  sandpool screenshot invoice-exe now.png"
+    after_help = "It does not wake a held VM, and overwrites no file.\n\nExample:\n  sandpool screenshot invoice-exe-k2m8x now.png"
 )]
 pub struct Arguments {
     /// The job's name

@@ -89,7 +89,7 @@ impl Cluster {
         if let Some(job) = self.job_if_any(kube, key).await? {
             return Ok(Run::of(&job));
         }
-        let absent = || self.has_no(kube, &format!("job \"{key}\", nor a run of such a job, sample or analysisId"));
+        let absent = || self.has_no(kube, &format!("job \"{key}\", nor a run of such a job, SHA-256 or analysisId"));
         let namespace = Some(kube.default_namespace()).filter(|_| !self.all_namespaces);
         let found = runs::named(access, namespace, key).await;
         let found = found.with_context(|| format!("there is no job \"{key}\", and history cannot be searched"))?;

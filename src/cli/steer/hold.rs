@@ -13,7 +13,7 @@ use std::time::Duration;
 #[command(after_help = "For a VM that is held already, the time counts from now. sandpool release ends a hold.
 
 Example:
-  sandpool hold invoice-exe --for 2h")]
+  sandpool hold invoice-exe-k2m8x --for 2h")]
 pub struct Arguments {
     /// The job's name
     job: String,

@@ -17,7 +17,7 @@ use kube::{Api, ResourceExt};
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("which").required(true))]
 #[command(
-    after_help = "To end a stage and keep its evidence, use sandpool stop.\n\nExamples:\n  sandpool release invoice-exe\n  sandpool release --vmid 9103\n  sandpool release --pool windows --dry-run"
+    after_help = "To end a stage and keep its evidence, use sandpool stop.\n\nExamples:\n  sandpool release invoice-exe-k2m8x\n  sandpool release --vmid 9103\n  sandpool release --pool windows --dry-run"
 )]
 pub struct Arguments {
     /// The leases of this job

@@ -14,7 +14,7 @@ use kube::ResourceExt;
 The job then fails as Stopped.
 
 Example:
-  sandpool stop invoice-exe")]
+  sandpool stop invoice-exe-k2m8x")]
 pub struct Arguments {
     /// The job's name
     job: String,

@@ -278,15 +278,10 @@ fn explain(stack: &Stack) {
   psql "$DATABASE_URL" -c 'TABLE vm_pool_leases'
   tail -f {dir}/controller-1.log
 
-To use a real Proxmox, replace the pools and the Secret. First edit examples/pools.yaml to
-name your templates and vmids that are free.
+To use a real Proxmox, remove the simulated one, and follow docs/tutorial.md from step 2:
 
   kubectl delete vmpools --all
   kubectl -n sandpool delete secret proxmox
-  kubectl -n sandpool create secret generic proxmox \
-    --from-literal=url=https://YOUR-NODE:8006 --from-literal=tokenId='USER@pve!TOKEN' \
-    --from-file=tokenSecret=token.txt --from-file=ca.crt=pve-root-ca.pem
-  kubectl apply -f examples/pools.yaml
 
 Then delete the jobs and pools before you stop the demo: only its database knows which VMs
 are left to destroy."#,

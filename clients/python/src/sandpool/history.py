@@ -38,7 +38,7 @@ def get(key: str | uuid.UUID, *, namespace: str | None = None, client: ApiClient
         return job
     found = runs(key, namespace=namespace, client=client)
     if not found:
-        raise LookupError(f'namespace "{namespace}" has no job "{key}", nor a run of such a job, sample or analysisId')
+        raise LookupError(f'namespace "{namespace}" has no job "{key}", nor a run of such a job, SHA-256 or analysisId')
     hashes = [job.status.get("sample", {}).get("sha256", "") for job in found]
     if any(sha256.startswith(key) and sha256 != hashes[0] for sha256 in hashes):
         raise LookupError(f"more than one sample's SHA-256 begins with {key}; give more of it")
