@@ -81,7 +81,7 @@ pub struct Filter {
     pub analysis: Option<Uuid>,
     /// A sample's name, or the start of its SHA-256.
     pub sample: Option<String>,
-    /// Any part of a sample's name, in any case, or the start of its SHA-256. No index serves this.
+    /// Any part of a sample's or a job's name, in any case, or the start of its SHA-256. No index serves this.
     pub search: Option<String>,
     /// Matches if the lease or its VM lasted until this time or later.
     pub since: Option<Timestamp>,
@@ -144,7 +144,7 @@ impl Reader {
                 AND ($3::text IS NULL OR (namespace = $3 AND coalesce(queued_at, granted_at) >= (SELECT sandpool.namespace_since($3))))
                 AND ($4::uuid IS NULL OR analysis_id = $4)
                 AND ($5::text IS NULL OR sample_name = $5 OR starts_with(lower(sample_sha256), lower($5)))
-                AND ($12::text IS NULL OR sample_name ~ $12 OR starts_with(lower(sample_sha256), lower($13)))
+                AND ($12::text IS NULL OR sample_name ~ $12 OR job ~ $12 OR starts_with(lower(sample_sha256), lower($13)))
                 AND coalesce(destroyed_at, ended_at, 'infinity') >= $6::text::timestamptz AND granted_at <= $7::text::timestamptz
                 AND (granted_at, vmid) < ($8::text::timestamptz, $9)
             ORDER BY granted_at DESC, vmid DESC LIMIT $10"};

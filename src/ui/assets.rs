@@ -41,6 +41,6 @@ pub fn routes<S: Clone + Send + Sync + 'static>() -> Router<S> {
             routes = routes.route(path, get(([(CONTENT_TYPE, kind)], content)));
         }
     }
-    let pages = ["/", "/jobs", "/jobs/{namespace}/{job}", "/samples/{sha256}", "/history", "/sizing"];
-    pages.into_iter().fold(routes, |routes, page| routes.route(page, get(Html(include_str!("page/index.html")))))
+    // The script draws whichever page the address names, or says that there is none.
+    routes.fallback(get(Html(include_str!("page/index.html"))))
 }

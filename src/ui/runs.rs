@@ -81,6 +81,7 @@ pub async fn show(ui: Shared, path: JobPath, Query(which): Query<Which>) -> Answ
         "uid": run.uid,
         "now": (!run.is_finished()).then(Timestamp::now),
         "sample": run.sample,
+        "erased": run.erased.as_ref().map(ToString::to_string),
         "profile": run.profile,
         "templates": account::templates(&run),
         "start": account::start(&run),

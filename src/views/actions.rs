@@ -59,6 +59,7 @@ impl Action {
             Self::Cancel { .. } => {
                 "The job fails, and the VMs that it is using are destroyed. A VM that is held already stays."
             }
+            Self::Hold { stage } if disks::is_read(stage, &job.spec.stages) => hold_request::ONLY_ITS_DISKS,
             Self::Hold { .. } => {
                 "When its stage ends or is stopped, the VM is kept for this long, unplugged and paused, if its pool can still spare it."
             }

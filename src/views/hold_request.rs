@@ -11,6 +11,9 @@ use jiff::Timestamp;
 use kube::Api;
 use std::time::Duration;
 
+/// What a hold keeps of a VM that is stopped for a later stage.
+pub const ONLY_ITS_DISKS: &str = "A later stage reads this VM's disks, so it is stopped when its stage ends. A hold then keeps its disks and its slot, but not its memory, and it has no console.";
+
 pub struct Request<'a> {
     pub stage: &'a Stage,
     pub is_held: bool,

@@ -80,9 +80,9 @@ pub fn advise(name: &str, pools: &[Pool], demand: &[LeaseUse], question: &Questi
         question.sizes.split(',').filter_map(|size| size.parse().ok()).filter(|size| (1..=MAX_SLOTS).contains(size));
     ensure!(
         demand.len() >= FEWEST_LEASES,
-        "too little history: pool \"{}\" has ended {} leases since {:.0}, and a size needs {FEWEST_LEASES}; run more jobs, or go back further",
+        "too little history: pool \"{}\" has ended {} since {:.0}, and a size needs {FEWEST_LEASES}; run more jobs, or go back further",
         pool.name,
-        demand.len(),
+        crate::model::text::counted(demand.len(), "lease"),
         question.since()
     );
     let history = History::of(demand, pool.recipe.shares.as_ref());

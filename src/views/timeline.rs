@@ -17,9 +17,16 @@ pub fn of(stage: &StageStatus) -> Vec<Span> {
     let Some(queued) = stage.queue_time.as_ref().map(|time| time.0) else { return Vec::new() };
     let (made, started, ended) =
         (stage.provisioning.as_ref(), stage.start_time.as_ref(), stage.completion_time.as_ref());
+    // Without the times of its making, a VM's clone and boot cannot be told from the queue.
+    let before_it = match stage.phase {
+        Some(Phase::Provisioning) => "preparing",
+        Some(Phase::Queued) => "queueing",
+        _ if made.is_some() => "queueing",
+        _ => "waiting",
+    };
     let made = made.filter(|made| made.ready_time.0 > queued);
     let starts = [
-        (if stage.phase == Some(Phase::Provisioning) { "preparing" } else { "queueing" }, Some(queued)),
+        (before_it, Some(queued)),
         ("cloning", made.map(|made| made.clone_time.0)),
         ("booting", made.map(|made| made.power_on_time.0)),
         ("running", started.map(|time| made.map_or(time.0, |made| time.0.max(made.ready_time.0)))),

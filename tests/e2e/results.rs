@@ -75,6 +75,8 @@ async fn a_deleted_job_gives_the_same_bytes_by_its_hash_its_analysis_and_its_nam
         serde_json::from_str(&w.prints(&["history", "--sample", &hash[..6], "-o", "json"], 0, &[]).await).unwrap();
     assert_eq!(file(&history[0], "back")["sha256"], hash);
     w.prints(&["wait", &job], 0, &["Succeeded"]).await;
+    w.prints(&["why", &job], 0, &["Succeeded", "the job has been deleted"]).await;
+    w.prints(&["history", "--search", &job[8..]], 0, &["invoice.exe"]).await;
     w.prints(&["get", "0123abcd"], 1, &["nor a run of such a job, SHA-256 or analysisId"]).await;
     w.add_namespace("other").await;
     w.prints(&["get", &hash, "-n", "other"], 1, &["nor a run"]).await;

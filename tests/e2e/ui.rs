@@ -131,7 +131,7 @@ async fn sizing_shows_the_past_and_the_patch_and_a_lost_connection_recovers() {
     w.add_pool(pool("p", 9100, 9103)).await;
     let (ui, browser) = open(&w).await;
     browser.click("Sizing").await;
-    browser.shows(&["Not yet", "Too little history"]).await;
+    browser.shows(&["No advice", "Too little history"]).await;
     for number in 0..24 {
         w.add(job(&format!("j{number}"), [timed("run", "p", 1)])).await;
     }

@@ -34,7 +34,7 @@ pub struct Arguments {
     /// Only this sample's: its name, or the start of its SHA-256
     #[arg(long)]
     sample: Option<String>,
-    /// Only samples whose name has this in it, in any case. In a long history it is slower than --sample
+    /// Only samples and jobs whose name has this in it, in any case. In a long history it is slower than --sample
     #[arg(long, value_name = "TEXT")]
     search: Option<String>,
     /// Only this analysisId's

@@ -3,6 +3,8 @@
 use crate::api::job::{AnalysisJob, Phase};
 use crate::cli::shared::options::{self, Cluster};
 use crate::cli::shared::terminal::{self, Line, Output, Tone, cell, plain};
+use crate::model::run::Run;
+use crate::views::runs::Wanted;
 use crate::views::why::{self, Explanation};
 use anyhow::Result;
 use kube::{Api, ResourceExt};
@@ -19,7 +21,14 @@ pub struct Arguments {
 
 pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
     let (kube, access) = cluster.connect_with_access().await?;
-    let job = cluster.job(&kube, &arguments.job).await?;
+    let job = match cluster.job(&kube, &arguments.job).await {
+        Ok(job) => job,
+        Err(absent) => {
+            let run = cluster.run(&kube, &access, &arguments.job, Wanted::Latest).await.map_err(|_| absent)?;
+            let explanation = Explanation::of_deleted(&run);
+            return arguments.output.print(&explanation, || text_of_deleted(&run, &explanation));
+        }
+    };
     // Listing pools and jobs needs rights beyond the job's namespace, so the explanation can do without either.
     let (mut pools, mut jobs) = (None, None);
     if why::is_queued(&job) {
@@ -35,6 +44,13 @@ pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
     let stale = if job.is_finished() { None } else { access.staleness().await };
     let explanation = why::explain(&job, pools.as_deref(), jobs.as_deref()).marked_stale(stale);
     arguments.output.print(&explanation, || text(&job, &explanation))
+}
+
+fn text_of_deleted(run: &Run, why: &Explanation) -> Vec<Line> {
+    let mut lines = vec![plain(format!("{}/{}: {}.", why.namespace, why.job, run.result()))];
+    lines.extend(why.message.iter().map(|message| plain(format!("Why:    {message}"))));
+    lines.extend(why.remarks.iter().map(|remark| plain(format!("Note:   {remark}"))));
+    lines
 }
 
 fn text(job: &AnalysisJob, why: &Explanation) -> Vec<Line> {

@@ -66,6 +66,7 @@ async fn copy_out(vm: &Vm, path: &str, target: &Path) -> Result<()> {
         target.display()
     );
     let folder = target.parent().filter(|folder| *folder != "").unwrap_or(".".as_ref());
+    ensure!(folder.is_dir(), "there is no folder {}; make it first", folder.display());
     let unwritable = || format!("cannot write {}", target.display());
     let mut part = tempfile::NamedTempFile::new_in(folder).with_context(unwritable)?;
     let Outcome { end, mut stdout, .. } = vm.call(Call::new(Action::Read(path.into())), None).await?;

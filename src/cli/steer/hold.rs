@@ -3,6 +3,7 @@
 use crate::cli::shared::options::{Cluster, duration};
 use crate::cli::shared::terminal::{note, span};
 use crate::kubernetes::annotate;
+use crate::model::disks;
 use crate::views::hold_request::{self, Request};
 use anyhow::Result;
 use kube::{Api, ResourceExt};
@@ -35,5 +36,8 @@ pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
         .await?;
     let when = if is_held { "from now" } else { "once the stage has ended, if its pool can spare it" };
     note(&format!("The VM of stage {} will be held for {} {when}.", stage.name, span(arguments.length)));
+    if disks::is_read(&stage.name, &job.spec.stages) {
+        note(hold_request::ONLY_ITS_DISKS);
+    }
     Ok(())
 }

@@ -35,7 +35,7 @@ export function actionButtons(context, offers) {
   /** @param {Offer} offer */
   function button(offer) {
     const { kind, stage } = offer.action;
-    const isAmbiguous = offers.some(({ action }) => action.kind === kind && action.stage !== stage);
+    const isAmbiguous = offers.some(({ action }) => action.stage !== stage);
     return h("button", { key: `${kind} ${stage}`, disabled, onclick: () => confirm(context, offer) }, LABELS[kind], isAmbiguous && ` (${stage})`);
   }
   return h("span", "end", disabled && offers.length > 0 && h("span", "quiet", "Your role does not allow what is greyed out"), offers.map(button));

@@ -16,7 +16,7 @@ function sampleLink({ sampleName, sampleSha256 }) {
 function row(lease) {
   const { vmid, namespace = "", job, endedAt, grantedAt, reason } = lease;
   const viewers = [...new Set(lease.consoles?.map(({ user }) => user))].join(" and ");
-  const remarks = [lease.heldAt && "held", viewers && `console by ${viewers}`].filter(Boolean).join(", ");
+  const remarks = [lease.erased && `erased by ${lease.erased.user}`, lease.heldAt && "held", viewers && `console by ${viewers}`].filter(Boolean).join(", ");
   const outcome = reason ? badge(reason === "Succeeded" ? "succeeded" : "skipped", reason) : badge("running", "Live");
   const cells = [
     link(address("/history", { vmid }), vmid),
@@ -43,7 +43,7 @@ function draw({ leases, older, limit }) {
 export function historyPage() {
   const leases = live(() => `/history${location.search}`, draw, 5000);
   const form = filters(leases.refresh,
-    field("Sample or SHA-256", h("input", { name: "search", type: "search" })),
+    field("Name or SHA-256", h("input", { name: "search", type: "search" })),
     field("vmid", h("input", { name: "vmid", type: "number", min: "100" })),
     field("Pool", h("input", { name: "pool" })),
     field("During the minute", h("input", { name: "at", type: "datetime-local", max: "9999-01-01T00:00" })));

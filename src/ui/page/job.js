@@ -31,10 +31,11 @@ function lead({ namespace }, job) {
       ["Template", templates],
       ["Namespace", namespace],
     ]),
+    job.erased && notice("bad", h("strong", {}, `This sample was ${withLocalTimes(job.erased)}.`)),
     start && notice(isDoubtful ? "bad" : "plain", h("strong", {}, start)),
     explanation(job),
     report?.absence && notice("warning", sentence(report.absence)),
-    job.gaps.map((gap) => notice("warning", gap)));
+    job.gaps.map((gap) => notice("warning", withLocalTimes(gap))));
 }
 
 /** @param {JobContext} context @param {Account} account @param {Stage | undefined} stage */

@@ -43,6 +43,7 @@ function modifiersOf(event) {
 export function keyboard(send, isConnected) {
   /** @type {Set<number>} The modifiers that are down in the guest. */
   const held = new Set();
+  let isPasting = false;
 
   /** @param {number} modifier @param {boolean} isDown */
   function set(modifier, isDown) {
@@ -64,6 +65,10 @@ export function keyboard(send, isConnected) {
 
   /** @param {KeyboardEvent} event */
   function down(event) {
+    if (isPasting) {
+      isPasting = event.key !== "Escape";
+      throw new Error("keys are not sent during a paste; Esc ends it");
+    }
     const [modifier, symbol] = [MODIFIERS[event.key], symbolOf(event.key)];
     if (modifier) {
       pressed.set(event.code, modifier);
@@ -86,11 +91,13 @@ export function keyboard(send, isConnected) {
     const foreign = characters.find((character) => !symbolOf(character));
     if (foreign) throw new Error(`nothing was pasted, since a US keyboard has no key for “${foreign}”`);
     if (characters.length > LONGEST_PASTE) throw new Error(`nothing was pasted, since that has over ${LONGEST_PASTE} characters; use sandpool cp`);
+    isPasting = true;
     for (const character of characters) {
-      if (!isConnected()) throw new Error("the console ended before all was pasted");
+      if (!isPasting || !isConnected()) throw new Error("the paste was ended part of the way through");
       strike(symbolOf(character) ?? 0, NEEDS_SHIFT.test(character) ? [SHIFT] : []);
       await pause(TYPING_PACE);
     }
+    isPasting = false;
   }
 
   return {

@@ -8,6 +8,7 @@ import { jobPage } from "./job.js";
 import { jobsPage } from "./jobs.js";
 import { samplePage } from "./sample.js";
 import { sizingPage } from "./sizing.js";
+import { empty } from "./widgets.js";
 
 /** Saves the key in the address. Any site can link here with a key of its own, so a key is tested before it is saved. */
 async function takeKey() {
@@ -17,6 +18,8 @@ async function takeKey() {
   const answer = await fetch("/api/key", { headers: { "sandpool-key": key } }).catch(() => null);
   if (answer?.ok) localStorage.setItem("key", key);
 }
+
+const unknownPage = () => empty("Not found", "The web view has no page at this address.");
 
 await takeKey();
 addEventListener("hashchange", takeKey);
@@ -30,10 +33,11 @@ document.title = `${job ?? tab?.textContent ?? first.slice(0, 12)} · sandpool`;
 
 /** @type {Record<string, () => Child>} */
 const pages = {
+  "": fleetPage,
   jobs: () => (job ? jobPage(first, job) : jobsPage()),
   samples: () => samplePage(first),
   history: historyPage,
   sizing: sizingPage,
 };
 const footer = h("footer", "quiet", `Times are in the zone ${timeZone}.`);
-fill(/** @type {HTMLElement} */ (document.querySelector("main")), [(pages[section] ?? fleetPage)(), footer]);
+fill(/** @type {HTMLElement} */ (document.querySelector("main")), [(pages[section] ?? unknownPage)(), footer]);

@@ -1,7 +1,7 @@
 // Every run of one sample.
 
 import { h } from "./dom.js";
-import { address, moment } from "./format.js";
+import { address, moment, withLocalTimes } from "./format.js";
 import { query } from "./forms.js";
 import { live } from "./server.js";
 import { badge, empty, hostileName, link, notice, runLink, table } from "./widgets.js";
@@ -16,7 +16,7 @@ const row = (run) => ({
     run.profile,
     run.templates,
     run.startTime && moment(run.startTime),
-    hostileName(run.observed),
+    hostileName(withLocalTimes(run.observed)),
   ],
 });
 

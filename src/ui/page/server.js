@@ -1,7 +1,7 @@
 // Calls to `sandpool ui`, and what to show when they fail.
 
 import { h, patch, pointerAtRest } from "./dom.js";
-import { sentence } from "./format.js";
+import { sentence, withLocalTimes } from "./format.js";
 import { empty, loading } from "./widgets.js";
 
 const DEADLINE = 100_000;
@@ -64,8 +64,8 @@ function noteOutcome(part, error) {
 /** @param {unknown} error */
 function refusal(error) {
   /** @type {Record<number, string>} */
-  const titles = { 401: "Locked", 403: "Your role does not allow this", 404: "Not found", 422: "Not yet" };
-  return empty((error instanceof Failure && titles[error.status]) || "That did not work", reason(error));
+  const titles = { 401: "Locked", 403: "Your role does not allow this", 404: "Not found", 422: "No advice" };
+  return empty((error instanceof Failure && titles[error.status]) || "That did not work", withLocalTimes(reason(error)));
 }
 
 /** Asks until there is an answer or a refusal. @template T @param {string} path @returns {Promise<T>} */

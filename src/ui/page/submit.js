@@ -21,6 +21,9 @@ function upload(path, file, bar) {
   });
 }
 
+/** Looks only at the flags of a zip's first entry. @param {ArrayBuffer} content */
+const isEncryptedZip = (content) => content.byteLength > 6 && new DataView(content).getUint32(0) === 0x504b0304 && (new DataView(content).getUint8(6) & 1) === 1;
+
 /** Submits a file, and returns its job's name. @param {Destination} destination @param {File} file @param {HTMLProgressElement} bar */
 async function submit({ namespace, profile }, file, bar) {
   const base = `/namespaces/${namespace}`;
@@ -29,6 +32,7 @@ async function submit({ namespace, profile }, file, bar) {
   const content = await file.arrayBuffer().catch(() => {
     throw new Error("it cannot be read; for a folder, or a file of some GiB, use sandpool submit");
   });
+  if (isEncryptedZip(content)) throw new Error("it is an encrypted zip; to analyse what is in it, use sandpool submit --password");
   const digest = new Uint8Array(await crypto.subtle.digest("SHA-256", content));
   const sha256 = Array.from(digest, (byte) => byte.toString(16).padStart(2, "0")).join("");
   const { stored } = await /** @type {Promise<Stored>} */ (ask(`${base}/files/${sha256}/stored`));

@@ -13,7 +13,7 @@ export function timeline({ stages, timelines, now }) {
     const spans = (timelines[index] ?? []).map((span) => ({ ...span, length: ends(span) - Date.parse(span.start) }));
     const before = h("span", { share: (Date.parse(spans[0]?.start ?? "") - first) / whole });
     const bars = spans.map(({ activity, length }) => h("span", { className: activity, title: activity, share: length / whole }));
-    const legend = spans.map(({ activity, length }) => h("li", activity, h("i"), `${activity} ${duration(length / 1000)}`));
+    const legend = spans.map(({ activity, length }) => h("li", activity, h("i"), `${activity === "waiting" ? "queueing and preparing" : activity} ${duration(length / 1000)}`));
     return h("div", "lane",
       h("div", {}, h("strong", {}, stage.name), badge(stage.phase ?? "Skipped", stage.phase ?? "To come")),
       h("div", {}, h("div", "track", before, bars), h("ul", "legend", legend)));

@@ -78,6 +78,7 @@ type Job = {
   sample: { name?: string; sha256?: string } | null;
   profile: string | null;
   templates: string;
+  erased: string | null;
   start: string | null;
   hasStarted: boolean | null;
   accounts: Account[];
@@ -120,6 +121,7 @@ type Lease = {
   grantedAt: string;
   endedAt?: string;
   heldAt?: string;
+  erased?: { user: string };
   consoles?: { user: string }[];
 };
 type Advice = {
