@@ -124,7 +124,8 @@ async fn an_object_that_cannot_be_parsed_stops_no_other() {
     let held = w.proxmox.guest(w.lease("holder", "broken").await).unwrap();
     w.kubectl(&["delete", "validatingwebhookconfiguration", "sandpool"]).await;
     // As if another version's CRDs had let these in.
-    let loosen = r#"[{"op": "replace", "path": "/spec/versions/0/schema/openAPIV3Schema/properties/spec", "value": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}}]"#;
+    let loosen = r#"[{"op": "replace", "path": "/spec/versions/0/schema/openAPIV3Schema/properties/spec", "value": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}},
+        {"op": "add", "path": "/spec/versions/0/selectableFields", "value": []}]"#;
     w.kubectl(&["patch", "crd", "vmpools.sandpool.dev", "analysisjobs.sandpool.dev", "--type=json", "-p", loosen])
         .await;
     until("a looser CRD", async || w.patch_pool("broken", json!({"spec": {"template": "win10"}})).await.ok()).await;

@@ -69,7 +69,10 @@ async fn a_cancelled_stage_keeps_its_frames_for_as_long_as_its_job_exists() {
     store.bring_back();
     let stage = w.failed("j", "LeaseReleased", "by hand").await["stages"][0].take();
     assert_contains(file(&stage, "screenshots")["incomplete"].text(), &["lacks the last frame"]);
-    assert_eq!(why_missing(&stage, "log"), "the lease ended before it was read: the lease was released by hand");
+    assert_eq!(
+        why_missing(&stage, "log"),
+        "the lease ended before it was read: the lease was released by hand (admin)"
+    );
 
     // First its history is past its time, and then the database forgets it altogether.
     let age =

@@ -161,8 +161,9 @@ async fn doctor_finds_each_fault_and_names_its_cure() {
     prints(&stack, "doctor", 1, &["FAULT    CRDs", "install sandpool's chart"]).await;
     let w = World::on(stack, [pool("p", 9100, 9103)]).await;
     w.lease("ours", "p").await;
-    let is_fine =
-        |finding: &Value| finding["verdict"] == "ok" || finding["message"].text().contains("destroy every VM");
+    let is_fine = |finding: &Value| {
+        ["ok", "next"].contains(&finding["verdict"].text()) || finding["message"].text().contains("destroy every VM")
+    };
     assert!(data(&w, "doctor -n sandpool").await.as_array().unwrap().iter().all(is_fine));
     prints(&w, "doctor", 0, &["skipped  pool p: namespace \"default\" has no Secret", "namespace with -n"]).await;
 

@@ -63,7 +63,7 @@ async fn output_of_any_kind_and_size_leaves_status_and_memory_bounded() {
     let before = peak_kib();
     let flood = output("flood", "flood 16777215 e282ac").await;
     assert_eq!(flood, json!({"stdout": "€".repeat(1365), "stderr": "€".repeat(1365), "truncated": true}));
-    assert!(peak_kib() - before < 8192, "{before} KiB, then {}", peak_kib());
+    assert!(peak_kib() < before + 8192, "{before} KiB, then {}", peak_kib());
 }
 
 #[tokio::test]

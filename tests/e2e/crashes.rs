@@ -109,6 +109,7 @@ const WITH_EFFECTS: [Call; 8] = [
 ];
 
 #[tokio::test]
+#[ignore = "slow; scripts/test --all runs it"]
 async fn a_detonation_is_killed_before_each_call_that_has_an_effect() {
     kill_a_detonation_at(&WITH_EFFECTS, Moment::Before).await;
 }
@@ -119,6 +120,7 @@ async fn a_detonation_is_killed_after_each_call_that_has_an_effect() {
 }
 
 #[tokio::test]
+#[ignore = "slow; scripts/test --all runs it"]
 async fn a_detonation_is_killed_at_each_call_that_only_reads() {
     use Call::*;
     kill_a_detonation_at(&[ReadConfig, Status, AgentPing, FileSystems, FileRead], Moment::After).await;

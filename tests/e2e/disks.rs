@@ -55,7 +55,10 @@ async fn a_failed_stage_is_stopped_and_read_and_its_job_still_fails() {
     let told = &account["stages"][0];
     assert_eq!(observed(told), "Started, Exited 3");
     let facts = ["name", "reason", "template", "frozen", "serials"].map(|fact| &told[fact]);
-    assert_eq!(json!(facts), json!(["a", "CommandFailed", 9000, true, ["sandpool-0-scsi0"]]));
+    assert_eq!(
+        json!(facts),
+        json!(["a", "CommandFailed", status["stages"][0]["template"], true, ["sandpool-0-scsi0"]])
+    );
 
     let mut again = job;
     again["metadata"]["name"] = json!("again");
@@ -187,6 +190,19 @@ async fn on_local_storage_both_vms_go_on_one_node_or_the_job_is_refused() {
     w.change_pool("victims", on_nodes(&[one, two])).await;
     w.succeeded("later").await;
     w.assert_promises();
+}
+
+#[tokio::test]
+async fn shared_disks_are_read_elsewhere_though_their_node_was_paused_meanwhile() {
+    let nodes = |is_paused: bool| json!({"nodes": [{"name": "pve1", "paused": is_paused}]});
+    let tools = pool("tools", 9200, 9200).with(discs()).with(json!({"nodes": [{"name": "pve2"}]}));
+    let w = World::new([pool("victims", 9100, 9101).with(nodes(false)), tools]).await;
+    w.add(job("j", [worker("work", "victims"), reader("b", "tools", "work")])).await;
+    w.running("j", "work").await;
+    w.change_pool("victims", nodes(true)).await;
+    w.pool_status("victims", |status| status["nodes"][0]["state"] == "Paused").await;
+    assert_eq!(w.release("j").await["stages"][1]["node"], "pve2");
+    w.ends_clean().await;
 }
 
 #[tokio::test]

@@ -152,7 +152,8 @@ async fn with_no_shell_the_disc_stays_and_both_versions_read_files() {
         (json!({"inputs": [{"name": "a", "text": ""}, {"name": "A", "text": ""}]}), "as an input twice"),
     ] {
         let refused = job("refused", [timed("run", "p", 0).with(fields)]);
-        assert_contains(&w.run(BINARY, &["check", "-"], &refused.to_string()).await.stdout, &[message]);
+        let with_pool = format!("{}{refused}", pool("p", 9100, 9107).with(discs()));
+        assert_contains(&w.run(BINARY, &["check", "-"], &with_pool).await.stdout, &[message]);
         w.add(refused).await;
         w.failed("refused", "InvalidSpec", message).await;
         w.delete_job("refused").await;

@@ -7,14 +7,19 @@ pub const PROFILES: &str = include_str!("../../examples/profiles.yaml");
 const DROP: &str = "printf 'dropped by %s\\377\\0\\r\\n' \"${0##*/}\" >/etc/dropped";
 
 /// A name, what follows `#!/bin/sh`, and what is to be observed after the start.
-const SAMPLES: [(&str, &str, &str); 9] = [
+type Sample = (&'static str, &'static str, &'static str);
+
+const SAMPLES: [Sample; 3] = [
     ("exits", "DROP; exit 3", ", Exited 3"),
+    ("agent", "DROP; killall -9 qemu-ga; sleep 600", ", AgentSilent"),
+    ("deletes", "DROP; rm -r /var/tmp/sandpool", ", Exited 0"),
+];
+
+const MORE_SAMPLES: [Sample; 6] = [
     ("forks", "(sleep 10; DROP) &", ", Exited 0"),
     ("stays", "trap '' HUP INT TERM; DROP; while :; do sleep 5; done", ""),
     ("off", "DROP; sync; poweroff -f", ", PoweredOff"),
-    ("agent", "DROP; killall -9 qemu-ga; sleep 600", ", AgentSilent"),
     ("fills", "DROP; fallocate -l 5G /a; cat /dev/zero >/b; sleep 600", ", DiskFull"),
-    ("deletes", "DROP; rm -r /var/tmp/sandpool", ", Exited 0"),
     ("replaces", "DROP; rm /bin/sh /bin/tar; echo x >/bin/tar; ln -s tar /bin/sh", ", Exited 0"),
     ("backdates", "DROP; touch -t 200101010000 /etc/dropped /etc", ", Exited 0"),
 ];
@@ -61,17 +66,15 @@ async fn report_with_dropped_file(w: &World, job: &str, sample: &str) -> Value {
     report
 }
 
-#[tokio::test]
-async fn whatever_a_sample_does_its_file_comes_back_with_a_true_report() {
-    let _turn = CROWD.lock().await;
-    let Some((w, _store)) = world().await else { return };
-    let paths = SAMPLES.map(|(name, body, _)| w.file(&format!("inbox/{name}"), script(body)));
-    let submit = [&["submit", "--profile", "triage", "--once"], &paths.each_ref().map(String::as_str)[..]].concat();
-    let submitted = json_of(&w, &submit, 0).await;
+/// Submits the samples together, checks each one's report, and returns what `submit` printed.
+async fn analyse(w: &World, samples: &[Sample]) -> Value {
+    let paths = Vec::from_iter(samples.iter().map(|(name, body, _)| w.file(&format!("inbox/{name}"), script(body))));
+    let submit = ["submit", "--profile", "triage", "--once"].into_iter().chain(paths.iter().map(String::as_str));
+    let submitted = json_of(w, &Vec::from_iter(submit), 0).await;
 
-    for (index, (name, _, expected)) in SAMPLES.into_iter().enumerate() {
+    for (index, &(name, _, expected)) in samples.iter().enumerate() {
         let job = submitted[index]["job"].text();
-        let report = report_with_dropped_file(&w, job, name).await;
+        let report = report_with_dropped_file(w, job, name).await;
         let (stage, told) = (&w.succeeded(job).await["stages"][0], &report["stages"][0]);
         assert_eq!(observed(told), format!("Started{expected}"), "{name}");
         assert_eq!(told["frozen"], !["off", "agent"].contains(&name), "{name}");
@@ -85,6 +88,23 @@ async fn whatever_a_sample_does_its_file_comes_back_with_a_true_report() {
         assert_contains(why_missing(stage, "printed"), &[cause]);
         assert_contains(&told["gaps"].to_string(), &["printed is missing", cause]);
     }
+    submitted
+}
+
+#[tokio::test]
+#[ignore = "slow; scripts/test --all runs it"]
+async fn a_sample_that_forks_stays_fills_or_hides_gets_a_true_report_too() {
+    let _turn = CROWD.lock().await;
+    let Some((w, _store)) = world().await else { return };
+    analyse(&w, &MORE_SAMPLES).await;
+    w.ends_clean().await;
+}
+
+#[tokio::test]
+async fn whatever_a_sample_does_its_file_comes_back_with_a_true_report() {
+    let _turn = CROWD.lock().await;
+    let Some((w, _store)) = world().await else { return };
+    let submitted = analyse(&w, &SAMPLES).await;
     let quiet = json_of(&w, &["report", submitted[0]["job"].text()], 0).await;
     assert_eq!(
         (&quiet["counts"], &quiet["notExamined"]),
@@ -94,11 +114,13 @@ async fn whatever_a_sample_does_its_file_comes_back_with_a_true_report() {
     w.ends_clean().await;
 
     // The same files again are replays, and so quick enough to wait for.
-    let again = [&submit[..], &["--wait"]].concat();
+    let paths = SAMPLES.map(|(name, ..)| w.dir.join("inbox").join(name).display().to_string());
+    let again =
+        [&["submit", "--profile", "triage", "--once", "--wait"], &paths.each_ref().map(String::as_str)[..]].concat();
     w.prints(&again, 0, &["started, exited with 3; 1 file changed", "the guest agent fell silent"]).await;
     let summary = json_of(&w, &again, 0).await;
     assert_eq!((&summary[0]["started"], &summary[0]["changed"]), (&json!(true), &json!(["/etc/dropped"])));
-    assert_contains(&summary[6]["gaps"].to_string(), &["detonate/printed is missing"]);
+    assert_contains(&summary[2]["gaps"].to_string(), &["detonate/printed is missing"]);
 }
 
 #[tokio::test]
@@ -154,7 +176,7 @@ async fn a_hostile_report_is_shown_as_text_or_refused() {
     let hostile = json!({"version": 1, "counts": counts, "files": [file], "yara": [], "notExamined": [{"what": "x\ny", "why": "\u{7}"}]});
     for (name, report, code, shown) in [
         ("escapes", hostile.to_string(), 0, r"/\u001b[2J\u202e (not saved)"),
-        ("deep", "[".repeat(60_000), 1, "it is not JSON"),
+        ("deep", "[".repeat(60_000), 1, "it is not a JSON object"),
         ("newer", json!({"version": 2}).to_string(), 1, "use a newer sandpool"),
     ] {
         let files = json!({"disks": [{"from": "a"}], "inputs": [{"name": "r", "text": report}], "outputs": [output("report", "/disc/r")]});

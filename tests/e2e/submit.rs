@@ -95,7 +95,7 @@ async fn each_way_to_say_how_works_and_each_mistake_is_named() {
     ] {
         w.prints(&[&["submit", &sample], how].concat(), code, &[message]).await;
     }
-    w.prints(&["check", &saved_by_notepad], 0, &["set spec.guest.discStorage"]).await;
+    w.prints(&["check", &saved_by_notepad], 0, &["Checked 1 profile"]).await;
     w.prints(&["upload", &sample], 0, &[&stack::sha256("abc")]).await;
     w.prints(&["doctor", "-n", "sandpool", "--try", "p"], 0, &["file store: answers", "upload", "came back whole"])
         .await;

@@ -25,6 +25,8 @@ use tokio::sync::mpsc::{self, Receiver, Sender};
 use tokio_util::io::StreamReader;
 use uuid::Uuid;
 
+const LINGER: std::time::Duration = std::time::Duration::from_secs(2);
+
 const LEASE_POLL: Duration = Duration::from_millis(500);
 /// How often an empty line shows the caller, and the proxies on the way, that a silent command is still awaited.
 const KEEP_ALIVE: Duration = Duration::from_secs(10);
@@ -52,6 +54,11 @@ pub async fn exec(
     let limit = access.file_store.max_bytes;
     if headers.typed_get().is_some_and(|ContentLength(bytes)| bytes > limit + line.len() as u64) {
         let why = format!("the input is larger than the limit of {limit} bytes; raise the chart's files.maxBytes");
+        // A proxy whose write fails may drop the answer, so the input is read on while that travels.
+        tokio::spawn(tokio::time::timeout(
+            LINGER,
+            async move { tokio::io::copy(&mut input, &mut tokio::io::sink()).await },
+        ));
         return Err(Refusal(StatusCode::PAYLOAD_TOO_LARGE, why));
     }
     let vm = access.handed_over_vm(&path, &query).await?;

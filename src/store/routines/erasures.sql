@@ -9,7 +9,7 @@ DECLARE
     erasure sandpool.erasures := (SELECT e FROM sandpool.erasures e WHERE id = wanted);
     since timestamptz := sandpool.namespace_since(erasure.namespace);
     -- This lock waits for the jobs that are just beginning to store a file, and makes later ones see is_scrubbed.
-    jobs uuid[] := array(SELECT job_uid FROM sandpool.runs WHERE erasure_id = wanted FOR UPDATE);
+    jobs uuid[] := array(SELECT job_uid FROM sandpool.runs WHERE erasure_id = wanted AND NOT is_scrubbed FOR UPDATE);
     stage_ids bigint[] := array(SELECT id FROM sandpool.stages WHERE job_uid = ANY (jobs));
     outputs text[];
 BEGIN

@@ -30,7 +30,11 @@ impl Reader<'_> {
         }
 
         let made_here = leased.lease.pool.recipe.sources.iter().find(|source| source.node == own.vm.node);
-        let nodes = made_here.map_or_else(|| vec![own.vm.node.clone()], |source| source.disk_nodes.clone());
+        let nodes = match made_here {
+            Some(source) => source.disk_nodes.clone(),
+            // The node has been paused or has seemed down, so the pool's survey does not say who shares its storage.
+            None => [leased.connection.client.linkable(&own.vm, None).await?.nodes, vec![own.vm.node.clone()]].concat(),
+        };
         let ending = Ending {
             stopped: Some(Stopped { drives: own.config.own_volumes().into_keys().collect(), nodes }),
             ..ending
