@@ -60,6 +60,7 @@ async fn s3_stores_only_whole_files_of_the_right_hash() {
 }
 
 #[tokio::test]
+#[ignore = "slow; scripts/test --all runs it"]
 async fn a_gibibyte_passes_in_little_memory() {
     let (w, _store) = World::with_store(true).await;
     let (small, large) = (w.file("small", "x"), w.file("large", ""));

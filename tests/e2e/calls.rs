@@ -56,6 +56,7 @@ async fn commands_and_files_arrive_intact_with_a_posix_shell() {
 }
 
 #[tokio::test]
+#[ignore = "slow; scripts/test --all runs it"]
 async fn commands_and_files_arrive_intact_with_powershell() {
     commands_and_files_arrive_intact("PowerShell").await;
 }

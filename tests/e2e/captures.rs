@@ -17,6 +17,7 @@ async fn tcpdump(w: &World, stage: &Value) -> String {
 }
 
 #[tokio::test]
+#[ignore = "slow; scripts/test --all runs it"]
 async fn the_report_has_whom_a_sample_tried_to_reach_even_if_it_powers_off_and_a_flood_is_cut() {
     let _turn = CROWD.lock().await;
     let Some((w, _store)) = world_with(PROFILES).await else { return };

@@ -115,6 +115,7 @@ async fn a_detonation_is_killed_before_each_call_that_has_an_effect() {
 }
 
 #[tokio::test]
+#[ignore = "slow; scripts/test --all runs it"]
 async fn a_detonation_is_killed_after_each_call_that_has_an_effect() {
     kill_a_detonation_at(&WITH_EFFECTS, Moment::After).await;
 }

@@ -107,6 +107,7 @@ async fn a_vm_waits_for_the_store_paused_and_runs_again_if_it_is_kept() {
 }
 
 #[tokio::test]
+#[ignore = "slow; scripts/test --all runs it"]
 async fn jobs_come_through_on_their_first_vm_though_the_agent_misses_calls() {
     let (w, _store) = World::with_store(false).await;
     w.proxmox.configure(|settings| settings.agent_timeout = Duration::from_millis(200));

@@ -32,6 +32,7 @@ async fn members(w: &World, stage: &Value, name: &str) -> Vec<String> {
 }
 
 #[tokio::test]
+#[ignore = "slow; scripts/test --all runs it"]
 async fn a_real_guests_archive_has_every_file_though_children_rewrite_their_logs() {
     let Some((w, _store)) = with_real_guests().await else { return };
     let script = "cd /tmp; for n in $(seq 20); do echo $n >drop$n; done; echo hidden >.late-drop; echo late >late-drop
@@ -50,6 +51,7 @@ async fn a_real_guests_archive_has_every_file_though_children_rewrite_their_logs
 }
 
 #[tokio::test]
+#[ignore = "slow; scripts/test --all runs it"]
 async fn endless_printing_does_not_fill_a_real_guests_disk() {
     let Some((w, _store)) = with_real_guests().await else { return };
     // Of the disk, this leaves room for sandpool's copy of the stream, and a copy of that.
@@ -102,6 +104,7 @@ async fn a_posix_shell_vouches_only_for_streams_that_are_as_printed() {
 }
 
 #[tokio::test]
+#[ignore = "slow; scripts/test --all runs it"]
 async fn powershell_vouches_only_for_streams_that_are_as_printed() {
     streams_are_judged("PowerShell").await;
 }
@@ -171,6 +174,7 @@ async fn a_posix_shell_packs_patterns_and_folders() {
 }
 
 #[tokio::test]
+#[ignore = "slow; scripts/test --all runs it"]
 async fn powershell_packs_patterns_and_folders_and_names_what_it_cannot_open() {
     let (w, _store) = patterns_and_folders_are_packed("PowerShell").await;
     // .NET takes such a lock for what Windows calls a sharing violation.

@@ -5,6 +5,7 @@ use stack::proxmox::{Moment, Verdict};
 use stack::sha256;
 
 #[tokio::test]
+#[ignore = "slow; scripts/test --all runs it"]
 async fn a_real_guest_moves_large_files_through_lost_replies_and_a_killed_leader() {
     let Some(template) = Guest::real_template(9002, "pve1") else { return };
     let (mut w, _store) = World::with_store(false).await;

@@ -47,6 +47,7 @@ async fn without_a_shell_stdin_arrives_intact_and_doctor_times_a_whole_life() {
 }
 
 #[tokio::test]
+#[ignore = "slow; scripts/test --all runs it"]
 async fn a_guest_that_reboots_powers_off_or_kills_its_agent_loses_its_result_and_leaves_no_vm() {
     let Some(w) = World::with_real_guests(posix()).await else { return };
     for (name, harm, message, seen) in [

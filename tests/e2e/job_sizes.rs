@@ -3,6 +3,7 @@
 use crate::support::*;
 
 #[tokio::test]
+#[ignore = "slow; scripts/test --all runs it"]
 async fn the_largest_job_ends_with_every_output_accounted_for() {
     let (w, _store) = World::with_bare_pool(false).await;
     let outputs = (0..32)

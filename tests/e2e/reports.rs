@@ -124,6 +124,7 @@ async fn whatever_a_sample_does_its_file_comes_back_with_a_true_report() {
 }
 
 #[tokio::test]
+#[ignore = "slow; scripts/test --all runs it"]
 async fn a_restart_is_seen_a_stop_keeps_the_evidence_and_what_cannot_start_is_not_called_clean() {
     let _turn = CROWD.lock().await;
     let Some((w, _store)) = world().await else { return };

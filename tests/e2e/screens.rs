@@ -68,6 +68,7 @@ fn watched(stage: Value) -> Value {
 }
 
 #[tokio::test]
+#[ignore = "slow; scripts/test --all runs it"]
 async fn what_is_typed_into_a_real_guest_shows_in_its_output_and_on_its_screen() {
     let Some(w) = with_real_guest().await else { return };
     let stage =

@@ -19,6 +19,7 @@ async fn queue(w: &World, namespace: &str, count: usize, stage: &Value) {
 }
 
 #[tokio::test]
+#[ignore = "slow; scripts/test --all runs it"]
 async fn behind_a_thousand_jobs_another_namespace_gets_the_next_vm() {
     let w = shared(1, json!({"sharing": {}})).await;
     queue(&w, "a", 1000, &worker("work", "p")).await;
@@ -37,6 +38,7 @@ async fn behind_a_thousand_jobs_another_namespace_gets_the_next_vm() {
 }
 
 #[tokio::test]
+#[ignore = "slow; scripts/test --all runs it"]
 async fn weights_of_three_and_one_give_leases_in_that_proportion() {
     let w = shared(8, json!({"paused": true, "sharing": {"namespaces": [{"name": "a", "weight": 3}]}})).await;
     queue(&w, "b", 70, &timed("run", "p", 1)).await;

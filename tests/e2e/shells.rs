@@ -7,6 +7,7 @@ fn command(words: &[&str]) -> Value {
 }
 
 #[tokio::test]
+#[ignore = "slow; scripts/test --all runs it"]
 async fn a_hundred_commands_run_once_each_though_a_fifth_of_replies_are_lost() {
     let w = World::with_shell("Posix").await;
     w.proxmox.configure(|settings| settings.agent_loss = 0.2);
