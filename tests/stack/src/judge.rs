@@ -79,6 +79,10 @@ fn breaches_with_disks(record: &[Entry]) -> Vec<String> {
                 );
                 lent.push((lender, *instance));
             }
+            // A destroy that dies half-way leaves an empty config, which names no disk.
+            Action::Configured if entry.actor == Actor::Api && entry.description.is_empty() => {
+                lent.retain(|(_, reader)| reader != instance);
+            }
             Action::Destroyed => {
                 if entry.actor == Actor::Api && lent.iter().any(|(lender, _)| lender == instance) {
                     breaches.push(format!("promise 8: {vmid} was destroyed while another VM had its disk"));
