@@ -1,6 +1,6 @@
 //! What goes wrong: with the servers, with Proxmox, and at the hands of a person.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 use jiff::Timestamp;
@@ -28,12 +28,21 @@ enum ServerFault {
     ApiServer,
 }
 
+/// Rests for the last third of every 90 s. Otherwise, on a slow machine, a leader and the file store may never be up together.
+async fn rest_now_and_then(since: Instant, jobs_done: &SetOnce<()>) {
+    let left = Duration::from_secs(90 - since.elapsed().as_secs() % 90);
+    if left <= Duration::from_secs(30) {
+        let _ = tokio::time::timeout(left, jobs_done.wait()).await;
+    }
+}
+
 /// Strikes the leader, PostgreSQL and the API server.
 /// The faults are dealt from a shuffled deck, so that even a short run meets most kinds.
 pub async fn on_servers(run: &Run, replicas: &mut [Controller; 2], mut random: Rng, jobs_done: &SetOnce<()>) {
     use ServerFault::*;
-    let (stack, mut deck) = (&run.stack, Vec::new());
+    let (stack, mut deck, since) = (&run.stack, Vec::new(), Instant::now());
     loop {
+        rest_now_and_then(since, jobs_done).await;
         // More jobs take longer to recover, and faults that come sooner than that leave no time for work.
         pause(&mut random, 2000 * u64::from(run.scale)..5000 * u64::from(run.scale)).await;
         if jobs_done.initialized() {
@@ -117,8 +126,10 @@ pub async fn on_proxmox(run: &Run, mut random: Rng, jobs_done: &SetOnce<()>) {
 pub async fn on_evidence(run: &Run, store: &FileStore, mut random: Rng, jobs_done: &SetOnce<()>) {
     let proxmox = &run.stack.proxmox;
     proxmox.configure(|settings| (settings.agent_misses, settings.agent_timeout) = (0.06, Duration::from_millis(100)));
+    let since = Instant::now();
     while !jobs_done.initialized() {
         pause(&mut random, 5000..15_000).await;
+        rest_now_and_then(since, jobs_done).await;
         let strikes_store = random.bool();
         if strikes_store {
             store.take_away();
