@@ -45,7 +45,8 @@ run() {
     rm stdout.pipe stderr.pipe stdout.sha256 stderr.sha256
     cat part.* >payload
     words=$(head -n 1 payload | base64 -d)
-    tail -n 1 payload | base64 -d >stdin
+    # BusyBox's tail would give only the last 960 KiB of a line.
+    sed 1d payload | base64 -d >stdin
     eval "$words"
     cd "$work"
     exec "$@" <"$state/stdin" 3<&- 4<&- 5<&- 6<&-
