@@ -1,8 +1,10 @@
 //! The file store's content: a folder or an S3 bucket. A file is at `NAMESPACE/SHA256`, whole or not at all.
 
+mod folder;
+
 use crate::model::digest::Digest;
 use bytes::Bytes;
-use futures::stream::{BoxStream, StreamExt, TryStreamExt};
+use futures::stream::{BoxStream, Stream, StreamExt, TryStreamExt};
 use object_store::aws::{AmazonS3Builder, AmazonS3ConfigKey};
 use object_store::buffered::BufWriter;
 use object_store::local::LocalFileSystem;
@@ -107,16 +109,31 @@ impl Bucket {
     }
 
     /// Stores the chunks if they have that hash and are at most `limit` bytes. It must not be cancelled.
+    /// It fails as `Missing` if the file is erased meanwhile.
     pub async fn put(&self, namespace: &str, sha256: &str, chunks: Chunks, limit: u64) -> Result<u64, Error> {
-        let writer = BufWriter::with_capacity(self.store.clone(), path(namespace, sha256), PART_BYTES);
+        let mut bytes = 0;
+        let chunks = with_deadlines(chunks).map(move |chunk| {
+            let chunk = chunk.map_err(Error::BrokenOff)?;
+            bytes += chunk.len() as u64;
+            if bytes > limit { Err(Error::TooLarge(limit)) } else { Ok(chunk) }
+        });
+        match &self.folder {
+            Some(root) => folder::put(root, namespace, sha256, chunks).await,
+            None => self.put_in_parts(path(namespace, sha256), sha256, chunks).await,
+        }
+    }
+
+    async fn put_in_parts(
+        &self,
+        path: Path,
+        sha256: &str,
+        mut chunks: impl Stream<Item = Result<Bytes, Error>> + Unpin,
+    ) -> Result<u64, Error> {
+        let writer = BufWriter::with_capacity(self.store.clone(), path, PART_BYTES);
         let (mut writer, mut digest) = (writer.with_max_concurrency(2), Digest::default());
         let copy = async {
-            let mut chunks = with_deadlines(chunks);
-            while let Some(chunk) = chunks.try_next().await.map_err(Error::BrokenOff)? {
+            while let Some(chunk) = chunks.try_next().await? {
                 digest.update(&chunk);
-                if digest.bytes > limit {
-                    return Err(Error::TooLarge(limit));
-                }
                 call(writer.put(chunk)).await.map_err(as_write_error)?;
             }
             if digest.sha256() == sha256 { Ok(()) } else { Err(Error::WrongHash(digest.sha256())) }
@@ -161,6 +178,14 @@ impl Bucket {
             Err(Error::Missing) => Ok(()),
             deleted => deleted,
         }
+    }
+
+    /// Deletes a file and, in a folder, the parts of it too.
+    pub async fn erase(&self, namespace: &str, sha256: &str) -> Result<(), Error> {
+        if let Some(root) = &self.folder {
+            folder::remove_parts_of(root, namespace, sha256).await?;
+        }
+        self.delete(namespace, sha256).await
     }
 
     /// Checks that the bucket can be written to, and that it reports an absent file as missing.

@@ -2,6 +2,7 @@
 //!
 //! A file's row is written before its content and removed after it, so no content is ever forgotten.
 
+mod right_of_way;
 mod uploads;
 
 use crate::bucket::{self, Bucket, Chunks};
@@ -9,6 +10,7 @@ use crate::store;
 use crate::store::files::{Catalogue, Write};
 use crate::store::phases::StageRow;
 use crate::sync::Turn;
+use right_of_way::RightOfWay;
 use std::ops::Range;
 use std::sync::Arc;
 use uploads::Uploads;
@@ -32,13 +34,14 @@ pub enum Error {
 pub struct FileStore {
     pub bucket: Option<Bucket>,
     pub max_bytes: u64,
+    pub right_of_way: RightOfWay,
     catalogue: Catalogue,
     uploads: Arc<Uploads>,
 }
 
 impl FileStore {
     pub fn new(bucket: Option<Bucket>, catalogue: Catalogue, max_bytes: u64) -> Self {
-        Self { bucket, max_bytes, catalogue, uploads: Arc::default() }
+        Self { bucket, max_bytes, right_of_way: RightOfWay::default(), catalogue, uploads: Arc::default() }
     }
 
     fn bucket(&self) -> Result<&Bucket, Error> {
@@ -80,7 +83,10 @@ impl FileStore {
         // The write has a task of its own, so that it cleans up after itself even if the caller goes away.
         let put = tokio::spawn(async move {
             let (bucket, _turn) = (this.bucket()?, turn);
-            let bytes = bucket.put(&namespace, &sha256, chunks, this.max_bytes).await?;
+            let bytes = match bucket.put(&namespace, &sha256, chunks, this.max_bytes).await {
+                Err(bucket::Error::Missing) => return Err(Error::Erased),
+                written => written?,
+            };
             if this.catalogue.end_write(&namespace, &sha256, write, bytes).await? {
                 return Ok(bytes);
             }
@@ -117,7 +123,7 @@ impl FileStore {
     /// Deletes the content of a file that the catalogue has marked as erased.
     pub async fn erase(&self, namespace: &str, sha256: &str) -> Result<(), Error> {
         if let Some(bucket) = &self.bucket {
-            bucket.delete(namespace, sha256).await?;
+            bucket.erase(namespace, sha256).await?;
         }
         Ok(self.catalogue.erased(namespace, sha256).await?)
     }

@@ -3,7 +3,7 @@
 mod access;
 
 use crate::api::is_name;
-use crate::guest::{command, files};
+use crate::guest::{command, snapshot};
 use crate::model::digest::is_sha256;
 use crate::model::files::{is_device, safe_name};
 use crate::model::isolation;
@@ -54,9 +54,9 @@ fn agent(reply: &[u8]) {
     if let Err(why) = command::read_report(&Exit { stdout: reply.into(), stderr: reply.into(), ..Exit::default() }) {
         assert_fit_for_a_log(&why);
     }
-    match files::read_report(reply, 1000) {
-        Ok(files::Snapshot { bytes, sha256, complaints }) => {
-            assert!(bytes <= 1000 && is_sha256(&sha256));
+    match snapshot::read_report(reply, 1000) {
+        Ok(snapshot::Snapshot { bytes, sha256, complaints, .. }) => {
+            assert!(bytes <= 1000 && sha256.is_none_or(|sha256| is_sha256(&sha256)));
             assert_fit_for_a_log(&complaints.unwrap_or_default());
         }
         Err(why) => assert_fit_for_a_log(&why),

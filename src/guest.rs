@@ -3,12 +3,14 @@
 mod calls;
 pub mod command;
 pub mod disc;
-pub mod files;
+mod download;
+mod inputs;
 pub mod launch;
 pub mod live;
 pub mod look;
 pub mod screen;
 mod script;
+pub mod snapshot;
 
 pub use calls::GuestError;
 

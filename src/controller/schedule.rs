@@ -1,5 +1,6 @@
-//! The scheduler is the one task that gives out slots. It grants only what can start now, so all waiting is in the
+//! The scheduler gives out the slots for which stages wait. It grants only what can start now, so all waiting is in the
 //! queue, in the queue's order. It never waits for Proxmox: permits and node figures are fetched in the background.
+//! A stage that finds a warm VM and nobody waiting does not come here: `grant_at_once` in the store serves it.
 //!
 //! ```text
 //! ┌▶ read the queues ─▶ plan ─▶ place the orders ─▶ commit the grants ─▶ note each pool's shortage
@@ -34,6 +35,8 @@ use uuid::Uuid;
 const REFRESH_AGE: Duration = Duration::from_secs(1);
 /// Node figures of this age are not used.
 const MAX_AGE: Duration = Duration::from_secs(15);
+/// How long the replacement of a warm VM waits, so that its clone does not slow that VM's hand-over.
+const REFILL_DELAY: Duration = Duration::from_millis(50);
 
 /// The result of a background fetch: a permit for a pool, or the node figures for the Secret of this name.
 enum Fetched {
@@ -147,7 +150,8 @@ impl Scheduler {
             });
             Choice { pool: pool.uid, revision: &pool.revision, node: vm.node, clone }
         };
-        Decision { stage: grant.stage, vm: choose(grant.vm), gateway: grant.gateway.map(choose) }
+        let spares_wanted = queues.pools[grant.vm.queue].pool.recipe.warm;
+        Decision { stage: grant.stage, spares_wanted, vm: choose(grant.vm), gateway: grant.gateway.map(choose) }
     }
 
     /// Commits the decisions, and confirms or withdraws their orders. Returns whether all were carried out as planned.
@@ -213,10 +217,15 @@ impl Scheduler {
 
     /// Returns after `delay`, or sooner if another pass could do something.
     pub async fn wait(&mut self, delay: Duration) {
-        let deadline = Instant::now() + delay;
+        let mut deadline = Instant::now() + delay;
         loop {
             let worth_a_pass = tokio::select! {
-                events = self.ctx.wakeups.scheduler_events() => events.iter().any(|event| self.could_help(event)),
+                events = self.ctx.wakeups.scheduler_events() => {
+                    if events.contains(&SchedulerEvent::SpareTaken) {
+                        deadline = deadline.min(Instant::now() + REFILL_DELAY);
+                    }
+                    events.iter().any(|event| self.could_help(event))
+                }
                 Some(Ok(fetched)) = self.fetches.join_next() => self.receive(fetched),
                 () = sleep_until(deadline) => true,
             };
@@ -238,6 +247,7 @@ impl Scheduler {
             SchedulerEvent::LeaseEnded(pool) => {
                 self.capped.contains(pool) || pools.any(|(_, (_, shortage))| shortage.of(Limit::Claims))
             }
+            SchedulerEvent::SpareTaken => false,
             SchedulerEvent::Anything => true,
         }
     }

@@ -188,7 +188,7 @@ impl Guest<'_> {
         let own_folder = WorkFolder { shell: ticket.place.shell, folder: ticket.state.clone() };
         let output = OutputFile { path: stream.name.into(), ..OutputFile::default() };
         let (mut download, mut digest) = (self.open(Some(&own_folder), &output, limit).await?, Digest::default());
-        while download.has_more {
+        while download.has_more() {
             let piece = self.next_piece(&mut download).await?;
             digest.update(&piece);
             send(piece).await;

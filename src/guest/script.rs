@@ -64,16 +64,35 @@ impl Guest<'_> {
         mut command: impl FnMut() -> Vec<String>,
         stdin: &[u8],
     ) -> Result<Vec<u8>, GuestError> {
+        let pid = self.send_script(&mut command, stdin).await?;
+        self.finish_script(pid, command, stdin).await
+    }
+
+    /// Starts a script, and returns its pid.
+    pub(super) async fn send_script(
+        &self,
+        command: &mut impl FnMut() -> Vec<String>,
+        stdin: &[u8],
+    ) -> Result<i64, GuestError> {
+        let send = || {
+            let command = command();
+            async move { self.client.exec(self.own, &command, stdin).await }
+        };
+        match self.ask(Purpose::Script, send).await {
+            Err(GuestError::Proxmox(error)) if error.is(Cause::Garbled) => Err(no_shell(&command())),
+            pid => pid,
+        }
+    }
+
+    /// Waits for a script that has been started, and returns what it has printed.
+    pub(super) async fn finish_script(
+        &self,
+        mut pid: i64,
+        mut command: impl FnMut() -> Vec<String>,
+        stdin: &[u8],
+    ) -> Result<Vec<u8>, GuestError> {
         let mut tries = 1;
         loop {
-            let send = || {
-                let command = command();
-                async move { self.client.exec(self.own, &command, stdin).await }
-            };
-            let pid = match self.ask(Purpose::Script, send).await {
-                Err(GuestError::Proxmox(error)) if error.is(Cause::Garbled) => return Err(no_shell(&command())),
-                pid => pid?,
-            };
             match self.await_exit(pid).await {
                 Ok(exit) if exit.code == Some(0) => return Ok(exit.stdout),
                 Ok(exit) => return Err(GuestError::Failed(complaint(&exit))),
@@ -81,6 +100,7 @@ impl Guest<'_> {
                 Err(GuestError::Proxmox(error)) if error.is(Cause::PidUnknown) && tries < TRIES => tries += 1,
                 Err(error) => return Err(error),
             }
+            pid = self.send_script(&mut command, stdin).await?;
         }
     }
 

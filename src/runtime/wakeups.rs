@@ -24,6 +24,8 @@ const PROVISIONING_DELAY: Duration = Duration::from_millis(250);
 pub enum SchedulerEvent {
     /// A stage was queued in the pool of this name.
     Queued(String),
+    /// A pool has lost a warm VM to a job.
+    SpareTaken,
     SlotFreed(Uuid),
     LeaseEnded(Uuid),
     Anything,
@@ -88,6 +90,13 @@ impl Wakeups {
                 self.vms.wake_in(Lane::Reserved, vmid);
                 job.into_iter().for_each(|job| self.jobs.wake_within(PROVISIONING_DELAY, job));
                 self.recount(pool);
+            }
+            Change::SpareTaken { pool, vmid, ready } => {
+                if !ready {
+                    self.vms.wake(vmid);
+                }
+                self.recount(pool);
+                self.wake_scheduler(SchedulerEvent::SpareTaken);
             }
             Change::VmDiscarded { pool, vmid } => {
                 self.vms.wake(vmid);

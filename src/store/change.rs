@@ -22,6 +22,12 @@ pub enum Change {
         job: Option<Uuid>,
         ready: bool,
     },
+    /// A stage has been given a warm VM as it was queued, and not by the scheduler.
+    SpareTaken {
+        pool: Uuid,
+        vmid: i32,
+        ready: bool,
+    },
     /// A VM has become ready, has moved, or has met an obstacle.
     VmChanged {
         pool: Uuid,

@@ -89,6 +89,8 @@ pub struct Placed {
 #[derive(Serialize)]
 pub struct Decision<'a> {
     pub stage: Option<i64>,
+    /// No spare is cloned for a pool that has this many.
+    pub spares_wanted: usize,
     #[serde(flatten)]
     pub vm: Choice<'a>,
     pub gateway: Option<Choice<'a>>,

@@ -3,6 +3,8 @@
 
 use super::change::{Change, EndedLease};
 use super::phases::{Ending, HandOver, Rows, StagePhase, StageRow};
+use super::schedule::Applied;
+use super::slots::VmState;
 use super::{JsonQuery, Leader, Result};
 use crate::model::disks::{Claim, Reader};
 use crate::model::identity::storable;
@@ -45,6 +47,8 @@ pub struct NewStage<'a> {
     pub is_continuing: bool,
     pub retains_vm: bool,
     pub gateway_pool: Option<&'a str>,
+    /// Whether the stage may be granted a warm VM in the commit that queues it.
+    pub may_take_spare: bool,
     /// These two are given with a job's first stage, for its run.
     pub profile: Option<&'a str>,
     pub outline: Vec<Outline>,
@@ -58,9 +62,15 @@ impl Leader {
     /// Queues a stage, unless it has a row. `identity` is what a later job must repeat to replay the stage.
     pub async fn enqueue(&self, stage: &NewStage<'_>, identity: &str) -> Result<Rows> {
         let enqueue = query_scalar! {"
-        SELECT json_build_array(queued, sandpool.job($1)) FROM sandpool.enqueue($2, $3) queued", stage.job_uid, json!(stage), identity};
-        let (queued, rows): (bool, _) = self.one(enqueue).await?;
-        self.announce(queued.then(|| Change::Queued(stage.pool.into())));
+        SELECT json_build_array(queued, sandpool.job($1)) FROM sandpool.join_queue($2, $3) queued", stage.job_uid, json!(stage), identity};
+        let (queued, rows): (Option<[Option<Applied>; 1]>, _) = self.one(enqueue).await?;
+        self.announce(queued.map(|[applied]| match applied {
+            Some(Applied::Slot(slot)) => {
+                Change::SpareTaken { pool: slot.pool.uid, vmid: slot.vmid, ready: slot.vm_state == VmState::Ready }
+            }
+            Some(Applied::Deferred(_)) => Change::Recount(stage.pool.into()),
+            None => Change::Queued(stage.pool.into()),
+        }));
         Ok(rows)
     }
 

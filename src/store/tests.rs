@@ -69,7 +69,7 @@ impl Rig {
         let source = Source { node: "pve1".into(), memory: 1, ..Source::default() };
         let clone = clone.then(|| CloneIntent { token: Uuid::new_v4(), source: &source, vlan: None });
         let vm = Choice { pool: self.pool.uid, revision: "", node: "pve1", clone };
-        let decision = Decision { stage: stage.map(|row| row.id), vm, gateway: None };
+        let decision = Decision { stage: stage.map(|row| row.id), spares_wanted: 100, vm, gateway: None };
         self.store.carry_out(&[decision]).await.unwrap().pop()
     }
 

@@ -21,13 +21,10 @@ pub struct Arguments {
 
 pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
     let (kube, access) = cluster.connect_with_access().await?;
-    let job = match cluster.job(&kube, &arguments.job).await {
-        Ok(job) => job,
-        Err(absent) => {
-            let run = cluster.run(&kube, &access, &arguments.job, Wanted::Latest).await.map_err(|_| absent)?;
-            let explanation = Explanation::of_deleted(&run);
-            return arguments.output.print(&explanation, || text_of_deleted(&run, &explanation));
-        }
+    let Some(job) = cluster.job_if_any(&kube, &arguments.job).await? else {
+        let run = cluster.run(&kube, &access, &arguments.job, Wanted::Latest).await?;
+        let explanation = Explanation::of_deleted(&run);
+        return arguments.output.print(&explanation, || text_of_deleted(&run, &explanation));
     };
     // Listing pools and jobs needs rights beyond the job's namespace, so the explanation can do without either.
     let (mut pools, mut jobs) = (None, None);

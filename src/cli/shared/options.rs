@@ -92,7 +92,8 @@ impl Cluster {
         let absent = || self.has_no(kube, &format!("job \"{key}\", nor a run of such a job, SHA-256 or analysisId"));
         let namespace = Some(kube.default_namespace()).filter(|_| !self.all_namespaces);
         let found = runs::named(access, namespace, key).await;
-        let found = found.with_context(|| format!("there is no job \"{key}\", and history cannot be searched"))?;
+        let found =
+            found.with_context(|| self.has_no(kube, &format!("job \"{key}\"")) + ". History cannot be searched")?;
         let run = runs::choose(&found, key, wanted)?.with_context(absent)?;
         let others =
             if found.len() > 1 { format!(", one of {}; see sandpool history", found.len()) } else { String::new() };
@@ -104,7 +105,8 @@ impl Cluster {
         Ok(run.clone())
     }
 
-    async fn job_if_any(&self, kube: &Client, name: &str) -> Result<Option<AnalysisJob>> {
+    pub async fn job_if_any(&self, kube: &Client, name: &str) -> Result<Option<AnalysisJob>> {
+        let name = object_name(name, &JOB_PREFIXES)?;
         let api = if self.all_namespaces { Api::all } else { Api::default_namespaced };
         let mut found: Vec<AnalysisJob> =
             list(api(kube.clone()), ListParams::default().fields(&format!("metadata.name={name}"))).await?;

@@ -53,6 +53,7 @@ impl Reconciler {
     async fn hand_over(&self, stage: Current<'_>, preparing: &Preparing) -> Result<AfterStep> {
         let (Current { job, spec, row, .. }, Preparing { lease, disc, .. }) = (stage, preparing);
         let (ctx, began, leased) = (&self.ctx, Instant::now(), self.leased(row).await?);
+        ctx.file_store.right_of_way.claim();
         let candidate = fitness::Candidate { row, lease, disc: disc.as_ref() };
         let own = match leased.claim(&candidate).await {
             Ok(own) => own,

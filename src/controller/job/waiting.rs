@@ -1,7 +1,7 @@
 //! Waiting: the stage is in its pool's queue, until the scheduler grants it a lease or it replays an earlier run.
 
 use super::step::{Current, Plan, files_of};
-use super::{Reconciler, queue_entry};
+use super::{Reconciler, interruption, queue_entry};
 use crate::api::job::{AnalysisJob, Stage};
 use crate::model::reasons::{Failure, Wait};
 use crate::model::run::Outline;
@@ -106,9 +106,15 @@ impl Reconciler {
                 .any(|ended| ended.kept || ended.stopped.is_some()),
             retains_vm: stage.keep || disks::is_read(&stage.name, remaining),
             gateway_pool: stage.gateway.as_ref().map(|gateway| &*gateway.pool),
+            may_take_spare: interruption::cancel(job).is_none(),
             profile: spec.profile.as_deref(),
             outline: spec.stages.iter().filter(|_| position == 0).map(Outline::of).collect(),
         };
-        Ok(self.ctx.store.enqueue(&new, &identity::of_stage(spec, stage)).await?)
+        self.ctx.file_store.right_of_way.claim();
+        let rows = self.ctx.store.enqueue(&new, &identity::of_stage(spec, stage)).await?;
+        if let Some(lease) = rows.last().and_then(StageRow::lease) {
+            self.ctx.fleet.forecasts.job_served(&lease.pool);
+        }
+        Ok(rows)
     }
 }

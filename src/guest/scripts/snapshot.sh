@@ -1,6 +1,7 @@
 # shellcheck shell=sh disable=SC2154
-# Copies up to $limit bytes of the file, folder or pattern that standard input names into $parts, in pieces of $piece
-# bytes. The copy can neither block nor change while it is read. Prints its size and SHA-256, and what it lacks.
+# Copies up to $limit bytes of the file, folder or pattern that standard input names into $parts. The copy can neither
+# block nor change while it is read. Prints its size, its SHA-256, whether it is compressed, and what it lacks.
+# A copy of more than $piece bytes is cut into such pieces if $cut is set. Otherwise it is hashed later, while it is read.
 missing() {
   printf 'sandpool missing %.2000s\n' "$1"
   exit 0
@@ -124,6 +125,13 @@ archive_matches() {
 is_pattern() {
   case $path in *[*?]* | *\[*\]*) true ;; *) false ;; esac
 }
+# Compresses the copy if its middle shrinks by a quarter. gzip would take as long as the agent does.
+compress() {
+  [ "$bytes" -ge 262144 ] && command -v zstd >/dev/null || return
+  dd if=whole bs=65536 skip=$((bytes / 131072)) count=1 | zstd -1 --single-thread >packed
+  [ "$(size_of packed)" -lt 49152 ] && zstd -1 --single-thread --no-check <whole >packed &&
+    [ "$(size_of packed)" -lt "$bytes" ] && rm whole && mv packed whole
+}
 
 export LC_ALL=C
 path=$(base64 -d && echo .) || exit
@@ -158,8 +166,14 @@ if [ "$bytes" -ge "$limit" ]; then
   bytes=$limit complaints=
 fi
 [ "$bytes" -gt 0 ] || [ -z "$complaints" ] || missing "$complaints"
-sha256=$(sha256sum <whole) || exit
-number=$((bytes / piece))
+packing=
+if compress 2>/dev/null; then packing=' zstd' bytes=$(size_of whole); fi
+[ ! -e packed ] || rm packed
+sha256=later number=0
+if [ -n "$cut" ] || [ "$bytes" -le "$piece" ]; then
+  sha256=$(sha256sum <whole) || exit
+  number=$((bytes / piece))
+fi
 # Each piece is cut from the end, so that the copy never takes twice its room.
 while [ "$number" -gt 0 ]; do
   why=$({ dd if=whole of="$number" bs="$piece" skip="$number" && dd if=/dev/null of=whole bs="$piece" seek="$number"; } 2>&1) ||
@@ -167,4 +181,4 @@ while [ "$number" -gt 0 ]; do
   number=$((number - 1))
 done
 mv whole 0 || exit
-printf 'sandpool copied %s %s\n%.2000s' "$bytes" "${sha256%% *}" "$complaints"
+printf 'sandpool copied %s %s%s\n%.2000s' "$bytes" "${sha256%% *}" "$packing" "$complaints"

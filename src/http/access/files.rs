@@ -46,6 +46,7 @@ pub async fn read(State(access): State<Access>, path: FilePath, headers: HeaderM
     let asked = headers.typed_get().map(|asked| byte_range(&asked, size).ok_or_else(beyond)).transpose()?;
     let range = asked.clone().unwrap_or(0..size);
     let chunks = access.file_store.read(namespace, sha256, range.clone()).await?;
+    let chunks = access.file_store.right_of_way.yielding(chunks);
     let counted = chunks.inspect_ok(move |chunk| access.metrics.moved("downloaded", chunk.len() as u64));
     let whole = (AS_A_DOWNLOAD, [(header::CONTENT_LENGTH, range.end - range.start)], Body::from_stream(counted));
     Ok(match asked {
@@ -71,7 +72,8 @@ pub async fn write(State(access): State<Access>, path: FilePath, headers: Header
     if headers.typed_get().is_some_and(|ContentLength(bytes)| bytes > limit) {
         return Err(file_store::Error::from(bucket::Error::TooLarge(limit)).into());
     }
-    let chunks = Box::pin(body.into_data_stream().map_err(std::io::Error::other));
+    let chunks =
+        access.file_store.right_of_way.yielding(Box::pin(body.into_data_stream().map_err(std::io::Error::other)));
     access.metrics.moved("uploaded", access.file_store.upload(namespace, sha256, chunks).await?);
     Ok(StatusCode::CREATED)
 }

@@ -58,6 +58,14 @@ BEGIN
                 ORDER BY priority DESC, created_at, arrival LIMIT depth)) FROM next)));
 END $$;
 
+-- Returns the node of each spare VM that a pool can grant, ready or on its way. The readiest come first.
+CREATE OR REPLACE FUNCTION sandpool.spares(pool sandpool.pools) RETURNS text[] LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN array(SELECT node FROM public.vm_pool_leases WHERE pool_uid = pool.uid AND status <> 'leased'
+                 AND vm_state IN ('cloning', 'starting', 'ready') AND NOT draining AND vm_revision = pool.revision
+                 AND NOT sandpool.is_paused(pool.recipe, node) ORDER BY array_position('{ready,starting,cloning}', vm_state), vm_created_at);
+END $$;
+
 -- Returns the front of each queue, and what there is to serve it with. The cost grows with neither a queue nor a range.
 CREATE OR REPLACE FUNCTION sandpool.queues(depth integer) RETURNS json LANGUAGE plpgsql STABLE
 SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off SET plan_cache_mode = force_generic_plan AS $$
@@ -72,9 +80,7 @@ BEGIN
                 array(SELECT sandpool.queued(s, p) FROM sandpool.stages s
                       WHERE pool = p.name AND state = 'waiting' AND deferral IS NULL AND recipe ->> 'shares' IS NULL
                       ORDER BY priority DESC, created_at, arrival LIMIT depth) AS front,
-                array(SELECT node FROM public.vm_pool_leases WHERE pool_uid = p.uid AND status <> 'leased'
-                      AND vm_state IN ('cloning', 'starting', 'ready') AND NOT draining AND vm_revision = p.revision
-                      AND NOT sandpool.is_paused(p.recipe, node) ORDER BY array_position('{ready,starting,cloning}', vm_state), vm_created_at) AS spares,
+                sandpool.spares(p) AS spares,
                 CASE WHEN sandpool.private_bridge(recipe) IS NULL THEN '{}' ELSE sandpool.free_vlans(recipe, depth) END AS free_vlans,
                 (SELECT count(*) FROM (SELECT FROM public.vm_pool_leases WHERE pool_uid = p.uid AND status <> 'leased'
                  AND NOT draining AND vm_state = 'absent' ORDER BY greatest(released_at, resting_since) NULLS FIRST, vmid LIMIT depth) first) AS empty
@@ -196,6 +202,10 @@ BEGIN
     IF target.uid IS NULL THEN
         RETURN;
     ELSIF decision ->> 'stage' IS NULL THEN
+        -- The plan may have counted on a stage to take a spare, and that stage has turned out not to be eligible.
+        IF cardinality(sandpool.spares(target)) >= (decision -> 'spares_wanted')::integer THEN
+            RETURN;
+        END IF;
         slot := sandpool.slot_with_clone(target, decision -> 'clone');
         IF slot.vmid IS NOT NULL THEN
             RETURN NEXT sandpool.write_slot(slot, target);
@@ -245,4 +255,26 @@ BEGIN
     IF gateway.vmid IS NOT NULL THEN
         RETURN NEXT sandpool.write_slot(gateway, gateway_target);
     END IF;
+END $$;
+
+-- Gives a warm VM to a stage that has just been queued, if the scheduler would have nothing to weigh: the stage needs one VM
+-- on any node, its pool has no fair share, and no other stage waits for that pool or for a pair of VMs on its bridge.
+-- Returns what carry_out does, or null if the stage is left to the scheduler.
+CREATE OR REPLACE FUNCTION sandpool.grant_at_once(head sandpool.stages) RETURNS json LANGUAGE plpgsql
+SET enable_seqscan = off SET enable_bitmapscan = off SET plan_cache_mode = force_generic_plan AS $$
+DECLARE
+    decision jsonb;
+BEGIN
+    IF head.readers IS NOT NULL OR head.retains_vm OR head.gateway_pool IS NOT NULL THEN
+        RETURN NULL;
+    END IF;
+    SELECT jsonb_build_object('stage', head.id, 'pool', p.uid, 'revision', p.revision, 'node', node) INTO decision
+    FROM sandpool.pools p JOIN public.vm_pool_leases ON pool_uid = p.uid
+    WHERE p.name = head.pool AND NOT p.deleting AND p.recipe ->> 'shares' IS NULL AND status <> 'leased' AND vm_state = 'ready'
+    AND NOT EXISTS (
+        SELECT FROM sandpool.pools rival, LATERAL (
+            SELECT FROM sandpool.stages WHERE pool = rival.name AND state = 'waiting' AND deferral IS NULL AND id <> head.id LIMIT 1) waiting
+        WHERE rival.name = p.name OR sandpool.private_bridge(rival.recipe) = sandpool.private_bridge(p.recipe))
+    ORDER BY vm_created_at LIMIT 1;
+    RETURN CASE WHEN FOUND THEN (SELECT sandpool.carry_out(decision)) END;
 END $$;

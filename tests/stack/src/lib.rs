@@ -123,7 +123,11 @@ impl Stack {
     /// Like [`start`](Self::start), with an API server that no other test has used or will use: one that has no CRDs,
     /// or whose roles may change.
     pub async fn start_own(binary: impl AsRef<Path>) -> Self {
-        Self::assemble(binary.as_ref(), &NODES, ApiServer::Own).await
+        Self::start_own_with(binary, &NODES).await
+    }
+
+    pub async fn start_own_with(binary: impl AsRef<Path>, nodes: &[(&str, u64)]) -> Self {
+        Self::assemble(binary.as_ref(), nodes, ApiServer::Own).await
     }
 
     /// Starts a stack with these Proxmox nodes, each a name and its memory in MiB.
@@ -178,6 +182,16 @@ impl Stack {
         let created = stack.create(namespace).await;
         created.expect("cannot create the controller's namespace");
         stack
+    }
+
+    /// Writes up to 128 jobs, each with its status, straight into etcd. That takes a tenth of the API server's time.
+    pub async fn plant_jobs(&self, jobs: &[serde_json::Value]) {
+        let put = |job: &serde_json::Value| {
+            let [namespace, name] =
+                ["namespace", "name"].map(|field| job["metadata"][field].as_str().unwrap_or_default());
+            format!("put /registry/sandpool.dev/analysisjobs/{namespace}/{name} {}\n", json!(job.to_string()))
+        };
+        reuse::etcdctl(&self.kubernetes, &["txn"], &format!("\n{}\n\n", String::from_iter(jobs.iter().map(put)))).await;
     }
 
     /// Returns a loopback address that nothing else has or will be given.

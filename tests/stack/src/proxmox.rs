@@ -23,6 +23,7 @@ mod inventory;
 mod listener;
 mod machines;
 mod network;
+mod pace;
 mod params;
 mod person;
 mod qemu;
@@ -37,8 +38,10 @@ mod tasks;
 mod tests;
 mod vm;
 
+use std::collections::HashMap;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use axum_server::tls_rustls::RustlsConfig;
@@ -208,6 +211,11 @@ impl Proxmox {
     /// How many requests of one kind have arrived.
     pub fn calls(&self, call: Call) -> u64 {
         self.state().calls.get(&call).copied().unwrap_or(0)
+    }
+
+    /// For how long each kind of request has occupied the API workers of all nodes.
+    pub fn worker_time(&self) -> HashMap<Call, Duration> {
+        self.state().worker_time.clone()
     }
 
     /// Runs `work`. Returns its result, and the requests that arrived meanwhile.

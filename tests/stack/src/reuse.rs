@@ -69,7 +69,7 @@ async fn wipe(kubernetes: &Kubernetes) {
     }
 }
 
-async fn etcdctl(kubernetes: &Kubernetes, arguments: &[&str], input: &str) -> String {
+pub(crate) async fn etcdctl(kubernetes: &Kubernetes, arguments: &[&str], input: &str) -> String {
     let mut command = tokio::process::Command::new("etcdctl");
     command.current_dir(&kubernetes.home.dir).args([
         "--endpoints=unix://etcd:0",

@@ -241,9 +241,9 @@ impl<'a> Reader<'a> {
         let place = of_command.or(leased.lease.pool.recipe.work_folder.as_ref());
         let (mut content, mut digest) = (tokio::fs::File::from(tempfile::tempfile()?), Digest::default());
         let (mut download, mut turn) = (guest.open(place, output, limit).await?, None::<(Instant, Turn)>);
-        while download.has_more {
+        while download.has_more() {
             // A file of one piece does not wait behind long ones.
-            if digest.bytes > 0 && turn.as_ref().is_none_or(|(since, _)| since.elapsed() > SLICE) {
+            if download.is_long() && turn.as_ref().is_none_or(|(since, _)| since.elapsed() > SLICE) {
                 drop(turn.take());
                 let wait = self.jobs.ctx.fleet.budget.transfer(&leased.lease.node);
                 let (granted, was_paused) = self.jobs.paused_if_slow(leased.row, wait).await;

@@ -28,11 +28,12 @@ pub async fn measure(args: &Args, report: &mut Report) -> Result<()> {
 
     let content = random_bytes(args.size(32 << 20, 100 << 10));
     let (mut going_in, mut coming_out, mut submissions) = (Vec::new(), Vec::new(), Vec::new());
-    let rounds = args.size(5, 1);
+    let (rounds, trace, mut tracing) = (args.size(5, 1), trace(content.len()), Vec::new());
     for round in 0..rounds {
         let [there, back] = there_and_back(&rig, &format!("file-{round}"), &content).await?;
         going_in.push(there);
         coming_out.push(back);
+        tracing.push(there_and_back(&rig, &format!("trace-{round}"), &trace).await?[1]);
         submissions.push(submit(&rig).await?);
     }
     until_warm(&rig).await;
@@ -51,6 +52,21 @@ pub async fn measure(args: &Args, report: &mut Report) -> Result<()> {
     for _ in 0..rounds {
         reading.push(time(read(&script, content.len())).await?);
     }
+    // The guest would take minutes to make up a whole trace, and the agent reads one piece as fast as any other.
+    script
+        .call(Method::POST, "/agent/file-write", &[("file", "/piece"), ("content", str::from_utf8(&trace[..WRITE])?)])
+        .await?;
+    script
+        .shell(&format!(
+            "rm /whole; for i in $(seq {}); do echo /piece; done | xargs cat >/whole; truncate -s {} /whole",
+            trace.len().div_ceil(WRITE),
+            trace.len()
+        ))
+        .await?;
+    let mut reading_trace = Vec::new();
+    for _ in 0..rounds {
+        reading_trace.push(time(read(&script, trace.len())).await?);
+    }
 
     let (rate, size) = (|millis| mib_a_second(content.len(), millis), content.len() >> 20);
     report.add(
@@ -60,13 +76,18 @@ pub async fn measure(args: &Args, report: &mut Report) -> Result<()> {
         rate(writing),
         Target::AtLeastTimes(20.0),
     );
-    report.add(
-        &format!("{size} MiB out of a real guest"),
-        "MiB/s",
-        rate(percentile(&coming_out, 50)),
-        rate(percentile(&reading, 50)),
-        Target::AtLeastTimes(0.7),
-    );
+    for (what, ours, floor, least) in
+        [("random bytes", coming_out, reading, 0.9), ("a trace", tracing, reading_trace, 2.0)]
+    {
+        let [ours, floor] = [ours, floor].map(|times| rate(percentile(&times, 50)));
+        report.add(
+            &format!("{size} MiB of {what} out of a real guest"),
+            "MiB/s",
+            ours,
+            floor,
+            Target::AtLeastTimes(least),
+        );
+    }
     let ours = percentile(&Vec::from_iter(submissions.iter().map(|(millis, _)| *millis)), 50);
     report.add(
         "`submit` of 1 MiB to a downloaded result",
@@ -76,6 +97,35 @@ pub async fn measure(args: &Args, report: &mut Report) -> Result<()> {
         Target::AtMostTimes(1.3),
     );
     Ok(())
+}
+
+/// Makes up what `strace -f -tt -T` would print. zstd shrinks it to about a seventh.
+fn trace(bytes: usize) -> Vec<u8> {
+    let (mut random, mut micros, mut text) = (fastrand::Rng::with_seed(1), 0, String::new());
+    while text.len() < bytes {
+        micros += random.u64(..200);
+        let (file, length) = (random.u8(3..12), 1 << random.u8(..16));
+        let call = match random.u8(..5) {
+            0 => format!(
+                "openat(AT_FDCWD, \"/usr/lib/x86_64-linux-gnu/lib{}.so.6\", O_RDONLY|O_CLOEXEC) = {file}",
+                random.u8(..)
+            ),
+            1 => format!(
+                "mmap(NULL, {length}, PROT_READ|PROT_WRITE, MAP_PRIVATE|MAP_ANONYMOUS, -1, 0) = 0x7f3a9{:04x}000",
+                random.u16(..)
+            ),
+            2 => format!(
+                "newfstatat({file}, \"\", {{st_mode=S_IFREG|0644, st_size={}, ...}}, AT_EMPTY_PATH) = 0",
+                random.u16(..)
+            ),
+            3 => format!("read({file}, \"\\177ELF\\2\\1\\1\\0\\0\\0\\0\\0\"..., {length}) = {length}"),
+            _ => format!("close({file}) = 0"),
+        };
+        text +=
+            &format!("{} 12:00:{:09.6} {call} <0.{:06}>\n", 1200 + random.u16(..4), micros as f64 / 1e6, random.u8(..));
+    }
+    text.truncate(bytes);
+    text.into_bytes()
 }
 
 async fn time(work: impl Future<Output = Result<()>>) -> Result<f64> {

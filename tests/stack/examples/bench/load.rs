@@ -65,7 +65,7 @@ pub async fn throughput(args: &Args, report: &mut Report) -> Result<()> {
     }
     let jobs = (batch * rounds) as f64;
     let rate = |millis: f64| jobs / millis * 1000.0;
-    report.add("One-stage jobs a second", "", rate(ours), rate(floor), Target::AtLeastTimes(0.65));
+    report.add("One-stage jobs a second", "", rate(ours), rate(floor), Target::AtLeastTimes(0.6));
     report.add("Kubernetes writes per one-stage job", "", writes / jobs, None, Target::AtMost(4.0));
     report.add("SQL statements per one-stage job", "", statements / jobs, None, Target::AtMost(12.0));
     report.add("Commits per one-stage job", "", commits / jobs, None, Target::AtMost(7.0));

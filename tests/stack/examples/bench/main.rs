@@ -3,7 +3,9 @@
 mod autoscale;
 mod calls;
 mod chart;
+mod cluster;
 mod detonation;
+mod finished;
 mod grant;
 mod guest;
 mod history;
@@ -52,9 +54,11 @@ enum Part {
     Idle,
     Scale,
     Crowd,
+    Finished,
     Transfers,
     Guest,
     Detonation,
+    Cluster,
     Exec,
     History,
     Failover,
@@ -85,6 +89,8 @@ async fn main() -> Result<()> {
             Part::Scale => load::scale(&args, &mut report).await?,
             Part::Requests => requests::measure(&args, &mut report).await?,
             Part::Crowd => load::crowd(&args, &mut report).await?,
+            Part::Finished => finished::measure(&args, &mut report).await?,
+            Part::Cluster => cluster::measure(&args, &mut report).await?,
             Part::Transfers => transfers::measure(&args, &mut report).await?,
             Part::Guest => guest::measure(&args, &mut report).await?,
             Part::Detonation => detonation::measure(&args, &mut report).await?,

@@ -41,6 +41,15 @@ pub async fn idle(args: &Args, report: &mut Report) -> Result<()> {
         Target::AtMostTimes(1.0),
     );
     report.add("Memory, idle, 10000 slots", "MiB", rig.memory_mib()?, None, Target::AtMost(30.0));
+
+    let pools = args.size(200, 3);
+    for number in 1..pools {
+        rig.add(pool(&format!("more-{number}"), 20_000 + number, 20_000 + number)).await;
+    }
+    rig.until_settled(&format!("more-{}", pools - 1)).await;
+    sleep(resync).await;
+    let measure = format!("Proxmox requests in 30 s, idle, {pools} pools on one template against one");
+    report.add(&measure, "", watch().await?.0, small.0, Target::AtMostTimes(2.0));
     Ok(())
 }
 

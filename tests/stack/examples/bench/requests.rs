@@ -1,17 +1,19 @@
-//! What Proxmox is asked for a job, and while a command runs.
+//! What Proxmox is asked for a job, while a command runs, and for replays.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
+use serde_json::json;
 use stack::manifests::{Manifest, exec, job, pool, timed};
-use stack::proxmox::Asked;
+use stack::proxmox::{Asked, Call};
 use stack::until;
 use tokio::time::sleep;
+use uuid::Uuid;
 
-use crate::Args;
 use crate::report::{Report, Target};
 use crate::rig::Rig;
+use crate::{Args, load};
 
 pub async fn measure(args: &Args, report: &mut Report) -> Result<()> {
     let rig = Rig::start(args).await;
@@ -45,6 +47,30 @@ pub async fn measure(args: &Args, report: &mut Report) -> Result<()> {
     let ((), mut minute) = rig.stack.proxmox.transcribe(sleep(Duration::from_secs(args.size(60, 1)))).await;
     minute.retain(|asked| asked.vmid == Some(1000));
     add(report, "a minute for a running command", &minute, 24.0);
+    replays(args, &rig, report).await
+}
+
+async fn replays(args: &Args, rig: &Rig, report: &mut Report) -> Result<()> {
+    rig.add_pool(pool("warm", 2000, 2031).with(json!({"warm": 2}))).await;
+    let count = args.size(20, 2);
+    let run_all = async |prefix| {
+        let each = load::each(prefix, count, async |name| {
+            let number: u128 = name.rsplit('-').next().unwrap_or_default().parse()?;
+            rig.add(job(name, [timed("run", "warm", 0)]).with(json!({"analysisId": Uuid::from_u128(number + 1)})))
+                .await;
+            let status = rig.board.finished(name).await;
+            ensure!((status["stages"][0]["replayed"] == true) == (prefix == "again"), "{status}");
+            Ok(())
+        });
+        each.await?;
+        // The pool's status is written at most once a second.
+        sleep(Duration::from_secs(2)).await;
+        rig.until_settled("warm").await;
+        anyhow::Ok(rig.stack.proxmox.calls(Call::Clone))
+    };
+    let (before, after) = (run_all("first").await?, run_all("again").await?);
+    let measure = format!("Clones for {count} jobs that are only replayed, in a warm pool");
+    report.add(&measure, "", (after - before) as f64, None, Target::AtMost(0.0));
     Ok(())
 }
 

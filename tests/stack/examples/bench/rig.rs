@@ -25,7 +25,10 @@ pub struct Bare {
 impl Rig {
     /// Starts a stack with sandpool installed, in which Proxmox's tasks take no time.
     pub async fn start(args: &Args) -> Self {
-        let stack = Stack::start_own(&args.binary).await;
+        Self::on(args, Stack::start_own(&args.binary).await).await
+    }
+
+    pub async fn on(args: &Args, stack: Stack) -> Self {
         stack.proxmox.configure(|s| [s.clone_time, s.start_time, s.stop_time, s.destroy_time] = [Duration::ZERO; 4]);
         // The controller reuses vmids at once here, since letting them rest would only measure that timer.
         stack.proxmox.configure(|s| s.cleanup_time = Duration::ZERO);

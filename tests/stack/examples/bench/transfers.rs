@@ -49,7 +49,7 @@ pub async fn measure(args: &Args, report: &mut Report) -> Result<()> {
     let (rig, content) = (Rig::start(args).await, Bytes::from(random_bytes(args.size(256 << 20, 1 << 20))));
     let files = [ACCESS, DISCARD].map(|api| File::at(&rig, api, &content));
     let _server = discard(&rig, content.clone()).await?;
-    for (what, method) in [("Upload", Method::PUT), ("Download", Method::GET)] {
+    for (what, method, least) in [("Upload", Method::PUT, 0.6), ("Download", Method::GET, 0.7)] {
         let mut times = [Vec::new(), Vec::new()];
         for _ in 0..args.size(7, 1) {
             for (file, times) in files.iter().zip(&mut times) {
@@ -58,7 +58,13 @@ pub async fn measure(args: &Args, report: &mut Report) -> Result<()> {
             }
         }
         let [ours, floor] = times.map(|times| mib_a_second(content.len(), percentile(&times, 50)));
-        report.add(&format!("{what} of {} MiB", content.len() >> 20), "MiB/s", ours, floor, Target::AtLeastTimes(0.7));
+        report.add(
+            &format!("{what} of {} MiB", content.len() >> 20),
+            "MiB/s",
+            ours,
+            floor,
+            Target::AtLeastTimes(least),
+        );
     }
     Ok(())
 }

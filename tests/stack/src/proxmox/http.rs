@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use axum::extract::connect_info::Connected;
 use axum::http::{HeaderValue, header, request::Parts};
@@ -169,13 +169,16 @@ async fn forward(cluster: Cluster, request: Request) -> Reply {
         node.workers.clone()
     };
     if !request.needs_worker() {
-        return request.run(&cluster).await;
+        return run_at_pace(&cluster, &request).await;
     }
     // The proxy may give up waiting, but the worker goes on.
     let work = tokio::spawn(async move {
         let _worker = workers.acquire().await;
-        let reply = request.run(&cluster).await;
-        cluster.state().node(&request.node).agent_calls.lower(for_agent);
+        let began = Instant::now();
+        let reply = run_at_pace(&cluster, &request).await;
+        let mut state = cluster.state();
+        *state.worker_time.entry(request.call).or_default() += began.elapsed();
+        state.node(&request.node).agent_calls.lower(for_agent);
         reply
     });
     let done = tokio::time::timeout(FORWARD_TIMEOUT, work).await;
@@ -187,4 +190,13 @@ async fn forward(cluster: Cluster, request: Request) -> Reply {
         }
         reply => reply,
     }
+}
+
+async fn run_at_pace(cluster: &Cluster, request: &Request) -> Reply {
+    let (began, is_paced) = (Instant::now(), cluster.state().settings.recorded_pace);
+    let reply = request.run(cluster).await;
+    if is_paced {
+        pause(super::pace::recorded(request.call, &reply).saturating_sub(began.elapsed())).await;
+    }
+    reply
 }

@@ -140,7 +140,7 @@ fn exec(vm: &mut Guest, host: Option<&Host>, arguments: &Value) -> Answer {
     let command = match host.filter(|_| vm.runs == Runs::HostPrograms) {
         Some(host) => {
             let words = Vec::from_iter(words.iter().map(|word| with_own_memory(Some(host), vm, word)));
-            run_on(host, &mount(host, vm), program, &words, stdin)
+            run_on(host, &mount(host, vm), program, &words, input_with_own_memory(host, vm, stdin))
         }
         None => pretend(program, &words, stdin),
     };
@@ -183,6 +183,16 @@ impl Exit {
 fn with_own_memory(host: Option<&Host>, vm: &Guest, text: &str) -> String {
     let folder = host.map(|host| host.dir.join(format!("memory-{}/", vm.instance)));
     folder.map_or(text.into(), |folder| text.replace("/dev/shm/", &folder.to_string_lossy()))
+}
+
+/// Does the same in the lines of Base64 in which sandpool's scripts get their paths and commands.
+fn input_with_own_memory(host: &Host, vm: &Guest, input: Vec<u8>) -> Vec<u8> {
+    let rewritten = |line: &[u8]| {
+        let text =
+            String::from_utf8(BASE64_STANDARD.decode(line).ok()?).ok().filter(|text| text.contains("/dev/shm/"))?;
+        Some(BASE64_STANDARD.encode(with_own_memory(Some(host), vm, &text)).into_bytes())
+    };
+    Vec::from_iter(input.split(|byte| *byte == b'\n').map(|line| rewritten(line).unwrap_or(line.into()))).join(&b'\n')
 }
 
 /// Unpacks the guest's disc into a folder and returns that, since no script may mount anything on this machine.

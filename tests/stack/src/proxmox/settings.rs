@@ -23,6 +23,8 @@ pub struct Settings {
     pub address_time: Duration,
     /// How long a call to a silent agent occupies an API worker.
     pub agent_timeout: Duration,
+    /// Each call takes as long as it took Proxmox's own code.
+    pub recorded_pace: bool,
     /// How long a 401 is delayed.
     pub auth_delay: Duration,
     /// The period at which node memory and guest status are sampled.
@@ -100,6 +102,7 @@ impl Default for Settings {
             boot_time: brief,
             address_time: brief,
             agent_timeout: Duration::from_secs(3),
+            recorded_pace: false,
             auth_delay: Duration::from_secs(3),
             inventory_lag: Duration::from_secs(1),
             storage_lock_hold: Duration::ZERO,

@@ -4,7 +4,7 @@ use super::display::Proxy;
 use std::collections::{BTreeMap, HashMap};
 use std::ops::{AddAssign, SubAssign};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use tokio::sync::Semaphore;
 
@@ -65,6 +65,7 @@ pub struct State {
     pub tasks: Tasks,
     pub record: Vec<Entry>,
     pub calls: HashMap<Call, u64>,
+    pub worker_time: HashMap<Call, Duration>,
     pub transcript: Option<Vec<super::http::Asked>>,
     pub operations: Gauge<usize>,
     pub faults: Faults,
