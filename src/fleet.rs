@@ -1,5 +1,6 @@
 //! Proxmox as sandpool uses it: the connections to it, which VMs are ours, and how much load it can take.
 
+pub mod boots;
 pub mod budget;
 pub mod capacity;
 pub mod connections;
@@ -23,6 +24,7 @@ pub struct Fleet {
     pub operations: operations::Operations,
     pub health: health::Health,
     pub forecasts: forecasts::Forecasts,
+    pub boots: boots::Boots,
 }
 
 impl Fleet {

@@ -1,26 +1,40 @@
 //! The invariants of each parser of hostile input, whatever it is given. `scripts/fuzz` looks for inputs that break them.
 
 mod access;
+mod wire;
 
 use crate::api::is_name;
-use crate::guest::{command, snapshot};
+use crate::guest::launch::{self, Launch};
+use crate::guest::{command, live, look, snapshot};
 use crate::model::digest::is_sha256;
 use crate::model::files::{is_device, safe_name};
 use crate::model::isolation;
+use crate::model::live::{Action, Call, FaultKind};
 use crate::model::marker::Marker;
 use crate::model::properties::{Properties, is_on};
 use crate::proxmox::config::{Card, Config, is_mac};
 use crate::proxmox::replies::{self, Exit};
 use crate::proxmox::tail::Tails;
 use crate::proxmox::{Cause, Error, text_tail};
+use crate::views::outputs;
+use crate::views::report::Report;
 use crate::views::submission::JobTemplate;
 use reqwest::StatusCode;
 use serde_json::{Value, json};
 
 pub type Target = fn(&[u8]);
 
-pub const TARGETS: [(&str, Target); 5] =
-    [("agent", agent), ("marker", marker), ("config", config), ("name", name), ("access", access::request)];
+pub const TARGETS: [(&str, Target); 9] = [
+    ("agent", agent),
+    ("marker", marker),
+    ("config", config),
+    ("name", name),
+    ("access", access::request),
+    ("call", call),
+    ("report", report),
+    ("screen", wire::screen),
+    ("zstd", wire::zstd),
+];
 
 fn assert_fit_for_a_log(message: &str) {
     assert!(message.chars().count() < 600 && !message.contains(char::is_control), "{message:?}");
@@ -43,7 +57,7 @@ fn agent(reply: &[u8]) {
         assert!(!ip.parse::<std::net::IpAddr>().expect("an address").is_loopback() && (mac.is_empty() || is_mac(&mac)));
     }
     let refusal = Error::of_body(StatusCode::INTERNAL_SERVER_ERROR, None, reply);
-    for error in [replies::pid(reply).err(), replies::result(reply).err(), Some(refusal)].into_iter().flatten() {
+    for error in [replies::pid(reply).err(), replies::is_disk_full(reply).err(), Some(refusal)].into_iter().flatten() {
         assert_fit_for_a_log(&error.to_string());
     }
 
@@ -61,6 +75,36 @@ fn agent(reply: &[u8]) {
         }
         Err(why) => assert_fit_for_a_log(&why),
     }
+    if let Launch::Refused(why) | Launch::Unconfirmed(why) = launch::read_answer(reply) {
+        assert_fit_for_a_log(&why);
+    }
+    let clock = look::read_clock(reply);
+    assert!(clock.time.is_none_or(f64::is_finite));
+    assert_fit_for_a_log(&clock.boot.unwrap_or_default());
+    let fault = live::read_fault(&String::from_utf8_lossy(reply), &Call::new(Action::Read("path".into())));
+    assert!(!matches!(fault.kind, FaultKind::LeaseEnded | FaultKind::ResultLost | FaultKind::Unavailable));
+}
+
+fn call(line: &[u8]) {
+    let Some(call) = serde_json::from_slice::<Call>(line).ok().filter(|call| call.objection().is_none()) else {
+        return;
+    };
+    assert!(call.summary().chars().count() <= 1024 && !call.summary().contains('\0'));
+    assert!(call.env.keys().all(|name| !name.is_empty() && !name.contains(['=', ' ', '\n'])));
+    let again: Call = serde_json::from_value(json!(call)).expect("a call reads back");
+    assert_eq!(json!(again), json!(call));
+}
+
+fn report(json: &[u8]) {
+    for frame in outputs::frames(json).unwrap_or_default() {
+        assert!(is_name(&frame.name), "{} would be a path", frame.name);
+    }
+    let Ok(report) = Report::parse(json) else { return };
+    let (has_one_volume, is_narrow) = (report.has_one_volume(), |cell: &String| cell.chars().count() <= 64);
+    // Only the last cell of a row may be as long as a sample likes.
+    assert!(report.files.iter().all(|file| file.cells(has_one_volume)[..3].iter().all(is_narrow)));
+    assert!(report.contacts().iter().all(|contact| contact.cells()[..2].iter().all(is_narrow)));
+    assert_fit_for_a_log(&[report.files_heading(), report.network_heading(), report.yara_heading()].concat());
 }
 
 fn marker(description: &[u8]) {
@@ -116,7 +160,12 @@ fn name(hostile: &[u8]) {
 #[test]
 fn each_target_holds_for_its_seeds() {
     for (name, target) in TARGETS {
-        let seeds = std::fs::read(format!("{}/tests/fuzz/seeds/{name}.txt", env!("CARGO_MANIFEST_DIR"))).unwrap();
-        seeds.split_inclusive(|byte| *byte == b'\n').for_each(target);
+        let seeds = |ending| std::fs::read(format!("{}/tests/fuzz/seeds/{name}.{ending}", env!("CARGO_MANIFEST_DIR")));
+        match seeds("hex") {
+            Ok(seeds) => {
+                seeds.trim_ascii().split(|byte| *byte == b'\n').for_each(|seed| target(&hex::decode(seed).unwrap()))
+            }
+            Err(_) => seeds("txt").unwrap().split_inclusive(|byte| *byte == b'\n').for_each(target),
+        }
     }
 }

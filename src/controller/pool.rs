@@ -75,6 +75,7 @@ impl Reconciler {
             lock(&self.memos).remove(&uid);
             self.surveyor.forget(uid);
             self.ctx.fleet.forecasts.forget(uid);
+            self.ctx.fleet.boots.forget(uid);
         } else {
             lock(&self.memos).insert(uid, memo);
         }

@@ -69,6 +69,7 @@ impl Controller {
                 operations: Default::default(),
                 health: Health::new(resync),
                 forecasts: Default::default(),
+                boots: Default::default(),
             },
             objects,
             wakeups,

@@ -131,7 +131,7 @@ impl Guest<'_> {
     }
 }
 
-fn read_answer(answer: &[u8]) -> Launch {
+pub fn read_answer(answer: &[u8]) -> Launch {
     // Only the first words are the script's own. A reason can quote the sample.
     match String::from_utf8_lossy(answer).split_once("sandpool ").unwrap_or_default().1.trim() {
         "started" => Launch::Started,

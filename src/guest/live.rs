@@ -210,7 +210,7 @@ struct Stream {
 
 /// Reads what the guest's scripts have written of a fault: its kind, and then its cause. A guest cannot claim a kind that
 /// only the controller can know, since callers act on those.
-fn read_fault(text: &str, call: &Call) -> Fault {
+pub fn read_fault(text: &str, call: &Call) -> Fault {
     use FaultKind::*;
     let (kind, why) = text.split_once(' ').unwrap_or(("", text));
     let of_guests = [NotFound, IsAFolder, PermissionDenied, NoSuchUser, TimedOut, TooLarge];

@@ -84,7 +84,7 @@ fn word(text: &str) -> Option<String> {
 }
 
 /// Reads what the clock's script has printed.
-pub(super) fn read_clock(printed: &[u8]) -> GuestClock {
+pub fn read_clock(printed: &[u8]) -> GuestClock {
     let printed = String::from_utf8_lossy(printed);
     let (time, boot) = printed.split_once("sandpool clock ").unwrap_or_default().1.split_once(' ').unwrap_or_default();
     // A `date` that does not know %N prints it as it is.

@@ -123,6 +123,38 @@ async fn outputs_are_read_after_a_timeout_and_a_lying_agent_gets_nothing_stored(
 }
 
 #[tokio::test]
+async fn a_long_output_is_compressed_in_the_guest_and_checked_all_the_same() {
+    let (w, _store) = World::with_store(false).await;
+    w.add_shell_pool("Posix", discs()).await;
+    // It shrinks to about half, which still takes two reads.
+    let content = String::from_iter((0..3 << 20).map(|_| fastrand::digit(16)));
+    let inputs = json!([{"name": "trace", "sha256": w.upload("default", content.as_bytes()).await.unwrap()}]);
+    let outputs = [output("whole", "trace"), output("cut", "trace").with(json!({"maxBytes": 2_999_999}))];
+    let stage = timed("run", "p", 0).with(json!({"inputs": inputs, "outputs": outputs}));
+    for version in [8, 9] {
+        w.proxmox.configure(|settings| settings.version = version);
+        let (name, reads) = (format!("on-{version}"), w.proxmox.calls(Call::FileRead));
+        w.add(job(&name, [stage.clone()])).await;
+        let shown = &w.succeeded(&name).await["stages"][0];
+        assert!(w.content(shown, "whole").await == content.as_bytes() && file(shown, "whole")["truncated"] == false);
+        assert!(
+            w.content(shown, "cut").await == content.as_bytes()[..2_999_999] && file(shown, "cut")["truncated"] == true
+        );
+        // Proxmox VE 8 first refuses the offset.
+        assert_eq!(w.proxmox.calls(Call::FileRead) - reads, if version == 8 { 6 } else { 4 });
+    }
+
+    w.proxmox.configure(|settings| settings.tamper_with_reads = Some(|piece| piece[100_000] ^= 1));
+    w.add(job("changed", [stage])).await;
+    let shown = &w.failed("changed", "OutputMissing", "").await["stages"][0];
+    assert_eq!(
+        ["whole", "cut"].map(|name| why_missing(shown, name)),
+        ["what the guest sent is not what it said it had"; 2]
+    );
+    w.ends_clean().await;
+}
+
+#[tokio::test]
 async fn with_no_shell_the_disc_stays_and_both_versions_read_files() {
     let (w, _store) = World::with_bare_pool(false).await;
     let sample = random_bytes(2 << 20);

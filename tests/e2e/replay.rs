@@ -37,6 +37,19 @@ async fn a_job_that_is_applied_again_shows_the_record_and_takes_no_vm() {
 }
 
 #[tokio::test]
+async fn replays_make_a_warm_pool_clone_nothing() {
+    let w = World::new([pool("p", 9100, 9119).with(json!({"warm": 2}))]).await;
+    w.add(analysis("first", "exit 0")).await;
+    w.succeeded("first").await;
+    w.pool_status("p", |status| status["warm"] == 2 && status["free"] == 20).await;
+    let clones = w.count(Action::Created);
+    futures::future::join_all((0..20).map(|number| w.add(analysis(&format!("again-{number}"), "exit 0")))).await;
+    w.all_succeed(21).await;
+    w.resyncs().await;
+    assert_eq!(w.count(Action::Created), clones);
+}
+
+#[tokio::test]
 async fn twins_that_are_applied_together_run_once() {
     let w = World::new([pool("p", 9100, 9107)]).await;
     futures::future::join_all(["a", "b", "c", "d"].map(|name| w.add(analysis(name, "echo boom")))).await;

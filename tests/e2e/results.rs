@@ -267,6 +267,24 @@ async fn an_erasure_outlasts_a_crash_and_takes_back_an_upload_and_a_job_of_the_s
 }
 
 #[tokio::test]
+async fn an_erasure_takes_the_part_that_a_killed_upload_has_left() {
+    let (mut w, store) = world().await;
+    let content = random_bytes(100_000);
+    let path = format!("/apis/access.sandpool.dev/v1alpha1/namespaces/default/files/{}/proxy", sha256(&content));
+    let mut upload = w.command("kubectl");
+    upload.args(["replace", "--raw", &path, "-f", "-"]).stdin(std::process::Stdio::piped()).kill_on_drop(true);
+    let mut upload = upload.spawn().unwrap();
+    tokio::io::AsyncWriteExt::write_all(upload.stdin.as_mut().unwrap(), &content[..50_000]).await.unwrap();
+    until("a part", async || store.folder.join("_parts").read_dir().ok()?.next()).await.unwrap();
+    w.controller.restart();
+    drop(upload);
+    w.access_available().await;
+    assert_eq!(stored(&store, "_parts").len(), 1);
+    w.prints(&["erase", &sha256(&content), "--yes"], 0, &[]).await;
+    assert_eq!(stored(&store, "_parts"), [""; 0]);
+}
+
+#[tokio::test]
 async fn an_erasure_reaches_a_job_and_files_that_a_restored_database_does_not_know() {
     let (w, store) = world().await;
     submit(&w, &[&w.file("s", "after the backup")], &[]).await;

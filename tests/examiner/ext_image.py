@@ -7,6 +7,7 @@ from posixpath import basename, dirname
 
 from case import BUILT, LATER, run
 
+BLOCK = 4096
 INDEX = "/usr/lib/sandpool/index"
 
 
@@ -92,3 +93,18 @@ class ExtImage:
 
     def _environment(self) -> dict[str, str]:
         return os.environ | {"E2FSPROGS_FAKE_TIME": str(self._now)}
+
+
+def unfrozen(image: ExtImage, content: bytes, opening="jo", writing="jw", then=()) -> Path:
+    """Puts in the journal all the blocks that writing /dropped would change, and returns the image."""
+    before, blocks = image.finish().read_bytes(), image.finish().with_name("blocks")
+    image.write("/dropped", content)
+    content_block = image.ask("blocks /dropped").strip()
+    after = image.finish().read_bytes()
+    places = [at for at in range(BLOCK, len(after), BLOCK) if before[at : at + BLOCK] != after[at : at + BLOCK]]
+    blocks.write_bytes(b"".join(after[at : at + BLOCK] for at in places))
+    image.finish().write_bytes(before)
+    numbers = ",".join(str(at // BLOCK) for at in places)
+    lines = (line.format(content_block) for line in then)
+    image.do(opening, f"{writing} -b {numbers} {blocks}", *lines, "jc", "feature needs_recovery")
+    return image.finish()

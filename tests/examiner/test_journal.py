@@ -1,34 +1,17 @@
 """A guest that was not frozen, and has its latest changes only in the journal."""
 
 from case import Case
-from ext_image import ExtImage
+from ext_image import BLOCK, ExtImage, unfrozen
 
-BLOCK = 4096
 # A block that begins as the journal's own blocks do is stored there in another form.
 CONTENT = b"\xc0\x3b\x39\x98 dropped"
 
 
 class Replay(Case):
     def unfrozen(self, options="", opening="jo", writing="jw", then=()):
-        """Returns an image whose journal has all the blocks that dropping a file would change."""
         image = ExtImage(self.folder / "disk", options=f"-b {BLOCK} {options}")
         image.launch()
-        before = image.finish().read_bytes()
-        image.write("/dropped", CONTENT)
-        content_block = image.ask("blocks /dropped").strip()
-        after = image.finish().read_bytes()
-        places = [at for at in range(BLOCK, len(after), BLOCK) if before[at : at + BLOCK] != after[at : at + BLOCK]]
-        (self.folder / "blocks").write_bytes(b"".join(after[at : at + BLOCK] for at in places))
-        image.finish().write_bytes(before)
-        numbers = ",".join(str(at // BLOCK) for at in places)
-        image.do(
-            opening,
-            f"{writing} -b {numbers} {self.folder}/blocks",
-            *(line.format(content_block) for line in then),
-            "jc",
-            "feature needs_recovery",
-        )
-        return image.finish()
+        return unfrozen(image, CONTENT, opening, writing, then)
 
     def test_a_committed_change_is_seen_and_the_disk_is_left_alone(self):
         for options, opening in [

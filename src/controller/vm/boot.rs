@@ -11,7 +11,7 @@ use crate::runtime::wakeups::SchedulerEvent;
 use crate::store::slots::{Ready, Slot};
 use anyhow::Result;
 use std::ops::ControlFlow::{self, Break, Continue};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 impl Driver {
     pub(super) async fn boot(&self, slot: &Slot, suspect: bool) -> Result<Next> {
@@ -19,6 +19,10 @@ impl Driver {
         if slot.vm_started_at.is_none() && !delay.is_zero() {
             // A slot that was read before its clone does not know how much time has passed.
             return Ok(if slot.cloned.is_some() { Next::Again } else { Next::After(delay) });
+        }
+        let rest = plan::booting_for(slot).and_then(|time| self.ctx.fleet.boots.wait(&slot.pool).checked_sub(time));
+        if let Some(rest) = rest.filter(|rest| !suspect && !rest.is_zero()) {
+            return Ok(Next::After(rest));
         }
         let connection = self.connection(slot).await?;
         let client = &connection.client;
@@ -92,6 +96,7 @@ impl Driver {
             turn = self.ctx.fleet.budget.probe(&own.vm.node) => turn,
             () = self.ctx.wakeups.vms.woken(slot.vmid) => return Ok(Next::Again),
         };
+        let asked = Instant::now();
         let answer = match slot.pool.recipe.wait_for_address {
             true => client.addresses(&own, &own.config.cards()).await,
             false => client.ping(&own).await.map(|()| Vec::new()),
@@ -100,6 +105,9 @@ impl Driver {
         match plan::probed(slot, answer) {
             Probe::Ready(addresses) => {
                 self.ctx.fleet.health.worked(slot.pool.uid, Activity::Probe, &slot.node);
+                if let Some(time) = plan::booting_for(slot) {
+                    self.ctx.fleet.boots.answered(&slot.pool, time + asked.elapsed());
+                }
                 self.ready(slot, own, addresses).await
             }
             Probe::NotYet(pause) => Ok(Next::After(pause)),

@@ -190,6 +190,11 @@ pub fn probed(slot: &Slot, answer: proxmox::Result<Vec<(String, String)>>) -> Pr
     Probe::NotYet(BOOT_POLL.pause(waited))
 }
 
+/// Returns for how long a VM has run, if its guest has never been ready.
+pub fn booting_for(slot: &Slot) -> Option<Duration> {
+    slot.vm_started_at.filter(|_| slot.vm_ready.is_none()).map(|at| between(at, slot.now))
+}
+
 #[derive(Debug, PartialEq)]
 pub enum Cleanup<'a> {
     Wait(Duration),

@@ -1,6 +1,7 @@
 //! Judges the promises in `docs/promises.md`. It reads neither the database nor the controller's logs and metrics.
 
 use std::collections::HashMap;
+use std::time::Duration;
 
 use jiff::Timestamp;
 use serde_json::Value;
@@ -8,7 +9,8 @@ use stack::judge::{last_stamped, stamp};
 use stack::manifests::Manifest;
 use stack::proxmox::{Action, Actor, Entry};
 
-use crate::clients::{HOLD_SECONDS, Job, Kind, SeenLease};
+use crate::clients::{Job, SeenLease};
+use crate::plans::{ECHO, HOLD_SECONDS, Kind};
 
 /// The entries of the VMs that were stamped for each `namespace/job/stage`.
 type ByStamp<'a> = HashMap<&'a str, Vec<&'a Entry>>;
@@ -22,24 +24,13 @@ pub struct FaultWindow {
 
 /// Returns a message for each broken promise. `record` must run until the pools have been deleted.
 pub fn breaches(record: &[Entry], jobs: &[Job], leases: &[SeenLease], fault_windows: &[FaultWindow]) -> Vec<String> {
-    let mut by_stamp = ByStamp::new();
-    for entry in record.iter().filter(|entry| entry.made_by == Actor::Api) {
-        stamp(&entry.description).into_iter().for_each(|stamp| by_stamp.entry(stamp).or_default().push(entry));
-    }
+    let by_stamp = by_stamp(record);
     let mut breaches = stack::judge::breaches(record);
     breaches.extend(leaks(record));
     breaches.extend(escapes(record));
-    for (index, lease @ SeenLease { holder, vmid, .. }) in leases.iter().enumerate() {
-        let overlaps = |other: &&SeenLease| other.vmid == *vmid && other.from < lease.until && lease.from < other.until;
-        let rivals = leases[..index].iter().filter(overlaps);
-        breaches.extend(rivals.map(|other| format!("promise 1: {holder} and {} both held {vmid}", other.holder)));
-        let meddling = record.iter().filter(|entry| {
-            entry.vmid == *vmid && entry.actor == Actor::Api && (lease.from..lease.until).contains(&entry.at)
-        });
-        breaches
-            .extend(meddling.map(|entry| format!("promise 5: {:?} on {vmid} while {holder} held it", entry.action)));
-    }
-    for job in jobs.iter().filter(|job| job.kind != Kind::Deleted) {
+    breaches.extend(shared_leases(record, leases));
+    // These jobs are taken away at any moment, so their last status says nothing.
+    for job in jobs.iter().filter(|job| !matches!(job.kind, Kind::Deleted | Kind::Erased)) {
         let stages = job.spec["stages"].as_array().into_iter().flatten().zip(0..);
         let verdicts = stages.map(|(spec, index)| judge_stage(job, spec, &job.status["stages"][index], &by_stamp));
         let of_job = [
@@ -48,6 +39,8 @@ pub fn breaches(record: &[Entry], jobs: &[Job], leases: &[SeenLease], fault_wind
             judge_evidence(job, &by_stamp),
             judge_cancel(job, &by_stamp),
             judge_detonation(job, &by_stamp),
+            judge_call(job),
+            judge_run(job),
         ];
         let verdicts = verdicts.chain(of_job).flatten();
         breaches.extend(verdicts.map(|verdict| format!("{verdict}: {} ({:?}) {}", job.name, job.kind, job.status)));
@@ -55,7 +48,48 @@ pub fn breaches(record: &[Entry], jobs: &[Job], leases: &[SeenLease], fault_wind
     breaches
 }
 
-fn leaks(record: &[Entry]) -> impl Iterator<Item = String> {
+fn by_stamp(record: &[Entry]) -> ByStamp<'_> {
+    let mut by_stamp = ByStamp::new();
+    for entry in record.iter().filter(|entry| entry.made_by == Actor::Api) {
+        stamp(&entry.description).into_iter().for_each(|stamp| by_stamp.entry(stamp).or_default().push(entry));
+    }
+    by_stamp
+}
+
+fn shared_leases(record: &[Entry], leases: &[SeenLease]) -> Vec<String> {
+    let (mut breaches, mut acts, mut earlier) = (Vec::new(), HashMap::<_, Vec<_>>::new(), HashMap::<_, Vec<_>>::new());
+    for entry in record.iter().filter(|entry| entry.actor == Actor::Api) {
+        acts.entry(entry.vmid).or_default().push(entry);
+    }
+    for lease @ SeenLease { holder, vmid, from, until } in leases {
+        let earlier: &mut Vec<&SeenLease> = earlier.entry(vmid).or_default();
+        let rivals = earlier.iter().filter(|other| other.from < *until && *from < other.until);
+        breaches.extend(rivals.map(|other| format!("promise 1: {holder} and {} both held {vmid}", other.holder)));
+        earlier.push(lease);
+        let meddling = acts.get(vmid).into_iter().flatten().filter(|entry| (*from..*until).contains(&entry.at));
+        breaches
+            .extend(meddling.map(|entry| format!("promise 5: {:?} on {vmid} while {holder} held it", entry.action)));
+    }
+    breaches
+}
+
+/// Returns the most VMs that the jobs under the small quota are sure to have had at once. A timed stage that succeeds
+/// has its VM from the stamp on, for at least its time.
+pub fn peak_of_limited(record: &[Entry], jobs: &[Job]) -> usize {
+    let by_stamp = by_stamp(record);
+    let period = |job: &Job| {
+        let entries = entries(&by_stamp, job, "one");
+        let instance = last_stamped(entries.iter().copied())?;
+        let stamped = entries.iter().find(|entry| entry.instance == instance)?.at;
+        Some((stamped, stamped + Duration::from_secs(job.spec["stages"][0]["timed"]["seconds"].as_u64()?)))
+    };
+    let limited = jobs.iter().filter(|job| job.kind == Kind::Limited && job.outcome() == "Succeeded");
+    let periods = Vec::from_iter(limited.filter_map(period));
+    let at_once = |time| periods.iter().filter(|(from, until)| (from..until).contains(&time)).count();
+    periods.iter().map(|(from, _)| at_once(from)).max().unwrap_or_default()
+}
+
+pub fn leaks(record: &[Entry]) -> impl Iterator<Item = String> {
     let latest: HashMap<u64, &Entry> = record.iter().map(|entry| (entry.instance, entry)).collect();
     let left = latest.into_values().filter(|entry| entry.made_by == Actor::Api && entry.action != Action::Destroyed);
     left.map(|entry| format!("promise 4: VM {} is left: {entry:?}", entry.vmid))
@@ -109,6 +143,9 @@ fn judge_stage(job: &Job, spec: &Value, status: &Value, by_stamp: &ByStamp) -> O
     if job.kind == Kind::Replay {
         return (!entries.is_empty() || status["replayed"] != true).then_some("promise 7: a repeated job took a VM");
     }
+    if job.kind == Kind::AfterErasure {
+        return (!entries.is_empty()).then_some("an erased analysis took a VM");
+    }
     let vmid = status["vmid"].as_u64()?;
     let instance = last_stamped(entries.iter().copied());
     let own: Vec<_> = entries.iter().filter(|entry| Some(entry.instance) == instance).collect();
@@ -139,20 +176,22 @@ fn judge_files(job: &Job, by_stamp: &ByStamp) -> Option<&'static str> {
     let sample = job.spec["sample"]["sha256"].text();
     let discs = |stage| entries(by_stamp, job, stage).iter().filter(|entry| entry.action == Action::DiscInserted);
     // A stage with `disks` gets one file, which sandpool has written for it.
-    if discs("one").any(|entry| !matches!(job.kind, Kind::File | Kind::Detonated) || entry.disc != [sample])
+    let has_files = matches!(job.kind, Kind::File | Kind::Detonated | Kind::Stopped);
+    if discs("one").any(|entry| !has_files || entry.disc != [sample])
         || discs("two").any(|entry| job.kind != Kind::Detonated || entry.disc.len() != 1)
     {
         return Some("promise 8: a VM got a file that is not its stage's");
     }
-    let is_lost = job.kind == Kind::File && job.outcome() == "Succeeded" && job.downloaded.as_deref() != Some(sample);
+    let is_lost = has_files && job.downloaded.as_ref().map_or(job.outcome() == "Succeeded", |hash| hash != sample);
     is_lost.then_some("promise 10: a file came back changed, or not at all")
 }
 
 /// Checks that each output is whole, or is missing because someone took its VM away, and that the status then says so.
 fn judge_evidence(job: &Job, by_stamp: &ByStamp) -> Option<&'static str> {
     let (stage, shown) = (&job.spec["stages"][0], &job.status["stages"][0]);
-    let name = &stage["outputs"].get(0).filter(|_| shown["startTime"].is_string())?["name"];
-    let listed = |list: &str| shown[list].as_array().into_iter().flatten().find(|file| file["name"] == *name);
+    let outputs = stage["outputs"].as_array().filter(|_| shown["startTime"].is_string())?;
+    let listed =
+        |list: &str, name: &Value| shown[list].as_array().into_iter().flatten().find(|file| file["name"] == *name);
     let entries = entries(by_stamp, job, stage["name"].text());
     let instance = last_stamped(entries.iter().copied());
     let is_taken_away = |entry: &&&Entry| {
@@ -161,17 +200,39 @@ fn judge_evidence(job: &Job, by_stamp: &ByStamp) -> Option<&'static str> {
     };
     let names_the_loss =
         |message: &str| ["powered off", "was deleted", "isolation"].iter().any(|cause| message.contains(cause));
-    match (listed("files"), listed("missingFiles")) {
-        (Some(file), _) => (file["truncated"] != false || file["sha256"] != job.spec["sample"]["sha256"])
-            .then_some("promise 11: an output that its guest had whole is not"),
-        (None, None) => Some("promise 11: an output is neither stored nor listed as missing"),
-        (None, Some(_)) if entries.iter().find(is_taken_away).is_none() => {
-            Some("promise 11: an output was lost, and not by its guest")
+    let is_changed = |file: &Value| file["name"] == ECHO && file["sha256"] != job.spec["sample"]["sha256"];
+    outputs.iter().find_map(|output| {
+        match (listed("files", &output["name"]), listed("missingFiles", &output["name"])) {
+            (Some(file), _) => (file["truncated"] != false || is_changed(file))
+                .then_some("promise 11: an output that its guest had whole is not"),
+            (None, None) => Some("promise 11: an output is neither stored nor listed as missing"),
+            (None, Some(_)) if entries.iter().find(is_taken_away).is_none() => {
+                Some("promise 11: an output was lost, and not by its guest")
+            }
+            (None, Some(missing)) => {
+                (!names_the_loss(missing["message"].text())).then_some("promise 11: a loss is given the wrong cause")
+            }
         }
-        (None, Some(missing)) => {
-            (!names_the_loss(missing["message"].text())).then_some("promise 11: a loss is given the wrong cause")
-        }
-    }
+    })
+}
+
+fn judge_call(job: &Job) -> Option<&'static str> {
+    let is_true = job.call_printed_its_file? && job.starts == 1;
+    (!is_true).then_some("promise 10: a call succeeded, but did not run or did not print the file that was written")
+}
+
+/// Checks that a deleted job's run tells of each stage that had a VM what the job's status told.
+fn judge_run(job: &Job) -> Option<&'static str> {
+    let Some(run) = &job.recorded else { return Some("a deleted job has no run") };
+    let stages = job.status["stages"].as_array().into_iter().flatten().zip(0..);
+    let mut had_a_vm = stages.filter(|(shown, _)| shown["startTime"].is_string() && job.kind != Kind::AfterErasure);
+    let differs = |(shown, index): (&Value, usize)| {
+        ["phase", "reason", "vmid", "exitCode", "files"].iter().any(|field| {
+            let [shown, recorded] = [shown, &run["stages"][index]].map(|stage| &stage[field]);
+            shown != recorded
+        })
+    };
+    had_a_vm.any(differs).then_some("a deleted job's run is not as its status was")
 }
 
 /// Checks that a sample ran at most once, that the status tells whether it did, and that its VM's disk was read.
@@ -213,13 +274,19 @@ fn judge_outcome(job: &Job, by_stamp: &ByStamp, fault_windows: &[FaultWindow]) -
     let has_command = job.spec["stages"][0]["exec"].is_object() || job.kind == Kind::Cancelled;
     match (job.outcome(), job.kind) {
         ("LeaseExpired", Kind::SilentWorker) | ("CommandFailed", Kind::FailingCommand | Kind::Held) => None,
-        ("LeaseReleased", Kind::Cancelled) => None,
+        ("LeaseReleased", Kind::Cancelled) | ("Stopped", Kind::Stopped) | ("Erased", Kind::AfterErasure) => None,
         // `judge_evidence` decides whether a missing output is excused.
-        ("OutputMissing", Kind::File) => None,
+        ("OutputMissing", Kind::File | Kind::Detonated) => None,
         ("IsolationBroken", _) if breached => None,
-        ("Succeeded", Kind::SilentWorker | Kind::FailingCommand | Kind::Held | Kind::Breached) => {
-            Some("a job that had to fail succeeded")
-        }
+        (
+            "Succeeded",
+            Kind::SilentWorker
+            | Kind::FailingCommand
+            | Kind::Held
+            | Kind::Breached
+            | Kind::Stopped
+            | Kind::AfterErasure,
+        ) => Some("a job that had to fail succeeded"),
         ("Succeeded", Kind::SkipsRest) if job.status["stages"][1]["phase"] != "Skipped" => {
             Some("a stage was not skipped")
         }
@@ -235,179 +302,4 @@ fn judge_outcome(job: &Job, by_stamp: &ByStamp, fault_windows: &[FaultWindow]) -
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-    use serde_json::json;
-    use stack::judge::made_up;
-    use stack::manifests::{exec, timed};
-
-    const STAGE: &str = "default/j/one";
-
-    fn life(ran: Action, stopped_at: i64) -> Vec<Entry> {
-        let steps = [(10, Action::Configured), (11, ran), (stopped_at, Action::Stopped), (30, Action::Destroyed)];
-        steps.map(|(second, action)| made_up(second, action, 1, STAGE)).into()
-    }
-
-    fn job(kind: Kind, stage: Value, reason: Option<&str>) -> Job {
-        let phase = if reason.is_some() { "Failed" } else { "Succeeded" };
-        let status = json!({"phase": phase, "reason": reason, "stages": [{"vmid": 9100, "phase": phase}]});
-        Job {
-            name: "j".into(),
-            kind,
-            spec: json!({"stages": [stage], "sample": {"sha256": "own"}}),
-            status,
-            downloaded: None,
-            starts: 0,
-            cancelled_in: None,
-        }
-    }
-
-    fn lease(from: i64, until: i64) -> SeenLease {
-        SeenLease {
-            holder: from.to_string(),
-            vmid: 9100,
-            from: Timestamp::constant(from, 0),
-            until: Timestamp::constant(until, 0),
-        }
-    }
-
-    #[track_caller]
-    fn assert_verdict(breaches: Vec<String>, expected: &str) {
-        assert!(
-            breaches.len() == usize::from(!expected.is_empty()) && breaches.concat().starts_with(expected),
-            "{breaches:?}"
-        );
-    }
-
-    #[test]
-    fn a_detonation_is_judged_by_what_its_sample_did() {
-        let attached = made_up(12, Action::DiskAttached { lender: 1, is_read_only: true }, 2, "default/j/two");
-        let victim = made_up(10, Action::Configured, 1, STAGE);
-        for (starts, reason, reader, expected) in [
-            (1, None, vec![&attached], ""),
-            (2, None, vec![&attached], "started twice"),
-            (0, None, vec![&attached], "never ran"),
-            (1, Some("NotStarted"), vec![&attached], "shown as not started"),
-            (1, None, vec![], "without the disk"),
-        ] {
-            let mut job = Job { starts, ..job(Kind::Detonated, json!({}), reason) };
-            job.status["stages"][0]["observed"] = json!([{"type": "Started"}]);
-            let verdict =
-                judge_detonation(&job, &[(STAGE, vec![&victim]), ("default/j/two", reader)].into()).unwrap_or_default();
-            assert!(verdict.contains(expected) && verdict.is_empty() == expected.is_empty(), "{verdict}");
-        }
-    }
-
-    #[test]
-    fn a_job_is_judged_by_what_became_of_its_vm() {
-        let (command, sound) = (|| exec("one", "windows", "true"), || life(Action::Exec, 20));
-        for (record, job, expected) in [
-            (sound(), job(Kind::Chain, command(), None), ""),
-            (
-                sound(),
-                job(Kind::Chain, exec("one", "linux", "true"), None),
-                "promise 1: the VM came from another pool's",
-            ),
-            (life(Action::Configured, 20), job(Kind::Chain, command(), None), "promise 2: a command that never ran"),
-            (Vec::new(), job(Kind::Chain, command(), None), "promise 2: the status shows another VM"),
-            (sound()[..3].to_vec(), job(Kind::Chain, command(), None), "promise 4: VM 9100 is left"),
-            (
-                life(Action::Configured, 12),
-                job(Kind::Timed, timed("one", "windows", 5), None),
-                "promise 5: a timed stage was cut",
-            ),
-            (sound(), job(Kind::Worker, command(), Some("LeaseExpired")), "promise 5: a live lease was ended"),
-            (sound(), job(Kind::Chain, command(), Some("ProvisioningFailed")), "promise 6: the job should have waited"),
-            (sound(), job(Kind::Replay, command(), None), "promise 7: a repeated job took a VM"),
-        ] {
-            assert_verdict(breaches(&record, &[job], &[], &[]), expected);
-        }
-    }
-
-    #[test]
-    fn a_file_is_judged_going_in_and_coming_out() {
-        for (on_disc, downloaded, expected) in
-            [("own", "own", ""), ("other", "own", "promise 8"), ("own", "changed", "promise 10")]
-        {
-            let mut record = life(Action::DiscInserted, 20);
-            record[1].disc = vec![on_disc.into()];
-            let job = Job { downloaded: Some(downloaded.into()), ..job(Kind::File, timed("one", "windows", 0), None) };
-            assert_verdict(breaches(&record, &[job], &[], &[]), expected);
-        }
-    }
-
-    #[test]
-    fn only_the_loss_of_its_vm_excuses_a_missing_output() {
-        let stored = |sha256, truncated| json!({"files": [{"name": "back", "sha256": sha256, "truncated": truncated}]});
-        let missing = |message| json!({"missingFiles": [{"name": "back", "message": message}]});
-        for (listed, stopped_by, expected) in [
-            (stored("own", false), Actor::Api, ""),
-            (stored("half", false), Actor::Api, "promise 11: an output that its guest had whole"),
-            (stored("own", true), Actor::Api, "promise 11: an output that its guest had whole"),
-            (json!({}), Actor::Person, "promise 11: an output is neither"),
-            (missing("the VM was powered off"), Actor::Person, ""),
-            (missing("the VM was powered off"), Actor::Api, "promise 11: an output was lost, and not by its guest"),
-            (
-                missing("it was not read within outputsTimeoutSeconds"),
-                Actor::Person,
-                "promise 11: a loss is given the wrong",
-            ),
-        ] {
-            let mut record = life(Action::Configured, 20);
-            record[2].actor = stopped_by;
-            let stage = timed("one", "windows", 0).with(json!({"outputs": [{"name": "back"}]}));
-            let mut job = job(Kind::File, stage, Some("OutputMissing"));
-            job.status["stages"][0] = json!({"vmid": 9100, "startTime": "then"}).with(listed);
-            assert_verdict(breaches(&record, &[job], &[], &[]), expected);
-        }
-    }
-
-    #[test]
-    fn a_stage_that_starts_after_an_accepted_cancel_is_a_breach() {
-        for (cancelled_at, second_starts, expected) in
-            [("one", false, ""), ("two", true, ""), ("one", true, "an accepted cancel")]
-        {
-            let mut record = life(Action::Configured, 20);
-            let second = [Action::Configured, Action::Destroyed].map(|action| made_up(40, action, 2, "default/j/two"));
-            record.extend(second.into_iter().filter(|_| second_starts));
-            let job = job(Kind::Cancelled, timed("one", "windows", 1), Some("LeaseReleased"));
-            let job = Job { cancelled_in: Some(json!({"stage": cancelled_at})), ..job };
-            assert_verdict(breaches(&record, &[job], &[], &[]), expected);
-        }
-    }
-
-    #[test]
-    fn a_vm_in_breach_may_only_be_stopped_and_soon() {
-        let in_breach = |second, action, stage| Entry {
-            cards: vec!["virtio,bridge=vmbr0".into()],
-            ..made_up(second, action, 1, stage)
-        };
-        for (next, expected) in [
-            (in_breach(5, Action::Stopped, ""), ""),
-            (in_breach(5, Action::Started, ""), "promise 9: VM 9100 was started"),
-            (in_breach(5, Action::Configured, STAGE), "promise 9: VM 9100 was handed out"),
-            (in_breach(500, Action::Stopped, ""), "promise 9: VM 9100 was left running"),
-        ] {
-            assert_verdict(escapes(&[in_breach(0, Action::Configured, ""), next]), expected);
-        }
-    }
-
-    #[test]
-    fn holders_are_judged_by_when_they_held() {
-        assert_verdict(breaches(&[], &[], &[lease(0, 5), lease(5, 9)], &[]), "");
-        assert_verdict(breaches(&[], &[], &[lease(0, 6), lease(5, 9)], &[]), "promise 1: 5 and 0 both held 9100");
-        assert_verdict(breaches(&life(Action::Exec, 20), &[], &[lease(15, 25)], &[]), "promise 5: Stopped on 9100");
-    }
-
-    #[test]
-    fn only_a_fault_at_its_time_and_place_excuses_a_lost_result() {
-        for (vmid, second, excused) in
-            [(None, 15, true), (Some(9100), 15, true), (Some(9101), 15, false), (None, 25, false)]
-        {
-            let at = Timestamp::constant(second, 0);
-            let lost = job(Kind::Chain, exec("one", "windows", "true"), Some("ResultLost"));
-            let verdict = breaches(&life(Action::Exec, 20), &[lost], &[], &[FaultWindow { vmid, from: at, until: at }]);
-            assert_verdict(verdict, if excused { "" } else { "promise 6: a result was lost" });
-        }
-    }
-}
+mod tests;

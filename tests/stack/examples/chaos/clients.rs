@@ -2,65 +2,28 @@
 
 use std::time::Duration;
 
-use fastrand::Rng;
 use jiff::Timestamp;
 use kube::api::{Api, ApiResource, GroupVersionKind};
 use serde_json::{Value, json};
-use stack::manifests::{Manifest, exec, job, timed, worker};
+use stack::manifests::Manifest;
 use stack::proxmox::{Actor, Guest};
 use stack::{Board, Stack, sandgnat};
 use tokio::sync::SetOnce;
 use tokio::time::{Instant, sleep, timeout};
-use uuid::Uuid;
 
-use crate::{Run, faults};
+use crate::plans::{ECHO, Kind, Plan};
+use crate::{Run, calls, faults, results};
 
 pub const SHORT_WINDOW: u64 = 5;
 pub const LONG_WINDOW: u64 = 30;
-pub const HOLD_SECONDS: u64 = 2;
 /// The pause between a slow worker's heartbeats.
 /// It is far beyond the short window, since the frequent outages do not count as silence.
 const SLOW_HEARTBEAT: Duration = Duration::from_secs(LONG_WINDOW * 2 / 3);
-const JOB_LIMIT: Duration = Duration::from_secs(150);
-const RETRY: Duration = Duration::from_millis(250);
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Kind {
-    Timed,
-    /// The job runs a command, which keeps its VM, and then a timed stage.
-    Chain,
-    /// The job's sample goes in on a disc, and is read back.
-    File,
-    /// The job's sample is detonated, and a second VM gets the first one's disk.
-    Detonated,
-    SkipsRest,
-    FailingCommand,
-    Worker,
-    /// The worker heartbeats well inside its own pool's window, but outside the other pool's and SandGNAT's.
-    SlowWorker,
-    SilentWorker,
-    /// A person deletes, moves, copies, converts or replaces the worker's VM.
-    DisturbedWorker,
-    Deleted,
-    /// The job is cancelled at about the time when the first of its two stages ends.
-    Cancelled,
-    /// The job's command fails, and its VM is held.
-    Held,
-    /// A person moves the job's VM to another bridge.
-    Breached,
-    /// The job is applied a second time once it has finished.
-    Repeated,
-    Replay,
-}
-
-pub struct Plan {
-    name: String,
-    kind: Kind,
-    manifest: Value,
-    random: Rng,
-}
+pub const JOB_LIMIT: Duration = Duration::from_secs(150);
+pub const RETRY: Duration = Duration::from_millis(250);
 
 /// A job as its author last saw it.
+#[derive(Default)]
 pub struct Job {
     pub name: String,
     pub kind: Kind,
@@ -68,8 +31,12 @@ pub struct Job {
     pub status: Value,
     /// The SHA-256 of the job's output, as it was downloaded.
     pub downloaded: Option<String>,
-    /// How often the job's sample has run, by its own account.
+    /// How often the job's sample or its worker's command has run, by its own account.
     pub starts: usize,
+    /// Whether the worker's command printed the file that the worker wrote, if it was said to have succeeded.
+    pub call_printed_its_file: Option<bool>,
+    /// What the access API told of the job's run once the job had been deleted.
+    pub recorded: Option<Value>,
     /// The job's status in the reply that accepted its cancel.
     pub cancelled_in: Option<Value>,
 }
@@ -87,49 +54,9 @@ impl Job {
         match self.kind {
             Kind::Deleted => "Deleted",
             Kind::Replay => "Replayed",
+            Kind::Erased => "Erased",
             _ => self.status["reason"].as_str().unwrap_or(self.status["phase"].text()),
         }
-    }
-}
-
-impl Plan {
-    pub fn draw(number: usize, random: &mut Rng) -> Self {
-        let pool = if random.bool() { "windows" } else { "linux" };
-        let short = json!({"staleLeaseSeconds": 2});
-        // The guest needs a fraction of `outputsTimeoutSeconds`, and the outages last longer than it.
-        let files = json!({
-            "inputs": [{"sample": true, "name": "s"}], "outputs": [{"name": "back", "path": "/disc/s"}], "outputsTimeoutSeconds": 8,
-        });
-        let detonate = json!({"name": "one", "pool": "victims", "detonate": {"seconds": 1}, "gateway": random.bool().then(crate::pools::gateway)});
-        let disks = json!({"disks": [{"from": "one"}]});
-        let keep = json!({"keep": true});
-        let skip = json!({"exec": {"skipRestOnExitCodes": [10]}});
-        let (kind, stages) = match random.u8(..100) {
-            0..12 => (Kind::File, vec![timed("one", pool, 0).with(files)]),
-            12..19 => (Kind::Cancelled, vec![timed("one", pool, 1), exec("two", pool, "echo late")]),
-            19..25 => (Kind::Timed, vec![timed("one", pool, random.u32(..2))]),
-            25..35 => (Kind::Detonated, vec![detonate, timed("two", pool, 0).with(disks)]),
-            35..45 => (Kind::Chain, vec![exec("one", "linux", "sleep 0.2").with(keep), timed("two", "windows", 1)]),
-            45..50 => (Kind::SkipsRest, vec![exec("one", pool, "exit 10").with(skip), timed("two", pool, 0)]),
-            50..55 => (Kind::FailingCommand, vec![exec("one", pool, "exit 3")]),
-            55..60 => (Kind::Held, vec![exec("one", pool, "exit 3").with(json!({"hold": {"seconds": HOLD_SECONDS}}))]),
-            60..64 => (Kind::Breached, vec![timed("one", pool, 600)]),
-            64..78 => (Kind::Worker, vec![worker("one", pool)]),
-            78..81 => (Kind::SlowWorker, vec![worker("one", "windows")]),
-            81..85 => (Kind::SilentWorker, vec![worker("one", pool).with(short)]),
-            85..90 => (Kind::DisturbedWorker, vec![worker("one", pool)]),
-            90..95 => (Kind::Deleted, vec![timed("one", pool, 600)]),
-            _ => (Kind::Repeated, vec![exec("one", pool, "echo once")]),
-        };
-        let name = format!("job-{number}");
-        let manifest = job(&name, stages).with(json!({
-            "analysisId": Uuid::from_u128(random.u128(..)),
-            "sample": {"name": name, "sha256": stack::sha256(sample(&name))},
-            "priority": random.i8(-1..2),
-            "backoffLimit": 100,
-            "queueTimeoutSeconds": 3600,
-        }));
-        Self { name, kind, manifest, random: random.fork() }
     }
 }
 
@@ -143,86 +70,95 @@ pub async fn board(stack: &Stack) -> anyhow::Result<Board> {
     Ok(Board::of(Api::namespaced_with(config.try_into()?, "default", &jobs)))
 }
 
-/// Returns a script that adds a line to a file beside it each time that it runs.
-fn sample(job: &str) -> String {
-    format!("#!/bin/sh\necho >>\"$0.starts\"\nexit 3\n{}", job.repeat(5000))
+/// Repeats a request until it is answered. It must be one that does no harm if it is carried out late, or twice.
+pub async fn persist<T, E>(request: impl AsyncFn() -> Result<T, E>) -> T {
+    loop {
+        match timeout(RETRY * 20, request()).await {
+            Ok(Ok(answer)) => return answer,
+            _ => sleep(RETRY).await,
+        }
+    }
+}
+
+pub async fn create(stack: &Stack, manifest: &Value) {
+    while stack.create(manifest.clone()).await.is_err_and(|error| !error.contains("already exists")) {
+        sleep(RETRY).await;
+    }
+}
+
+pub async fn delete(run: &Run, job: &str) {
+    let is_gone = |error: &kube::Error| matches!(error, kube::Error::Api(status) if status.code == 404);
+    while run.stack.jobs("default").delete(job, &Default::default()).await.is_err_and(|error| !is_gone(&error)) {
+        sleep(RETRY).await;
+    }
 }
 
 pub async fn run_job(run: &Run, mut plan: Plan) -> Vec<Job> {
-    if matches!(plan.kind, Kind::File | Kind::Detonated | Kind::Held | Kind::Breached | Kind::Cancelled) {
-        run.current.wait().await;
-    }
     let mut jobs = vec![follow(run, &mut plan).await];
-    if plan.kind == Kind::Repeated {
-        plan.name += "-again";
-        plan.manifest["metadata"]["name"] = json!(plan.name);
-        plan.kind = Kind::Replay;
-        jobs.push(follow(run, &mut plan).await);
+    match plan.kind {
+        Kind::Repeated => plan.again_as(Kind::Replay),
+        Kind::Erased => plan.again_as(Kind::AfterErasure),
+        _ => return jobs,
     }
+    jobs.push(follow(run, &mut plan).await);
     jobs
 }
 
 async fn follow(run: &Run, plan: &mut Plan) -> Job {
-    let (name, kind, spec) = (plan.name.clone(), plan.kind, plan.manifest["spec"].clone());
-    let (mut downloaded, mut cancelled_in) = (None, None);
+    let (name, kind) = (&plan.name.clone(), plan.kind);
+    let mut job = Job { name: name.clone(), kind, spec: plan.manifest["spec"].clone(), ..Job::default() };
     let life = async {
-        while run.stack.create(plan.manifest.clone()).await.is_err_and(|error| !error.contains("already exists")) {
-            sleep(RETRY).await;
-        }
+        create(&run.stack, &plan.manifest).await;
         match kind {
             Kind::Deleted => {
                 sleep(Duration::from_millis(plan.random.u64(..1500))).await;
-                let jobs = run.stack.jobs("default");
-                let gone = |error: &kube::Error| matches!(error, kube::Error::Api(status) if status.code == 404);
-                while jobs.delete(&name, &Default::default()).await.is_err_and(|error| !gone(&error)) {
-                    sleep(RETRY).await;
-                }
-                return;
+                return delete(run, name).await;
             }
-            Kind::Breached => breach_own_vm(run, &name).await,
-            Kind::Cancelled => cancelled_in = Some(cancel(run, &name, &mut plan.random).await),
-            Kind::File | Kind::Detonated => downloaded = move_files(run, &name).await,
+            Kind::Erased => return results::erase(run, plan).await,
+            Kind::Breached => breach_own_vm(run, name).await,
+            Kind::Cancelled => job.cancelled_in = Some(end_early(run, plan, "released").await),
+            Kind::File | Kind::Detonated => job.downloaded = move_files(run, plan).await,
+            Kind::Stopped => job.downloaded = tokio::join!(move_files(run, plan), end_early(run, plan, "stopped")).0,
+            Kind::Caller => job.call_printed_its_file = calls::work(run, plan).await,
             Kind::Worker | Kind::SlowWorker | Kind::DisturbedWorker => work(run, plan).await,
             _ => {}
         }
-        run.board.finished(&name).await;
+        run.board.finished(name).await;
     };
     if timeout(JOB_LIMIT, life).await.is_err() {
-        run.log().breaches.push(format!("promise 6: {name} did not finish in {JOB_LIMIT:?}"));
+        run.log().breaches.push(format!("promise 6: {name} ({kind:?}) did not finish in {JOB_LIMIT:?}"));
     }
-    let starts = std::fs::read(run.stack.dir.join(format!("work/{name}.starts"))).unwrap_or_default().len();
-    Job { status: run.board.status(&name), name, kind, spec, downloaded, starts, cancelled_in }
+    let starts = std::fs::read(run.tally_of(name)).unwrap_or_default().len();
+    Job { status: run.board.status(name), starts, ..job }
 }
 
-async fn cancel(run: &Run, job: &str, random: &mut Rng) -> Value {
-    run.board.until(job, |status| status["phase"] == "Running" || status.holds("Finished").is_some()).await;
-    sleep(Duration::from_millis(random.u64(800..1200))).await;
-    let release = json!({"metadata": {"annotations": {"finish.sandpool.dev/one": "released"}}});
-    loop {
-        match timeout(RETRY * 4, run.stack.patch_job(job, release.clone())).await {
-            Ok(Ok(mut accepted)) => return accepted["status"].take(),
-            _ => sleep(RETRY).await,
-        }
-    }
+pub async fn until_running(run: &Run, job: &str) -> Value {
+    run.board.until(job, |status| status["phase"] == "Running" || status.holds("Finished").is_some()).await
 }
 
-async fn move_files(run: &Run, job: &str) -> Option<String> {
-    while !matches!(timeout(RETRY * 20, run.stack.upload("default", sample(job).as_bytes())).await, Ok(Ok(_))) {
-        sleep(RETRY).await;
-    }
-    let status = run.board.finished(job).await;
-    let named = status["stages"][0]["files"][0]["sha256"].as_str()?;
-    loop {
-        match timeout(RETRY * 20, run.stack.download("default", named)).await {
-            Ok(Ok(content)) => return Some(stack::sha256(content)),
-            _ => sleep(RETRY).await,
-        }
-    }
+/// Ends the job's first stage in this way. Returns the job's status in the reply that accepted that.
+pub async fn finish(run: &Run, job: &str, how: &str) -> Value {
+    let patch = json!({"metadata": {"annotations": {"finish.sandpool.dev/one": how}}});
+    persist(async || run.stack.patch_job(job, patch.clone()).await).await["status"].take()
+}
+
+async fn end_early(run: &Run, plan: &Plan, how: &str) -> Value {
+    until_running(run, &plan.name).await;
+    sleep(Duration::from_millis(plan.random.clone().u64(800..1200))).await;
+    finish(run, &plan.name, how).await
+}
+
+/// Uploads the sample, and returns the SHA-256 of what comes back.
+async fn move_files(run: &Run, plan: &Plan) -> Option<String> {
+    persist(async || run.stack.upload("default", plan.sample.as_bytes()).await).await;
+    let status = run.board.finished(&plan.name).await;
+    let echo = status["stages"][0]["files"].as_array()?.iter().find(|file| file["name"] == ECHO)?;
+    Some(stack::sha256(persist(async || run.stack.download("default", echo["sha256"].text()).await).await))
 }
 
 async fn work(run: &Run, plan: &mut Plan) {
     let name = &plan.name;
-    let status = run.board.until(name, |s| s["phase"] == "Running" || s.holds("Finished").is_some()).await;
+    let status = until_running(run, name).await;
     let Some(vmid) = status["vmid"].as_u64().map(|vmid| vmid as u32) else { return };
     let (from, holder) = (Timestamp::now(), format!("default/{name}/one"));
     let annotate = async |key: &str, value: String| {
@@ -299,8 +235,7 @@ async fn breach_own_vm(run: &Run, name: &str) {
         if guest.running {
             faults::breach(run, is_own);
         } else {
-            let release = json!({"metadata": {"annotations": {"finish.sandpool.dev/one": "released"}}});
-            let _ = run.stack.patch_job(name, release).await;
+            finish(run, name, "released").await;
         }
         tokio::time::sleep(Duration::from_millis(500)).await;
     }

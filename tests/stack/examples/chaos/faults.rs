@@ -194,7 +194,8 @@ fn bad_call(random: &mut Rng) -> (Call, Fault) {
 async fn change_pool(run: &Run, random: &mut Rng) {
     let boundary = random.u32(9116..9132);
     let paused = NODES[random.usize(..NODES.len())];
-    let (pool, spec) = match random.u8(..9) {
+    let (pool, spec) = match random.u8(..10) {
+        9 => return rebuild_template(run, random),
         0 | 1 => ("windows", json!({"vmidRange": {"max": boundary, "takeFrom": random.bool().then_some(["linux"])}})),
         2 | 3 => ("linux", json!({"vmidRange": {"min": boundary}})),
         4 => ("linux", json!({"template": {"vmid": random.u32(9001..=9002)}})),
@@ -206,10 +207,16 @@ async fn change_pool(run: &Run, random: &mut Rng) {
         run.count("pool changed");
     }
     let Ok(pools) = run.stack.pools().list(&Default::default()).await else { return };
-    let [linux, windows] = [0, 1].map(|index| &pools.items[index].data["spec"]["vmidRange"]);
+    let named = |name| pools.iter().find(|pool| pool.metadata.name.as_deref() == Some(name)).expect("the pool exists");
+    let [linux, windows] = ["linux", "windows"].map(|name| &named(name).data["spec"]["vmidRange"]);
     if windows["max"].as_u64() >= linux["min"].as_u64() && windows["takeFrom"].is_null() {
         run.log().breaches.push(format!("promise 1: admission let {windows} and {linux} overlap"));
     }
+}
+
+fn rebuild_template(run: &Run, random: &mut Rng) {
+    run.stack.proxmox.set_config(9000, "vmgenid", Some(&uuid::Uuid::from_u128(random.u128(..)).to_string()));
+    run.count("template rebuilt");
 }
 
 /// Puts a guest on some free vmid of a pool for a while.

@@ -1,10 +1,14 @@
 //! Jobs of every kind, while everything that can go wrong does. Run it with `scripts/chaos`.
 
+mod calls;
 mod checker;
 mod clients;
+mod detonations;
 mod faults;
+mod plans;
 mod pools;
 mod restores;
+mod results;
 mod upgrade;
 
 use std::collections::{BTreeMap, HashSet};
@@ -18,8 +22,11 @@ use fastrand::Rng;
 use futures::{StreamExt, stream};
 use jiff::Timestamp;
 use stack::proxmox::{Call, Entry};
-use stack::{Board, Stack};
-use tokio::sync::SetOnce;
+use stack::{Board, Controller, Stack};
+use tokio::sync::{SetOnce, watch};
+
+use plans::Plan;
+use pools::Release;
 
 const NODES: [&str; 3] = ["pve1", "pve2", "pve3"];
 const CONCURRENT_JOBS: usize = 40;
@@ -39,6 +46,9 @@ struct Args {
     /// Starts with this program, which scripts/build-old-release makes, and upgrades under load before the faults begin.
     #[arg(long, value_name = "PROGRAM")]
     upgrade_from: Option<PathBuf>,
+    /// Sends harmless samples through the example profile on real guests instead, and only kills controllers.
+    #[arg(long, conflicts_with_all = ["scale", "upgrade_from"])]
+    real_guests: bool,
     /// The sandpool program, which the script builds.
     #[arg(long, hide = true)]
     binary: PathBuf,
@@ -49,8 +59,8 @@ struct Run {
     board: Board,
     scale: u32,
     log: Mutex<Log>,
-    /// Set once the replicas run the program under test, and the pools use its features.
-    current: SetOnce<()>,
+    /// The release that the replicas run, once the pools use its features.
+    release: watch::Sender<Release>,
 }
 
 #[derive(Default)]
@@ -77,6 +87,11 @@ impl Run {
         });
     }
 
+    /// The file to which a job's sample or command adds a line each time that it runs.
+    fn tally_of(&self, job: &str) -> PathBuf {
+        self.stack.dir.join(format!("{job}.starts"))
+    }
+
     fn count(&self, fault: &'static str) {
         *self.log().faults.entry(fault).or_default() += 1;
     }
@@ -90,84 +105,101 @@ async fn main() -> Result<()> {
     upgrade::choose_program(&stack, args.upgrade_from.as_ref().unwrap_or(&args.binary))?;
     let store = stack.folder_store();
     let mut replicas = upgrade::start_replicas(&stack, &store).await;
-    pools::add(&stack, args.scale).await;
-    let run = Run {
-        board: clients::board(&stack).await?,
-        stack,
-        scale: args.scale,
-        log: Mutex::default(),
-        current: SetOnce::new(),
+    let (board, release) = (clients::board(&stack).await?, watch::Sender::new(Release::First));
+    let (run, began) = (Run { stack, board, scale: args.scale, log: Mutex::default(), release }, Instant::now());
+    let mut breaches = match args.real_guests {
+        true => detonations::run(&run, &args, &mut replicas).await?,
+        false => run_every_kind(&run, &args, &mut replicas, &store).await,
     };
-    let (mut random, began) = (Rng::with_seed(args.seed), Instant::now());
-
-    let (jobs_done, cleared) = (SetOnce::new(), SetOnce::new());
-    let plans: Vec<_> = (0..args.jobs).map(|number| clients::Plan::draw(number, &mut random)).collect();
-    let jobs = async {
-        let jobs = stream::iter(plans)
-            .map(|plan| clients::run_job(&run, plan))
-            .buffer_unordered(CONCURRENT_JOBS * args.scale as usize);
-        let jobs: Vec<_> = jobs.concat().await;
-        let _ = jobs_done.set(());
-        jobs
-    };
-    let cause_faults = async {
-        match args.upgrade_from {
-            Some(_) => upgrade::roll_out(&run, &mut replicas, &args.binary).await.expect("cannot change the program"),
-            None => pools::use_every_feature(&run).await,
-        }
-        let _ = run.current.set(());
-        let on_evidence = faults::on_evidence(&run, &store, random.fork(), &jobs_done);
-        tokio::join!(faults::on_proxmox(&run, random.fork(), &jobs_done), on_evidence, async {
-            faults::on_servers(&run, &mut replicas, random.fork(), &jobs_done).await;
-            run.stack.proxmox.clear_faults();
-            restores::under_load(&run, &mut replicas, Rng::with_seed(args.seed)).await;
-            pools::drain(&run).await;
-            let _ = cleared.set(());
-        });
-    };
-    let (jobs, ..) = tokio::join!(
-        jobs,
-        cause_faults,
-        clients::sandgnat(&run, &jobs_done),
-        faults::clear_named_slots(&run, &cleared)
-    );
 
     let mut log = run.log();
-    log.faults.insert("failed Proxmox call or task", run.stack.proxmox.faults_fired());
-    let on_commands = run
-        .stack
-        .proxmox
-        .fault_record()
-        .into_iter()
-        .filter(|(_, call, _)| matches!(call, Call::Exec | Call::ExecStatus));
-    log.fault_windows.extend(on_commands.map(|(at, _, vmid)| checker::FaultWindow { vmid, from: at, until: at }));
-    // The jobs that ran beside the restores may have run twice, so only their VLANs are judged.
-    let record = run.stack.proxmox.record();
-    let is_restored = |entry: &&Entry| entry.description.contains("job=default/restored-");
-    let of_restored = HashSet::<u64>::from_iter(record.iter().filter(is_restored).map(|entry| entry.instance));
-    let others = Vec::from_iter(record.iter().filter(|entry| !of_restored.contains(&entry.instance)).cloned());
-    let mut breaches = checker::breaches(&others, &jobs, &log.leases, &log.fault_windows);
-    breaches.extend(stack::judge::breaches_with_vlans(&record));
     breaches.append(&mut log.breaches);
-    let mut outcomes = BTreeMap::<_, u64>::new();
-    jobs.iter().for_each(|job| *outcomes.entry(job.outcome()).or_default() += 1);
-    println!("outcomes: {outcomes:?}\nfaults: {:?}", log.faults);
+    println!("faults: {:?}", log.faults);
+    let (faults, took) = (log.faults.values().sum::<u64>(), began.elapsed());
     println!(
-        "seed {}: {} jobs, {} SandGNAT leases, {} faults, {} broken promises, in {:.0?}",
+        "seed {}: {} jobs, {faults} faults, {} broken promises, in {took:.0?}",
         args.seed,
-        jobs.len(),
-        log.leases.iter().filter(|lease| lease.holder.starts_with("SandGNAT")).count(),
-        log.faults.values().sum::<u64>(),
-        breaches.len(),
-        began.elapsed()
+        args.jobs,
+        breaches.len()
     );
     breaches.iter().take(30).for_each(|breach| println!("{breach}"));
     if !breaches.is_empty() {
         let path = std::env::temp_dir().join(format!("sandpool-chaos-{}.log", std::process::id()));
         let record = run.stack.proxmox.record().into_iter().map(|entry| format!("{entry:?}\n"));
-        std::fs::write(&path, replicas.iter().map(|replica| replica.log()).chain(record).collect::<String>())?;
-        println!("The controllers' logs and the simulator's record are in {}", path.display());
+        let texts = [breaches.join("\n") + "\n"].into_iter().chain(replicas.iter().map(Controller::log)).chain(record);
+        std::fs::write(&path, String::from_iter(texts))?;
+        println!("All breaches, the controllers' logs and the simulator's record are in {}", path.display());
     }
     ensure!(breaches.is_empty(), "a promise was broken");
     Ok(())
+}
+
+/// Returns the breaches that show afterwards. Those that are seen on the way are in the log.
+async fn run_every_kind(
+    run: &Run,
+    args: &Args,
+    replicas: &mut [Controller; 2],
+    store: &stack::FileStore,
+) -> Vec<String> {
+    pools::add(&run.stack, args.scale).await;
+    if args.upgrade_from.is_none() {
+        pools::use_features_of(run, Release::Current).await;
+    }
+    let (mut random, jobs_done, cleared) = (Rng::with_seed(args.seed), SetOnce::new(), SetOnce::new());
+    let jobs = run_jobs(run, args.jobs, random.fork(), &jobs_done);
+    let cause_faults = async {
+        if args.upgrade_from.is_some() {
+            upgrade::roll_out(run, replicas, &args.binary).await.expect("cannot change the program");
+        }
+        let on_evidence = faults::on_evidence(run, store, random.fork(), &jobs_done);
+        tokio::join!(faults::on_proxmox(run, random.fork(), &jobs_done), on_evidence, async {
+            faults::on_servers(run, replicas, random.fork(), &jobs_done).await;
+            run.stack.proxmox.clear_faults();
+            restores::under_load(run, replicas, Rng::with_seed(args.seed)).await;
+            pools::drain(run, &["windows", "linux", "victims", "gateways", "limited"]).await;
+            let _ = cleared.set(());
+        });
+    };
+    let (jobs, ..) =
+        tokio::join!(jobs, cause_faults, clients::sandgnat(run, &jobs_done), faults::clear_named_slots(run, &cleared));
+
+    let mut outcomes = BTreeMap::<_, u64>::new();
+    jobs.iter().for_each(|job| *outcomes.entry(job.outcome()).or_default() += 1);
+    let answered = jobs.iter().filter(|job| job.call_printed_its_file.is_some()).count();
+    let of_sandgnat = run.log().leases.iter().filter(|lease| lease.holder.starts_with("SandGNAT")).count();
+    println!("outcomes: {outcomes:?}\n{answered} calls were answered, and SandGNAT had {of_sandgnat} leases");
+    [results::traces_of_erased(run, store, &jobs).await, judge(run, &jobs)].concat()
+}
+
+async fn run_jobs(run: &Run, count: usize, mut random: Rng, jobs_done: &SetOnce<()>) -> Vec<clients::Job> {
+    let run_job = |number: usize| {
+        if number % 1000 == 999 {
+            eprintln!("{:.0}: {} jobs begun, {} breaches seen", Timestamp::now(), number + 1, run.log().breaches.len());
+        }
+        clients::run_job(run, Plan::draw(run, number, random.fork()))
+    };
+    let finished = stream::iter(0..count).map(run_job).buffer_unordered(CONCURRENT_JOBS * run.scale as usize);
+    let jobs =
+        finished.flat_map(stream::iter).map(|job| results::retire(run, job)).buffer_unordered(2000).collect().await;
+    let _ = jobs_done.set(());
+    jobs
+}
+
+fn judge(run: &Run, jobs: &[clients::Job]) -> Vec<String> {
+    let (mut log, proxmox) = (run.log(), &run.stack.proxmox);
+    log.faults.insert("failed Proxmox call or task", proxmox.faults_fired());
+    let on_commands =
+        proxmox.fault_record().into_iter().filter(|(_, call, _)| matches!(call, Call::Exec | Call::ExecStatus));
+    log.fault_windows.extend(on_commands.map(|(at, _, vmid)| checker::FaultWindow { vmid, from: at, until: at }));
+    // The jobs that ran beside the restores may have run twice, so only their VLANs are judged.
+    let record = proxmox.record();
+    let is_restored = |entry: &&Entry| entry.description.contains("job=default/restored-");
+    let of_restored = HashSet::<u64>::from_iter(record.iter().filter(is_restored).map(|entry| entry.instance));
+    let others = Vec::from_iter(record.iter().filter(|entry| !of_restored.contains(&entry.instance)).cloned());
+    let mut breaches = checker::breaches(&others, jobs, &log.leases, &log.fault_windows);
+    breaches.extend(stack::judge::breaches_with_vlans(&record));
+    let (peak, quota) = (checker::peak_of_limited(&others, jobs), pools::limited_quota(run.scale));
+    println!("The quota of {quota} had at most {peak} VMs at once");
+    breaches.extend((peak > quota).then(|| format!("a quota of {quota} let a namespace have {peak} VMs at once")));
+    breaches
 }

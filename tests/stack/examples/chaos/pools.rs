@@ -16,6 +16,14 @@ const SLOTS: u32 = 24;
 /// The first vmid of the Linux pool.
 const BOUNDARY: u32 = 9124;
 
+/// What the program that the replicas run can do.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+pub enum Release {
+    First,
+    WithFiles,
+    Current,
+}
+
 /// Adds two pools with adjacent ranges, so that a resize can pass vmids from one to the other.
 /// They use only fields that every release knows.
 pub async fn add(stack: &Stack, scale: u32) {
@@ -32,7 +40,28 @@ pub async fn add(stack: &Stack, scale: u32) {
     }
 }
 
-pub async fn use_every_feature(Run { stack, scale, .. }: &Run) {
+/// Gives the pools the features of a release that the replicas have begun to run, and then has jobs use them.
+pub async fn use_features_of(run: &Run, release: Release) {
+    let earlier = *run.release.borrow();
+    if earlier < Release::WithFiles && release >= Release::WithFiles {
+        use_files_and_holds(run).await;
+    }
+    if release == Release::Current {
+        add_victims(&run.stack, run.scale).await;
+        let limited =
+            json!({"template": {"vmid": 9001}, "warm": 2, "sharing": {"default": {"max": limited_quota(run.scale)}}});
+        let limited = pool("limited", 9500, 9500 + SLOTS * run.scale / 2).with(limited);
+        until("the pool to be admitted", async || run.stack.create(limited.clone()).await.ok()).await;
+    }
+    run.release.send_replace(release);
+}
+
+/// The quota of the pool `limited`.
+pub fn limited_quota(scale: u32) -> usize {
+    scale as usize
+}
+
+async fn use_files_and_holds(Run { stack, scale, .. }: &Run) {
     stack.access_available().await;
     for (name, sharing) in [("windows", json!({"default": {"max": QUOTA * scale}})), ("linux", json!(null))] {
         let patch = json!({"spec": {
@@ -48,7 +77,6 @@ pub async fn use_every_feature(Run { stack, scale, .. }: &Run) {
         let is_seen = async || (stack.pool(name).await["status"]["observedGeneration"] == generation).then_some(());
         until("the new fields to be seen", is_seen).await;
     }
-    add_victims(stack, *scale).await;
 }
 
 pub fn gateway() -> Value {
@@ -61,10 +89,11 @@ async fn add_victims(stack: &Stack, scale: u32) {
     let mut template = Guest::template(9003, "pve1").parked();
     template.runs = Runs::HostPrograms;
     stack.proxmox.add(template);
+    // The simulator gives each guest a /dev/shm of its own.
     let spec = json!({
         "template": {"vmid": 9003},
         "nodes": NODES.map(|name| json!({"name": name})),
-        "guest": {"shell": "Posix", "discStorage": "discs", "workDir": stack.dir.join("work")},
+        "guest": {"shell": "Posix", "discStorage": "discs", "workDir": "/dev/shm/work"},
     });
     let gateways = pool("gateways", 9900 + SLOTS * scale, 9903 + SLOTS * scale).with(json!({"warm": 1}));
     for pool in [pool("victims", 9300, 9300 + SLOTS * scale / 2), gateways] {
@@ -74,10 +103,9 @@ async fn add_victims(stack: &Stack, scale: u32) {
 }
 
 /// Deletes the pools. Promise 4 says that every VM then goes.
-pub async fn drain(run: &Run) {
+pub async fn drain(run: &Run, pools: &[&str]) {
     let stack = &run.stack;
     stack.proxmox.clear_faults();
-    let pools = ["windows", "linux", "victims", "gateways"];
     for pool in pools {
         stack.delete_pool(pool).await;
     }

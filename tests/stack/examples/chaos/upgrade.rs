@@ -7,7 +7,8 @@ use std::time::Duration;
 use anyhow::Result;
 use stack::{Controller, FileStore, Stack};
 
-use crate::{Run, pools};
+use crate::Run;
+use crate::pools::{self, Release};
 
 /// How long the released program runs before the upgrade: long enough for jobs to be in every phase.
 const LOAD_BEFORE_UPGRADE: Duration = Duration::from_secs(10);
@@ -31,6 +32,9 @@ pub async fn start_replicas(stack: &Stack, store: &FileStore) -> [Controller; 2]
 /// Upgrades as Helm does: the CRDs, then one replica after the other.
 /// The old leader is still at work when the migration runs.
 pub async fn roll_out(run: &Run, replicas: &mut [Controller; 2], program: &Path) -> Result<()> {
+    if run.stack.sandpool(&["upload", "--help"]).await.code == 0 {
+        pools::use_features_of(run, Release::WithFiles).await;
+    }
     tokio::time::sleep(LOAD_BEFORE_UPGRADE).await;
     let began = jiff::Timestamp::now();
     choose_program(&run.stack, program)?;
@@ -42,6 +46,6 @@ pub async fn roll_out(run: &Run, replicas: &mut [Controller; 2], program: &Path)
         replicas[index].ready().await;
     }
     run.count_outage("upgrade", began);
-    pools::use_every_feature(run).await;
+    pools::use_features_of(run, Release::Current).await;
     Ok(())
 }
