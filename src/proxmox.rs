@@ -29,8 +29,9 @@ use reqwest::{Method, RequestBuilder, Response, StatusCode, Url};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer};
 use serde_json::Value;
-use std::sync::Arc;
+use std::collections::HashMap;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 /// The time limit of a call. It is just over Proxmox's own 30 s for a forwarded call, so that Proxmox's verdict arrives.
@@ -60,6 +61,8 @@ pub struct Client {
     since: Option<Instant>,
     replies: Arc<Recent<String, Result<Bytes>>>,
     inventories: Arc<Recent<(), Result<Arc<cluster::Inventory>>>>,
+    /// How long a task of each kind is left alone before it is first polled.
+    first_pauses: Arc<Mutex<HashMap<String, Duration>>>,
 }
 
 /// A vmid on a node. Proxmox routes by the node named here, not by where the VM is.
@@ -102,6 +105,7 @@ impl Client {
             since: None,
             replies: Arc::default(),
             inventories: Arc::default(),
+            first_pauses: Arc::default(),
         })
     }
 

@@ -21,7 +21,10 @@ pub struct Boots(Mutex<HashMap<Uuid, (String, Duration)>>);
 impl Boots {
     pub fn wait(&self, pool: &Pool) -> Duration {
         let waits = lock(&self.0);
-        waits.get(&pool.uid).filter(|(revision, _)| *revision == pool.revision).map_or(Duration::ZERO, |(_, wait)| *wait)
+        waits
+            .get(&pool.uid)
+            .filter(|(revision, _)| *revision == pool.revision)
+            .map_or(Duration::ZERO, |(_, wait)| *wait)
     }
 
     /// Notes that a guest first answered this long after its start, not counting the wait for a turn to ask.
@@ -50,7 +53,9 @@ mod tests {
     #[test]
     fn the_wait_settles_just_below_the_time_of_a_boot_and_follows_it() {
         let mut wait = Duration::ZERO;
-        for (boot, boots, range) in [(1.0, 5, 0.0..=0.0), (15.0, 10, 12.0..=15.0), (300.0, 1, 12.0..=17.0), (5.0, 20, 3.0..=5.0)] {
+        for (boot, boots, range) in
+            [(1.0, 5, 0.0..=0.0), (15.0, 10, 12.0..=15.0), (300.0, 1, 12.0..=17.0), (5.0, 20, 3.0..=5.0)]
+        {
             for _ in 0..boots {
                 wait = next_wait(wait, wait.max(Duration::from_secs_f64(boot)) + Duration::from_millis(250));
             }

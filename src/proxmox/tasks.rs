@@ -3,15 +3,26 @@
 use super::{Client, Error, Result};
 use crate::model::text::brief;
 use crate::model::timing::Poll;
+use crate::sync::lock;
 use serde::Deserialize;
 use std::time::{Duration, Instant};
 
 const LONGEST_TASK: Duration = Duration::from_secs(600);
 /// How often a task is polled. Each poll occupies one of the node's three API workers.
 const POLL: Poll = Poll { fraction: 16, millis: 20..=2000 };
+const LONGEST_RISE: Duration = Duration::from_millis(250);
 
 fn node_of(upid: &str) -> &str {
     upid.split(':').nth(1).unwrap_or_default()
+}
+
+/// Returns how long the next task of a kind is left alone, given the latest age at which this one was seen running.
+/// The pause rises slowly and falls quickly, so that one slow task does not delay those after it.
+fn next_first_pause(pause: Duration, seen_running: Option<Duration>) -> Duration {
+    match seen_running {
+        Some(age) => (age * 7 / 8).min(pause + LONGEST_RISE),
+        None => Duration::from_millis(pause.as_millis() as u64 / 2),
+    }
 }
 
 impl Client {
@@ -53,15 +64,32 @@ impl Client {
         struct Status {
             exitstatus: Option<String>,
         }
-        let started = Instant::now();
+        let (started, kind) = (Instant::now(), upid.split(':').nth(5).unwrap_or_default());
+        let first_pause = lock(&self.first_pauses).get(kind).copied().unwrap_or_default();
+        if !first_pause.is_zero() {
+            tokio::time::sleep(first_pause).await;
+        }
+        let mut seen_running = None;
         while started.elapsed() < LONGEST_TASK {
             let status: Status = self.get("task", &["nodes", node_of(upid), "tasks", upid, "status"], &[]).await?;
             if let Some(verdict) = status.exitstatus {
+                lock(&self.first_pauses).insert(kind.into(), next_first_pause(first_pause, seen_running));
                 let succeeded = verdict == "OK" || verdict.starts_with("WARNINGS");
                 return if succeeded { Ok(verdict) } else { Err(self.failure(upid, &verdict).await) };
             }
+            seen_running = Some(started.elapsed());
             tokio::time::sleep(POLL.pause(started.elapsed())).await;
         }
         Err(Error::unknown(format!("task {upid} is still running after ten minutes")))
+    }
+}
+
+#[test]
+fn a_task_is_first_polled_shortly_before_its_kind_has_been_ending() {
+    for (pause, seen_running, expected) in
+        [(0, None, 0), (0, Some(60_000), 250), (800, Some(960), 840), (800, None, 400), (1, None, 0)]
+    {
+        let next = next_first_pause(Duration::from_millis(pause), seen_running.map(Duration::from_millis));
+        assert_eq!(next, Duration::from_millis(expected));
     }
 }

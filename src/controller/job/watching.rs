@@ -16,11 +16,16 @@ use crate::proxmox::ownership::OwnedVm;
 use crate::proxmox::qemu::Power;
 use crate::proxmox::{self, Cause};
 use crate::store::phases::Running;
+use jiff::Timestamp;
 use std::time::{Duration, Instant};
 
 const DETONATION_POLL: Poll = Poll { fraction: 4, millis: 500..=5000 };
 /// The pause between other looks. It also holds for a silent agent, since asking that occupies one of Proxmox's workers.
 pub const SLOW_PAUSE: Duration = Duration::from_secs(10);
+
+/// How often a Linux guest that has answered every look is asked whether it has restarted. That read takes one of
+/// Proxmox's workers three times as long as the rest of a look.
+const BOOT_ID_SECONDS: i64 = 15;
 
 /// Returns the time until a running stage's next look, if it is to have one.
 pub fn next_look(stage: Current, Running { watch, hand_over, lease, .. }: &Running) -> Option<Duration> {
@@ -78,9 +83,13 @@ impl Look<'_> {
         let was_silent = watch.silent_since.is_some();
         // Windows can be asked only by starting PowerShell, and cannot restart between two looks that it answers.
         let is_worth_a_program = was_silent || is_last || (ticket.is_none() && watch.looked_at.is_none());
+        let period = |time: Timestamp| time.as_second() / BOOT_ID_SECONDS;
+        let is_worth_a_read = watch.looked_at.map(period) != Some(period(stage.row.now));
         let awaits_exit = stage.spec.detonate.is_some() && !watch.has(Observed::Exited);
         Questions {
-            boot: place.map(|place| place.shell).filter(|shell| *shell == Shell::Posix || is_worth_a_program),
+            boot: place
+                .map(|place| place.shell)
+                .filter(|shell| is_worth_a_program || (*shell == Shell::Posix && is_worth_a_read)),
             exit_file: ticket.filter(|_| awaits_exit).map(exit_file),
             was_silent,
         }

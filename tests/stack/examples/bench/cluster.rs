@@ -19,8 +19,8 @@ use crate::rig::{Rig, timed};
 use crate::script::Script;
 
 const TEMPLATE: u32 = 9003;
-/// The detonations that each node has under way. Each takes two VMs, at about 2 GiB each.
-const JOBS_PER_NODE: u32 = 24;
+/// The detonations that each node has under way. That is enough to keep its API workers busy.
+const JOBS_PER_NODE: u32 = 32;
 const WORKERS: f64 = 3.0;
 /// These times were not recorded, so they are assumed.
 const TASK_TIME: Duration = Duration::from_secs(1);
@@ -44,21 +44,25 @@ pub async fn measure(args: &Args, report: &mut Report) -> Result<()> {
         let on = if nodes == 1 { "one node".into() } else { format!("{nodes} nodes") };
         let mut costliest = Vec::from_iter(&shares);
         costliest.sort_by(|one, other| other.1.total_cmp(one.1));
-        eprintln!(
-            "{:?}",
-            Vec::from_iter(costliest.iter().map(|(call, share)| format!("{call:?} {}%", rounded(**share * 100.0))))
-        );
+        let costs = costliest.iter().map(|(call, share)| format!("{call:?} {}%", rounded(**share * 100.0)));
+        eprintln!("The API workers' time on {on}: {}", Vec::from_iter(costs).join(", "));
         report.add(&format!("Detonations an hour on {on}"), "", per_hour, None, Target::None);
-        report.add("Of those, the median's time", "s", percentile(&job_seconds, 50), None, Target::None);
         report.add(
-            "The API workers' time that they take",
+            &format!("The median detonation's time on {on}"),
+            "s",
+            percentile(&job_seconds, 50),
+            None,
+            Target::None,
+        );
+        report.add(
+            &format!("The API workers' time that is taken on {on}"),
             "%",
             shares.values().sum::<f64>() * 100.0,
             None,
             Target::None,
         );
         for (name, percent) in [("median", 50), ("p99", 99)] {
-            let measure = format!("A person's request meanwhile, {name}, against quiet");
+            let measure = format!("A person's request meanwhile on {on}, {name}, against quiet");
             report.add(&measure, "ms", percentile(&person_millis, percent), quiet_person_millis, Target::None);
         }
     }

@@ -122,7 +122,7 @@ async fn main() -> Result<()> {
         args.jobs,
         breaches.len()
     );
-    breaches.iter().take(30).for_each(|breach| println!("{breach}"));
+    breaches.iter().take(30).for_each(|breach| println!("{breach:.300}"));
     if !breaches.is_empty() {
         let path = std::env::temp_dir().join(format!("sandpool-chaos-{}.log", std::process::id()));
         let record = run.stack.proxmox.record().into_iter().map(|entry| format!("{entry:?}\n"));

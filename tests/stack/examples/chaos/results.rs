@@ -6,10 +6,12 @@ use std::time::Duration;
 use serde_json::Value;
 use stack::FileStore;
 use stack::manifests::Manifest;
+use stack::proxmox::Guest;
 use tokio::time::{sleep, timeout};
 
 use crate::Run;
 use crate::clients::{JOB_LIMIT, Job, RETRY, delete, persist};
+use crate::faults::is_stamped;
 use crate::plans::{Kind, Plan, sample_name};
 use crate::pools::Release;
 
@@ -25,6 +27,11 @@ pub async fn retire(run: &Run, mut job: Job) -> Job {
     // The erasure has to delete its job by itself.
     if job.kind != Kind::Erased {
         let recorded = async {
+            // Deleting a job would end its hold.
+            let is_held = |guest: &Guest| is_stamped(guest, &format!("default/{}/one", job.name));
+            while job.kind == Kind::Held && run.stack.proxmox.clones().iter().any(is_held) {
+                sleep(RETRY * 4).await;
+            }
             delete(run, &job.name).await;
             ask(run, "GET", &format!("/runs?job={}", job.name)).await["items"].get(0).cloned()
         };
