@@ -27,9 +27,10 @@ async fn refuses_bad_uploads(s3: bool) {
     assert_contains(&w.access("GET", &path, Vec::new()).await.unwrap_err(), &["404", "no such file"]);
     if !s3 {
         until("the part to go", async || {
-            store.folder.join("default").read_dir().unwrap().next().is_none().then_some(())
+            store.folder.join("_parts").read_dir().unwrap().next().is_none().then_some(())
         })
         .await;
+        assert!(!store.folder.join("default").exists());
     }
 
     w.prints(&["upload", &w.file("large", vec![0; 20_000_001])], 1, &["larger than the limit of 20000000 bytes"]).await;

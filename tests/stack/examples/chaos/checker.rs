@@ -182,7 +182,9 @@ fn judge_files(job: &Job, by_stamp: &ByStamp) -> Option<&'static str> {
     {
         return Some("promise 8: a VM got a file that is not its stage's");
     }
-    let is_lost = has_files && job.downloaded.as_ref().map_or(job.outcome() == "Succeeded", |hash| hash != sample);
+    // A detonation succeeds even without its outputs, and `judge_evidence` decides whether that is excused.
+    let is_due = job.kind == Kind::File && job.outcome() == "Succeeded";
+    let is_lost = job.downloaded.as_ref().map_or(is_due, |hash| hash != sample);
     is_lost.then_some("promise 10: a file came back changed, or not at all")
 }
 

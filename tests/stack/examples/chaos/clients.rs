@@ -19,7 +19,8 @@ pub const LONG_WINDOW: u64 = 30;
 /// The pause between a slow worker's heartbeats.
 /// It is far beyond the short window, since the frequent outages do not count as silence.
 const SLOW_HEARTBEAT: Duration = Duration::from_secs(LONG_WINDOW * 2 / 3);
-pub const JOB_LIMIT: Duration = Duration::from_secs(150);
+/// A job that takes longer counts as stuck. One of low priority can wait through several outages in a row.
+pub const JOB_LIMIT: Duration = Duration::from_secs(300);
 pub const RETRY: Duration = Duration::from_millis(250);
 
 /// A job as its author last saw it.

@@ -95,7 +95,7 @@ async fn add_victims(stack: &Stack, scale: u32) {
         "nodes": NODES.map(|name| json!({"name": name})),
         "guest": {"shell": "Posix", "discStorage": "discs", "workDir": "/dev/shm/work"},
     });
-    let gateways = pool("gateways", 9900 + SLOTS * scale, 9903 + SLOTS * scale).with(json!({"warm": 1}));
+    let gateways = pool("gateways", 9900 + SLOTS * scale, 9899 + (SLOTS + 4) * scale).with(json!({"warm": 1}));
     for pool in [pool("victims", 9300, 9300 + SLOTS * scale / 2), gateways] {
         let pool = pool.with(spec.clone()).with(private(100, 99 + SLOTS * scale / 2));
         until("the pool to be admitted", async || stack.create(pool.clone()).await.ok()).await;
