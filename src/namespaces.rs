@@ -4,26 +4,35 @@
 
 use crate::kubernetes::{call, uid};
 use crate::store::namespaces::{Bindings, Inheritance};
+use crate::sync::recent::Recent;
 use anyhow::{Context, Result};
 use k8s_openapi::api::core::v1::Namespace;
 use kube::Api;
+use std::sync::Arc;
+use std::time::Instant;
 use uuid::Uuid;
 
 #[derive(Clone)]
 pub struct Namespaces {
     api: Api<Namespace>,
     bindings: Bindings,
+    lookups: Arc<Recent<String, Result<Option<Uuid>, String>>>,
 }
 
 impl Namespaces {
     pub fn new(kube: kube::Client, bindings: Bindings) -> Self {
-        Self { api: Api::all(kube), bindings }
+        Self { api: Api::all(kube), bindings, lookups: Arc::default() }
     }
 
     /// Asks the API server for a namespace's uid, since a watch can lag behind a deletion without any sign of it.
+    /// Callers share an answer, but only one that was asked for after they came.
     async fn uid_of(&self, name: &str) -> Result<Option<Uuid>> {
-        let namespace = call(self.api.get_metadata_opt(name)).await;
-        Ok(namespace.with_context(|| format!("cannot look up namespace \"{name}\""))?.as_ref().and_then(uid))
+        let lookup = async {
+            let namespace = call(self.api.get_metadata_opt(name)).await.map_err(|error| format!("{error:#}"))?;
+            Ok(namespace.as_ref().and_then(uid))
+        };
+        let found = self.lookups.get(name.into(), Some(Instant::now()), lookup).await;
+        found.map_err(anyhow::Error::msg).with_context(|| format!("cannot look up namespace \"{name}\""))
     }
 
     /// Binds a name to the namespace that has it, and returns whether there is such a namespace.

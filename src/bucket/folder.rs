@@ -112,10 +112,14 @@ fn publish(part: NamedTempFile, path: &Path) -> io::Result<bool> {
     part.as_file().sync_all()?;
     let folders = || path.ancestors().skip(1);
     folders().take(1).try_for_each(make_folder)?;
+    // A file that is replaced is freed when it is closed, which takes long and need not delay the answer.
+    let replaced = File::open(path);
     match part.persist(path) {
         Err(failure) if failure.error.kind() == ErrorKind::NotFound => return Ok(false),
         persisted => persisted?,
     };
     // The namespace's folder may be new too.
-    folders().take(2).try_for_each(|folder| File::open(folder)?.sync_all()).map(|()| true)
+    folders().take(2).try_for_each(|folder| File::open(folder)?.sync_all())?;
+    spawn_blocking(move || drop(replaced));
+    Ok(true)
 }

@@ -44,6 +44,7 @@ use crate::runtime::objects::Finished;
 use crate::runtime::queue::{Lane, Next};
 use crate::runtime::reporter::Reporter;
 use crate::store::phases::{Ended, Ending, Outcome, Rows, StagePhase, StageRow};
+use crate::sync::lock;
 use anyhow::Result;
 use jiff::Timestamp;
 use kube::api::{DeleteParams, Preconditions};
@@ -65,6 +66,8 @@ pub struct Reconciler {
     pub namespaces: Namespaces,
     /// The leases whose VMs this term has stamped and has not yet tried to hand over. Any other stamped VM may have been used.
     pub stamped: Mutex<HashSet<Uuid>>,
+    /// The jobs that this term has queued, and that have no status yet.
+    pub unreported: Mutex<HashSet<Uuid>>,
     pub failures: failures::Failures,
 }
 
@@ -79,6 +82,7 @@ impl Reconciler {
         loop {
             let Some(cached) = self.ctx.objects.jobs.cached(uid) else {
                 self.failures.forget(uid);
+                lock(&self.unreported).remove(&uid);
                 return self.end_deleted(&rows).await;
             };
             let object = match cached.finished() {
@@ -129,7 +133,9 @@ impl Reconciler {
         let object = self.ctx.objects.jobs.get(uid);
         let is_unseen = |job: &&AnalysisJob| job.status.as_ref().is_none_or(|status| status.phase.is_none());
         match object.as_ref().and_then(|object| object.0.as_ref().ok()).filter(is_unseen) {
-            Some(job) if ended::can_begin(job) => self.enqueue(uid, job, &[], 0).await,
+            Some(job) if ended::can_begin(job) && lock(&self.unreported).insert(uid) => {
+                self.enqueue(uid, job, &[], 0).await
+            }
             _ => Ok(self.ctx.store.stages(uid).await?),
         }
     }
@@ -200,6 +206,7 @@ impl Reconciler {
             return Ok(Reported::Now);
         }
         let Some(has_news) = self.write(object, &status).await? else { return Ok(Reported::Gone) };
+        lock(&self.unreported).remove(&uid);
         if has_news {
             self.ctx.wakeups.jobs.wake(uid);
         }

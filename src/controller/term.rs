@@ -88,11 +88,19 @@ impl Controller {
         let ctx = Arc::new(self.context(term, write_deadline));
         let Context { objects, wakeups, .. } = &*ctx;
         let surveyor = Arc::new(pool::Surveyor { ctx: ctx.clone(), results: Default::default() });
-        let (memos, claiming, stamped, failures) = Default::default();
+        let (memos, claiming, stamped, unreported, failures) = Default::default();
         let pools = Arc::new(pool::Reconciler { ctx: ctx.clone(), surveyor: surveyor.clone(), memos, claiming });
         let (commands, api_server, namespaces) =
             (self.commands.clone(), self.api_server.clone(), self.namespaces.clone());
-        let jobs = Arc::new(job::Reconciler { ctx: ctx.clone(), commands, api_server, namespaces, stamped, failures });
+        let jobs = Arc::new(job::Reconciler {
+            ctx: ctx.clone(),
+            commands,
+            api_server,
+            namespaces,
+            stamped,
+            unreported,
+            failures,
+        });
         let driver = Arc::new(vm::Driver { ctx: ctx.clone() });
         let garbage = Arc::new(GarbageCollector { ctx: ctx.clone() });
         let this = Housekeeping { controller: self, ctx: &ctx, garbage: &garbage };

@@ -1,45 +1,60 @@
-//! Users' transfers can fill every core of the controller and of the API server. They pause briefly for each hand-over.
+//! Users' transfers can fill every core of the controller and of the API server. While stages are being queued and handed
+//! over, they share a limited rate.
 
 use crate::bucket::Chunks;
 use crate::sync::lock;
+use bytes::Bytes;
 use futures::StreamExt;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 use tokio::time::{Instant, sleep_until};
 
-/// This is long enough for the hand-over of a warm VM, and for its status to reach whoever waits.
-const PAUSE: Duration = Duration::from_millis(30);
+/// About what a gigabit link carries, so that most users never meet the limit.
+const BYTES_A_SECOND: f64 = (100 << 20) as f64;
+/// Jobs come in bursts, and one that is being created already needs the API server. So the limit outlasts each claim.
+const CLAIM_LASTS: Duration = Duration::from_secs(1);
+/// A sleep takes a millisecond or two, in which many small chunks could have passed.
+const SHORTEST_WAIT: Duration = Duration::from_millis(3);
 
-/// The end of the latest pause.
 #[derive(Clone, Default)]
-pub struct RightOfWay(Arc<Mutex<Option<Instant>>>);
+pub struct RightOfWay(Arc<Mutex<Option<Limit>>>);
+
+struct Limit {
+    ends: Instant,
+    /// When the chunks that have been let through will have had their time.
+    next_turn: Instant,
+}
 
 impl RightOfWay {
-    /// Pauses the transfers, unless they have yet to run for as long as they last paused.
     pub fn claim(&self) {
         self.claim_at(Instant::now());
     }
 
     fn claim_at(&self, now: Instant) {
-        let mut end = lock(&self.0);
-        if end.is_none_or(|end| now >= end + PAUSE) {
-            *end = Some(now + PAUSE);
-        }
+        lock(&self.0).get_or_insert(Limit { ends: now, next_turn: now }).ends = now + CLAIM_LASTS;
     }
 
-    /// Makes a transfer stand still during each pause.
+    /// Returns when a chunk may pass, if it has to wait.
+    fn turn(&self, bytes: usize, now: Instant) -> Option<Instant> {
+        let mut limit = lock(&self.0);
+        let limit = limit.as_mut().filter(|limit| now < limit.ends)?;
+        let turn = limit.next_turn.max(now);
+        limit.next_turn = turn + Duration::from_secs_f64(bytes as f64 / BYTES_A_SECOND);
+        (turn > now + SHORTEST_WAIT).then_some(turn)
+    }
+
     pub fn yielding(&self, chunks: Chunks) -> Chunks {
         let this = self.clone();
-        let in_its_time = move |chunk| {
-            let end = lock(&this.0).filter(|end| *end > Instant::now());
+        let in_its_turn = move |chunk: std::io::Result<Bytes>| {
+            let turn = this.turn(chunk.as_ref().map_or(0, Bytes::len), Instant::now());
             async move {
-                if let Some(end) = end {
-                    sleep_until(end).await;
+                if let Some(turn) = turn {
+                    sleep_until(turn).await;
                 }
                 chunk
             }
         };
-        chunks.then(in_its_time).boxed()
+        chunks.then(in_its_turn).boxed()
     }
 }
 
@@ -48,12 +63,12 @@ mod tests {
     use super::*;
 
     #[test]
-    fn transfers_keep_half_of_the_time_however_many_claim_it() {
+    fn transfers_share_the_rate_only_for_a_while_after_a_claim() {
         let (way, began) = (RightOfWay::default(), Instant::now());
-        let is_paused = |now: &Instant| {
-            way.claim_at(*now);
-            *lock(&way.0) > Some(*now)
-        };
-        assert_eq!((0..600).map(|millis| began + Duration::from_millis(millis)).filter(is_paused).count(), 300);
+        let waits = |now| [(); 3].map(|()| way.turn(25 << 20, now).map_or(0, |turn| (turn - now).as_millis()));
+        assert_eq!(waits(began), [0, 0, 0]);
+        way.claim_at(began);
+        assert_eq!(waits(began), [0, 250, 500]);
+        assert_eq!(waits(began + CLAIM_LASTS), [0, 0, 0]);
     }
 }

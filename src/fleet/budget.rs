@@ -9,9 +9,16 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 use tokio::sync::Semaphore;
 
-#[derive(Default)]
 pub struct Budget {
     nodes: Mutex<HashMap<String, Workers>>,
+    /// The reply to a long read can take 36 MiB of memory, so all nodes together have only two at once.
+    long_reads: Arc<Semaphore>,
+}
+
+impl Default for Budget {
+    fn default() -> Self {
+        Self { nodes: Mutex::default(), long_reads: Arc::new(Semaphore::new(2)) }
+    }
 }
 
 #[derive(Clone)]
@@ -39,6 +46,10 @@ impl Budget {
     pub async fn read(&self, node: &str) -> Turn {
         let Workers { calls, reads, .. } = self.workers(node);
         Turn::at(&reads).await.and_at(&calls).await
+    }
+
+    pub fn room_for_a_long_read(&self) -> Option<Turn> {
+        self.long_reads.clone().try_acquire_owned().ok().map(|permit| Turn::default().with(permit))
     }
 
     /// Waits for a turn to transfer many pieces in a row, each of which also needs a turn to `read`.

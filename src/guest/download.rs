@@ -8,9 +8,14 @@ use crate::model::digest::Digest;
 use crate::model::work_folder::WorkFolder;
 use crate::proxmox::Delivery;
 use crate::wire::zstd::Decompressor;
+use std::time::Duration;
 
 /// The size that Proxmox VE 8 reads, since it cannot be asked for less.
 const WHOLE: usize = 16 << 20;
+/// Each read has a fixed cost of 0.1 to 0.3 s, so a guest that is quick is asked for this much at a time.
+const LONG_PIECE: usize = 4 * PIECE;
+/// A guest is quick if it has sent its last piece in this time for each MiB.
+const QUICK: Duration = Duration::from_millis(1250);
 
 pub struct Download<'a> {
     output: &'a OutputFile,
@@ -33,6 +38,7 @@ struct Copy<'a> {
     said: Snapshot,
     /// The pid of the script that hashes it meanwhile.
     hashing: Option<i64>,
+    is_guest_quick: bool,
 }
 
 impl<'a> Download<'a> {
@@ -118,7 +124,7 @@ impl Guest<'_> {
         if cut && said.sha256.is_none() {
             return Err(not_as_said());
         }
-        Ok(Download::new(output, limit, Some(Copy { work, folder, said, hashing: None })))
+        Ok(Download::new(output, limit, Some(Copy { work, folder, said, hashing: None, is_guest_quick: false })))
     }
 
     /// Returns the next piece of the output, which may be empty.
@@ -149,10 +155,13 @@ impl Guest<'_> {
             None => (0, Some(received.bytes)),
         };
         let path = format!("{}{}{number}", copy.folder, copy.work.separator());
-        let (piece, _) = self.read(&path, offset, PIECE).await?;
-        if piece.len() as u64 != (copy.said.bytes - received.bytes).min(PIECE as u64) {
+        let room = (offset.is_some() && copy.is_guest_quick).then(|| self.budget.room_for_a_long_read()).flatten();
+        let (length, spent) = (if room.is_some() { LONG_PIECE } else { PIECE }, self.clock.spent());
+        let (piece, _) = self.read(&path, offset, length).await?;
+        if piece.len() as u64 != (copy.said.bytes - received.bytes).min(length as u64) {
             return Err(not_as_said());
         }
+        copy.is_guest_quick = self.clock.spent() - spent < QUICK * (length / PIECE) as u32;
         received.update(&piece);
         if copy.said.sha256.is_none() && copy.hashing.is_none() {
             copy.hashing = Some(self.begin_hash(&path).await?);

@@ -14,7 +14,7 @@ const SNAPSHOT: Script =
 /// PowerShell hashes as it copies, and so never needs this.
 const HASH: Script = Script { posix: include_str!("scripts/hash.sh"), powershell: "" };
 
-/// The size of one read. It is small, because a read occupies one of the node's API workers.
+/// The size of an ordinary read. It is small, because a read occupies one of the node's API workers.
 pub const PIECE: usize = 1 << 20;
 
 /// What the guest says of the copy that it has made of an output.
