@@ -2,6 +2,7 @@
 
 mod calls;
 pub mod command;
+mod compressed;
 pub mod disc;
 mod download;
 mod inputs;

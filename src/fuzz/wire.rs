@@ -23,18 +23,12 @@ pub fn screen(sent: &[u8]) {
     let _ = RUNTIME.block_on(session);
 }
 
-/// Checks that a frame gives the same output, or none, however it is cut. It is followed as far as a download with a small limit goes.
+/// Decompresses a frame as far as a download with a small limit would.
 pub fn zstd(frame: &[u8]) {
-    const LIMIT: usize = 2 << 20;
-    let decompress = |piece: usize| {
-        let (mut decompressor, mut pieces, mut output) = (Decompressor::default(), frame.chunks(piece), Vec::new());
-        while output.len() < LIMIT && (!decompressor.is_finished() || pieces.len() > 0) {
-            let input = if decompressor.wants_input() { pieces.next().unwrap_or_default() } else { &[] };
-            let next = decompressor.next(input, pieces.len() == 0, LIMIT / 4)?;
-            assert!(next.len() <= LIMIT / 4);
-            output.extend(next);
-        }
-        Some(output)
-    };
-    assert!(decompress(usize::MAX) == decompress(7));
+    const PIECE: usize = 300_000;
+    let Some(mut decompressor) = Decompressor::new(frame) else { return };
+    for _ in 0..8 {
+        let Some(piece) = decompressor.next(PIECE).filter(|_| !decompressor.is_finished()) else { return };
+        assert_eq!(piece.len(), PIECE, "a download would go on without progress");
+    }
 }

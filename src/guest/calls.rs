@@ -25,6 +25,8 @@ pub enum GuestError {
     Failed(String),
     #[error("the guest took too long")]
     Late,
+    #[error("the controller cannot write to its temporary folder: {0}")]
+    Spool(#[from] std::io::Error),
 }
 
 impl GuestError {

@@ -1,13 +1,13 @@
 //! A file on its way out of a guest, a piece at a time. No size or hash that the guest gives is believed: each is checked or capped.
 
 use super::calls::Purpose;
+use super::compressed::Compressed;
 use super::snapshot::{PIECE, Snapshot};
 use super::{Guest, GuestError};
 use crate::api::files::OutputFile;
 use crate::model::digest::Digest;
 use crate::model::work_folder::WorkFolder;
 use crate::proxmox::Delivery;
-use crate::wire::zstd::Decompressor;
 use std::time::Duration;
 
 /// The size that Proxmox VE 8 reads, since it cannot be asked for less.
@@ -21,18 +21,19 @@ pub struct Download<'a> {
     output: &'a OutputFile,
     limit: u64,
     /// In a pool with no shell there is no copy, and the file itself is read.
-    copy: Option<Copy<'a>>,
+    copy: Option<GuestCopy<'a>>,
     /// What has come from the guest, and whether more is to come.
     received: Digest,
     has_more_to_read: bool,
-    decompressor: Option<Decompressor>,
+    /// What has yet to be decompressed.
+    compressed: Option<Compressed>,
     delivered: u64,
     pub truncated: bool,
     /// What the output lacks, other than what its limit cut off.
     pub gap: Option<String>,
 }
 
-struct Copy<'a> {
+struct GuestCopy<'a> {
     work: &'a WorkFolder,
     folder: String,
     said: Snapshot,
@@ -42,10 +43,10 @@ struct Copy<'a> {
 }
 
 impl<'a> Download<'a> {
-    fn new(output: &'a OutputFile, limit: u64, copy: Option<Copy<'a>>) -> Self {
+    fn new(output: &'a OutputFile, limit: u64, copy: Option<GuestCopy<'a>>) -> Self {
         let said = copy.as_ref().map(|copy| &copy.said);
         let has_more_to_read = said.is_none_or(|said| said.bytes > 0);
-        let decompressor = said.filter(|said| said.is_compressed).map(|_| Decompressor::default());
+        let compressed = said.filter(|said| said.is_compressed).map(|_| Compressed::Arriving(None));
         let complaints = said.and_then(|said| said.complaints.as_ref());
         let gap = complaints.map(|complaints| format!("not all of it could be read: {complaints}"));
         Self {
@@ -54,7 +55,7 @@ impl<'a> Download<'a> {
             copy,
             received: Digest::default(),
             has_more_to_read,
-            decompressor,
+            compressed,
             delivered: 0,
             truncated: false,
             gap,
@@ -62,7 +63,7 @@ impl<'a> Download<'a> {
     }
 
     pub fn has_more(&self) -> bool {
-        !self.truncated && (self.has_more_to_read || self.decompressor.is_some())
+        !self.truncated && (self.has_more_to_read || self.compressed.is_some())
     }
 
     /// Whether the output has turned out to take more than one read, and has some of them left.
@@ -72,12 +73,9 @@ impl<'a> Download<'a> {
 
     /// Adds what has just been read, if anything has, and returns the next piece of the output.
     async fn decompress(&mut self, read: Vec<u8>) -> Result<Vec<u8>, GuestError> {
-        let Some(mut decompressor) = self.decompressor.take() else { return Ok(read) };
-        let is_all = !self.has_more_to_read;
-        // A guest can make a piece slow to decompress, and the loops must not wait for that.
-        let work = tokio::task::spawn_blocking(move || Some((decompressor.next(&read, is_all, PIECE)?, decompressor)));
-        let (piece, decompressor) = work.await.ok().flatten().ok_or_else(not_as_said)?;
-        self.decompressor = Some(decompressor).filter(|decompressor| !(is_all && decompressor.is_finished()));
+        let Some(compressed) = self.compressed.take() else { return Ok(read) };
+        let (piece, rest) = compressed.advance(read, !self.has_more_to_read).await?;
+        self.compressed = rest;
         Ok(piece)
     }
 
@@ -90,7 +88,7 @@ impl<'a> Download<'a> {
     }
 }
 
-fn not_as_said() -> GuestError {
+pub(super) fn not_as_said() -> GuestError {
     GuestError::Failed("what the guest sent is not what it said it had".into())
 }
 
@@ -121,20 +119,19 @@ impl Guest<'_> {
         cut: bool,
     ) -> Result<Download<'a>, GuestError> {
         let (folder, said) = self.snapshot(work, output, limit, cut).await?;
-        if cut && said.sha256.is_none() {
+        if cut && !said.is_in_pieces() {
             return Err(not_as_said());
         }
-        Ok(Download::new(output, limit, Some(Copy { work, folder, said, hashing: None, is_guest_quick: false })))
+        Ok(Download::new(output, limit, Some(GuestCopy { work, folder, said, hashing: None, is_guest_quick: false })))
     }
 
     /// Returns the next piece of the output, which may be empty.
     pub async fn next_piece(&self, download: &mut Download<'_>) -> Result<Vec<u8>, GuestError> {
-        let wants_input = download.decompressor.as_ref().is_none_or(Decompressor::wants_input);
         let read = match &mut download.copy {
-            _ if !(wants_input && download.has_more_to_read) => Vec::new(),
+            _ if !download.has_more_to_read => Vec::new(),
             None => self.read_original(download).await?,
             Some(copy) => match self.read_copy(copy, &mut download.received).await {
-                Err(error) if refuses_offsets(&error) && copy.said.sha256.is_none() && download.received.bytes == 0 => {
+                Err(error) if refuses_offsets(&error) && !copy.said.is_in_pieces() && download.received.bytes == 0 => {
                     *download = self.open_copy(copy.work, download.output, download.limit, true).await?;
                     return Ok(Vec::new());
                 }
@@ -149,10 +146,10 @@ impl Guest<'_> {
     }
 
     /// Reads the next piece of a copy. After the last, it checks all that has been received against the guest's hash.
-    async fn read_copy(&self, copy: &mut Copy<'_>, received: &mut Digest) -> Result<Vec<u8>, GuestError> {
-        let (number, offset) = match copy.said.sha256 {
-            Some(_) => (received.bytes / PIECE as u64, None),
-            None => (0, Some(received.bytes)),
+    async fn read_copy(&self, copy: &mut GuestCopy<'_>, received: &mut Digest) -> Result<Vec<u8>, GuestError> {
+        let (number, offset) = match copy.said.is_in_pieces() {
+            true => (received.bytes / PIECE as u64, None),
+            false => (0, Some(received.bytes)),
         };
         let path = format!("{}{}{number}", copy.folder, copy.work.separator());
         let room = (offset.is_some() && copy.is_guest_quick).then(|| self.budget.room_for_a_long_read()).flatten();

@@ -48,6 +48,7 @@ impl From<GuestError> for Fault {
             {
                 FaultKind::Unavailable
             }
+            GuestError::Spool(_) => FaultKind::Unavailable,
             _ => FaultKind::Failed,
         };
         kind.because(error)

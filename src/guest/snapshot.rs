@@ -21,11 +21,18 @@ pub const PIECE: usize = 1 << 20;
 #[derive(Debug, PartialEq)]
 pub struct Snapshot {
     pub bytes: u64,
-    /// A copy that has its hash is a file for each piece. One that has yet to be hashed is one file, like a first piece.
+    /// There is none if the copy is to be hashed while it is read.
     pub sha256: Option<String>,
     pub is_compressed: bool,
     /// The script's messages about what it could not copy.
     pub complaints: Option<String>,
+}
+
+impl Snapshot {
+    /// A copy that has its hash is a file for each piece. Any other is one file, named like a first piece.
+    pub fn is_in_pieces(&self) -> bool {
+        self.sha256.is_some()
+    }
 }
 
 impl Guest<'_> {

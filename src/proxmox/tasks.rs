@@ -17,10 +17,11 @@ fn node_of(upid: &str) -> &str {
 }
 
 /// Returns how long the next task of a kind is left alone, given the latest age at which this one was seen running.
-/// The pause rises slowly and falls quickly, so that one slow task does not delay those after it.
+/// The pause rises slowly and falls quickly, and is no longer than any other, since the next task may be
+/// another pool's and much quicker.
 fn next_first_pause(pause: Duration, seen_running: Option<Duration>) -> Duration {
     match seen_running {
-        Some(age) => (age * 7 / 8).min(pause + LONGEST_RISE),
+        Some(age) => (age * 7 / 8).min(pause + LONGEST_RISE).min(POLL.pause(Duration::MAX)),
         None => Duration::from_millis(pause.as_millis() as u64 / 2),
     }
 }
@@ -86,9 +87,14 @@ impl Client {
 
 #[test]
 fn a_task_is_first_polled_shortly_before_its_kind_has_been_ending() {
-    for (pause, seen_running, expected) in
-        [(0, None, 0), (0, Some(60_000), 250), (800, Some(960), 840), (800, None, 400), (1, None, 0)]
-    {
+    for (pause, seen_running, expected) in [
+        (0, None, 0),
+        (0, Some(60_000), 250),
+        (800, Some(960), 840),
+        (1900, Some(60_000), 2000),
+        (800, None, 400),
+        (1, None, 0),
+    ] {
         let next = next_first_pause(Duration::from_millis(pause), seen_running.map(Duration::from_millis));
         assert_eq!(next, Duration::from_millis(expected));
     }

@@ -36,6 +36,29 @@ async fn a_job_gets_a_warm_vm_with_no_clone_or_boot_and_the_pool_refills() {
 }
 
 #[tokio::test]
+async fn a_warm_vm_is_granted_as_its_stage_is_queued_unless_that_is_to_end_at_once() {
+    let w = World::new([pool("p", 9100, 9103).with(json!({"warm": 1}))]).await;
+    w.pool_status("p", |status| status["warm"] == 1).await;
+    // A row's xmin names the transaction that wrote it, and nothing changes a run's row.
+    w.execute(
+        "CREATE TABLE grants (vmid integer, is_with_run boolean);
+         CREATE FUNCTION note() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+             INSERT INTO grants SELECT NEW.vmid, xmin = pg_current_xact_id()::xid FROM sandpool.runs WHERE job_uid = NEW.job_uid;
+             RETURN NULL;
+         END $$;
+         CREATE TRIGGER note AFTER UPDATE ON sandpool.stages FOR EACH ROW WHEN (OLD.state = 'waiting' AND NEW.state = 'granted') EXECUTE FUNCTION note()",
+    )
+    .await;
+    let mut stopped = job("stopped", [worker("work", "p")]);
+    stopped["metadata"]["annotations"] = json!({"finish.sandpool.dev/work": "stopped"});
+    w.add(stopped).await;
+    w.failed("stopped", "Stopped", "before this stage began").await;
+    w.pool_status("p", |status| status["warm"] == 1 && status["free"] == 4).await;
+    let vmid = w.lease("j", "p").await;
+    assert_eq!(w.rows("SELECT vmid FROM grants WHERE is_with_run").await, json!([[vmid]]));
+}
+
+#[tokio::test]
 async fn a_dead_or_tampered_warm_vm_is_replaced_without_the_job_noticing() {
     let stack = Stack::start(BINARY).await;
     stack.proxmox.configure(|settings| settings.agent_timeout = Duration::from_millis(200));

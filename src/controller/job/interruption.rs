@@ -33,6 +33,21 @@ pub fn cancel(job: &AnalysisJob) -> Option<Ending> {
     released.or(job.metadata.deletion_timestamp.as_ref().map(|_| deleted()))
 }
 
+/// Whether the stage at this position, which is about to be queued, would be ended before it had any use of a VM.
+pub fn is_due(job: &AnalysisJob, position: usize) -> bool {
+    let is_asked_to_end = |(index, stage): (usize, &Stage)| {
+        finish::request(job, &stage.name).is_some_and(|value| index == position || is_stop(&value))
+    };
+    let mut shown = job.status.iter().flat_map(|status| status.stages.iter().skip(position));
+    cancel(job).is_some()
+        || job.spec.stages.iter().enumerate().take(position + 1).any(is_asked_to_end)
+        || shown.any(|shown| shown.start_time.is_some())
+}
+
+fn is_stop(value: &str) -> bool {
+    [STOPPED, FAILED].contains(&value)
+}
+
 /// The status shows more than the database knows, so the stage must not run, perhaps for a second time.
 fn forgotten_work(stage: Current) -> Option<Ending> {
     let (position, is_handed_over) = (stage.row.position, stage.row.hand_over().is_some());
@@ -68,11 +83,10 @@ fn lost_lease(row: &StageRow) -> Option<Ending> {
 fn requested(job: &AnalysisJob, row: &StageRow) -> Option<Ending> {
     let (stage, earlier) = job.spec.stages.get(..=row.position)?.split_last()?;
     let request = |stage: &Stage| finish::request(job, &stage.name);
-    let is_stop = |value: &String| [STOPPED, FAILED].contains(&&**value);
     let late = earlier
         .iter()
         .filter(|_| stage.disks.is_empty())
-        .find_map(|stage| Some((stage, request(stage).filter(is_stop)?)));
+        .find_map(|stage| Some((stage, request(stage).filter(|value| is_stop(value))?)));
     let asked = request(stage).map(|value| (stage, value)).or(late);
     let asked = asked.map(|(stage, value)| ending_for(job, stage, &value, row.hand_over().is_some()));
     // A worker's own word counts even if its job is deleted right after it.

@@ -106,7 +106,7 @@ impl Reconciler {
                 .any(|ended| ended.kept || ended.stopped.is_some()),
             retains_vm: stage.keep || disks::is_read(&stage.name, remaining),
             gateway_pool: stage.gateway.as_ref().map(|gateway| &*gateway.pool),
-            may_take_spare: interruption::cancel(job).is_none(),
+            may_take_spare: !interruption::is_due(job, position),
             profile: spec.profile.as_deref(),
             outline: spec.stages.iter().filter(|_| position == 0).map(Outline::of).collect(),
         };

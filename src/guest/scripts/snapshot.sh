@@ -129,7 +129,7 @@ is_pattern() {
 compress() {
   [ "$bytes" -ge 262144 ] && command -v zstd >/dev/null || return
   dd if=whole bs=65536 skip=$((bytes / 131072)) count=1 | zstd -1 --single-thread >packed
-  [ "$(size_of packed)" -lt 49152 ] && zstd -1 --single-thread --no-check <whole >packed &&
+  [ "$(size_of packed)" -lt 49152 ] && zstd -1 --single-thread <whole >packed &&
     [ "$(size_of packed)" -lt "$bytes" ] && rm whole && mv packed whole
 }
 

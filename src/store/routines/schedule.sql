@@ -271,6 +271,7 @@ BEGIN
     SELECT jsonb_build_object('stage', head.id, 'pool', p.uid, 'revision', p.revision, 'node', node) INTO decision
     FROM sandpool.pools p JOIN public.vm_pool_leases ON pool_uid = p.uid
     WHERE p.name = head.pool AND NOT p.deleting AND p.recipe ->> 'shares' IS NULL AND status <> 'leased' AND vm_state = 'ready'
+    AND NOT draining AND vm_revision = p.revision AND NOT sandpool.is_paused(p.recipe, node)
     AND NOT EXISTS (
         SELECT FROM sandpool.pools rival, LATERAL (
             SELECT FROM sandpool.stages WHERE pool = rival.name AND state = 'waiting' AND deferral IS NULL AND id <> head.id LIMIT 1) waiting

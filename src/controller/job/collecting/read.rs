@@ -54,7 +54,7 @@ impl From<file_store::Error> for ReadError {
 
 impl From<std::io::Error> for ReadError {
     fn from(error: std::io::Error) -> Self {
-        Self::Outage(format!("the controller cannot write to its temporary folder: {error}"))
+        GuestError::Spool(error).into()
     }
 }
 
@@ -64,6 +64,7 @@ impl From<GuestError> for ReadError {
         match error {
             GuestError::Failed(_) => Self::Missing(why),
             GuestError::Late => Self::Guest(why),
+            GuestError::Spool(_) => Self::Outage(why),
             GuestError::Proxmox(error) => match error.cause {
                 Cause::Guest | Cause::Garbled | Cause::NotRunning | Cause::AgentNotConfigured => Self::Missing(why),
                 _ if error.may_be_the_guests() => Self::Guest(why),
