@@ -2,8 +2,7 @@
 //! that a download which waits for its turn holds no memory.
 
 use super::GuestError;
-use super::download::not_as_said;
-use super::snapshot::PIECE;
+use super::snapshot::{PIECE, not_as_said};
 use crate::wire::zstd::Decompressor;
 use std::fs::File;
 use std::io::{BufReader, Seek, Write};

@@ -2,7 +2,7 @@
 
 use super::calls::Purpose;
 use super::compressed::Compressed;
-use super::snapshot::{PIECE, Snapshot};
+use super::snapshot::{PIECE, Snapshot, not_as_said};
 use super::{Guest, GuestError};
 use crate::api::files::OutputFile;
 use crate::model::digest::Digest;
@@ -86,10 +86,6 @@ impl<'a> Download<'a> {
         self.delivered += piece.len() as u64;
         piece
     }
-}
-
-pub(super) fn not_as_said() -> GuestError {
-    GuestError::Failed("what the guest sent is not what it said it had".into())
 }
 
 /// Proxmox VE 8 takes no offset.

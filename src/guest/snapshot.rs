@@ -35,6 +35,10 @@ impl Snapshot {
     }
 }
 
+pub(super) fn not_as_said() -> GuestError {
+    GuestError::Failed("what the guest sent is not what it said it had".into())
+}
+
 impl Guest<'_> {
     /// Copies a file, or packs a folder or a pattern's matches. Returns the copy's folder, and what the guest says of it.
     /// `cut` asks for a file for each piece, however long the copy is.
