@@ -115,7 +115,7 @@ async fn patterns_and_folders_are_packed(shell: &str) -> (World, stack::FileStor
     let long = format!("{}/счёт {}", "d".repeat(90), "f".repeat(90));
     let script = format!(
         "mkdir -p tree/{} a/x-drop b; cd tree; echo deep >'{long}'; ln -s /etc link; head -c 3000000 /dev/zero >big; cd ..
-        mkdir tree/.sandpool; touch tree/.sandpool/hidden a/x-drop/in a/.y-drop 'b/new -drop' b/other 'c[1]' c1 c2 b/яé b/яéé b/юé 'b/x\\y'", "d".repeat(90)
+        mkdir tree/.sandpool; touch tree/.sandpool/hidden a/x-drop/in a/.y-drop 'b/new -drop' b/other 'c[1]' c1 c2 'e[1]' b/яé b/яéé b/юé 'b/x\\y'", "d".repeat(90)
     );
     let optional = json!({"optional": true});
     let outputs = [
@@ -123,6 +123,7 @@ async fn patterns_and_folders_are_packed(shell: &str) -> (World, stack::FileStor
         output("drops", "?/*-drop"),
         output("class", "c[0-9]"),
         output("literal", "c[1]"),
+        output("alone", "e[1]"),
         output("wide", "b/я?"),
         output("star", "*"),
         archive("all", "."),
@@ -140,6 +141,7 @@ async fn patterns_and_folders_are_packed(shell: &str) -> (World, stack::FileStor
     }
     assert_eq!(members(&w, &stage, "class").await, ["c1", "c2"]);
     assert_eq!(members(&w, &stage, "literal").await, ["c1", "c[1]"]);
+    assert_eq!(members(&w, &stage, "alone").await, ["e[1]"]);
     assert_eq!(members(&w, &stage, "wide").await, ["b/яé"]);
     assert_eq!(why_missing(&stage, "none"), "nothing matches it");
     w.prints(&["get", "j", "none"], 1, &["error: run/none is missing"]).await;

@@ -76,6 +76,11 @@ archive() {
 exists() {
   [ -e "$1" ] || [ -L "$1" ]
 }
+# A pattern that matches nothing expands to itself, and a file may have that name.
+# shellcheck disable=SC2254
+is_match() {
+  exists "$1" && case ${1##*/} in $part) true ;; *) false ;; esac
+}
 first_bytes() {
   printf '%s.' "$1" | tr -d '\200-\277'
 }
@@ -107,7 +112,7 @@ archive_matches() {
       case $part in
         . | ..) set -- "$@" "$folder/$part" ;;
         .*) ;;
-        *) ! exists "$folder"/$part || set -- "$@" "$folder"/$part ;;
+        *) ! is_match "$folder"/$part || set -- "$@" "$folder"/$part ;;
       esac
       # The shell's own expansion passes over the names that begin with a dot.
       for entry in "$folder"/.*; do
