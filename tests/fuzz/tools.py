@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import signal
 import struct
 import sys
 from pathlib import Path
@@ -72,6 +73,8 @@ def network():
 
 def spoiling(disk, since, is_used):
     """Returns a target that changes bytes of a disk's used pieces, and examines it as the command line does."""
+    # A worker that hangs is ended by its alarm, so it must not inherit libFuzzer's handler.
+    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGALRM, signal.SIG_DFL))
     whole = disk.read_bytes()
     pieces = [at for at in range(0, len(whole), PIECE) if is_used(whole, at)]
     asked, file = request_for_images([str(disk)], int(since * 10**9)), os.open(disk, os.O_RDWR)
