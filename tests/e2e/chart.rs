@@ -277,6 +277,7 @@ async fn the_chart_lints_renders_the_same_each_time_and_is_restricted() {
         ("controller.logFormat=xml", "logFormat"),
         ("files.volume.size=1Gi,files.volume.accessMode=ReadWriteOnce", "must be ReadWriteMany"),
         ("files.volume.size=1Gi,files.s3.url=s3://b", "not both"),
+        ("files.bundled=null", "--reset-then-reuse-values"),
         ("files.bundled.enabled=true,topologySpreadConstraints[0].whenUnsatisfiable=DoNotSchedule", "on one node"),
     ] {
         let output = helm(&stack, &format!("template sandpool CHART --set {mistake}")).await;

@@ -81,6 +81,9 @@ securityContext: {{ toJson .Values.securityContext }}
 {{/* Gives "true" if the files are on the bundled volume. An installation that has never had it does not get it unasked. */}}
 {{- define "sandpool.hasBundledFiles" -}}
 {{- $files := .Values.files }}
+{{- if not $files.bundled }}
+{{- fail "the values lack files.bundled, as they do after --reuse-values; upgrade with --reset-then-reuse-values" }}
+{{- end }}
 {{- if or $files.s3.url $files.volume.size $files.volume.existingClaim (include "sandpool.hasOwnFilesUrl" .) }}
 {{- else if kindIs "bool" $files.bundled.enabled }}
 {{- if and $files.bundled.enabled (include "sandpool.mustSpread" .) }}
