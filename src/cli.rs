@@ -79,6 +79,8 @@ enum Command {
     DatabasePassword(database_password::Arguments),
     #[command(hide = true)]
     Watchdog,
+    #[command(hide = true)]
+    Launch(process_tree::Launch),
 }
 
 // Commands mostly wait on servers, so passing tasks between threads would cost more than it gains.
@@ -96,6 +98,7 @@ pub async fn main() -> ExitCode {
         Command::Exec(arguments) => {
             return exec::run(arguments, cluster).await.unwrap_or_else(|error| fail(&error, run::OWN_FAILURE));
         }
+        Command::Launch(command) => return run::launch(&command),
         Command::Cp(arguments) => cp::run(arguments, cluster).await,
         Command::Wait(arguments) => wait::run(arguments, cluster).await,
         Command::Erase(arguments) => erase::run(arguments, cluster).await,

@@ -2,6 +2,7 @@
 
 use crate::support::*;
 use rustix::process::{Pid, Signal, kill_process};
+use std::os::unix::process::ExitStatusExt;
 use std::process::Stdio;
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::process::Child;
@@ -83,4 +84,16 @@ async fn the_slot_comes_free_however_run_ends() {
     let (cut_off, _) = start_sleeper(&w, &["--stale-after", "3s"]).await;
     w.stop_api_server().await;
     ends(cut_off, 125, "no heartbeat has reached Kubernetes for 3 seconds").await;
+}
+
+#[tokio::test]
+async fn no_process_outlives_run_however_early_it_is_killed_or_late_it_is_started() {
+    let w = World::new([pool("p", 9100, 9107)]).await;
+    for _ in 0..6 {
+        let run = start(&w, &[], "kill -9 $PPID; exec sleep 600");
+        let output = tokio::time::timeout(Duration::from_secs(90), run.wait_with_output()).await.unwrap().unwrap();
+        assert_eq!(output.status.signal(), Some(9), "{output:?}");
+    }
+    let starts_one_more = "trap 'sleep 600' TERM; kill $PPID; while :; do sleep 1; done";
+    ends(start(&w, &[], starts_one_more), 137, "").await;
 }

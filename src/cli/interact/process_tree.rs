@@ -1,7 +1,11 @@
 //! Stopping a local command together with all that it started, even if the process that started it is killed.
 
 use anyhow::Result;
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::{Pid, Signal, kill_process, test_kill_process};
+use std::ffi::OsString;
+use std::io::Write;
+use std::os::fd::AsRawFd;
+use std::os::unix::process::CommandExt;
 use std::process::Stdio;
 use std::time::Duration;
 use tokio::io::AsyncWriteExt;
@@ -21,11 +25,38 @@ impl Watchdog {
         Ok(Self(command.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?))
     }
 
-    pub async fn guard(&mut self, command: &Child) -> Result<()> {
-        if let Some((pipe, pid)) = self.0.stdin.as_mut().zip(command.id()) {
+    /// Starts a command. Its process waits in `sandpool launch` until the watchdog has its pid, so it never runs unwatched.
+    pub async fn spawn(&mut self, command: &[OsString], variables: &[(&str, &str)]) -> Result<Child> {
+        let (reader, mut go_ahead) = std::io::pipe()?;
+        // Unlike the original, a duplicate is inherited.
+        let inherited = rustix::io::dup(reader)?;
+        let mut launch = Command::new(std::env::current_exe()?);
+        launch.args(["launch", &inherited.as_raw_fd().to_string(), "--"]).args(command);
+        let child = launch.envs(variables.iter().copied()).spawn()?;
+        if let Some((pipe, pid)) = self.0.stdin.as_mut().zip(child.id()) {
             pipe.write_all(pid.to_string().as_bytes()).await?;
         }
-        Ok(())
+        go_ahead.write_all(b"go")?;
+        Ok(child)
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Launch {
+    /// The descriptor of the pipe on which the go-ahead comes.
+    pipe: i32,
+    pub program: OsString,
+    arguments: Vec<OsString>,
+}
+
+impl Launch {
+    /// Runs `sandpool launch`, which becomes the command, and so returns only if that cannot be run.
+    pub fn exec(&self) -> std::io::Error {
+        match std::fs::read(format!("/dev/fd/{}", self.pipe)) {
+            Ok(word) if word.is_empty() => std::io::Error::other("sandpool was killed"),
+            Ok(_) => std::process::Command::new(&self.program).args(&self.arguments).exec(),
+            Err(error) => std::io::Error::other(error),
+        }
     }
 }
 
@@ -43,26 +74,35 @@ pub async fn stop(child: &mut Child, signal: Signal) {
 
 /// Signals a process and all that it started, and kills those that are still there after a grace period.
 async fn stop_tree(pid: i32, signal: Signal, reap: impl Future<Output = ()>) {
-    let pids = Vec::from_iter(with_descendants(pid).into_iter().filter_map(Pid::from_raw));
-    let send = |signal| pids.iter().filter(|pid| kill_process(**pid, signal).is_ok()).count();
-    send(signal);
+    let pids = signal_trees(Pid::from_raw(pid), signal);
+    let survivors = || pids.iter().copied().filter(|pid| test_kill_process(*pid).is_ok());
     let ended = async {
         reap.await;
-        // SIGCONT does nothing to a running process, so it serves to count those that still exist.
-        while send(Signal::CONT) > 0 {
+        while survivors().next().is_some() {
             sleep(Duration::from_millis(50)).await;
         }
     };
     if timeout(GRACE, ended).await.is_err() {
-        send(Signal::KILL);
+        signal_trees(survivors(), Signal::KILL);
     }
 }
 
-/// Returns a pid and its descendants, which only Linux lists. A process group would not do, since the command must
-/// stay in the terminal's foreground group.
-fn with_descendants(pid: i32) -> Vec<i32> {
-    let threads = std::fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
-    let children: String =
+/// Signals some processes and their descendants, and returns them all.
+fn signal_trees(roots: impl IntoIterator<Item = Pid>, signal: Signal) -> Vec<Pid> {
+    let pids = Vec::from_iter(roots.into_iter().flat_map(pause_tree));
+    for signal in [signal, Signal::CONT] {
+        pids.iter().for_each(|pid| _ = kill_process(*pid, signal));
+    }
+    pids
+}
+
+/// Returns a process and its descendants, which only Linux lists. Each is paused first, or else it could start one more.
+/// A process group would not do, since the command must stay in the terminal's foreground group.
+fn pause_tree(pid: Pid) -> Vec<Pid> {
+    _ = kill_process(pid, Signal::STOP);
+    let threads = std::fs::read_dir(format!("/proc/{}/task", pid.as_raw_nonzero())).into_iter().flatten().flatten();
+    let listed: String =
         threads.filter_map(|thread| std::fs::read_to_string(thread.path().join("children")).ok()).collect();
-    [pid].into_iter().chain(children.split_whitespace().flat_map(str::parse).flat_map(with_descendants)).collect()
+    let children = listed.split_whitespace().flat_map(str::parse).filter_map(Pid::from_raw);
+    [pid].into_iter().chain(children.flat_map(pause_tree)).collect()
 }

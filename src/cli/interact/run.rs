@@ -1,7 +1,7 @@
 //! `sandpool run` leases a VM for as long as a local command runs.
 
 use super::lease::{Lease, LeaseOptions, Signals};
-use super::process_tree::{Watchdog, stop};
+use super::process_tree::{Launch, Watchdog, stop};
 use crate::api::job::AnalysisJobStatus;
 use crate::cli::shared::options::Cluster;
 use crate::cli::shared::terminal::note;
@@ -12,7 +12,6 @@ use std::ffi::OsString;
 use std::io::IsTerminal;
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitCode;
-use tokio::process::Command;
 
 /// The exit code for sandpool's own failure. As in `docker run` and `timeout`, it differs from a command's usual codes.
 pub const OWN_FAILURE: u8 = 125;
@@ -47,6 +46,13 @@ pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<ExitCode> {
     ended.map(|()| code.into())
 }
 
+/// Becomes the command, or else returns the code that a shell would give.
+pub fn launch(command: &Launch) -> ExitCode {
+    let error = command.exec();
+    note(&format!("error: cannot run {}: {error}", command.program.display()));
+    ExitCode::from(if error.kind() == std::io::ErrorKind::NotFound { 127 } else { 126 })
+}
+
 fn exit_code_for(signal: i32) -> u8 {
     128u8.wrapping_add(signal as u8)
 }
@@ -61,14 +67,7 @@ async fn execute(lease: &Lease, status: &AnalysisJobStatus, command: &[OsString]
     let variables =
         [("SANDPOOL_VMID", &*vmid), ("SANDPOOL_NODE", node), ("SANDPOOL_IP", ip), ("SANDPOOL_ANALYSIS_ID", analysis)];
     let mut watchdog = Watchdog::start()?;
-    let mut child = match Command::new(&command[0]).args(&command[1..]).envs(variables).spawn() {
-        Ok(child) => child,
-        Err(error) => {
-            note(&format!("error: cannot run {}: {error}", command[0].display()));
-            return Ok(if error.kind() == std::io::ErrorKind::NotFound { 127 } else { 126 });
-        }
-    };
-    watchdog.guard(&child).await?;
+    let mut child = watchdog.spawn(command, &variables).await?;
     let lost = lease.heartbeat(status);
     tokio::pin!(lost);
     loop {
