@@ -1,6 +1,6 @@
 //! Making the job that analyses a file, from a profile or from a job's spec.
 
-use super::usable;
+use super::usable::{self, UsablePool};
 use crate::api::job::{AnalysisJob, AnalysisJobSpec, Sample, Stage};
 use crate::api::pool::VmPool;
 use crate::api::profile::AnalysisProfile;
@@ -12,6 +12,11 @@ use crate::model::{lints, needs};
 use anyhow::{Result, ensure};
 use kube::ResourceExt;
 use serde_json::json;
+use std::time::Duration;
+use tokio::time::{Instant, sleep};
+
+/// How long the controller is given to read the template of a new pool.
+const NEW_POOL_WAIT: Duration = Duration::from_secs(20);
 use std::collections::BTreeSet;
 use uuid::Uuid;
 
@@ -54,9 +59,18 @@ impl JobTemplate {
         Ok(())
     }
 
-    /// Returns the fingerprints of all the templates that a job can get.
+    /// Returns the fingerprints of all the templates that a job can get. Waits for those of a pool that has just been applied.
     pub async fn fingerprints(&self, access: &Access) -> Result<Vec<String>> {
-        let pools = usable::pools(access, &access.namespace).await?;
+        let began = Instant::now();
+        loop {
+            match self.fingerprints_in(&usable::pools(access, &access.namespace).await?) {
+                Err(_) if began.elapsed() < NEW_POOL_WAIT => sleep(Duration::from_millis(250)).await,
+                fingerprints => return fingerprints,
+            }
+        }
+    }
+
+    fn fingerprints_in(&self, pools: &[UsablePool]) -> Result<Vec<String>> {
         let mut fingerprints = Vec::new();
         for name in self.0.stages.iter().flat_map(Stage::pools) {
             let templates =

@@ -154,6 +154,21 @@ async fn a_rebuilt_template_replaces_warm_vms_and_runs_again_but_an_edit_of_its_
 }
 
 #[tokio::test]
+async fn once_waits_for_the_template_of_a_pool_that_has_just_been_applied() {
+    let (w, _store) = world().await;
+    let template = w.proxmox.guest(9000).unwrap();
+    w.proxmox.remove(9000);
+    w.add(pool("q", 9110, 9110).with(discs())).await;
+    let arguments = [&w.file("s", "harmless"), "--once", "--pool", "p=q"];
+    let restore = async {
+        w.resyncs().await;
+        w.proxmox.add(template);
+    };
+    let (submitted, ()) = tokio::join!(submit(&w, &arguments, &[]), restore);
+    assert_eq!(submitted[0]["phase"], "Succeeded");
+}
+
+#[tokio::test]
 async fn an_erased_sample_leaves_no_byte_and_no_name_and_does_not_run_again() {
     let (w, store) = world().await;
     let (secret, hash) = (b"customer's secret sample", sha256("customer's secret sample"));

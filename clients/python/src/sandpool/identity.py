@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import time
 import uuid
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -14,6 +15,8 @@ from . import access
 
 # The command line writes these fields even if they are false or empty, and leaves out any other that is.
 ALWAYS_WRITTEN = ("keep", "start", "stop")
+# How long the controller is given to read the template of a new pool.
+NEW_POOL_SECONDS = 20
 
 
 def analysis_id(namespace: str, spec: Mapping[str, Any], fingerprints: Sequence[str]) -> str:
@@ -27,11 +30,15 @@ def analysis_id(namespace: str, spec: Mapping[str, Any], fingerprints: Sequence[
 
 def fingerprints_of(client: ApiClient, namespace: str, pools: Sequence[str]) -> list[str]:
     """The access API is asked, since a user who is bound to one namespace has no right to read pools."""
-    usable = {item["pool"]: item["templates"] for item in access.ask(client, "GET", (namespace, "usablepools"))["items"]}
-    for pool in pools:
-        if not usable.get(pool):
-            raise ValueError(f'this namespace has no pool "{pool}" whose template has been read; see sandpool status')
-    return [template["fingerprint"] for pool in pools for template in usable[pool]]
+    deadline = time.monotonic() + NEW_POOL_SECONDS
+    while True:
+        usable = {item["pool"]: item["templates"] for item in access.ask(client, "GET", (namespace, "usablepools"))["items"]}
+        unread = [pool for pool in pools if not usable.get(pool)]
+        if not unread:
+            return [template["fingerprint"] for pool in pools for template in usable[pool]]
+        if time.monotonic() > deadline:
+            raise ValueError(f'this namespace has no pool "{unread[0]}" whose template has been read; see sandpool status')
+        time.sleep(0.25)
 
 
 def _written(value: Any, parent: str = "") -> Any:
