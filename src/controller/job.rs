@@ -132,12 +132,14 @@ impl Reconciler {
     async fn observe(&self, uid: Uuid) -> Result<Rows> {
         let object = self.ctx.objects.jobs.get(uid);
         let is_unseen = |job: &&AnalysisJob| job.status.as_ref().is_none_or(|status| status.phase.is_none());
-        match object.as_ref().and_then(|object| object.0.as_ref().ok()).filter(is_unseen) {
-            Some(job) if ended::can_begin(job) && lock(&self.unreported).insert(uid) => {
-                self.enqueue(uid, job, &[], 0).await
+        let new = object.as_ref().and_then(|object| object.0.as_ref().ok()).filter(is_unseen);
+        if let Some(job) = new.filter(|job| ended::can_begin(job)) {
+            let is_first_look = lock(&self.unreported).insert(uid);
+            if is_first_look {
+                return self.enqueue(uid, job, &[], 0).await;
             }
-            _ => Ok(self.ctx.store.stages(uid).await?),
         }
+        Ok(self.ctx.store.stages(uid).await?)
     }
 
     async fn take_step(&self, uid: Uuid, job: &AnalysisJob, rows: &[StageRow]) -> Result<AfterStep> {

@@ -8,6 +8,7 @@ use crate::api::files::OutputFile;
 use crate::model::digest::Digest;
 use crate::model::work_folder::WorkFolder;
 use crate::proxmox::Delivery;
+use crate::sync::Turn;
 use std::time::Duration;
 
 /// The size that Proxmox VE 8 reads, since it cannot be asked for less.
@@ -148,15 +149,14 @@ impl Guest<'_> {
             false => (0, Some(received.bytes)),
         };
         let path = format!("{}{}{number}", copy.folder, copy.work.separator());
-        let room = (offset.is_some() && copy.is_guest_quick).then(|| self.budget.room_for_a_long_read()).flatten();
-        let (length, spent) = (if room.is_some() { LONG_PIECE } else { PIECE }, self.clock.spent());
+        let ((length, _room), spent) = (self.next_length(copy), self.clock.spent());
         let (piece, _) = self.read(&path, offset, length).await?;
         if piece.len() as u64 != (copy.said.bytes - received.bytes).min(length as u64) {
             return Err(not_as_said());
         }
         copy.is_guest_quick = self.clock.spent() - spent < QUICK * (length / PIECE) as u32;
         received.update(&piece);
-        if copy.said.sha256.is_none() && copy.hashing.is_none() {
+        if !copy.said.is_in_pieces() && copy.hashing.is_none() {
             copy.hashing = Some(self.begin_hash(&path).await?);
         }
         if received.bytes < copy.said.bytes {
@@ -167,6 +167,13 @@ impl Guest<'_> {
             None => copy.said.sha256.clone(),
         };
         if sha256 == Some(received.sha256()) { Ok(piece) } else { Err(not_as_said()) }
+    }
+
+    /// Chooses how much of a copy to read next. A long read comes with its share of memory, which lasts until it is dropped.
+    fn next_length(&self, copy: &GuestCopy<'_>) -> (usize, Option<Turn>) {
+        let may_be_long = copy.is_guest_quick && !copy.said.is_in_pieces();
+        let room = may_be_long.then(|| self.budget.room_for_a_long_read()).flatten();
+        (if room.is_some() { LONG_PIECE } else { PIECE }, room)
     }
 
     async fn read_original(&self, download: &mut Download<'_>) -> Result<Vec<u8>, GuestError> {

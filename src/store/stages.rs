@@ -54,6 +54,12 @@ pub struct NewStage<'a> {
     pub outline: Vec<Outline>,
 }
 
+/// A stage has joined its queue, and the same commit may have served it.
+#[derive(serde::Deserialize)]
+struct Queued {
+    granted: Option<Applied>,
+}
+
 impl Leader {
     pub async fn stages(&self, job_uid: Uuid) -> Result<Rows> {
         self.one(query_scalar!("SELECT sandpool.job($1)", job_uid)).await
@@ -63,8 +69,8 @@ impl Leader {
     pub async fn enqueue(&self, stage: &NewStage<'_>, identity: &str) -> Result<Rows> {
         let enqueue = query_scalar! {"
         SELECT json_build_array(queued, sandpool.job($1)) FROM sandpool.join_queue($2, $3) queued", stage.job_uid, json!(stage), identity};
-        let (queued, rows): (Option<[Option<Applied>; 1]>, _) = self.one(enqueue).await?;
-        self.announce(queued.map(|[applied]| match applied {
+        let (queued, rows): (Option<Queued>, _) = self.one(enqueue).await?;
+        self.announce(queued.map(|queued| match queued.granted {
             Some(Applied::Slot(slot)) => {
                 Change::SpareTaken { pool: slot.pool.uid, vmid: slot.vmid, ready: slot.vm_state == VmState::Ready }
             }

@@ -35,24 +35,27 @@ pub fn cancel(job: &AnalysisJob) -> Option<Ending> {
 
 /// Whether the stage at this position, which is about to be queued, would be ended before it had any use of a VM.
 pub fn is_due(job: &AnalysisJob, position: usize) -> bool {
-    let is_asked_to_end = |(index, stage): (usize, &Stage)| {
-        finish::request(job, &stage.name).is_some_and(|value| index == position || is_stop(&value))
-    };
-    let mut shown = job.status.iter().flat_map(|status| status.stages.iter().skip(position));
-    cancel(job).is_some()
-        || job.spec.stages.iter().enumerate().take(position + 1).any(is_asked_to_end)
-        || shown.any(|shown| shown.start_time.is_some())
+    cancel(job).is_some() || request_for(job, position).is_some() || shows_hand_over_from(job, position)
 }
 
-fn is_stop(value: &str) -> bool {
-    [STOPPED, FAILED].contains(&value)
+/// Whether the status says that the stage at this position, or a later one, has had its VM.
+fn shows_hand_over_from(job: &AnalysisJob, position: usize) -> bool {
+    job.status.iter().flat_map(|status| status.stages.iter().skip(position)).any(|shown| shown.start_time.is_some())
+}
+
+/// The annotation that asks the stage at this position to end, with the stage that it names: its own, or an earlier one's stop.
+fn request_for(job: &AnalysisJob, position: usize) -> Option<(&Stage, String)> {
+    let (stage, earlier) = job.spec.stages.get(..=position)?.split_last()?;
+    let request = |stage: &Stage| finish::request(job, &stage.name);
+    let stop = |stage| request(stage).filter(|value| [STOPPED, FAILED].contains(&value.as_str()));
+    let late = earlier.iter().filter(|_| stage.disks.is_empty()).find_map(|stage| Some((stage, stop(stage)?)));
+    request(stage).map(|value| (stage, value)).or(late)
 }
 
 /// The status shows more than the database knows, so the stage must not run, perhaps for a second time.
 fn forgotten_work(stage: Current) -> Option<Ending> {
     let (position, is_handed_over) = (stage.row.position, stage.row.hand_over().is_some());
-    let mut unrecorded = position + usize::from(is_handed_over)..stage.job.spec.stages.len();
-    if !stage.job.is_finished() && !unrecorded.any(|position| stage.shown_hand_over(position).is_some()) {
+    if !stage.job.is_finished() && !shows_hand_over_from(stage.job, position + usize::from(is_handed_over)) {
         return None;
     }
     let has_earlier_run = matches!(&stage.row.phase, StagePhase::Waiting(waiting) if waiting.earlier_run.is_some());
@@ -81,13 +84,7 @@ fn lost_lease(row: &StageRow) -> Option<Ending> {
 
 /// How the job's annotations, or its deletion, ask this stage to end.
 fn requested(job: &AnalysisJob, row: &StageRow) -> Option<Ending> {
-    let (stage, earlier) = job.spec.stages.get(..=row.position)?.split_last()?;
-    let request = |stage: &Stage| finish::request(job, &stage.name);
-    let late = earlier
-        .iter()
-        .filter(|_| stage.disks.is_empty())
-        .find_map(|stage| Some((stage, request(stage).filter(|value| is_stop(value))?)));
-    let asked = request(stage).map(|value| (stage, value)).or(late);
+    let asked = request_for(job, row.position);
     let asked = asked.map(|(stage, value)| ending_for(job, stage, &value, row.hand_over().is_some()));
     // A worker's own word counts even if its job is deleted right after it.
     match cancel(job) {

@@ -127,8 +127,8 @@ BEGIN
         WHERE job_uid = wanted) r);
 END $$;
 
--- Queues a stage, unless it has a row, and may grant it a warm VM. Returns null if it had a row, and otherwise a list of what
--- grant_at_once has returned.
+-- Queues a stage, unless it has a row, and may grant it a warm VM. Returns null if it had a row, and otherwise an object
+-- with what grant_at_once has returned.
 CREATE OR REPLACE FUNCTION sandpool.join_queue(fields jsonb, identity text) RETURNS json LANGUAGE plpgsql AS $$
 DECLARE
     stage sandpool.stages := jsonb_populate_record(NULL::sandpool.stages, fields);
@@ -182,7 +182,7 @@ BEGIN
         stage.message, stage.ended_at, stage.has_inputs, stage.needs_file_store, nullif(stage.wanted_files, '{}'), nullif(stage.later_pools, '{}'),
         nullif(array_remove(stage.wanted_files || stage.sample_sha256, NULL), '{}'), nullif(stage.readers, '[]'), stage.claims,
         stage.is_continuing, stage.retains_vm, stage.gateway_pool) RETURNING * INTO stage;
-    RETURN json_build_array(CASE WHEN (fields -> 'may_take_spare')::boolean THEN sandpool.grant_at_once(stage) END);
+    RETURN json_build_object('granted', CASE WHEN (fields -> 'may_take_spare')::boolean THEN sandpool.grant_at_once(stage) END);
 END $$;
 
 -- Closes a job whose stages have all ended: settles its analysis, and frees the VMs that it kept. Returns their leases.
