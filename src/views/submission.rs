@@ -12,13 +12,13 @@ use crate::model::{lints, needs};
 use anyhow::{Result, ensure};
 use kube::ResourceExt;
 use serde_json::json;
+use std::collections::BTreeSet;
 use std::time::Duration;
 use tokio::time::{Instant, sleep};
+use uuid::Uuid;
 
 /// How long the controller is given to read the template of a new pool.
 const NEW_POOL_WAIT: Duration = Duration::from_secs(20);
-use std::collections::BTreeSet;
-use uuid::Uuid;
 
 /// The label that groups the jobs of one submission.
 pub const BATCH: &str = "sandpool.dev/batch";

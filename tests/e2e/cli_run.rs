@@ -87,7 +87,7 @@ async fn the_slot_comes_free_however_run_ends() {
 }
 
 #[tokio::test]
-async fn no_process_outlives_run_however_early_it_is_killed_or_late_it_is_started() {
+async fn a_command_goes_though_run_is_killed_at_once_or_the_command_starts_a_child_late() {
     let w = World::new([pool("p", 9100, 9107)]).await;
     for _ in 0..6 {
         let run = start(&w, &[], "kill -9 $PPID; exec sleep 600");

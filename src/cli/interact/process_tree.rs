@@ -28,7 +28,7 @@ impl Watchdog {
     /// Starts a command. Its process waits in `sandpool launch` until the watchdog has its pid, so it never runs unwatched.
     pub async fn spawn(&mut self, command: &[OsString], variables: &[(&str, &str)]) -> Result<Child> {
         let (reader, mut go_ahead) = std::io::pipe()?;
-        // Unlike the original, a duplicate is inherited.
+        // The original is closed on exec, and a duplicate is not.
         let inherited = rustix::io::dup(reader)?;
         let mut launch = Command::new(std::env::current_exe()?);
         launch.args(["launch", &inherited.as_raw_fd().to_string(), "--"]).args(command);
@@ -90,13 +90,13 @@ async fn stop_tree(pid: i32, signal: Signal, reap: impl Future<Output = ()>) {
 /// Signals some processes and their descendants, and returns them all.
 fn signal_trees(roots: impl IntoIterator<Item = Pid>, signal: Signal) -> Vec<Pid> {
     let pids = Vec::from_iter(roots.into_iter().flat_map(pause_tree));
-    for signal in [signal, Signal::CONT] {
-        pids.iter().for_each(|pid| _ = kill_process(*pid, signal));
-    }
+    pids.iter().for_each(|pid| _ = kill_process(*pid, signal));
+    // Children resume first, since a parent such as `su` stops itself when it sees its child stopped.
+    pids.iter().rev().for_each(|pid| _ = kill_process(*pid, Signal::CONT));
     pids
 }
 
-/// Returns a process and its descendants, which only Linux lists. Each is paused first, or else it could start one more.
+/// Pauses a process and its descendants, which only Linux lists, so that they start no more. The caller must resume them.
 /// A process group would not do, since the command must stay in the terminal's foreground group.
 fn pause_tree(pid: Pid) -> Vec<Pid> {
     _ = kill_process(pid, Signal::STOP);

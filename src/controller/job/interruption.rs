@@ -43,7 +43,8 @@ fn shows_hand_over_from(job: &AnalysisJob, position: usize) -> bool {
     job.status.iter().flat_map(|status| status.stages.iter().skip(position)).any(|shown| shown.start_time.is_some())
 }
 
-/// The annotation that asks the stage at this position to end, with the stage that it names: its own, or an earlier one's stop.
+/// The annotation that asks the stage at this position to end, with the stage that it names.
+/// An earlier stage's `stopped` or `failed` counts too, unless this one has `disks`.
 fn request_for(job: &AnalysisJob, position: usize) -> Option<(&Stage, String)> {
     let (stage, earlier) = job.spec.stages.get(..=position)?.split_last()?;
     let request = |stage: &Stage| finish::request(job, &stage.name);
