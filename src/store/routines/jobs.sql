@@ -77,8 +77,9 @@ BEGIN
 END $$;
 
 -- Returns each stage that a job has reached, as store/phases.rs reads it. The function is volatile, so that a statement
--- that has changed the job can return what the job has become.
-CREATE OR REPLACE FUNCTION sandpool.job(wanted uuid) RETURNS json LANGUAGE plpgsql AS $$
+-- that has changed the job can return what the job has become. Planning it takes five times as long as running it, and
+-- once the tables have grown PostgreSQL would do so at every call.
+CREATE OR REPLACE FUNCTION sandpool.job(wanted uuid) RETURNS json LANGUAGE plpgsql SET plan_cache_mode = force_generic_plan AS $$
 BEGIN
     RETURN (SELECT coalesce(json_strip_nulls(json_agg(r ORDER BY position)), '[]') FROM (
         SELECT s.*, now(), evidence.*, p.stuck_since,
