@@ -169,10 +169,15 @@ async fn a_restored_database_gives_no_tag_of_a_vm_that_it_has_forgotten() {
     w.restore_database(&backup).await;
     w.controller.restart();
     w.failed("forgotten", "VmLost", "restored").await;
-    w.running("b", "work").await;
-    w.waiting("c", "VlansExhausted").await;
+    // A new leader queues the three at the same time, so any of them may be the one that is left.
+    let left = until("two jobs to run and one to wait", async || {
+        let jobs = w.all_jobs().await;
+        let running = jobs.iter().filter(|job| job["status"]["phase"] == "Running").count();
+        jobs.into_iter().find(|job| running == 2 && job["status"]["reason"] == "VlansExhausted")
+    })
+    .await;
     w.proxmox.set_config(gateway, "lock", None);
-    assert_eq!(w.running("c", "work").await["stages"][0]["vlan"], stage["vlan"]);
+    assert_eq!(w.running(left["metadata"]["name"].text(), "work").await["stages"][0]["vlan"], stage["vlan"]);
     w.assert_promises();
 }
 
