@@ -66,6 +66,7 @@ use sqlx::{ConnectOptions, PgConnection, PgExecutor, PgPool, Postgres, Row, type
 use sqlx::{query, query_scalar};
 use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
 const DEADLINE: Duration = Duration::from_secs(30);
@@ -208,6 +209,8 @@ pub struct Reader(PgPool);
 pub struct Leader {
     reader: Reader,
     listener: Arc<dyn Fn(Change) + Send + Sync>,
+    /// How many times `waiting_jobs` has been called.
+    queue_listings: Arc<AtomicU64>,
 }
 
 impl std::ops::Deref for Leader {

@@ -26,6 +26,9 @@ use tokio::time::sleep;
 use tracing::{Instrument, field::Empty};
 use uuid::Uuid;
 
+/// A resync looks at only so many of the jobs that wait, picked at random, since there can be a hundred thousand.
+const WAITING_JOBS_PER_RESYNC: usize = 16;
+
 /// What a controller has from start to exit, leader or not.
 pub struct Controller {
     pub kube: kube::Client,
@@ -241,19 +244,21 @@ impl Housekeeping<'_> {
     async fn resync_jobs(&self) -> Result<()> {
         self.ctx.objects.jobs.listed().await;
         let mut open: HashMap<Uuid, bool> = self.ctx.store.open_jobs().await?.into_iter().collect();
-        let mut without_pool = 0;
+        let wake = |uid| self.ctx.wakeups.jobs.wake_unless_due(Lane::Routine, uid);
+        let (mut without_pool, mut waiting) = (0, Vec::new());
         for (uid, job) in self.ctx.objects.jobs.all() {
             without_pool += i64::from(job.lacks_pool);
-            let settled = match open.remove(&uid) {
-                Some(only_waits) => !job.is_readable || (only_waits && job.phase == Some(Phase::Queued)),
-                None => job.is_over,
-            };
-            if !settled {
-                self.ctx.wakeups.jobs.wake_unless_due(Lane::Routine, uid);
+            match open.remove(&uid) {
+                Some(_) if !job.is_readable => {}
+                Some(true) if job.phase == Some(Phase::Queued) => waiting.push(uid),
+                None if job.is_over => {}
+                _ => wake(uid),
             }
         }
         self.controller.metrics.jobs_without_pool.set(without_pool);
-        open.into_keys().for_each(|vanished| self.ctx.wakeups.jobs.wake_unless_due(Lane::Routine, vanished));
+        fastrand::choose_multiple(waiting, WAITING_JOBS_PER_RESYNC).into_iter().for_each(wake);
+        // The jobs that are left have vanished from Kubernetes.
+        open.into_keys().for_each(wake);
         Ok(())
     }
 

@@ -46,7 +46,8 @@ impl Database {
     }
 
     pub fn leader(&self, term: Term, listener: impl Fn(Change) + Send + Sync + 'static) -> Leader {
-        Leader { reader: Reader(self.open(8, Some(term.epoch))), listener: Arc::new(listener) }
+        let reader = Reader(self.open(8, Some(term.epoch)));
+        Leader { reader, listener: Arc::new(listener), queue_listings: Arc::default() }
     }
 
     /// Subscribes to the notifications of other writers.

@@ -17,6 +17,7 @@ use serde::Serialize;
 use serde_json::json;
 use sqlx::{query, query_scalar};
 use std::collections::BTreeMap;
+use std::sync::atomic::Ordering::SeqCst;
 use uuid::Uuid;
 
 #[derive(Serialize, Default)]
@@ -69,6 +70,7 @@ impl Leader {
     pub async fn enqueue(&self, stage: &NewStage<'_>, identity: &str) -> Result<Rows> {
         let enqueue = query_scalar! {"
         SELECT json_build_array(queued, sandpool.job($1)) FROM sandpool.join_queue($2, $3) queued", stage.job_uid, json!(stage), identity};
+        let listings = self.queue_listings.load(SeqCst);
         let (queued, rows): (Option<Queued>, _) = self.one(enqueue).await?;
         self.announce(queued.map(|queued| match queued.granted {
             Some(Applied::Slot(slot)) => {
@@ -77,7 +79,9 @@ impl Leader {
             Some(Applied::Deferred(_)) => Change::Recount(stage.pool.into()),
             None => Change::Queued(stage.pool.into()),
         }));
-        Ok(rows)
+        // A pool that has changed lists its jobs to wake them. A list that was made before this commit lacks the stage,
+        // whose rows may yet show the pool as it was.
+        if self.queue_listings.load(SeqCst) == listings { Ok(rows) } else { self.stages(stage.job_uid).await }
     }
 
     /// Brings a stage's place in the queue up to date.
@@ -200,6 +204,7 @@ impl Leader {
     pub async fn waiting_jobs(&self, pool: &str) -> Result<Vec<Uuid>> {
         let waiting = query_scalar! {"SELECT to_json(job_uid) FROM sandpool.stages WHERE closed_at IS NULL AND pool = $1 AND state IN ('waiting', 'granted')
         ORDER BY priority DESC, created_at, arrival", pool};
+        self.queue_listings.fetch_add(1, SeqCst);
         self.all(waiting).await
     }
 

@@ -33,6 +33,43 @@ async fn a_job_that_could_not_finish_takes_no_vm() {
     w.prints(&["status"], 0, &["spec.warm is 50"]).await;
 }
 
+#[tokio::test]
+async fn a_job_hears_of_a_pool_that_arrives_while_it_is_being_queued() {
+    let stack = Stack::start(BINARY).await;
+    // A resync would cover the lost wake-up.
+    let controller = stack.install_with(|command| _ = command.env("SANDPOOL_RESYNC_SECONDS", "3600")).await;
+    let w = World { controller, stack };
+    // This trigger holds up the commit that queues the job, after that has found no pool.
+    w.execute(
+        "CREATE FUNCTION linger() RETURNS trigger LANGUAGE plpgsql SET lock_timeout = 0 AS $$ BEGIN
+             PERFORM pg_advisory_xact_lock(1);
+             RETURN NULL;
+         END $$;
+         CREATE CONSTRAINT TRIGGER linger AFTER INSERT ON sandpool.stages INITIALLY DEFERRED FOR EACH ROW EXECUTE FUNCTION linger()",
+    )
+    .await;
+    let mut lock = w.db.begin().await.unwrap();
+    sqlx::query("SELECT pg_advisory_xact_lock(1)").execute(&mut *lock).await.unwrap();
+    w.add(job("j", [timed("run", "p", 0)])).await;
+    w.until_true("SELECT EXISTS (SELECT FROM pg_locks WHERE locktype = 'advisory' AND NOT granted)").await;
+    w.add(pool("p", 9100, 9101).with(json!({"paused": true}))).await;
+    w.pool_status("p", |status| status["capacity"] == 2).await;
+    lock.rollback().await.unwrap();
+    w.waiting("j", "PoolPaused").await;
+}
+
+#[tokio::test]
+async fn a_resync_corrects_why_a_job_waits() {
+    let w = World::new([pool("p", 9100, 9101).with(json!({"paused": true}))]).await;
+    w.add(job("j", [timed("run", "p", 0)])).await;
+    w.waiting("j", "PoolPaused").await;
+    // A change of status alone wakes nothing.
+    let outdated = json!({"status": {"reason": "PoolNotFound"}}).to_string();
+    let patch = ["patch", "analysisjob", "j", "--subresource=status", "--type=merge", "-p", &outdated];
+    assert_eq!(w.run("kubectl", &patch, "").await.code, 0);
+    w.waiting("j", "PoolPaused").await;
+}
+
 #[test]
 fn check_names_each_mistake() {
     let stage = |more: Value| job("j", [worker("a", "windows").with(more)]);
