@@ -18,6 +18,7 @@ const ROUTINES: &str = concat!(
     include_str!("routines/holds.sql"),
     include_str!("routines/jobs.sql"),
     include_str!("routines/networks.sql"),
+    include_str!("routines/phases.sql"),
     include_str!("routines/schedule.sql")
 );
 

@@ -1,6 +1,6 @@
 //! A stage as the store hands it out: what every stage has, and the data of the one phase that it is in.
 //!
-//! `sandpool.job` in `routines/jobs.sql` reads all of this in one statement. It leaves out whatever is null.
+//! `routines/phases.sql` has a function for each of these types. Whatever is null is left out.
 
 use super::files::Disc;
 use super::pools::Pool;
@@ -38,13 +38,11 @@ pub struct StageRow {
     pub now: Timestamp,
     /// The stage's gateway, from its grant until the stage ends.
     pub gateway: Option<Gateway>,
-    #[serde(flatten)]
     pub phase: StagePhase,
 }
 
 #[derive(Deserialize, Clone, Debug)]
 pub struct Gateway {
-    #[serde(flatten)]
     pub lease: LeaseState,
     /// The disc with the gateway's inputs, once it has been uploaded.
     pub disc: Option<Disc>,
@@ -54,7 +52,7 @@ pub struct Gateway {
 }
 
 #[derive(Deserialize, Clone, Debug)]
-#[serde(tag = "phase", rename_all = "lowercase")]
+#[serde(rename_all = "lowercase")]
 #[expect(clippy::large_enum_variant, reason = "a row is read for one step, and a box would be in the way of patterns")]
 pub enum StagePhase {
     Waiting(Waiting),
@@ -68,7 +66,6 @@ pub enum StagePhase {
 /// The stage is in its pool's queue.
 #[derive(Deserialize, Clone, Debug)]
 pub struct Waiting {
-    #[serde(flatten)]
     pub entry: QueueEntry,
     /// Why the scheduler passes over the stage, as last recorded.
     pub deferral: Option<Wait>,
@@ -84,16 +81,13 @@ pub struct Waiting {
 /// The stage has a lease, and the VM loop is making its VM.
 #[derive(Deserialize, Clone, Debug)]
 pub struct Provisioning {
-    #[serde(flatten)]
     pub entry: QueueEntry,
-    #[serde(flatten)]
     pub lease: LeaseState,
 }
 
 /// The VM is ready, and is being checked, stamped and given its inputs.
 #[derive(Deserialize, Clone, Debug)]
 pub struct Preparing {
-    #[serde(flatten)]
     pub entry: QueueEntry,
     pub lease: Lease,
     /// The disc with the stage's inputs, once it has been uploaded.
@@ -104,14 +98,12 @@ pub struct Preparing {
 #[derive(Deserialize, Clone, Debug)]
 pub struct Running {
     pub hand_over: HandOver,
-    #[serde(flatten)]
     pub lease: LeaseState,
     /// The last value of the worker's heartbeat annotation that was recorded.
     pub heartbeat: Option<String>,
     pub command: Command,
     #[serde(default)]
     pub watch: Watch,
-    #[serde(flatten)]
     pub screen: Screen,
 }
 
@@ -119,7 +111,6 @@ pub struct Running {
 #[derive(Deserialize, Clone, Debug)]
 pub struct Collecting {
     pub hand_over: HandOver,
-    #[serde(flatten)]
     pub lease: LeaseState,
     pub verdict: Ending,
     pub verdict_at: Timestamp,
@@ -132,12 +123,9 @@ pub struct Collecting {
     #[serde(default)]
     pub may_be_paused: bool,
     /// Why the next output has not been read yet.
-    #[serde(rename = "message")]
     pub delay: Option<String>,
     pub file_store_fault: Option<Wait>,
-    #[serde(flatten)]
     pub outputs: Outputs,
-    #[serde(flatten)]
     pub screen: Screen,
 }
 
@@ -145,14 +133,12 @@ pub struct Collecting {
 #[derive(Deserialize, Clone, Debug)]
 pub struct Ended {
     pub hand_over: Option<HandOver>,
-    #[serde(flatten)]
     pub lease: LeaseState,
     pub outcome: Outcome,
     pub reason: Option<Failure>,
     pub message: Option<String>,
     /// The command's result, as JSON.
     pub result: Option<String>,
-    #[serde(flatten)]
     pub outputs: Outputs,
     pub command: Command,
     #[serde(default)]
@@ -196,23 +182,23 @@ pub struct QueueEntry {
     /// Why a pool can never serve this stage or a later one.
     pub refusal: Option<String>,
     /// Why the stage's previous VM was given up.
-    #[serde(rename = "message")]
     pub last_failure: Option<String>,
 }
 
 /// A lease can be ended under its stage: by the reaper, by the loss of its VM, or through SQL.
 #[derive(Deserialize, Clone, Debug)]
+#[serde(rename_all = "lowercase")]
 pub enum LeaseState {
-    #[serde(rename = "lease")]
     Live(Box<Lease>),
     /// The reason and the message are those in history.
-    #[serde(rename = "lease_end")]
-    Ended { reason: Option<String>, message: Option<String> },
+    Ended {
+        reason: Option<String>,
+        message: Option<String>,
+    },
 }
 
 #[derive(Deserialize, Clone, Debug)]
 pub struct Lease {
-    #[serde(rename = "lease_id")]
     pub id: Uuid,
     pub pool: Pool,
     pub vmid: i32,

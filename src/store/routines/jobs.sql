@@ -1,4 +1,4 @@
--- A job's rows, and the transitions of it that take several steps.
+-- Why a stage cannot be served, and the transitions of a job that take several steps.
 
 -- Returns the refusal for a need of the stage that is not met; null if all are. A pool that does not exist yet causes
 -- no refusal, since it may come to meet them.
@@ -74,58 +74,6 @@ BEGIN
                         CASE WHEN sandpool.missing_input(stage) IS NOT NULL THEN 'InputMissing' END);
     END IF;
     RETURN NULL;
-END $$;
-
--- Returns each stage that a job has reached, as store/phases.rs reads it. The function is volatile, so that a statement
--- that has changed the job can return what the job has become. Planning it takes five times as long as running it, and
--- once the tables have grown PostgreSQL would do so at every call.
-CREATE OR REPLACE FUNCTION sandpool.job(wanted uuid) RETURNS json LANGUAGE plpgsql SET plan_cache_mode = force_generic_plan AS $$
-BEGIN
-    RETURN (SELECT coalesce(json_strip_nulls(json_agg(r ORDER BY position)), '[]') FROM (
-        SELECT s.*, now(), evidence.*, p.stuck_since,
-            CASE WHEN s.state = 'granted' AND l.vm_state = 'ready' AND (s.gateway_vmid IS NULL OR EXISTS (
-                     SELECT FROM public.vm_pool_leases WHERE vmid = s.gateway_vmid AND stage_id = s.id AND vm_state = 'ready')) THEN 'preparing'
-                 WHEN s.state = 'granted' THEN 'provisioning'
-                 WHEN s.verdict IS NOT NULL THEN 'collecting' ELSE s.state END AS phase,
-            (SELECT to_json(lease) FROM (SELECT l.*, p AS pool) lease WHERE l.vmid IS NOT NULL) AS lease,
-            CASE WHEN l.vmid IS NULL THEN coalesce((SELECT json_build_object('reason', reason, 'message', message)
-                FROM sandpool.lease_history WHERE lease_id = s.lease_id AND s.closed_at IS NULL), '{}') END AS lease_end,
-            CASE WHEN s.gateway_lease_id IS NOT NULL AND s.state <> 'ended' THEN sandpool.gateway(s) END AS gateway,
-            -- These columns are for the phases before the hand-over.
-            CASE WHEN s.state IN ('waiting', 'granted') THEN to_json(p) END AS target,
-            CASE WHEN s.state IN ('waiting', 'granted') THEN sandpool.refusal(s) END AS refusal,
-            CASE WHEN s.state = 'waiting' THEN sandpool.deferral(s, p) END AS due_deferral,
-            CASE WHEN s.deferral IS NOT NULL THEN sandpool.closed_pool(s) END AS closed_pool,
-            CASE WHEN s.deferral = 'InputMissing' THEN sandpool.missing_input(s) END AS missing_input,
-            CASE WHEN s.state = 'waiting' THEN
-                (SELECT json_build_object('id', id, 'job', job, 'is_alike', fingerprint = s.fingerprint, 'has_ended', state = 'ended')
-                 FROM sandpool.stages WHERE (analysis_id, attempt, name) = (s.analysis_id, s.attempt, s.name)
-                 AND handed_over_at IS NOT NULL AND NOT replayed) END AS earlier_run,
-            CASE WHEN s.has_inputs AND s.state = 'granted' THEN
-                (SELECT to_json(d) FROM sandpool.discs d WHERE lease_id = s.lease_id AND uploaded AND node = l.node) END AS disc,
-            -- These columns are for the phases after the hand-over.
-            -- consoles_of is planned anew at each call, so it is called only if the lease has a console.
-            CASE WHEN s.handed_over_at IS NOT NULL THEN json_build_object('at', s.handed_over_at, 'vmid', s.vmid,
-                'node', coalesce(l.node, s.node), 'addresses', s.addresses, 'provisioning', s.provisioning, 'stale_seconds', s.stale_seconds,
-                'template', s.template, 'vlan', s.vlan, 'gateway_vmid', s.gateway_vmid,
-                'consoles', (SELECT sandpool.consoles_of(s.lease_id) FROM sandpool.consoles WHERE lease_id = s.lease_id LIMIT 1)) END AS hand_over,
-            json_build_object('tries', command_tries, 'sent', command_sent, 'pid', command_pid, 'ticket', command_ticket) AS command,
-            CASE WHEN s.replayed AND s.stopped IS NOT NULL THEN
-                (SELECT closed_at IS NULL FROM sandpool.stages WHERE (analysis_id, attempt, name) = (s.analysis_id, s.attempt, s.name)
-                 AND handed_over_at IS NOT NULL AND NOT replayed) END AS is_original_open,
-            CASE WHEN s.verdict IS NOT NULL THEN (SELECT file_store_fault FROM sandpool.installation) END AS file_store_fault
-        FROM sandpool.stages s
-        LEFT JOIN public.vm_pool_leases l ON l.vmid = s.vmid AND l.lease_id = s.lease_id AND l.status = 'leased'
-        LEFT JOIN LATERAL (SELECT * FROM sandpool.pools WHERE (s.state <> 'ended' OR l.vmid IS NOT NULL)
-            AND coalesce(uid = l.pool_uid, name = s.pool) ORDER BY deleting LIMIT 1) p ON true,
-        LATERAL (
-            SELECT json_agg(json_build_object('name', output, 'sha256', sha256, 'bytes', bytes, 'truncated', state <> 'whole', 'incomplete', cause))
-                    FILTER (WHERE output IS NOT NULL AND state <> 'missing') AS files,
-                json_agg(json_build_object('name', output, 'message', cause)) FILTER (WHERE state = 'missing') AS missing_files,
-                json_agg(json_build_object('time', taken_at, 'sha256', sha256, 'bytes', bytes)) FILTER (WHERE output IS NULL) AS frames
-            FROM (SELECT * FROM sandpool.evidence WHERE s.handed_over_at IS NOT NULL AND stage_id = s.id
-                  AND (output IS NOT NULL OR s.state <> 'ended') ORDER BY id) in_order) evidence
-        WHERE job_uid = wanted) r);
 END $$;
 
 -- Queues a stage, unless it has a row, and may grant it a warm VM. Returns null if it had a row, and otherwise an object

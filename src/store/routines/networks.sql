@@ -35,15 +35,3 @@ BEGIN
              OR (nodes <> '{}' AND NOT sandpool.span_nodes(recipe, pool.recipe)
                  AND NOT EXISTS (SELECT FROM jsonb_array_elements(recipe -> 'sources') place WHERE place ->> 'node' = ANY (nodes)))));
 END $$;
-
--- Returns the gateway of a stage that has been granted one, as store/phases.rs reads it.
-CREATE OR REPLACE FUNCTION sandpool.gateway(stage sandpool.stages) RETURNS json LANGUAGE plpgsql STABLE AS $$
-BEGIN
-    RETURN coalesce(
-        (SELECT json_build_object('lease', (SELECT to_json(lease) FROM (SELECT l.*, p AS pool) lease), 'asked_seconds', stage.gateway_asked_seconds,
-             'disc', (SELECT to_json(d) FROM sandpool.discs d WHERE lease_id = l.lease_id AND uploaded AND node = l.node))
-         FROM public.vm_pool_leases l JOIN sandpool.pools p ON uid = pool_uid
-         WHERE vmid = stage.gateway_vmid AND lease_id = stage.gateway_lease_id AND status = 'leased'),
-        json_build_object('lease_end', coalesce((SELECT json_build_object('reason', reason, 'message', message)
-                                                 FROM sandpool.lease_history WHERE lease_id = stage.gateway_lease_id), '{}')));
-END $$;

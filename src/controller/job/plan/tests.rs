@@ -1,4 +1,4 @@
-//! The planners of all phases, through `plan`. Rows are written as the store gives them.
+//! The planners of all phases, through `plan`. A row is written flat, and `rows` gives it the store's shape.
 
 use super::*;
 use crate::api::job::HEARTBEAT;
@@ -35,16 +35,24 @@ fn row(phase: &str, seconds: i64) -> Value {
 }
 
 fn leased(phase: &str, seconds: i64) -> Value {
-    let mut row = row(phase, seconds);
-    row.as_object_mut().unwrap().remove("lease_end");
-    row.with(json!({"lease": {
-        "lease_id": uuid::Uuid::nil(), "pool": Pool::default(), "vmid": 1, "node": "", "guest_type": "", "acquired_at": at(5),
+    row(phase, seconds).with(json!({"lease": {
+        "id": uuid::Uuid::nil(), "pool": Pool::default(), "vmid": 1, "node": "", "guest_type": "", "acquired_at": at(5),
     }}))
 }
 
 fn rows(rows: &[Value]) -> Vec<StageRow> {
-    let numbered = rows.iter().enumerate().map(|(position, row)| row.clone().with(json!({"position": position})));
-    numbered.map(|row| serde_json::from_value(row).unwrap()).collect()
+    let nest = |(position, flat): (usize, &Value)| {
+        let mut data = flat.clone().with(json!({"entry": flat, "outputs": flat, "screen": flat}));
+        data["lease"] = match flat.get("lease") {
+            Some(lease) if flat["phase"] == "preparing" => lease.clone(),
+            Some(lease) => json!({"live": lease}),
+            None => json!({"ended": flat["lease_end"]}),
+        };
+        let mut row = flat.clone();
+        (row["position"], row["phase"]) = (json!(position), json!({flat["phase"].text(): data}));
+        serde_json::from_value(row).unwrap()
+    };
+    rows.iter().enumerate().map(nest).collect()
 }
 
 fn outline(plan: Plan<Step>) -> String {
@@ -112,7 +120,7 @@ fn a_job_moves_through_its_stages() {
 #[test]
 fn outputs_are_accounted_for_with_their_cause_once_the_lease_or_the_time_has_gone() {
     let stage = json!({"worker": {}, "outputs": [{"name": "report", "path": "/r"}], "outputsTimeoutSeconds": 10});
-    let reading = |asked| leased("collecting", 9000).with(json!({"asked_seconds": asked, "message": "silence"}));
+    let reading = |asked| leased("collecting", 9000).with(json!({"asked_seconds": asked, "delay": "silence"}));
     let deleted = row("collecting", 0).with(json!({"lease_end": {"reason": "VmLost", "message": "it was deleted"}}));
     check(
         &job(stage, json!({}), handed_over()),
