@@ -49,13 +49,16 @@ pub struct QueuedStage {
     /// The only nodes that will do, for a stage that shares disks with another.
     pub nodes: Option<Vec<String>>,
     /// Whether the stage has claims that do not fit beside those of the jobs that have begun.
+    #[serde(default)]
     pub is_crowded_out: bool,
     /// Whether the stage's job has had a VM kept or stopped.
+    #[serde(default)]
     pub is_continuing: bool,
     /// If the stage's VM is to be kept or stopped, the other pools in which its job will then go first.
     pub retains_for: Option<Vec<String>>,
     pub gateway_pool: Option<String>,
     /// Whether the stage has a gateway, and is due to be deferred.
+    #[serde(default)]
     pub is_ineligible: bool,
 }
 

@@ -5,22 +5,39 @@
 CREATE OR REPLACE FUNCTION sandpool.is_paused(recipe jsonb, node text) RETURNS boolean LANGUAGE sql IMMUTABLE
 RETURN coalesce(recipe -> 'paused_nodes' ? node, false);
 
--- Returns a slot, with all that the VM driver needs.
-CREATE OR REPLACE FUNCTION sandpool.slot(wanted integer) RETURNS json LANGUAGE plpgsql AS $$
+-- Returns a slot as store/slots.rs reads it. The stage is null unless one has the slot's lease.
+CREATE OR REPLACE FUNCTION sandpool.slot_row(l public.vm_pool_leases, pool sandpool.pools, stage sandpool.stages) RETURNS json LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    RETURN (SELECT to_json(r) FROM (
-        SELECT l.*, status = 'leased' AS leased, job_uid, handed_over_at IS NOT NULL AS handed_over, to_json(p) AS pool, now()
-        FROM public.vm_pool_leases l JOIN sandpool.pools p ON p.uid = pool_uid LEFT JOIN sandpool.stages ON id = stage_id
-        WHERE l.vmid = wanted) r);
+    RETURN json_build_object('vmid', l.vmid, 'node', l.node, 'leased', l.status = 'leased', 'lease_id', l.lease_id,
+        'unchecked_lease', l.unchecked_lease, 'needs_agent', l.needs_agent, 'vm_state', l.vm_state, 'vm_token', l.vm_token,
+        'vm_template', l.vm_template, 'vm_created_at', l.vm_created_at, 'vm_cloned_at', l.vm_cloned_at, 'vm_clone_open', l.vm_clone_open,
+        'vm_task', l.vm_task, 'vm_started_at', l.vm_started_at, 'vm_ready', l.vm_ready, 'vm_vlans', l.vm_vlans, 'released_at', l.released_at,
+        'resting_since', l.resting_since, 'problem', l.problem, 'problem_message', l.problem_message,
+        'job_uid', stage.job_uid, 'handed_over', stage.handed_over_at IS NOT NULL, 'pool', pool, 'now', now());
 END $$;
 
--- Returns a waiting stage as the planner sees it.
-CREATE OR REPLACE FUNCTION sandpool.queued(s sandpool.stages, pool sandpool.pools) RETURNS json LANGUAGE sql STABLE AS $$
-    SELECT json_build_object('id', s.id, 'priority', s.priority, 'created_at', s.created_at, 'arrival', s.arrival, 'namespace', s.namespace,
+CREATE OR REPLACE FUNCTION sandpool.slot(wanted integer) RETURNS json LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN (SELECT sandpool.slot_row(l, p, s) FROM public.vm_pool_leases l JOIN sandpool.pools p ON p.uid = pool_uid
+            LEFT JOIN sandpool.stages s ON id = stage_id WHERE l.vmid = wanted);
+END $$;
+
+-- Returns a waiting stage that is tied to other VMs, as the planner sees it.
+CREATE OR REPLACE FUNCTION sandpool.queued_with_ties(s sandpool.stages, pool sandpool.pools) RETURNS json LANGUAGE plpgsql STABLE AS $$
+BEGIN
+    RETURN json_build_object('id', s.id, 'priority', s.priority, 'created_at', s.created_at, 'arrival', s.arrival, 'namespace', s.namespace,
         'nodes', CASE WHEN s.readers IS NOT NULL THEN nullif(sandpool.allowed_nodes(s, pool), '{}') END,
         'is_crowded_out', CASE WHEN s.claims IS NULL THEN false ELSE NOT sandpool.claims_fit(s) END,
         'is_continuing', s.is_continuing, 'retains_for', CASE WHEN s.retains_vm THEN s.later_pools END, 'gateway_pool', s.gateway_pool,
-        'is_ineligible', CASE WHEN s.gateway_pool IS NULL THEN false ELSE sandpool.deferral(s, pool) IS NOT NULL END) $$;
+        'is_ineligible', CASE WHEN s.gateway_pool IS NULL THEN false ELSE sandpool.deferral(s, pool) IS NOT NULL END);
+END $$;
+
+-- Returns a waiting stage as the planner sees it. Most want just one VM on any node, and the scheduler reads many at each pass,
+-- so those get no more than their place in the queue.
+CREATE OR REPLACE FUNCTION sandpool.queued(s sandpool.stages, pool sandpool.pools) RETURNS json LANGUAGE sql STABLE AS $$
+    SELECT CASE WHEN s.readers IS NOT NULL OR s.claims IS NOT NULL OR s.is_continuing OR s.retains_vm OR s.gateway_pool IS NOT NULL
+        THEN sandpool.queued_with_ties(s, pool)
+        ELSE json_build_object('id', s.id, 'priority', s.priority, 'created_at', s.created_at, 'arrival', s.arrival, 'namespace', s.namespace) END $$;
 
 -- For a pool with fair share, returns the namespaces at their max, and the `depth` that are served next, each with the front of
 -- its queue. The first `depth` grants all come from those. The order is that of model/fair_share.rs.
@@ -28,29 +45,32 @@ CREATE OR REPLACE FUNCTION sandpool.tenants(target sandpool.pools, depth integer
 SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = on SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     named jsonb := target.recipe #> '{shares,named}';
-    usual jsonb := target.recipe #> '{shares,default}';
+    usual_max integer := target.recipe #>> '{shares,default,max}';
+    usual_weight float8 := target.recipe #> '{shares,default,weight}';
 BEGIN
     RETURN (
         -- The recursion takes one step through the index for each namespace, however many of its jobs wait.
         WITH RECURSIVE waiting (name) AS (
             (SELECT namespace FROM sandpool.stages WHERE pool = target.name AND state = 'waiting' AND deferral IS NULL ORDER BY namespace LIMIT 1)
             UNION ALL
-            SELECT (SELECT namespace FROM sandpool.stages WHERE pool = target.name AND state = 'waiting' AND deferral IS NULL
-                    AND namespace > waiting.name ORDER BY namespace LIMIT 1) FROM waiting WHERE name IS NOT NULL),
+            SELECT namespace FROM waiting, LATERAL (
+                SELECT namespace FROM sandpool.stages WHERE pool = target.name AND state = 'waiting' AND deferral IS NULL
+                AND namespace > waiting.name ORDER BY namespace LIMIT 1) following),
         standing AS (
             SELECT name, sum(waits) > 0 AS waits, sum(leases) AS leases, sum(slots) AS slots, max(micros) AS last_grant FROM (
-                SELECT name, 1 AS waits, 0 AS leases, 0 AS slots, 0 AS micros FROM waiting WHERE name IS NOT NULL
+                SELECT name, 1 AS waits, 0 AS leases, 0 AS slots, 0::bigint AS micros FROM waiting
                 UNION ALL
-                SELECT vm_namespace, 0, (status = 'leased')::integer, 1, 0 FROM public.vm_pool_leases
+                SELECT vm_namespace, 0, (status = 'leased')::integer, 1, 0::bigint FROM public.vm_pool_leases
                 WHERE pool_uid = target.uid AND vm_state <> 'absent' AND vm_namespace IS NOT NULL AND problem IS NULL
                 UNION ALL
                 SELECT namespace, 0, 0, 0, micros FROM sandpool.last_grants WHERE pool_uid = target.uid) parts
             GROUP BY name),
         judged AS (
-            SELECT *, coalesce(leases >= (coalesce(named -> name, usual) ->> 'max')::integer, false) AS at_max FROM standing),
+            SELECT *, coalesce(leases >= CASE WHEN named ? name THEN (named -> name ->> 'max')::integer ELSE usual_max END, false) AS at_max
+            FROM standing),
         next AS (
             SELECT name, leases, slots, last_grant FROM judged WHERE waits AND NOT at_max
-            ORDER BY slots / (coalesce(named -> name, usual) -> 'weight')::float8, last_grant, name LIMIT depth)
+            ORDER BY slots / coalesce((named -> name -> 'weight')::float8, usual_weight), last_grant, name LIMIT depth)
         SELECT json_build_object('at_max', array(SELECT name FROM judged WHERE at_max), 'next', array(
             SELECT json_build_object('namespace', name, 'standing', to_json(next), 'front', array(
                 SELECT sandpool.queued(s, target)
@@ -125,7 +145,8 @@ BEGIN
 END $$;
 
 -- Writes a locked slot's clone and its lease at once, since each write of a lease row is a tenth of a grant's time.
-CREATE OR REPLACE FUNCTION sandpool.write_slot(slot public.vm_pool_leases, target sandpool.pools) RETURNS json LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION sandpool.write_slot(slot public.vm_pool_leases, target sandpool.pools, head sandpool.stages)
+RETURNS json LANGUAGE plpgsql AS $$
 BEGIN
     UPDATE public.vm_pool_leases
     SET node = slot.node, vm_state = slot.vm_state, vm_token = slot.vm_token, vm_template = slot.vm_template,
@@ -143,14 +164,17 @@ BEGIN
         INSERT INTO sandpool.last_grants VALUES (target.uid, slot.vm_namespace, extract(epoch FROM slot.acquired_at) * 1e6)
         ON CONFLICT (pool_uid, namespace) DO UPDATE SET micros = excluded.micros;
     END IF;
-    RETURN json_build_object('slot', sandpool.slot(slot.vmid));
+    RETURN json_build_object('slot', sandpool.slot_row(slot, target, head));
 END $$;
 
 -- Returns the pool of a VM that the scheduler has chosen. Its uid is null if the pool has changed since.
 CREATE OR REPLACE FUNCTION sandpool.chosen_pool(choice jsonb) RETURNS sandpool.pools LANGUAGE plpgsql STABLE AS $$
+DECLARE
+    pool sandpool.pools;
 BEGIN
-    RETURN (SELECT p FROM sandpool.pools p WHERE uid = (choice ->> 'pool')::uuid AND revision = choice ->> 'revision'
-            AND NOT deleting AND NOT paused AND not_ready IS NULL);
+    SELECT * INTO pool FROM sandpool.pools WHERE uid = (choice ->> 'pool')::uuid AND revision = choice ->> 'revision'
+    AND NOT deleting AND NOT paused AND not_ready IS NULL;
+    RETURN pool;
 END $$;
 
 -- Locks the slot of a clone or of a spare VM, and returns it as leased to the stage. Its vmid is null if there is none.
@@ -208,7 +232,7 @@ BEGIN
         END IF;
         slot := sandpool.slot_with_clone(target, decision -> 'clone');
         IF slot.vmid IS NOT NULL THEN
-            RETURN NEXT sandpool.write_slot(slot, target);
+            RETURN NEXT sandpool.write_slot(slot, target, NULL);
         END IF;
         RETURN;
     END IF;
@@ -251,9 +275,9 @@ BEGIN
     END IF;
     UPDATE sandpool.stages SET state = 'granted', deferral = NULL, lease_id = slot.lease_id, vmid = slot.vmid,
         gateway_lease_id = gateway.lease_id, gateway_vmid = gateway.vmid WHERE id = head.id;
-    RETURN NEXT sandpool.write_slot(slot, target);
+    RETURN NEXT sandpool.write_slot(slot, target, head);
     IF gateway.vmid IS NOT NULL THEN
-        RETURN NEXT sandpool.write_slot(gateway, gateway_target);
+        RETURN NEXT sandpool.write_slot(gateway, gateway_target, head);
     END IF;
 END $$;
 
