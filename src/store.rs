@@ -209,7 +209,7 @@ pub struct Reader(PgPool);
 pub struct Leader {
     reader: Reader,
     listener: Arc<dyn Fn(Change) + Send + Sync>,
-    /// How many times `waiting_jobs` has been called.
+    /// How many times `waiting_jobs` has begun. From this, `enqueue` learns that a list may lack its stage.
     queue_listings: Arc<AtomicU64>,
 }
 

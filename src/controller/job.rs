@@ -168,7 +168,7 @@ impl Reconciler {
             Plan::Take(Step::Ended(ended::Step::Enqueue(position))) => self.enqueue(uid, job, rows, position).await?,
             Plan::Take(Step::Ended(ended::Step::Close(last, succeeded))) => store.close_job(last, succeeded).await?,
             Plan::Take(Step::Hold(row, step)) => Box::pin(self.tend_hold(row, step)).await?,
-            Plan::Take(Step::Release(row)) => store.end_idle_lease(row).await?,
+            Plan::Take(Step::ReleaseIdleVm(row)) => store.end_idle_lease(row).await?,
         };
         Ok(AfterStep::Replan(rows))
     }

@@ -251,7 +251,8 @@ impl Reconciler {
                 let limit = wait_reasons.for_namespace(object.meta().namespace.as_deref()?)?;
                 Some(object.0.as_ref().ok()?.status.as_ref()?.reason.as_deref()? == limit.wait().name())
             };
-            let knows = |job: Uuid| !pool_differs && shows_it(job) == Some(true);
+            // A job whose task is running may be about to write an earlier limit.
+            let knows = |job| !pool_differs && shows_it(job) == Some(true) && !self.ctx.wakeups.jobs.is_running(job);
             for job in self.ctx.store.waiting_jobs(&pool.name).await?.into_iter().filter(|job| !knows(*job)) {
                 self.ctx.wakeups.jobs.wake_in(Lane::Routine, job);
             }

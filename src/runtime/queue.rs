@@ -177,6 +177,10 @@ impl<K: Copy + Ord + Hash + Send + 'static> Queue<K> {
         }
     }
 
+    pub fn is_running(&self, key: K) -> bool {
+        lock(&self.state).entries.get(&key).is_some_and(|entry| entry.running.is_some())
+    }
+
     /// Returns when `key` is woken while its task runs, so that the task can leave a long wait.
     pub async fn woken(&self, key: K) {
         let woken = lock(&self.state).entries.get(&key).and_then(|entry| Some(entry.running.as_ref()?.woken.clone()));

@@ -1,6 +1,6 @@
 //! A stage as the store hands it out: what every stage has, and the data of the one phase that it is in.
 //!
-//! `routines/phases.sql` has a function for each of these types. Whatever is null is left out.
+//! `routines/phases.sql` builds these types key by key, and leaves out whatever is null. So a new field needs a key there.
 
 use super::files::Disc;
 use super::pools::Pool;
@@ -197,8 +197,10 @@ pub enum LeaseState {
     },
 }
 
+/// `handed_over_vm` reads this type too, straight from a lease's row.
 #[derive(Deserialize, Clone, Debug)]
 pub struct Lease {
+    #[serde(rename = "lease_id")]
     pub id: Uuid,
     pub pool: Pool,
     pub vmid: i32,

@@ -34,6 +34,7 @@ pub struct Ready {
     pub addresses: Vec<(String, String)>,
 }
 
+/// `slot_row` in `routines/schedule.sql` builds this type key by key, so a new field needs a key there.
 #[derive(Deserialize, Clone, Debug, Default)]
 pub struct Slot {
     pub vmid: i32,

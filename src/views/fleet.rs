@@ -24,6 +24,8 @@ pub struct Summary {
     lints: Vec<String>,
     #[serde(flatten)]
     pub status: VmPoolStatus,
+    #[serde(skip)]
+    is_deleted: bool,
 }
 
 /// A lease, as its job's status shows it.
@@ -117,12 +119,18 @@ impl Summary {
             shares: pool.spec.sharing.as_ref().map(Shares::of),
             lints: lints::of_pool(&pool.name_any(), &pool.spec),
             status: pool.status.clone().unwrap_or_default(),
+            is_deleted: pool.metadata.deletion_timestamp.is_some(),
         }
     }
 
     /// Returns the number of slots that can be leased. After a pool has shrunk, that counts the vmids that it is giving up.
     pub fn slots(&self) -> i32 {
-        if self.status.capacity == 0 { self.vmid_range.size() } else { self.status.capacity + self.status.draining }
+        match self.status {
+            VmPoolStatus { capacity: 0, .. } => self.vmid_range.size(),
+            // The slots of a pool that is being deleted drain although they are in its range.
+            VmPoolStatus { capacity, draining, .. } if self.is_deleted => capacity.max(draining),
+            VmPoolStatus { capacity, draining, .. } => capacity + draining,
+        }
     }
 
     /// Returns the reason of the condition `Ready`.

@@ -116,10 +116,13 @@ fn share(job: &AnalysisJob, pool: &VmPool) -> Option<String> {
     });
     let ahead = ahead.map(|other| other.name.clone()).reduce(|names, name| format!("{names}, {name}"));
     let limit = entitlement.max.map(|max| format!(" of at most {max}")).unwrap_or_default();
-    let order = ahead.map_or("no waiting namespace has fewer per weight".into(), |names| {
-        format!("with fewer per weight, these go first: {names}")
-    });
-    Some(format!("namespace {namespace} has {leased}{limit} VMs, at weight {}; {order}", entitlement.weight))
+    let order = match ahead {
+        _ if entitlement.is_at_max(leased) => "at its max, it gets no more".into(),
+        Some(names) => format!("with fewer per weight, these go first: {names}"),
+        None => "no waiting namespace has fewer per weight".into(),
+    };
+    let vms = if entitlement.max.unwrap_or(leased) == 1 { "VM" } else { "VMs" };
+    Some(format!("namespace {namespace} has {leased}{limit} {vms}, at weight {}; {order}", entitlement.weight))
 }
 
 fn remarks(job: &AnalysisJob, shown: &StageStatus) -> Vec<String> {
@@ -264,7 +267,9 @@ fn advice_while_waiting(wait: Wait, pool: &str) -> String {
         Wait::PoolBusy => {
             "Wait, or raise the job's spec.priority. If it is often so, raise the pool's warm or maxConcurrentOperations."
         }
-        Wait::PoolNotFound => "Apply the pool, and the job goes on; or correct the pool's name in a new job.",
+        Wait::PoolNotFound => {
+            "Apply the pool, once a deleted one of its name has gone, and the job goes on; or correct the pool's name in a new job."
+        }
         Wait::PoolNotReady => "Mend the pool, and the job goes on. For a full check: sandpool doctor",
         Wait::PoolPaused => r#"Resume the pool: kubectl patch vmpool POOL --type merge -p '{"spec":{"paused":false}}'"#,
         Wait::NamespaceNotAllowed => {

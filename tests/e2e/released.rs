@@ -196,6 +196,17 @@ async fn a_migration_ends_the_term_of_a_leader_that_still_has_the_lock() {
     assert_contains(&refusal.to_string(), &["another controller has taken over"]);
 }
 
+#[test]
+fn every_migration_since_the_first_release_ends_the_term() {
+    let folder = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("migrations");
+    let mut migrations = Vec::from_iter(folder.read_dir().unwrap().map(|entry| entry.unwrap().path()));
+    migrations.sort();
+    for migration in &migrations[2..] {
+        let text = std::fs::read_to_string(migration).unwrap();
+        assert!(text.contains("UPDATE sandpool.installation SET epoch = epoch + 1"), "{migration:?}");
+    }
+}
+
 #[tokio::test]
 async fn released_manifests_still_apply() {
     for format in [1, 2] {

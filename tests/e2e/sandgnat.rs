@@ -186,3 +186,12 @@ async fn eight_workers_with_a_shorter_window_race_the_controller_for_one_range()
     w.change_pool("windows", json!({"warm": 0})).await;
     w.ends_clean().await;
 }
+
+#[tokio::test]
+async fn a_role_with_no_right_on_sandpools_schema_can_release_a_lease() {
+    let w = World::new([pool("p", 9100, 9100)]).await;
+    w.lease("j", "p").await;
+    w.execute("CREATE ROLE worker; GRANT SELECT, UPDATE ON vm_pool_leases TO worker").await;
+    w.execute("BEGIN; SET LOCAL ROLE worker; UPDATE vm_pool_leases SET status = 'released'; COMMIT").await;
+    w.failed("j", "LeaseReleased", "through SQL").await;
+}

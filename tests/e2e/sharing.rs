@@ -71,7 +71,8 @@ async fn a_max_counts_kept_and_held_vms_and_holds_through_a_failover() {
     w.resyncs().await;
     let uses = json!([{"name": "a", "leased": 3, "queued": 2}, {"name": "b", "leased": 1, "queued": 0}]);
     w.pool_status("p", |status| status["namespaces"] == uses).await;
-    w.prints(&["why", "-n", "a", "fifth"], 0, &["(QuotaReached)", "2 of 2", "has 3 of at most 3 VMs"]).await;
+    w.prints(&["why", "-n", "a", "fifth"], 0, &["(QuotaReached)", "2 of 2", "has 3 of at most 3 VMs", "at its max"])
+        .await;
     w.prints(&["status", "p"], 0, &["a          3       2       3    1", "pve1  Active  4    4"]).await;
     assert_contains(&w.controller.metrics().await, &[r#"sandpool_pool_namespaces_at_max{pool="p"} 1"#]);
 

@@ -33,6 +33,7 @@ async fn a_busy_pool_grows_shrinks_passes_vmids_on_and_is_deleted() {
 
     w.delete_pool("main").await;
     w.pool_status("main", |status| status["draining"] == 4).await;
+    w.prints(&["status"], 0, &["4/4"]).await;
     w.add(job("late", [timed("run", "main", 0)])).await;
     w.waiting("late", "PoolNotFound").await;
     for name in by_vmid.into_values().chain((0..14).map(|n| format!("n{n}"))) {

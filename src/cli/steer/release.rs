@@ -92,22 +92,24 @@ pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
     let mut failures = 0;
     for job in &jobs {
         let stage = job.status.as_ref().and_then(|status| status.stage.as_deref()).unwrap_or_default();
-        match actions::end(&kube, job, stage, finish::RELEASED).await {
-            Ok(updated) if updated.is_finished() => note(&format!("{}: had already finished", job.name_any())),
-            Ok(_) => note(&format!("{}: released", job.name_any())),
-            Err(error) if code(&error) == Some(404) => note(&format!("{}: already deleted", job.name_any())),
+        let outcome = match actions::end(&kube, job, stage, finish::RELEASED).await {
+            Ok(updated) if updated.is_finished() => "had already finished".into(),
+            Ok(_) => "released".into(),
+            Err(error) if code(&error) == Some(404) => "already deleted".into(),
             Err(error) => {
-                note(&format!("{}: {error}", job.name_any()));
                 failures += 1;
+                error.to_string()
             }
-        }
+        };
+        note(&format!("{}/{}: {outcome}", job.namespace().unwrap_or_default(), job.name_any()));
     }
     for (job, lease) in &holds {
         let ended =
             annotate(&Api::namespaced(kube.clone(), &lease.namespace), job, &[(&hold_annotation(&lease.stage), "0")])
                 .await;
         failures += usize::from(ended.is_err());
-        note(&format!("{}: {}", lease.job, ended.map_or_else(|error| error.to_string(), |_| "hold ended".into())));
+        let outcome = ended.map_or_else(|error| error.to_string(), |_| "hold ended".into());
+        note(&format!("{}/{}: {outcome}", lease.namespace, lease.job));
     }
     for LiveLease { pool, vmid, since, .. } in &sql_leases {
         let (path, query) = (format!("/vmpools/{pool}/release"), serde_json::json!({"vmid": vmid, "grantedAt": since}));

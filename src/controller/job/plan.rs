@@ -15,7 +15,7 @@ pub enum Step<'a> {
     Ended(ended::Step<'a>),
     Hold(&'a StageRow, holds::Step),
     /// End the lease of a stopped VM.
-    Release(&'a StageRow),
+    ReleaseIdleVm(&'a StageRow),
 }
 
 /// The VMs that earlier stages still have are seen to first, since the current stage may wait for long.
@@ -24,7 +24,7 @@ pub fn plan<'a>(job: &'a AnalysisJob, rows: &'a [StageRow]) -> Plan<Step<'a>> {
         return Plan::Take(step);
     }
     if let Some(row) = rows.iter().find(|row| sources::is_spent(job, rows, row)) {
-        return Plan::Take(Step::Release(row));
+        return Plan::Take(Step::ReleaseIdleVm(row));
     }
     match plan_stage(job, rows) {
         Plan::Wait(pause) => Plan::Wait(pause.into_iter().chain(holds::time_left(rows)).min()),

@@ -186,9 +186,10 @@ pub fn steps(
 
 /// Returns whether the reason for which a job waits may have changed.
 pub fn concerns_waiting_jobs(old: &Pool, new: &Pool) -> bool {
-    let offer = |Pool { namespaces, recipe, .. }: &Pool| {
+    let offer = |pool @ Pool { namespaces, recipe, .. }: &Pool| {
         let has = [recipe.work_folder.is_some(), recipe.disc_storage.is_some(), recipe.user.is_some()];
-        (namespaces.clone(), has, recipe.nodes.clone(), recipe.isolation.clone())
+        let room = (pool.range(), recipe.shares.clone());
+        (namespaces.clone(), has, room, recipe.secret.clone(), recipe.nodes.clone(), recipe.isolation.clone())
     };
     let state = |pool: &Pool| (pool.paused, pool.deleting, pool.not_ready, pool.trouble);
     state(old) != state(new) || offer(old) != offer(new)

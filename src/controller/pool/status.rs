@@ -2,7 +2,7 @@
 
 use crate::api::conditions::Conditions;
 use crate::api::pool::{BlockedSlot, VmPoolStatus};
-use crate::api::sharing::NodeUse;
+use crate::api::sharing::{NamespaceUse, NodeUse};
 use crate::controller::limits::{Limit, Shortage};
 use crate::fleet::health::Trouble;
 use crate::fleet::survey::{Fault, Survey};
@@ -101,9 +101,15 @@ impl Facts {
     }
 
     fn saturation(&self) -> Cause {
-        let is_full = i64::from(self.counts.leased) * 5 > i64::from(self.capacity()) * 4;
+        let Self { pool, counts, .. } = self;
+        let is_full = !pool.deleting && i64::from(counts.leased) * 5 > i64::from(self.capacity()) * 4;
+        // More slots would not help a namespace that is at its max.
+        let is_at_max = |used: &&NamespaceUse| {
+            pool.recipe.shares.as_ref().is_some_and(|shares| shares.entitlement(&used.name).is_at_max(used.leased))
+        };
+        let capped: i32 = counts.namespaces.iter().filter(is_at_max).map(|used| used.queued).sum();
         let message = "over 80% of the slots are leased and jobs wait; widen spec.vmidRange";
-        cause(is_full && self.counts.eligible > 0, PoolState::JobsWaiting, message)
+        cause(is_full && counts.eligible > 0 && counts.queued > capped, PoolState::JobsWaiting, message)
     }
 
     fn degradation(&self) -> Cause {
@@ -173,7 +179,17 @@ mod tests {
     #[test]
     fn conditions_follow_the_counts() {
         let pool = Pool { vmid_min: 100, vmid_max: 109, ..Pool::default() };
-        let counts = |leased, eligible| Counts { slots: 10, leased, free: 10 - leased, eligible, ..Counts::default() };
+        let counts = |leased, eligible| Counts {
+            slots: 10,
+            leased,
+            free: 10 - leased,
+            eligible,
+            queued: eligible,
+            ..Counts::default()
+        };
+        let mut capped = pool.clone();
+        capped.recipe.shares = serde_json::from_str(r#"{"default": {"max": 9, "weight": 1}, "named": {}}"#).unwrap();
+        let of_one = |queued| vec![NamespaceUse { name: "a".into(), leased: 9, queued }];
         let sound = Survey::default();
         let stalled = Survey::from(Fault::new(PoolFault::SecretMissing, String::new()));
         let unreachable = Survey::from(Fault::new(PoolFault::ProxmoxUnreachable, ""));
@@ -183,6 +199,14 @@ mod tests {
             (&pool, counts(10, 0), &sound, "Ready=Exhausted"),
             (&pool, counts(8, 3), &sound, "Ready=Available"),
             (&pool, counts(9, 3), &sound, "Ready=Available Saturated=JobsWaiting"),
+            (&capped, Counts { namespaces: of_one(3), ..counts(9, 3) }, &sound, "Ready=Available"),
+            (
+                &capped,
+                Counts { namespaces: of_one(2), ..counts(9, 3) },
+                &sound,
+                "Ready=Available Saturated=JobsWaiting",
+            ),
+            (&Pool { deleting: true, ..pool.clone() }, counts(9, 3), &sound, "Ready=Draining"),
             (&Pool { paused: true, ..pool.clone() }, counts(0, 3), &sound, "Ready=Paused"),
             (&pool, Counts { draining: 1, ..counts(1, 0) }, &sound, "Ready=Draining"),
             (&pool, Counts { blocked: 1, ..counts(1, 0) }, &sound, "Ready=Available Degraded=SlotsBlocked"),

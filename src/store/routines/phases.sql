@@ -121,7 +121,7 @@ BEGIN
         'has_ended', run.state = 'ended', 'is_open', run.closed_at IS NULL);
 END $$;
 
--- The slot is null if the lease has ended. With no `lease` either, history is not asked why.
+-- The slot is null if the lease has ended. History then says why, unless `lease` is null, as it is once the job is over.
 CREATE OR REPLACE FUNCTION sandpool.lease_state(lease uuid, slot public.vm_pool_leases, pool sandpool.pools) RETURNS json LANGUAGE plpgsql STABLE AS $$
 DECLARE
     ending json;
@@ -136,7 +136,7 @@ END $$;
 
 CREATE OR REPLACE FUNCTION sandpool.lease(slot public.vm_pool_leases, pool sandpool.pools) RETURNS json LANGUAGE plpgsql STABLE AS $$
 BEGIN
-    RETURN json_build_object('id', slot.lease_id, 'pool', pool, 'vmid', slot.vmid, 'node', slot.node, 'guest_type', slot.guest_type,
+    RETURN json_build_object('lease_id', slot.lease_id, 'pool', pool, 'vmid', slot.vmid, 'node', slot.node, 'guest_type', slot.guest_type,
         'acquired_at', slot.acquired_at, 'stale_seconds', slot.stale_seconds, 'vm_token', slot.vm_token, 'vm_revision', slot.vm_revision,
         'vm_ready', slot.vm_ready, 'vm_vlans', slot.vm_vlans, 'unchecked_lease', slot.unchecked_lease);
 END $$;
@@ -193,18 +193,10 @@ BEGIN
 END $$;
 
 CREATE OR REPLACE FUNCTION sandpool.outputs(stage sandpool.stages) RETURNS json LANGUAGE plpgsql STABLE AS $$
-DECLARE
-    output sandpool.evidence;
-    files json[];
-    missing_files json[];
 BEGIN
-    FOR output IN SELECT * FROM sandpool.evidence e WHERE stage_id = stage.id AND e.output IS NOT NULL ORDER BY id LOOP
-        IF output.state = 'missing' THEN
-            missing_files := missing_files || json_build_object('name', output.output, 'message', output.cause);
-        ELSE
-            files := files || json_build_object('name', output.output, 'sha256', output.sha256, 'bytes', output.bytes,
-                'truncated', output.state <> 'whole', 'incomplete', output.cause);
-        END IF;
-    END LOOP;
-    RETURN json_build_object('files', files, 'missing_files', missing_files);
+    -- stored_outputs and missing_outputs are planned anew at each call, so they are called only if the stage has an output.
+    IF NOT EXISTS (SELECT FROM sandpool.evidence WHERE stage_id = stage.id AND output IS NOT NULL) THEN
+        RETURN '{}';
+    END IF;
+    RETURN json_build_object('files', sandpool.stored_outputs(stage.id), 'missing_files', sandpool.missing_outputs(stage.id));
 END $$;

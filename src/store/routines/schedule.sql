@@ -5,7 +5,7 @@
 CREATE OR REPLACE FUNCTION sandpool.is_paused(recipe jsonb, node text) RETURNS boolean LANGUAGE sql IMMUTABLE
 RETURN coalesce(recipe -> 'paused_nodes' ? node, false);
 
--- Returns a slot as store/slots.rs reads it. The stage is null unless one has the slot's lease.
+-- Returns a slot as store/slots.rs reads it. `stage` is the stage that holds its lease, or null.
 CREATE OR REPLACE FUNCTION sandpool.slot_row(l public.vm_pool_leases, pool sandpool.pools, stage sandpool.stages) RETURNS json LANGUAGE plpgsql STABLE AS $$
 BEGIN
     RETURN json_build_object('vmid', l.vmid, 'node', l.node, 'leased', l.status = 'leased', 'lease_id', l.lease_id,

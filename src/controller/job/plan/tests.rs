@@ -36,7 +36,7 @@ fn row(phase: &str, seconds: i64) -> Value {
 
 fn leased(phase: &str, seconds: i64) -> Value {
     row(phase, seconds).with(json!({"lease": {
-        "id": uuid::Uuid::nil(), "pool": Pool::default(), "vmid": 1, "node": "", "guest_type": "", "acquired_at": at(5),
+        "lease_id": uuid::Uuid::nil(), "pool": Pool::default(), "vmid": 1, "node": "", "guest_type": "", "acquired_at": at(5),
     }}))
 }
 
@@ -64,7 +64,7 @@ fn outline(plan: Plan<Step>) -> String {
         Plan::Take(Step::Collecting(.., step)) => format!("{step:?}"),
         Plan::Take(Step::Ended(step)) => format!("{step:?}"),
         Plan::Take(Step::Hold(_, step)) => format!("Hold{step:?}"),
-        Plan::Take(Step::Release(row)) => format!("Release({})", row.name),
+        Plan::Take(Step::ReleaseIdleVm(row)) => format!("Release({})", row.name),
         other => format!("{other:?}"),
     }
 }
