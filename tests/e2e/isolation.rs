@@ -50,9 +50,7 @@ async fn a_warm_vm_in_breach_is_replaced_and_a_leased_one_is_stopped() {
 
 #[tokio::test]
 async fn between_resyncs_a_breach_is_caught_before_the_start_and_at_hand_over() {
-    let stack = Stack::start(BINARY).await;
-    let controller = stack.install_with(|command| _ = command.env("SANDPOOL_RESYNC_SECONDS", "3600")).await;
-    let w = World { controller, stack };
+    let w = World::without_resyncs(Stack::start(BINARY).await).await;
     w.proxmox.set_config(9000, "net0", Some("virtio=BC:24:11:00:00:01,bridge=vmbr9,firewall=1"));
     w.proxmox.set_firewall(9000, true);
     w.proxmox.configure(|settings| settings.cluster_firewall = true);

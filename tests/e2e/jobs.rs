@@ -67,9 +67,7 @@ async fn waiting_jobs_are_served_by_priority_then_in_order_and_nobody_is_held_up
 
 #[tokio::test]
 async fn a_freed_slot_goes_to_the_next_job_without_any_timer() {
-    let stack = Stack::start(BINARY).await;
-    let controller = stack.install_with(|command| _ = command.env("SANDPOOL_RESYNC_SECONDS", "3600")).await;
-    let w = World { controller, stack };
+    let w = World::without_resyncs(Stack::start(BINARY).await).await;
     w.add_pool(pool("one", 9100, 9100)).await;
     w.lease("by-annotation", "one").await;
     for (next, previous) in [("by-sql", "by-annotation"), ("by-deletion", "by-sql"), ("last", "by-deletion")] {

@@ -35,10 +35,8 @@ async fn a_job_that_could_not_finish_takes_no_vm() {
 
 #[tokio::test]
 async fn a_job_hears_of_a_pool_that_arrives_while_it_is_being_queued() {
-    let stack = Stack::start(BINARY).await;
     // A resync would cover the lost wake-up.
-    let controller = stack.install_with(|command| _ = command.env("SANDPOOL_RESYNC_SECONDS", "3600")).await;
-    let w = World { controller, stack };
+    let w = World::without_resyncs(Stack::start(BINARY).await).await;
     // This trigger holds up the commit that queues the job, after that has found no pool.
     w.execute(
         "CREATE FUNCTION linger() RETURNS trigger LANGUAGE plpgsql SET lock_timeout = 0 AS $$ BEGIN

@@ -128,6 +128,12 @@ impl World {
         world
     }
 
+    /// With no pool, and a controller that acts only on what wakes it.
+    pub async fn without_resyncs(stack: Stack) -> Self {
+        let controller = stack.install_with(|command| _ = command.env("SANDPOOL_RESYNC_SECONDS", "3600")).await;
+        Self { controller, stack }
+    }
+
     /// With a pool `p` of real guests, unless those were left out.
     pub async fn with_real_guests(spec: Value) -> Option<Self> {
         let template = Guest::real_template(9002, "pve1")?;

@@ -63,8 +63,7 @@ async fn a_dead_or_tampered_warm_vm_is_replaced_without_the_job_noticing() {
     let stack = Stack::start(BINARY).await;
     stack.proxmox.configure(|settings| settings.agent_timeout = Duration::from_millis(200));
     // With no sweep to help, the check at hand-over has to find each.
-    let controller = stack.install_with(|command| _ = command.env("SANDPOOL_RESYNC_SECONDS", "3600")).await;
-    let w = World { controller, stack };
+    let w = World::without_resyncs(stack).await;
     w.add_pool(pool("p", 9100, 9100).with(json!({"warm": 1, "readiness": {"until": "GuestAgent"}}))).await;
     let harms: [&dyn Fn(); 4] = [
         &|| w.proxmox.power_off(9100),
@@ -87,9 +86,7 @@ async fn a_dead_or_tampered_warm_vm_is_replaced_without_the_job_noticing() {
 
 #[tokio::test]
 async fn a_warm_vm_whose_agent_is_first_asked_for_a_command_is_checked_all_the_same() {
-    let stack = Stack::start(BINARY).await;
-    let controller = stack.install_with(|command| _ = command.env("SANDPOOL_RESYNC_SECONDS", "3600")).await;
-    let w = World { controller, stack };
+    let w = World::without_resyncs(Stack::start(BINARY).await).await;
     w.add_pool(pool("p", 9100, 9100).with(json!({"warm": 1, "readiness": {"until": "Started"}}))).await;
     let harms: [&dyn Fn(); 2] =
         [&|| w.proxmox.power_off(9100), &|| w.proxmox.set_config(9100, "net0", Some("virtio,bridge=office"))];
