@@ -203,7 +203,12 @@ async fn history_size_status_and_release_need_no_database_url() {
     let analysis = sandgnat.submit().await.unwrap();
     assert_eq!(sandgnat.acquire(analysis).await.unwrap(), Some(9102));
     w.prints(&["status", "p"], 0, &["9102", &analysis.to_string(), "sql"]).await;
-    w.prints(&["release", "--vmid", "9102", "--dry-run"], 0, &["whose VMs stay"]).await;
+    w.prints(
+        &["release", "--vmid", "9102", "--dry-run"],
+        0,
+        &["This would end 1 lease taken through SQL, whose VMs stay."],
+    )
+    .await;
     w.prints(&["release", "--vmid", "9102", "--yes"], 0, &["vmid 9102: released"]).await;
     assert!(!sandgnat.heartbeat(9102, analysis).await.unwrap());
 }

@@ -89,6 +89,7 @@ async fn a_hold_that_cannot_be_made_says_why() {
     w.delete_job("first").await;
     let mut w = w;
     w.controller.restart();
+    w.prints(&["release", "second", "--dry-run"], 0, &["This would destroy 1 VM."]).await;
     w.prints(&["release", "second", "--yes"], 0, &["held until", "second: hold ended"]).await;
     w.ends_clean().await;
 }

@@ -75,18 +75,14 @@ pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
     let job_leases: Vec<LiveLease> = jobs.iter().flat_map(live_leases).filter(|lease| !is_held(lease)).collect();
     let leases = Vec::from_iter(job_leases.iter().chain(holds.iter().map(|(_, lease)| lease)).chain(&sql_leases));
     arguments.output.print(&leases, || leases_table(leases.iter().copied()))?;
-    let mut effect =
-        format!("{} and destroy {}", counted(jobs.len(), "job"), counted(job_leases.len() + holds.len(), "VM"));
-    if !sql_leases.is_empty() {
-        effect += &format!(", and end {} taken through SQL, whose VMs stay", counted(sql_leases.len(), "lease"));
-    }
+    let effect = describe(jobs.len(), job_leases.len() + holds.len(), sql_leases.len());
     jobs.iter().for_each(warn_of_losses);
     if arguments.dry_run {
-        note(&format!("This would fail {effect}."));
+        note(&format!("This would {effect}."));
         return Ok(());
     }
     ensure!(
-        arguments.yes || terminal::confirm(&format!("Fail {effect}?"))?,
+        arguments.yes || terminal::confirm(&format!("This will {effect}. Go ahead?"))?,
         "nothing was released; answer y, or pass --yes"
     );
     let mut failures = 0;
@@ -120,6 +116,16 @@ pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
     }
     ensure!(failures == 0, "{} could not be released", counted(failures, "holder"));
     Ok(())
+}
+
+/// Says what a release does, in words that follow "This will".
+fn describe(jobs: usize, vms: usize, sql_leases: usize) -> String {
+    let effects = [
+        (jobs > 0).then(|| format!("fail {}", counted(jobs, "job"))),
+        (vms > 0).then(|| format!("destroy {}", counted(vms, "VM"))),
+        (sql_leases > 0).then(|| format!("end {} taken through SQL, whose VMs stay", counted(sql_leases, "lease"))),
+    ];
+    Vec::from_iter(effects.into_iter().flatten()).join(" and ")
 }
 
 fn warn_of_losses(job: &AnalysisJob) {
