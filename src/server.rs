@@ -111,7 +111,17 @@ pub async fn run(settings: Settings, kube: kube::Client, namespace: String, data
         let (reader, external_writer) = (database.lazy_reader(), database.external_writer());
         let namespaces = Namespaces::new(kube.clone(), database.bindings());
         let budget = controller.budget.clone();
-        let routes = Access { file_store, namespaces, connections, budget, reader, external_writer, metrics }.routes();
+        let routes = Access {
+            kube: kube.clone(),
+            file_store,
+            namespaces,
+            connections,
+            budget,
+            reader,
+            external_writer,
+            metrics,
+        }
+        .routes();
         let (callers, unwatched) = (Arc::new(Callers::default()), SetOnce::new());
         let server =
             TlsServer::new(&kube, &namespace, Registration::ApiService(service), settings.certificates, resync)

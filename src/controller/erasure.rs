@@ -1,7 +1,7 @@
 //! Carries out the requests to erase a sample. Each step can be repeated, so a new leader goes on where the last one died.
 //!
 //! ```text
-//! requested ─▶ its jobs are deleted ─▶ their leases end ─▶ scrubbed from the database ─▶ its files are deleted ─▶ done
+//! requested ─▶ its jobs all have rows ─▶ they are deleted ─▶ their leases end ─▶ the rows are scrubbed ─▶ its files are deleted
 //! ```
 //!
 //! Until the scrub, a new job of the sample fails at once. A write to the file store that spans the scrub is taken back.
@@ -28,15 +28,19 @@ impl GarbageCollector {
 
     async fn erase(&self, erasure: &Erasure) -> Result<bool> {
         let store = &self.ctx.store;
-        // A job that finished after the backup of a restored database has no rows, so only its status lists its outputs.
         let is_of_sample = |job: &AnalysisJob| {
             let sha256 = job.spec.sample.as_ref().and_then(|sample| sample.sha256.as_ref());
-            job.is_finished()
-                && job.metadata.namespace.as_ref() == Some(&erasure.namespace)
+            job.metadata.namespace.as_ref() == Some(&erasure.namespace)
                 && sha256.is_some_and(|sha256| sha256.eq_ignore_ascii_case(&erasure.sha256))
         };
-        let (unrecorded, others): (Vec<_>, _) = self.jobs_without_rows().await?.into_iter().partition(is_of_sample);
+        // A job that finished after the backup of a restored database has no rows, so only its status lists its outputs.
+        let is_unrecorded = |job: &AnalysisJob| is_of_sample(job) && job.is_finished();
+        let (unrecorded, others): (Vec<_>, _) = self.jobs_without_rows().await?.into_iter().partition(is_unrecorded);
         if !erasure.is_scrubbed {
+            // A job that has yet to be queued would write the sample's name after the scrub.
+            if others.iter().any(is_of_sample) {
+                return Ok(false);
+            }
             let jobs = store.mark_erased_runs(erasure).await?;
             self.delete_jobs(erasure, &jobs).await?;
             let (deleted, mut outputs) = (Vec::from_iter(jobs.iter().map(|(uid, _)| *uid)), Vec::new());

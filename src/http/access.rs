@@ -37,6 +37,7 @@ use std::sync::Arc;
 
 #[derive(Clone)]
 pub struct Access {
+    pub kube: kube::Client,
     pub file_store: FileStore,
     pub namespaces: Namespaces,
     pub reader: Reader,

@@ -17,8 +17,8 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep};
 use uuid::Uuid;
 
-/// How long the controller is given to read the template of a new pool.
-const NEW_POOL_WAIT: Duration = Duration::from_secs(20);
+/// How long the controller is given to read the template of a pool that is new or has changed.
+const TEMPLATE_WAIT: Duration = Duration::from_secs(20);
 
 /// The label that groups the jobs of one submission.
 pub const BATCH: &str = "sandpool.dev/batch";
@@ -64,7 +64,7 @@ impl JobTemplate {
         let began = Instant::now();
         loop {
             match self.fingerprints_in(&usable::pools(access, &access.namespace).await?) {
-                Err(_) if began.elapsed() < NEW_POOL_WAIT => sleep(Duration::from_millis(250)).await,
+                Err(_) if began.elapsed() < TEMPLATE_WAIT => sleep(Duration::from_millis(250)).await,
                 fingerprints => return fingerprints,
             }
         }

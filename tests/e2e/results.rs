@@ -169,6 +169,25 @@ async fn once_waits_for_the_template_of_a_pool_that_has_just_been_applied() {
 }
 
 #[tokio::test]
+async fn once_does_not_go_by_the_template_that_a_pool_has_just_lost() {
+    let (w, _store) = world().await;
+    let arguments = [&w.file("s", "harmless"), "--once"];
+    submit(&w, &arguments, &[]).await;
+
+    // This lock keeps the controller from storing the change.
+    let mut lock = w.db.begin().await.unwrap();
+    sqlx::query("SELECT FROM sandpool.pools FOR NO KEY UPDATE").execute(&mut *lock).await.unwrap();
+    w.patch_pool("p", json!({"spec": {"template": {"vmid": 9001}}})).await.unwrap();
+    let path = "/apis/access.sandpool.dev/v1alpha1/namespaces/default/usablepools";
+    let usable: Value = serde_json::from_str(&w.kubectl(&["get", "--raw", path]).await).unwrap();
+    assert_eq!(usable["items"][0]["templates"], json!([]));
+
+    let (submitted, unlocked) = tokio::join!(submit(&w, &arguments, &[]), lock.rollback());
+    unlocked.unwrap();
+    assert_eq!(w.job(submitted[0]["job"].text()).await["status"]["stages"][0]["template"]["vmid"], 9001);
+}
+
+#[tokio::test]
 async fn an_erased_sample_leaves_no_byte_and_no_name_and_does_not_run_again() {
     let (w, store) = world().await;
     let (secret, hash) = (b"customer's secret sample", sha256("customer's secret sample"));
@@ -279,6 +298,26 @@ async fn an_erasure_outlasts_a_crash_and_takes_back_an_upload_and_a_job_of_the_s
         &["erased while it was being sent"],
     );
     assert_eq!(stored(&store, "default"), [""; 0]);
+}
+
+#[tokio::test]
+async fn an_erasure_waits_for_a_job_that_was_created_before_it_and_has_yet_to_be_queued() {
+    let (w, _store) = world().await;
+    let (secret, hash) = (b"a secret sample", sha256("a secret sample"));
+    w.upload("default", secret).await.unwrap();
+
+    // This lock keeps the job from being queued.
+    let mut lock = w.db.begin().await.unwrap();
+    let take_its_row =
+        "INSERT INTO analysis_jobs (id, sample_hash_sha256, status) VALUES ($1::text::uuid, '', 'queued')";
+    sqlx::query(take_its_row).bind(ANALYSIS).execute(&mut *lock).await.unwrap();
+    w.add(echo_job("payroll", secret).with(json!({"analysisId": ANALYSIS, "sample": {"name": "payroll.xls"}}))).await;
+    w.until_true("SELECT EXISTS (SELECT FROM pg_locks WHERE locktype = 'transactionid' AND NOT granted)").await;
+    w.prints(&["erase", &hash, "--yes", "--timeout", "1s"], 1, &["it goes on by itself"]).await;
+    lock.rollback().await.unwrap();
+
+    w.until_true("SELECT done_at IS NOT NULL FROM sandpool.erasures").await;
+    assert!(w.all_jobs().await.is_empty() && !w.back_up_database().await.contains("payroll"));
 }
 
 #[tokio::test]

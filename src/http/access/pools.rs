@@ -1,14 +1,21 @@
 //! `usablepools` tells a namespace's users what they need to know of its pools, since they may have no right to read those.
 
-use super::{Access, Answer, group_version, name};
+use super::{Access, Answer, group_version, name, unavailable};
+use crate::api::pool::VmPool;
+use crate::kubernetes::{list, uid};
 use crate::store::slot_states::SlotState;
 use crate::views::usable::UsablePool;
 use axum::Json;
 use axum::extract::{Path, State};
+use kube::Api;
 use serde_json::{Value, json};
+use std::collections::HashSet;
+use uuid::Uuid;
 
 pub async fn usable(State(access): State<Access>, Path(namespace): Path<String>) -> Answer<Json<Value>> {
     name(&namespace)?;
+    // This is read first, so that each stored pool is at least as new as the status that vouches for it.
+    let up_to_date = up_to_date(&access).await.map_err(unavailable)?;
     let (pools, mut items) = (access.reader.pools_in_service().await?, Vec::new());
     for pool in pools.iter().filter(|pool| pool.namespaces.as_ref().is_none_or(|allowed| allowed.contains(&namespace)))
     {
@@ -16,7 +23,7 @@ pub async fn usable(State(access): State<Access>, Path(namespace): Path<String>)
         let count = |state| runs.iter().filter(|run| run.state == state).map(|run| run.count).sum::<i32>();
         let mut item = json!(UsablePool {
             pool: pool.name.clone(),
-            templates: pool.templates(),
+            templates: if up_to_date.contains(&pool.uid) { pool.templates() } else { Vec::new() },
             holds: pool.recipe.holds,
             held: count(SlotState::Held),
             slots: pool.range().size() - count(SlotState::Blocked),
@@ -25,4 +32,13 @@ pub async fn usable(State(access): State<Access>, Path(namespace): Path<String>)
         items.push(item);
     }
     Ok(Json(json!({"apiVersion": group_version(), "kind": "UsablePoolList", "metadata": {}, "items": items})))
+}
+
+/// Returns the pools whose latest spec is in force. The stored templates of any other may be those that it had before,
+/// by which `submit --once` would replay a result that is due to be made again.
+async fn up_to_date(access: &Access) -> anyhow::Result<HashSet<Uuid>> {
+    let pools = list::<VmPool>(Api::all(access.kube.clone()), Default::default()).await?;
+    let is_in_force =
+        |pool: &&VmPool| pool.status.as_ref().map(|status| status.observed_generation) == pool.metadata.generation;
+    Ok(pools.iter().filter(is_in_force).filter_map(uid).collect())
 }

@@ -15,8 +15,8 @@ from . import access
 
 # The command line writes these fields even if they are false or empty, and leaves out any other that is.
 ALWAYS_WRITTEN = ("keep", "start", "stop")
-# How long the controller is given to read the template of a new pool.
-NEW_POOL_SECONDS = 20
+# How long the controller is given to read the template of a pool that is new or has changed.
+TEMPLATE_SECONDS = 20
 
 
 def analysis_id(namespace: str, spec: Mapping[str, Any], fingerprints: Sequence[str]) -> str:
@@ -30,7 +30,7 @@ def analysis_id(namespace: str, spec: Mapping[str, Any], fingerprints: Sequence[
 
 def fingerprints_of(client: ApiClient, namespace: str, pools: Sequence[str]) -> list[str]:
     """The access API is asked, since a user who is bound to one namespace has no right to read pools."""
-    deadline = time.monotonic() + NEW_POOL_SECONDS
+    deadline = time.monotonic() + TEMPLATE_SECONDS
     while True:
         usable = {item["pool"]: item["templates"] for item in access.ask(client, "GET", (namespace, "usablepools"))["items"]}
         unread = [pool for pool in pools if not usable.get(pool)]
