@@ -74,7 +74,19 @@ pub async fn user_name(kube: &kube::Client) -> Option<String> {
 }
 
 /// Lists every object that can be parsed, reading a page at a time.
-pub async fn list<K>(api: Api<DeserializeGuard<K>>, mut parameters: ListParams) -> Result<Vec<K>>
+pub async fn list<K>(api: Api<DeserializeGuard<K>>, parameters: ListParams) -> Result<Vec<K>>
+where
+    K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug,
+{
+    list_where(api, parameters, |_| true).await
+}
+
+/// Lists the objects that are wanted, and never has more than a page of the others in memory.
+pub async fn list_where<K>(
+    api: Api<DeserializeGuard<K>>,
+    mut parameters: ListParams,
+    is_wanted: impl Fn(&K) -> bool,
+) -> Result<Vec<K>>
 where
     K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug,
 {
@@ -87,7 +99,7 @@ where
             }
             page => page?,
         };
-        objects.extend(page.items.into_iter().filter_map(|object| object.0.ok()));
+        objects.extend(page.items.into_iter().filter_map(|object| object.0.ok()).filter(&is_wanted));
         parameters.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
         if parameters.continue_token.is_none() {
             return Ok(objects);

@@ -28,10 +28,10 @@ fn routes() -> anyhow::Result<axum::Router> {
     let no_cluster = tower::service_fn(|_| std::future::ready(Err::<Response<Body>, _>("no cluster")));
     let (kube, metrics) = (kube::Client::new(no_cluster, "lab"), Arc::new(Metrics::new()));
     let namespaces = Namespaces::new(kube.clone(), database.bindings());
-    let connections = Arc::new(Connections::new(kube, "lab", Duration::ZERO, metrics.clone(), Arc::default()));
+    let connections = Arc::new(Connections::new(kube.clone(), "lab", Duration::ZERO, metrics.clone(), Arc::default()));
     let (file_store, reader, external_writer) =
         (FileStore::new(None, database.catalogue(), 100), database.lazy_reader(), database.external_writer());
-    Ok(Access { file_store, namespaces, connections, budget: Arc::default(), reader, external_writer, metrics }
+    Ok(Access { kube, file_store, namespaces, connections, budget: Arc::default(), reader, external_writer, metrics }
         .routes())
 }
 

@@ -59,7 +59,7 @@ impl JobTemplate {
         Ok(())
     }
 
-    /// Returns the fingerprints of all the templates that a job can get. Waits for those of a pool that has just been applied.
+    /// Returns the fingerprints of all the templates that a job can get. Waits for those of a pool that has just been made or changed.
     pub async fn fingerprints(&self, access: &Access) -> Result<Vec<String>> {
         let began = Instant::now();
         loop {
@@ -77,7 +77,7 @@ impl JobTemplate {
                 pools.iter().find(|listed| listed.pool == *name).map_or(&[][..], |listed| &listed.templates);
             ensure!(
                 !templates.is_empty(),
-                "this namespace has no pool \"{name}\" whose template has been read; see sandpool status"
+                "this namespace has no pool \"{name}\" whose latest spec and template the controller has read; see sandpool status"
             );
             fingerprints.extend(templates.iter().map(|template| template.fingerprint.clone()));
         }

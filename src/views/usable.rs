@@ -10,7 +10,6 @@ use serde::{Deserialize, Serialize};
 #[derive(Serialize, Deserialize)]
 pub struct UsablePool {
     pub pool: String,
-    /// Empty until the controller has read the templates of the latest spec.
     pub templates: Vec<TemplateBuild>,
     pub holds: Option<Holds>,
     pub held: i32,

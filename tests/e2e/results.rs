@@ -305,15 +305,20 @@ async fn an_erasure_waits_for_a_job_that_was_created_before_it_and_has_yet_to_be
     let (w, _store) = world().await;
     let (secret, hash) = (b"a secret sample", sha256("a secret sample"));
     w.upload("default", secret).await.unwrap();
+    w.add(job("live", [worker("work", "p")]).with(json!({"sample": {"sha256": hash}}))).await;
+    w.running("live", "work").await;
 
-    // This lock keeps the job from being queued.
+    // This lock keeps the next job from being queued.
     let mut lock = w.db.begin().await.unwrap();
     let take_its_row =
         "INSERT INTO analysis_jobs (id, sample_hash_sha256, status) VALUES ($1::text::uuid, '', 'queued')";
     sqlx::query(take_its_row).bind(ANALYSIS).execute(&mut *lock).await.unwrap();
     w.add(echo_job("payroll", secret).with(json!({"analysisId": ANALYSIS, "sample": {"name": "payroll.xls"}}))).await;
     w.until_true("SELECT EXISTS (SELECT FROM pg_locks WHERE locktype = 'transactionid' AND NOT granted)").await;
-    w.prints(&["erase", &hash, "--yes", "--timeout", "1s"], 1, &["it goes on by itself"]).await;
+    w.prints(&["erase", &hash, "--yes", "--timeout", "0"], 1, &["it goes on by itself"]).await;
+    w.until_true("SELECT count(*) = 1 FROM sandpool.stages WHERE closed_at IS NOT NULL").await;
+    w.resyncs().await;
+    assert_eq!(w.value("SELECT scrubbed_at FROM sandpool.erasures").await, Value::Null);
     lock.rollback().await.unwrap();
 
     w.until_true("SELECT done_at IS NOT NULL FROM sandpool.erasures").await;

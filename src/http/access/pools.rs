@@ -14,7 +14,7 @@ use uuid::Uuid;
 
 pub async fn usable(State(access): State<Access>, Path(namespace): Path<String>) -> Answer<Json<Value>> {
     name(&namespace)?;
-    // This is read first, so that each stored pool is at least as new as the status that vouches for it.
+    // This is read first, since the controller stores a spec before it reports that in the status.
     let up_to_date = up_to_date(&access).await.map_err(unavailable)?;
     let (pools, mut items) = (access.reader.pools_in_service().await?, Vec::new());
     for pool in pools.iter().filter(|pool| pool.namespaces.as_ref().is_none_or(|allowed| allowed.contains(&namespace)))

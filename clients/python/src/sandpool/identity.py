@@ -37,7 +37,8 @@ def fingerprints_of(client: ApiClient, namespace: str, pools: Sequence[str]) -> 
         if not unread:
             return [template["fingerprint"] for pool in pools for template in usable[pool]]
         if time.monotonic() > deadline:
-            raise ValueError(f'this namespace has no pool "{unread[0]}" whose template has been read; see sandpool status')
+            pool = f'pool "{unread[0]}" whose latest spec and template the controller has read'
+            raise ValueError(f"this namespace has no {pool}; see sandpool status")
         time.sleep(0.25)
 
 
