@@ -54,7 +54,7 @@ pub async fn run(Arguments { hash, yes, dry_run, timeout, output }: Arguments, c
         if dry_run {
             return output.print(&traces, || vec![plain(format!("Would erase {what}."))]);
         }
-        note(&format!("This erases {what}, and deletes their jobs, even those that are running."));
+        note(&format!("This erases {what}, and deletes all its jobs, even those that are running or have no run yet."));
         ensure!(yes || confirm("Erase it for good?")?, "nothing was erased; answer y, or pass --yes");
         traces = ask(Method::POST).await?;
     }
