@@ -79,7 +79,7 @@ async fn the_fleet_is_live_jobs_are_found_and_each_action_asks_first() {
     save_screenshots(&browser, "fleet").await;
     for (job, action, outcome) in [
         ("late", "Cancel job", "LeaseReleased"),
-        ("a", "Release VM", "Succeeded"),
+        ("a", "Release VM", "is gone"),
         ("b", "Cancel job", "released by hand (admin)"),
     ] {
         browser.go(&format!("/jobs/default/{job}")).await;
