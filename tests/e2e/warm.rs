@@ -53,6 +53,7 @@ async fn a_warm_vm_is_granted_as_its_stage_is_queued_unless_that_is_to_end_at_on
     stopped["metadata"]["annotations"] = json!({"finish.sandpool.dev/work": "stopped"});
     w.add(stopped).await;
     w.failed("stopped", "Stopped", "before this stage began").await;
+    w.pool_status("p", |status| status["warm"] == 1 && status["free"] == 4).await;
     // The scheduler may have given that job the warm VM just before it ended, and the pool's status can lag behind that.
     w.until_true("SELECT count(*) = 1 FROM vm_pool_leases WHERE vm_state = 'ready' AND status <> 'leased'").await;
     let vmid = w.lease("j", "p").await;
