@@ -96,6 +96,13 @@ pub struct VmPoolSpec {
     pub proxmox: ProxmoxSettings,
 }
 
+impl VmPool {
+    /// Whether the controller has seen the latest spec.
+    pub(crate) fn is_observed(&self) -> bool {
+        self.status.as_ref().map(|status| status.observed_generation) == self.metadata.generation
+    }
+}
+
 impl VmPoolSpec {
     pub(crate) fn disc_storage(&self) -> Option<&String> {
         self.guest.as_ref()?.disc_storage.as_ref()

@@ -195,7 +195,7 @@ async fn check_pool(
     }
 
     // The controller's own status is reported only where it adds to the findings above.
-    if Some(status.observed_generation) != pool.metadata.generation {
+    if !pool.is_observed() {
         let message = "the controller has not seen its latest spec; see whether a replica leads, in the pods' logs";
         findings.add("fault", subject, message);
     }

@@ -38,7 +38,5 @@ pub async fn usable(State(access): State<Access>, Path(namespace): Path<String>)
 /// by which `submit --once` would replay a result that is due to be made again.
 async fn up_to_date(access: &Access) -> anyhow::Result<HashSet<Uuid>> {
     let pools = list::<VmPool>(Api::all(access.kube.clone()), Default::default()).await?;
-    let is_in_force =
-        |pool: &&VmPool| pool.status.as_ref().map(|status| status.observed_generation) == pool.metadata.generation;
-    Ok(pools.iter().filter(is_in_force).filter_map(uid).collect())
+    Ok(pools.iter().filter(|pool| pool.is_observed()).filter_map(uid).collect())
 }
