@@ -36,6 +36,7 @@ mod mistakes;
 mod networks;
 mod nodes;
 mod outages;
+mod phase_keys;
 mod proxmox_faults;
 mod proxmox_habits;
 mod python_worker;
