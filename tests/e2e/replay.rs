@@ -42,6 +42,7 @@ async fn replays_make_a_warm_pool_clone_nothing() {
     w.add(analysis("first", "exit 0")).await;
     w.succeeded("first").await;
     w.pool_status("p", |status| status["warm"] == 2 && status["free"] == 20).await;
+    w.warm_vms(2).await;
     let clones = w.count(Action::Created);
     futures::future::join_all((0..20).map(|number| w.add(analysis(&format!("again-{number}"), "exit 0")))).await;
     w.all_succeed(21).await;

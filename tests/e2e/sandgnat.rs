@@ -122,6 +122,7 @@ async fn sandgnats_faults_cannot_be_reproduced() {
     let (windows, linux) = (legacy(&w, 9100..=9103, "windows", 1800), legacy(&w, 9200..=9203, "linux", 600));
     let ours = w.lease("ours", "windows").await as i32;
     w.pool_status("windows", |status| status["warm"] == 1).await;
+    w.warm_vms(1).await;
     let analysis = windows.submit().await.unwrap();
     let theirs = windows.acquire(analysis).await.unwrap().unwrap();
     assert!(theirs != ours && w.proxmox.guest(theirs as u32).is_none(), "neither a leased nor a warm slot");

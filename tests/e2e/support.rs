@@ -263,6 +263,12 @@ impl World {
         until_status(name, async || self.pool(name).await, wanted).await
     }
 
+    /// Waits for this many warm VMs by the database. A pool's status can still count one that a job has just taken.
+    pub async fn warm_vms(&self, count: usize) {
+        let warm = "FROM vm_pool_leases WHERE vm_state = 'ready' AND status <> 'leased'";
+        self.until_true(&format!("SELECT count(*) = {count} {warm}")).await;
+    }
+
     pub async fn pool_holds(&self, name: &str, condition: &str) -> Value {
         let status = self.pool_status(name, |status| status.holds(condition).is_some()).await;
         status.holds(condition).unwrap().clone()

@@ -54,8 +54,8 @@ async fn a_warm_vm_is_granted_as_its_stage_is_queued_unless_that_is_to_end_at_on
     w.add(stopped).await;
     w.failed("stopped", "Stopped", "before this stage began").await;
     w.pool_status("p", |status| status["warm"] == 1 && status["free"] == 4).await;
-    // The scheduler may have given that job the warm VM just before it ended, and the pool's status can lag behind that.
-    w.until_true("SELECT count(*) = 1 FROM vm_pool_leases WHERE vm_state = 'ready' AND status <> 'leased'").await;
+    // The scheduler may have given that job the warm VM just before it ended.
+    w.warm_vms(1).await;
     let vmid = w.lease("j", "p").await;
     assert_eq!(w.rows("SELECT vmid FROM grants WHERE is_with_run").await, json!([[vmid]]));
 }
@@ -121,6 +121,7 @@ async fn a_job_takes_over_a_booting_vm_and_a_stopped_one_is_replaced_unasked() {
     assert_contains(&booting.config["net0"].to_lowercase(), &[address["mac"].text(), "bc:24"]);
 
     w.pool_status("p", |status| status["warm"] == 1).await;
+    w.warm_vms(1).await;
     let spare = w.proxmox.clones().into_iter().find(|vm| vm.vmid != booting.vmid).unwrap();
     w.proxmox.power_off(booting.vmid);
     w.proxmox.power_off(spare.vmid);
