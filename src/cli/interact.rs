@@ -9,3 +9,4 @@ pub mod process_tree;
 pub mod run;
 pub mod screenshot;
 pub mod shell;
+mod terminal_modes;

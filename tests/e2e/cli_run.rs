@@ -97,3 +97,19 @@ async fn a_command_goes_though_run_is_killed_at_once_or_the_command_starts_a_chi
     let starts_one_more = "trap 'sleep 600' TERM; kill $PPID; while :; do sleep 1; done";
     ends(start(&w, &[], starts_one_more), 137, "").await;
 }
+
+#[tokio::test]
+async fn a_command_that_is_stopped_or_killed_in_raw_mode_leaves_the_terminal_as_it_was() {
+    let w = World::new([pool("p", 9100, 9103)]).await;
+    let on_a_terminal = "import pty, sys; pty.spawn(sys.argv[1:])";
+    let script = r#"stty -g; "$0" run --pool p $1 -- sh -c "stty raw -echo && echo raw && $2"; stty -g"#;
+    for (options, end) in [
+        ("--timeout 3s", "sleep 600"),
+        ("", "kill -9 $$"),
+        ("", "trap exit TERM; kill $PPID; while :; do sleep 1; done"),
+    ] {
+        let shown = w.run("python3", &["-c", on_a_terminal, "sh", "-c", script, BINARY, options, end], "").await.stdout;
+        let lines = Vec::from_iter(shown.lines());
+        assert!(lines.contains(&"raw") && lines.first() == lines.last(), "{end}: {shown}");
+    }
+}

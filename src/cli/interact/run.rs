@@ -2,6 +2,7 @@
 
 use super::lease::{Lease, LeaseOptions, Signals};
 use super::process_tree::{Launch, Watchdog, stop};
+use super::terminal_modes::TerminalModes;
 use crate::api::job::AnalysisJobStatus;
 use crate::cli::shared::options::Cluster;
 use crate::cli::shared::terminal::note;
@@ -66,7 +67,7 @@ async fn execute(lease: &Lease, status: &AnalysisJobStatus, command: &[OsString]
     let analysis = status.analysis_id.as_deref().unwrap_or_default();
     let variables =
         [("SANDPOOL_VMID", &*vmid), ("SANDPOOL_NODE", node), ("SANDPOOL_IP", ip), ("SANDPOOL_ANALYSIS_ID", analysis)];
-    let mut watchdog = Watchdog::start()?;
+    let (mut watchdog, modes) = (Watchdog::start()?, TerminalModes::save());
     let mut child = watchdog.spawn(command, &variables).await?;
     let lost = lease.heartbeat(status);
     tokio::pin!(lost);
@@ -74,15 +75,19 @@ async fn execute(lease: &Lease, status: &AnalysisJobStatus, command: &[OsString]
         tokio::select! {
             exit = child.wait() => {
                 let exit = exit?;
-                return Ok(exit.code().map_or_else(|| exit_code_for(exit.signal().unwrap_or(0)), |code| code as u8));
+                let Some(signal) = exit.signal() else { return Ok(exit.code().unwrap_or_default() as u8) };
+                modes.restore();
+                return Ok(exit_code_for(signal));
             }
             error = &mut lost => {
                 stop(&mut child, Signal::TERM).await;
+                modes.restore();
                 return Err(error.context("the lease is lost, so the command was stopped"));
             }
             // A terminal has sent Ctrl-C to the command too, and an interactive one may well go on.
             signal = signals.next() => if signal != Signal::INT || !std::io::stdin().is_terminal() {
                 stop(&mut child, signal).await;
+                modes.restore();
             }
         }
     }

@@ -1,0 +1,25 @@
+//! Putting the terminal back after a command that had no chance to, such as an `ssh` that was killed in raw mode.
+
+use rustix::process::getpgrp;
+use rustix::termios::{OptionalActions, Termios, tcgetattr, tcgetpgrp, tcsetattr};
+use std::io::stdin;
+
+/// The modes of the terminal on standard input, if that is one.
+pub struct TerminalModes(Option<Termios>);
+
+impl TerminalModes {
+    pub fn save() -> Self {
+        Self(tcgetattr(stdin()).ok().filter(|_| is_in_foreground()))
+    }
+
+    pub fn restore(&self) {
+        if let Some(modes) = self.0.as_ref().filter(|_| is_in_foreground()) {
+            _ = tcsetattr(stdin(), OptionalActions::Now, modes);
+        }
+    }
+}
+
+/// In the background the modes are another program's, and a process that sets them is suspended.
+fn is_in_foreground() -> bool {
+    tcgetpgrp(stdin()) == Ok(getpgrp())
+}
