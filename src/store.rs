@@ -83,6 +83,11 @@ pub enum Error {
 }
 
 impl Error {
+    /// Whether the database answered, but with something that sandpool cannot read.
+    pub fn is_unreadable(&self) -> bool {
+        matches!(self, Self::Sql(sqlx::Error::ColumnDecode { .. }))
+    }
+
     pub fn is_read_only(&self) -> bool {
         matches!(self, Self::Sql(sqlx::Error::Database(error)) if error.code().as_deref() == Some("25006"))
     }

@@ -158,6 +158,10 @@ impl IntoResponse for Refusal {
 impl From<store::Error> for Refusal {
     fn from(error: store::Error) -> Self {
         tracing::warn!("the access API cannot answer: {error}");
+        if error.is_unreadable() {
+            let why = "sandpool cannot read a row of its database; ask its operator to see the controller's log";
+            return Self(StatusCode::INTERNAL_SERVER_ERROR, why.into());
+        }
         Self(StatusCode::SERVICE_UNAVAILABLE, "sandpool's database cannot be used just now; try again".into())
     }
 }

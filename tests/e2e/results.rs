@@ -300,6 +300,17 @@ async fn an_erasure_outlasts_a_crash_and_takes_back_an_upload_and_a_job_of_the_s
     assert_eq!(stored(&store, "default"), [""; 0]);
 }
 
+/// Adds the job `payroll`, which cannot be queued until the transaction that this returns has ended.
+async fn add_unqueued_job(w: &World, sample: &[u8]) -> sqlx::PgTransaction<'static> {
+    let mut lock = w.db.begin().await.unwrap();
+    let take_its_row =
+        "INSERT INTO analysis_jobs (id, sample_hash_sha256, status) VALUES ($1::text::uuid, '', 'queued')";
+    sqlx::query(take_its_row).bind(ANALYSIS).execute(&mut *lock).await.unwrap();
+    w.add(echo_job("payroll", sample).with(json!({"analysisId": ANALYSIS, "sample": {"name": "payroll.xls"}}))).await;
+    w.until_true("SELECT EXISTS (SELECT FROM pg_locks WHERE locktype = 'transactionid' AND NOT granted)").await;
+    lock
+}
+
 #[tokio::test]
 async fn an_erasure_waits_for_a_job_that_was_created_before_it_and_has_yet_to_be_queued() {
     let (w, _store) = world().await;
@@ -308,17 +319,23 @@ async fn an_erasure_waits_for_a_job_that_was_created_before_it_and_has_yet_to_be
     w.add(job("live", [worker("work", "p")]).with(json!({"sample": {"sha256": hash}}))).await;
     w.running("live", "work").await;
 
-    // This lock keeps the next job from being queued.
-    let mut lock = w.db.begin().await.unwrap();
-    let take_its_row =
-        "INSERT INTO analysis_jobs (id, sample_hash_sha256, status) VALUES ($1::text::uuid, '', 'queued')";
-    sqlx::query(take_its_row).bind(ANALYSIS).execute(&mut *lock).await.unwrap();
-    w.add(echo_job("payroll", secret).with(json!({"analysisId": ANALYSIS, "sample": {"name": "payroll.xls"}}))).await;
-    w.until_true("SELECT EXISTS (SELECT FROM pg_locks WHERE locktype = 'transactionid' AND NOT granted)").await;
+    let lock = add_unqueued_job(&w, secret).await;
     w.prints(&["erase", &hash, "--yes", "--timeout", "0"], 1, &["it goes on by itself"]).await;
     w.until_true("SELECT count(*) = 1 FROM sandpool.stages WHERE closed_at IS NOT NULL").await;
     w.resyncs().await;
     assert_eq!(w.value("SELECT scrubbed_at FROM sandpool.erasures").await, Value::Null);
+    lock.rollback().await.unwrap();
+
+    w.until_true("SELECT done_at IS NOT NULL FROM sandpool.erasures").await;
+    assert!(w.all_jobs().await.is_empty() && !w.back_up_database().await.contains("payroll"));
+}
+
+#[tokio::test]
+async fn an_erasure_finds_a_sample_whose_only_trace_is_a_job_that_has_yet_to_be_queued() {
+    let (w, _store) = world().await;
+    let lock = add_unqueued_job(&w, b"never uploaded").await;
+    let erase = ["erase", &sha256("never uploaded"), "--yes", "--timeout", "0"];
+    w.prints(&erase, 1, &["its 1 run", "it goes on by itself"]).await;
     lock.rollback().await.unwrap();
 
     w.until_true("SELECT done_at IS NOT NULL FROM sandpool.erasures").await;
@@ -351,4 +368,22 @@ async fn an_erasure_reaches_a_job_and_files_that_a_restored_database_does_not_kn
     w.execute("DELETE FROM sandpool.stages; DELETE FROM sandpool.runs; DELETE FROM sandpool.files").await;
     w.prints(&["erase", &sha256("after the backup"), "--yes"], 0, &[]).await;
     assert_eq!((stored(&store, "default"), w.all_jobs().await), (vec![], vec![]));
+}
+
+#[tokio::test]
+async fn a_row_that_cannot_be_read_is_not_called_an_outage() {
+    let (w, _store) = world().await;
+    let job = submit(&w, &[&w.file("s", "a sample")], &[]).await[0]["job"].text().to_owned();
+    w.delete_job(&job).await;
+    w.execute("UPDATE sandpool.runs SET outline = '[1]'").await;
+    w.prints(&["get", &sha256("a sample")], 1, &["cannot read a row of its database"]).await;
+}
+
+#[tokio::test]
+async fn submit_says_why_a_job_needs_another_vm() {
+    let (w, _store) = world().await;
+    // The second clone takes long enough for the status to tell of the first.
+    w.proxmox.configure(|settings| settings.clone_time = Duration::from_secs(2));
+    w.proxmox.inject(Call::Clone, Fault::TaskError("no such luck".into()), 1);
+    submit(&w, &[&w.file("s", "a sample")], &["run is getting a VM: trying another VM", "no such luck"]).await;
 }

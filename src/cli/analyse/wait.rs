@@ -118,7 +118,8 @@ fn progress(job: &AnalysisJob) -> Option<String> {
     let (stage, why) = (status.stage.unwrap_or_default(), status.message.unwrap_or_default());
     Some(match status.phase? {
         Phase::Queued => format!("{stage} waits: {why}"),
-        Phase::Provisioning => format!("{stage} is getting a VM"),
+        Phase::Provisioning if why.is_empty() => format!("{stage} is getting a VM"),
+        Phase::Provisioning => format!("{stage} is getting a VM: {why}"),
         Phase::Running => format!("{stage} runs on VM {} {why}", cell(status.vmid)).trim_end().into(),
         Phase::Failed => format!("{stage} failed: {why}"),
         _ => "succeeded".into(),

@@ -1,6 +1,8 @@
 //! `runs`, which outlive their jobs, and `erasures/SHA256`, which takes a sample out of them.
 
-use super::{Access, Answer, bad_request, caller, group_version, parse};
+use super::{Access, Answer, bad_request, caller, group_version, parse, unavailable};
+use crate::api::job::AnalysisJob;
+use crate::kubernetes::list_where;
 use crate::model::digest::is_sha256;
 use crate::model::run::Run;
 use crate::store::erasures::Traces;
@@ -8,6 +10,7 @@ use crate::store::runs::RunFilter;
 use axum::Json;
 use axum::extract::{Path, RawQuery, State};
 use axum::http::HeaderMap;
+use kube::Api;
 use serde_json::{Value, json};
 
 const MOST_RUNS: i64 = 200;
@@ -42,6 +45,12 @@ pub async fn traces(State(access): State<Access>, path: SamplePath) -> Answer<Js
     let mut traces = access.reader.traces(namespace, sha256).await?;
     // After a restore, the store can have a file that the database does not know.
     traces.stored = traces.stored || access.file_store.size(namespace, sha256).await.is_ok();
+    // A job that the database does not know yet has the sample's name too. The list is slow, so it is the last resort.
+    if traces.runs == 0 && !traces.stored && !traces.pending {
+        let is_wanted = |job: &AnalysisJob| job.is_of_sample(sha256) && job.metadata.deletion_timestamp.is_none();
+        let jobs = list_where(Api::namespaced(access.kube.clone(), namespace), Default::default(), is_wanted);
+        traces.runs = jobs.await.map_err(unavailable)?.len();
+    }
     Ok(Json(traces))
 }
 
