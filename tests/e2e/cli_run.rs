@@ -98,18 +98,30 @@ async fn a_command_goes_though_run_is_killed_at_once_or_the_command_starts_a_chi
     ends(start(&w, &[], starts_one_more), 137, "").await;
 }
 
+/// Runs a script on a terminal of its own. There, `run COMMAND` leases a VM for a command of the shell.
+async fn on_a_terminal(w: &World, script: &str) -> String {
+    let script = format!(r#"run() {{ "$0" run --pool p -- sh -c "$1"; echo "code $?"; }}; {script}"#);
+    w.run("python3", &["-c", "import pty, sys; pty.spawn(sys.argv[1:])", "sh", "-c", &script, BINARY], "").await.stdout
+}
+
 #[tokio::test]
 async fn a_command_that_is_stopped_or_killed_in_raw_mode_leaves_the_terminal_as_it_was() {
     let w = World::new([pool("p", 9100, 9103)]).await;
-    let on_a_terminal = "import pty, sys; pty.spawn(sys.argv[1:])";
-    let script = r#"stty -g; "$0" run --pool p $1 -- sh -c "stty raw -echo && echo raw && $2"; stty -g"#;
-    for (options, end) in [
-        ("--timeout 3s", "sleep 600"),
-        ("", "kill -9 $$"),
-        ("", "trap exit TERM; kill $PPID; while :; do sleep 1; done"),
+    for (end, code) in [
+        ("kubectl delete aj --all --wait=false; sleep 600", "code 125"),
+        ("kill -9 $$", "code 137"),
+        (r#"trap "exit 3" TERM; kill $PPID; while :; do sleep 1; done"#, "code 3"),
     ] {
-        let shown = w.run("python3", &["-c", on_a_terminal, "sh", "-c", script, BINARY, options, end], "").await.stdout;
+        let shown =
+            on_a_terminal(&w, &format!("stty -g; run 'stty raw -echo && echo raw && {{ {end}; }}'; stty -g")).await;
         let lines = Vec::from_iter(shown.lines());
-        assert!(lines.contains(&"raw") && lines.first() == lines.last(), "{end}: {shown}");
+        assert!(lines.contains(&"raw") && shown.contains(code) && lines.first() == lines.last(), "{end}: {shown}");
     }
+}
+
+#[tokio::test]
+async fn the_modes_of_a_pager_that_has_quit_are_not_brought_back() {
+    let w = World::new([pool("p", 9100, 9100)]).await;
+    let shown = on_a_terminal(&w, "stty -g; stty -echo; run 'stty echo; kill -PIPE $$'; stty -g").await;
+    assert!(shown.contains("code 141") && shown.lines().next() == shown.lines().last(), "{shown}");
 }

@@ -67,7 +67,8 @@ async fn execute(lease: &Lease, status: &AnalysisJobStatus, command: &[OsString]
     let analysis = status.analysis_id.as_deref().unwrap_or_default();
     let variables =
         [("SANDPOOL_VMID", &*vmid), ("SANDPOOL_NODE", node), ("SANDPOOL_IP", ip), ("SANDPOOL_ANALYSIS_ID", analysis)];
-    let (mut watchdog, modes) = (Watchdog::start()?, TerminalModes::save());
+    let modes = TerminalModes::save();
+    let mut watchdog = Watchdog::start()?;
     let mut child = watchdog.spawn(command, &variables).await?;
     let lost = lease.heartbeat(status);
     tokio::pin!(lost);
@@ -87,6 +88,7 @@ async fn execute(lease: &Lease, status: &AnalysisJobStatus, command: &[OsString]
             // A terminal has sent Ctrl-C to the command too, and an interactive one may well go on.
             signal = signals.next() => if signal != Signal::INT || !std::io::stdin().is_terminal() {
                 stop(&mut child, signal).await;
+                // A command that traps the signal exits normally, and may not have tidied up.
                 modes.restore();
             }
         }

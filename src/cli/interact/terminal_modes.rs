@@ -1,7 +1,7 @@
 //! Putting the terminal back after a command that had no chance to, such as an `ssh` that was killed in raw mode.
 
 use rustix::process::getpgrp;
-use rustix::termios::{OptionalActions, Termios, tcgetattr, tcgetpgrp, tcsetattr};
+use rustix::termios::{LocalModes, OptionalActions, Termios, tcgetattr, tcgetpgrp, tcsetattr};
 use std::io::stdin;
 
 /// The modes of the terminal on standard input, if that is one.
@@ -9,7 +9,9 @@ pub struct TerminalModes(Option<Termios>);
 
 impl TerminalModes {
     pub fn save() -> Self {
-        Self(tcgetattr(stdin()).ok().filter(|_| is_in_foreground()))
+        // Any other modes belong to a neighbour in the pipeline, such as a pager, and may be outdated by the end.
+        let is_ordinary = |modes: &Termios| modes.local_modes.contains(LocalModes::ICANON | LocalModes::ECHO);
+        Self(tcgetattr(stdin()).ok().filter(is_ordinary))
     }
 
     pub fn restore(&self) {
