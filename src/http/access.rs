@@ -159,8 +159,9 @@ impl From<store::Error> for Refusal {
     fn from(error: store::Error) -> Self {
         tracing::warn!("the access API cannot answer: {error}");
         if error.is_unreadable() {
+            // Clients try again after any 5xx, which would not help.
             let why = "sandpool cannot read a row of its database; ask its operator to see the controller's log";
-            return Self(StatusCode::INTERNAL_SERVER_ERROR, why.into());
+            return Self(StatusCode::FAILED_DEPENDENCY, why.into());
         }
         Self(StatusCode::SERVICE_UNAVAILABLE, "sandpool's database cannot be used just now; try again".into())
     }

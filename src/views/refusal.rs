@@ -50,7 +50,6 @@ fn refusal(status: &Status) -> String {
         (404, _) if let Some(details) = details => format!("\"{}\" does not exist", details.name),
         (409, _) if details.is_some() => "it has changed meanwhile, and nothing was done; look again".into(),
         (422, _) if !causes.is_empty() => format!("Kubernetes refuses it: {}", causes.join("; ")),
-        (500, _) if status.message.starts_with("sandpool") => status.message.clone(),
         (429 | 500 | 504, _) => "Kubernetes is too busy, or has a fault; try again".into(),
         (503, _) if !status.message.contains("sandpool") && details.is_some() => {
             "Kubernetes is not available just now".into()
