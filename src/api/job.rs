@@ -111,11 +111,6 @@ pub struct AnalysisJobSpec {
 }
 
 impl AnalysisJob {
-    pub(crate) fn is_of_sample(&self, sha256: &str) -> bool {
-        let own = self.spec.sample.as_ref().and_then(|sample| sample.sha256.as_ref());
-        own.is_some_and(|own| own.eq_ignore_ascii_case(sha256))
-    }
-
     pub fn annotation(&self, key: &str) -> Option<&str> {
         self.annotations().get(key).map(String::as_str)
     }

@@ -81,5 +81,7 @@ impl GarbageCollector {
 }
 
 fn is_of_sample(job: &AnalysisJob, erasure: &Erasure) -> bool {
-    job.metadata.namespace.as_ref() == Some(&erasure.namespace) && job.is_of_sample(&erasure.sha256)
+    let sha256 = job.spec.sample.as_ref().and_then(|sample| sample.sha256.as_ref());
+    job.metadata.namespace.as_ref() == Some(&erasure.namespace)
+        && sha256.is_some_and(|sha256| sha256.eq_ignore_ascii_case(&erasure.sha256))
 }

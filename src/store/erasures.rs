@@ -12,7 +12,7 @@ use uuid::Uuid;
 #[derive(Serialize, Deserialize, Debug)]
 #[serde(rename_all = "camelCase")]
 pub struct Traces {
-    /// The runs that have not been erased.
+    /// The runs that have not been erased. If nothing else is left of the sample, its jobs that have no run yet.
     pub runs: usize,
     /// Whether the file store has the sample, or a part of it.
     pub stored: bool,

@@ -2,7 +2,7 @@
 
 use super::{Access, Answer, bad_request, caller, group_version, parse, unavailable};
 use crate::api::job::AnalysisJob;
-use crate::kubernetes::list_where;
+use crate::kubernetes;
 use crate::model::digest::is_sha256;
 use crate::model::run::Run;
 use crate::store::erasures::Traces;
@@ -11,7 +11,9 @@ use axum::Json;
 use axum::extract::{Path, RawQuery, State};
 use axum::http::HeaderMap;
 use kube::Api;
+use kube::api::ListParams;
 use serde_json::{Value, json};
+use std::collections::BTreeSet;
 
 const MOST_RUNS: i64 = 200;
 
@@ -42,16 +44,7 @@ async fn sample<'a>(access: &Access, Path((namespace, sha256)): &'a SamplePath) 
 
 pub async fn traces(State(access): State<Access>, path: SamplePath) -> Answer<Json<Traces>> {
     let (namespace, sha256) = sample(&access, &path).await?;
-    let mut traces = access.reader.traces(namespace, sha256).await?;
-    // After a restore, the store can have a file that the database does not know.
-    traces.stored = traces.stored || access.file_store.size(namespace, sha256).await.is_ok();
-    // A job that the database does not know yet has the sample's name too. The list is slow, so it is the last resort.
-    if traces.runs == 0 && !traces.stored && !traces.pending {
-        let is_wanted = |job: &AnalysisJob| job.is_of_sample(sha256) && job.metadata.deletion_timestamp.is_none();
-        let jobs = list_where(Api::namespaced(access.kube.clone(), namespace), Default::default(), is_wanted);
-        traces.runs = jobs.await.map_err(unavailable)?.len();
-    }
-    Ok(Json(traces))
+    Ok(Json(find_traces(&access, namespace, sha256).await?))
 }
 
 pub async fn erase(
@@ -64,5 +57,27 @@ pub async fn erase(
     if !super::is_dry_run(&query)? {
         access.external_writer.request_erasure(namespace, sha256, &caller(&headers)).await?;
     }
-    Ok(Json(access.reader.traces(namespace, sha256).await?))
+    Ok(Json(find_traces(&access, namespace, sha256).await?))
+}
+
+async fn find_traces(access: &Access, namespace: &str, sha256: &str) -> Answer<Traces> {
+    let mut traces = access.reader.traces(namespace, sha256).await?;
+    // After a restore, the store can have a file that the database does not know.
+    traces.stored = traces.stored || access.file_store.size(namespace, sha256).await.is_ok();
+    // A job that has yet to be queued has no run, but it has the sample's name, so it must not pass for nothing.
+    if traces.runs == 0 && !traces.stored && !traces.pending {
+        traces.runs = count_jobs(access, namespace, sha256).await.map_err(unavailable)?;
+    }
+    Ok(traces)
+}
+
+/// The API server does the selecting, since a list of a large namespace takes longer than a client waits.
+async fn count_jobs(access: &Access, namespace: &str, sha256: &str) -> anyhow::Result<usize> {
+    let mut count = 0;
+    for spelling in BTreeSet::from([sha256.to_lowercase(), sha256.to_uppercase()]) {
+        let of_sample = ListParams::default().fields(&format!("spec.sample.sha256={spelling}"));
+        let jobs = kubernetes::list::<AnalysisJob>(Api::namespaced(access.kube.clone(), namespace), of_sample).await?;
+        count += jobs.iter().filter(|job| job.metadata.deletion_timestamp.is_none()).count();
+    }
+    Ok(count)
 }

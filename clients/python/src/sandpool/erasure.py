@@ -20,7 +20,7 @@ class Traces:
     """What a namespace has of a sample."""
 
     runs: int
-    """The runs that have not been erased."""
+    """The runs that have not been erased. If nothing else is left of the sample, its jobs that have no run yet."""
     stored: bool
     pending: bool
     """An erasure has yet to be carried out."""
