@@ -31,5 +31,9 @@ fn each_field_of_a_phase_has_its_key_in_sql() {
             None => stored_whole.push(name),
         }
     }
-    assert_eq!(stored_whole, ["Stopped", "Ending"]);
+    assert_eq!(
+        stored_whole,
+        ["Stopped", "Ending"],
+        "give a new type a function of its name in phases.sql, or list it here"
+    );
 }

@@ -377,13 +377,6 @@ async fn a_row_that_cannot_be_read_is_not_called_an_outage() {
     w.delete_job(&job).await;
     w.execute("UPDATE sandpool.runs SET outline = '[1]'").await;
     w.prints(&["get", &sha256("a sample")], 1, &["cannot read a row of its database"]).await;
-}
-
-#[tokio::test]
-async fn submit_says_why_a_job_needs_another_vm() {
-    let (w, _store) = world().await;
-    // The second clone takes long enough for the status to tell of the first.
-    w.proxmox.configure(|settings| settings.clone_time = Duration::from_secs(2));
-    w.proxmox.inject(Call::Clone, Fault::TaskError("no such luck".into()), 1);
-    submit(&w, &[&w.file("s", "a sample")], &["run is getting a VM: trying another VM", "no such luck"]).await;
+    let path = format!("/apis/access.sandpool.dev/v1alpha1/namespaces/default/runs?job={job}");
+    assert_contains(&w.run("kubectl", &["get", "--raw", &path, "-v=6"], "").await.stderr, &["424 Failed Dependency"]);
 }

@@ -2,6 +2,8 @@
 
 use crate::support::*;
 use std::os::unix::fs::PermissionsExt;
+use std::process::Stdio;
+use tokio::io::{AsyncBufReadExt, BufReader};
 
 fn profile() -> Value {
     let first = sh("static", "").with(json!({
@@ -132,4 +134,28 @@ async fn no_command_overwrites_or_mixes_results() {
     w.lease("live", "p").await;
     w.prints(&["screenshot", "live", &annotated], 1, &["is there already"]).await;
     assert_eq!(read(annotated), "with my notes");
+}
+
+#[tokio::test]
+async fn submit_says_why_a_job_needs_another_vm() {
+    let (w, _store) = World::with_store(false).await;
+    w.add_shell_pool("Posix", discs()).await;
+    w.add(profile()).await;
+    w.proxmox.inject(Call::Clone, Fault::TaskError("no such luck".into()), 1);
+    w.proxmox.hang(Call::Start, "pve1");
+
+    let mut submit = w.command(BINARY);
+    submit.args(["submit", &w.file("s", "a sample"), "--profile", "triage", "--wait"]).stderr(Stdio::piped());
+    let mut submit = submit.spawn().unwrap();
+    let mut lines = BufReader::new(submit.stderr.take().unwrap()).lines();
+    let cause = async {
+        loop {
+            let line = lines.next_line().await.unwrap().expect("submit has ended");
+            if line.contains("no such luck") {
+                return line;
+            }
+        }
+    };
+    let line = tokio::time::timeout(Duration::from_secs(90), cause).await.unwrap();
+    assert_contains(&line, &["static is getting a VM: trying another VM"]);
 }
