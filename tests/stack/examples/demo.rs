@@ -60,12 +60,9 @@ async fn main() -> Result<()> {
         run_on_warm_vm(&stack).await?;
         roll_out_template(&stack).await;
         let real_jobs = run_in_real_guest(&stack).await?;
-        sum_up(&stack, real_jobs).await
+        sum_up(&stack, real_jobs).await.map(|()| real_jobs > 0)
     };
-    if let Err(error) = tour.await {
-        eprintln!("\nThe controller's log:\n{}", controller.log());
-        return Err(error);
-    }
+    let has_real_guests = tour.await.inspect_err(|_| eprintln!("\nThe controller's log:\n{}", controller.log()))?;
     let ui = stack.ui(&stack.kubeconfig).await;
     if args.once {
         return Ok(());
@@ -74,7 +71,7 @@ async fn main() -> Result<()> {
     stack.start_controller_manager().await;
     let mut interrupt = signal(SignalKind::interrupt())?;
     let mut terminate = signal(SignalKind::terminate())?;
-    explain(&stack);
+    explain(&stack, has_real_guests);
     println!("The web view is at {}/#key={}", ui.origin, ui.key);
     tokio::select! {
         _ = interrupt.recv() => {}
@@ -262,18 +259,23 @@ async fn sum_up(stack: &Stack, real_jobs: usize) -> Result<()> {
     Ok(())
 }
 
-fn explain(stack: &Stack) {
+fn explain(stack: &Stack, has_real_guests: bool) {
     heading("Still running. Ctrl-C stops everything and deletes its data");
     let path = std::env::var_os("PATH").unwrap_or_default();
     let tools = std::env::split_paths(&path).find(|dir| dir.join("kubectl").exists());
+    let dir = stack.dir.display();
+    let (first_job, pool) = match has_real_guests {
+        true => (format!("submit {dir}/invoice.sh --profile triage --wait --output-dir {dir}/out"), "triage"),
+        false => ("run --pool linux -- printenv SANDPOOL_VMID".into(), "linux"),
+    };
     println!(
         r#"In another terminal:
 
   export PATH="{binaries}:{tools}:$PATH" KUBECONFIG="{kubeconfig}"
   export DATABASE_URL={database}
-  sandpool submit {dir}/invoice.sh --profile triage --wait --output-dir {dir}/out
+  sandpool {first_job}
   sandpool status linux
-  sandpool doctor -n sandpool --try triage
+  sandpool doctor -n sandpool --try {pool}
   kubectl explain analysisjob.spec.stages
   psql "$DATABASE_URL" -c 'TABLE vm_pool_leases'
   tail -f {dir}/controller-1.log
@@ -289,7 +291,6 @@ are left to destroy."#,
         tools = tools.unwrap_or_default().display(),
         kubeconfig = stack.kubeconfig.display(),
         database = stack.database_url,
-        dir = stack.dir.display(),
     );
 }
 
