@@ -110,6 +110,7 @@ async fn a_command_that_is_stopped_or_killed_in_raw_mode_leaves_the_terminal_as_
     for (end, code) in [
         ("kubectl delete aj --all --wait=false; sleep 600", "code 125"),
         ("kill -9 $$", "code 137"),
+        ("exit 130", "code 130"),
         (r#"trap "exit 3" TERM; kill $PPID; while :; do sleep 1; done"#, "code 3"),
     ] {
         let shown =
@@ -120,8 +121,14 @@ async fn a_command_that_is_stopped_or_killed_in_raw_mode_leaves_the_terminal_as_
 }
 
 #[tokio::test]
-async fn the_modes_of_a_pager_that_has_quit_are_not_brought_back() {
-    let w = World::new([pool("p", 9100, 9100)]).await;
-    let shown = on_a_terminal(&w, "stty -g; stty -echo; run 'stty echo; kill -PIPE $$'; stty -g").await;
-    assert!(shown.contains("code 141") && shown.lines().next() == shown.lines().last(), "{shown}");
+async fn the_modes_of_other_programs_are_left_alone() {
+    let w = World::new([pool("p", 9100, 9101)]).await;
+    // In the first the other program ends before the command, and in the second it begins after it, as a pager may.
+    for script in [
+        "stty -g; stty -echo; run 'stty echo; kill -9 $$'; stty -g",
+        "stty -echo; stty -g; stty echo; run 'stty -echo; kill -9 $$' | cat; stty -g",
+    ] {
+        let shown = on_a_terminal(&w, script).await;
+        assert!(shown.contains("code 137") && shown.lines().next() == shown.lines().last(), "{script}: {shown}");
+    }
 }

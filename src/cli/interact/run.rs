@@ -76,9 +76,12 @@ async fn execute(lease: &Lease, status: &AnalysisJobStatus, command: &[OsString]
         tokio::select! {
             exit = child.wait() => {
                 let exit = exit?;
-                let Some(signal) = exit.signal() else { return Ok(exit.code().unwrap_or_default() as u8) };
-                modes.restore();
-                return Ok(exit_code_for(signal));
+                let code = exit.code().map_or_else(|| exit_code_for(exit.signal().unwrap_or(0)), |code| code as u8);
+                // A script exits with such a code too, when a signal has ended its last command.
+                if code > exit_code_for(0) {
+                    modes.restore();
+                }
+                return Ok(code);
             }
             error = &mut lost => {
                 stop(&mut child, Signal::TERM).await;
