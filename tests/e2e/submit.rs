@@ -148,14 +148,9 @@ async fn submit_says_why_a_job_needs_another_vm() {
     submit.args(["submit", &w.file("s", "a sample"), "--profile", "triage", "--wait"]).stderr(Stdio::piped());
     let mut submit = submit.spawn().unwrap();
     let mut lines = BufReader::new(submit.stderr.take().unwrap()).lines();
-    let cause = async {
-        loop {
-            let line = lines.next_line().await.unwrap().expect("submit has ended");
-            if line.contains("no such luck") {
-                return line;
-            }
-        }
-    };
-    let line = tokio::time::timeout(Duration::from_secs(90), cause).await.unwrap();
+    let line = until("the cause", async || {
+        Some(lines.next_line().await.unwrap().expect("submit has ended")).filter(|line| line.contains("no such luck"))
+    })
+    .await;
     assert_contains(&line, &["static is getting a VM: trying another VM"]);
 }

@@ -74,7 +74,7 @@ async fn a_dead_or_tampered_warm_vm_is_replaced_without_the_job_noticing() {
         &|| w.proxmox.silence_agent(9100),
     ];
     for (n, harm) in harms.iter().enumerate() {
-        w.until_true("SELECT vm_state = 'ready' AND status <> 'leased' FROM vm_pool_leases").await;
+        w.warm_vms(1).await;
         let harmed = w.proxmox.guest(9100).unwrap();
         harm();
         let name = format!("j{n}");
@@ -93,7 +93,7 @@ async fn a_warm_vm_whose_agent_is_first_asked_for_a_command_is_checked_all_the_s
     let harms: [&dyn Fn(); 2] =
         [&|| w.proxmox.power_off(9100), &|| w.proxmox.set_config(9100, "net0", Some("virtio,bridge=office"))];
     for (n, harm) in harms.iter().enumerate() {
-        w.until_true("SELECT vm_state = 'ready' AND status <> 'leased' FROM vm_pool_leases").await;
+        w.warm_vms(1).await;
         let harmed = w.proxmox.guest(9100).unwrap();
         harm();
         let name = format!("j{n}");
