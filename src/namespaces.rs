@@ -5,7 +5,7 @@
 use crate::kubernetes::{call, uid};
 use crate::store::namespaces::{Bindings, Inheritance};
 use crate::sync::recent::Recent;
-use anyhow::{Context, Result};
+use anyhow::Result;
 use k8s_openapi::api::core::v1::Namespace;
 use kube::Api;
 use std::sync::Arc;
@@ -16,30 +16,42 @@ use uuid::Uuid;
 pub struct Namespaces {
     api: Api<Namespace>,
     bindings: Bindings,
-    lookups: Arc<Recent<String, Result<Option<Uuid>, String>>>,
+    recent: Arc<Recent<String, Result<bool, Error>>>,
+}
+
+#[derive(Clone, Debug, thiserror::Error)]
+enum Error {
+    #[error("cannot look up namespace \"{name}\": {cause}")]
+    Lookup { name: String, cause: String },
+    #[error(transparent)]
+    Store(#[from] crate::store::Error),
 }
 
 impl Namespaces {
     pub fn new(kube: kube::Client, bindings: Bindings) -> Self {
-        Self { api: Api::all(kube), bindings, lookups: Arc::default() }
+        Self { api: Api::all(kube), bindings, recent: Arc::default() }
     }
 
     /// Asks the API server for a namespace's uid, since a watch can lag behind a deletion without any sign of it.
-    /// Callers share an answer, but only one that was asked for after they came.
-    async fn uid_of(&self, name: &str) -> Result<Option<Uuid>> {
-        let lookup = async {
-            let namespace = call(self.api.get_metadata_opt(name)).await.map_err(|error| format!("{error:#}"))?;
-            Ok(namespace.as_ref().and_then(uid))
-        };
-        let found = self.lookups.get(name.into(), Some(Instant::now()), lookup).await;
-        found.map_err(anyhow::Error::msg).with_context(|| format!("cannot look up namespace \"{name}\""))
+    async fn uid_of(&self, name: &str) -> Result<Option<Uuid>, Error> {
+        let namespace = call(self.api.get_metadata_opt(name)).await;
+        let namespace = namespace.map_err(|error| Error::Lookup { name: name.into(), cause: format!("{error:#}") })?;
+        Ok(namespace.as_ref().and_then(uid))
     }
 
     /// Binds a name to the namespace that has it, and returns whether there is such a namespace.
+    /// Callers share the work, but only if it began after they came.
     pub async fn bind(&self, name: &str) -> Result<bool> {
-        let Some(uid) = self.uid_of(name).await? else { return Ok(false) };
-        self.bindings.bind(name, uid).await?;
-        Ok(true)
+        let bind = async {
+            let Some(uid) = self.uid_of(name).await? else { return Ok(false) };
+            self.bindings.bind(name, uid).await?;
+            Ok(true)
+        };
+        self.recent.get(name.into(), Some(Instant::now()), bind).await.map_err(|error| match error {
+            // The access API tells the store's errors from others by their type.
+            Error::Store(error) => error.into(),
+            lookup => lookup.into(),
+        })
     }
 
     /// Binds the names that a migration found in use. What is under a name that no namespace has goes to no later one.

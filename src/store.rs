@@ -35,6 +35,7 @@ macro_rules! end_leases {
 
 mod calls;
 pub mod change;
+mod connections;
 pub mod erasures;
 pub mod evidence;
 pub mod files;
@@ -58,6 +59,7 @@ mod tests;
 pub mod vlans;
 
 use change::Change;
+use connections::Connections;
 use futures::TryStreamExt;
 use serde::de::DeserializeOwned;
 use sqlx::Connection;
@@ -71,10 +73,10 @@ use std::time::Duration;
 
 const DEADLINE: Duration = Duration::from_secs(30);
 
-#[derive(Debug, thiserror::Error)]
+#[derive(Clone, Debug, thiserror::Error)]
 pub enum Error {
     #[error("PostgreSQL: {0}")]
-    Sql(sqlx::Error),
+    Sql(Arc<sqlx::Error>),
     #[error("PostgreSQL did not answer in time")]
     Timeout,
     /// The database is unfit for sandpool in a way that retrying cannot cure.
@@ -85,17 +87,18 @@ pub enum Error {
 impl Error {
     /// Whether the database answered, but with something that sandpool cannot read.
     pub fn is_unreadable(&self) -> bool {
-        matches!(self, Self::Sql(sqlx::Error::ColumnDecode { .. }))
+        matches!(self, Self::Sql(error) if matches!(**error, sqlx::Error::ColumnDecode { .. }))
     }
 
     pub fn is_read_only(&self) -> bool {
-        matches!(self, Self::Sql(sqlx::Error::Database(error)) if error.code().as_deref() == Some("25006"))
+        let Self::Sql(error) = self else { return false };
+        error.as_database_error().and_then(|error| error.code()).as_deref() == Some("25006")
     }
 }
 
 impl From<sqlx::Error> for Error {
     fn from(error: sqlx::Error) -> Self {
-        Self::Sql(error)
+        Self::Sql(error.into())
     }
 }
 
@@ -160,7 +163,7 @@ impl Database {
     }
 
     pub fn lazy_reader(&self) -> Reader {
-        Reader(self.open(4, None))
+        Reader::of(self.open(4, None), Duration::ZERO)
     }
 
     /// Connects for a CLI command. It fails at once and with the cause, where a controller would wait.
@@ -168,7 +171,7 @@ impl Database {
         self.refuse_transaction_pooling().await?;
         let migrated = query_scalar!("SELECT to_json(to_regclass('sandpool.lease_history') IS NOT NULL)");
         match fetch::<bool>(&mut self.connect().await?, migrated).await?[..] {
-            [true] => Ok(Reader(self.open(1, None))),
+            [true] => Ok(Reader::of(self.open(1, None), Duration::ZERO)),
             _ => Err(Error::Unusable("no controller has ever run on it; give the URL that the controller has".into())),
         }
     }
@@ -207,7 +210,7 @@ async fn configure(connection: &mut PgConnection, epoch: Option<i64>) -> sqlx::R
 
 /// The queries that any replica, or a CLI command, may run.
 #[derive(Clone)]
-pub struct Reader(PgPool);
+pub struct Reader(Arc<Connections>);
 
 /// The transitions that only the leader may make. They are refused once a later term has begun.
 #[derive(Clone)]
@@ -240,13 +243,23 @@ impl Leader {
 }
 
 impl Reader {
+    fn of(pool: PgPool, keep_for: Duration) -> Self {
+        Self(Arc::new(Connections::new(pool, keep_for)))
+    }
+
     async fn all<T: DeserializeOwned>(&self, query: JsonQuery<'_>) -> Result<Vec<T>> {
-        fetch(&self.0, query).await
+        let mut borrowed = self.0.borrow().await?;
+        let rows = fetch(&mut *borrowed.connection, query).await?;
+        borrowed.give_back();
+        Ok(rows)
     }
 
     /// Runs a statement that returns no rows, and says whether it changed any.
     async fn change(&self, query: Query<'_>) -> Result<bool> {
-        Ok(within(DEADLINE, query.execute(&self.0)).await?.rows_affected() > 0)
+        let mut borrowed = self.0.borrow().await?;
+        let done = within(DEADLINE, query.execute(&mut *borrowed.connection)).await?;
+        borrowed.give_back();
+        Ok(done.rows_affected() > 0)
     }
 
     async fn first<T: DeserializeOwned>(&self, query: JsonQuery<'_>) -> Result<Option<T>> {
@@ -254,7 +267,7 @@ impl Reader {
     }
 
     async fn one<T: DeserializeOwned>(&self, query: JsonQuery<'_>) -> Result<T> {
-        self.first(query).await?.ok_or(Error::Sql(sqlx::Error::RowNotFound))
+        self.first(query).await?.ok_or_else(|| sqlx::Error::RowNotFound.into())
     }
 }
 

@@ -37,6 +37,8 @@ const REFRESH_AGE: Duration = Duration::from_secs(1);
 const MAX_AGE: Duration = Duration::from_secs(15);
 /// How long the replacement of a warm VM waits, so that its clone does not slow that VM's hand-over.
 const REFILL_DELAY: Duration = Duration::from_millis(50);
+/// The most that the scheduler pauses after a pass, however much there is to do.
+const LONGEST_PAUSE: Duration = Duration::from_millis(100);
 
 /// The result of a background fetch: a permit for a pool, or the node figures for the Secret of this name.
 enum Fetched {
@@ -215,9 +217,12 @@ impl Scheduler {
         });
     }
 
-    /// Returns after `delay`, or sooner if another pass could do something.
-    pub async fn wait(&mut self, delay: Duration) {
+    /// Returns after `delay`, or sooner if another pass could do something. `last_pass` is how long the last one took.
+    pub async fn wait(&mut self, delay: Duration, last_pass: Duration) {
         let mut deadline = Instant::now() + delay;
+        // A pass costs much the same for one grant as for several. A slow one shows that the machine is busy, and the
+        // pause then lets grants gather for the next. On a quiet machine it lasts a few milliseconds.
+        sleep((last_pass * 2).min(LONGEST_PAUSE)).await;
         loop {
             let worth_a_pass = tokio::select! {
                 events = self.ctx.wakeups.scheduler_events() => {

@@ -20,7 +20,7 @@ use anyhow::Result;
 use kube::Api;
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use tokio::sync::SetOnce;
 use tokio::time::sleep;
 use tracing::{Instrument, field::Empty};
@@ -170,12 +170,13 @@ impl Housekeeping<'_> {
     async fn schedule(&self, mut scheduler: Scheduler) {
         let (resync, mut failures) = (self.ctx.timers.resync, 0);
         loop {
+            let began = Instant::now();
             let next = self.traced("schedule", scheduler.pass()).await;
             failures = if next.is_ok() { 0 } else { failures + 1 };
             match next {
                 Ok(Next::Again) => {}
-                Ok(Next::After(delay)) => scheduler.wait(delay.min(resync)).await,
-                Ok(Next::Idle) => scheduler.wait(resync).await,
+                Ok(Next::After(delay)) => scheduler.wait(delay.min(resync), began.elapsed()).await,
+                Ok(Next::Idle) => scheduler.wait(resync, began.elapsed()).await,
                 Err(_) => sleep(crate::model::timing::backoff(failures, resync)).await,
             }
         }

@@ -154,7 +154,9 @@ impl Reader {
     /// Returns a pool's ended leases, in the order in which they were asked for.
     pub async fn demand(&self, pool: &str, since: Timestamp) -> Result<Vec<LeaseUse>> {
         // PostgreSQL underrates the work of making each row, and would leave a long history to one process.
-        let mut reading = within(DEADLINE, self.0.begin_with("BEGIN; SET LOCAL parallel_tuple_cost = 0")).await?;
+        let mut borrowed = self.0.borrow().await?;
+        let begin = sqlx::Connection::begin_with(&mut *borrowed.connection, "BEGIN; SET LOCAL parallel_tuple_cost = 0");
+        let mut reading = within(DEADLINE, begin).await?;
         let demand = query_scalar! {"
             SELECT json_build_array(date_part('epoch', coalesce(h.queued_at, granted_at)),
                 date_part('epoch', coalesce(destroyed_at, h.ended_at) - granted_at), coalesce(priority, 0), coalesce(h.namespace, ''),

@@ -47,7 +47,7 @@ impl Database {
     }
 
     pub fn leader(&self, term: Term, listener: impl Fn(Change) + Send + Sync + 'static) -> Leader {
-        let reader = Reader(self.open(8, Some(term.epoch)));
+        let reader = Reader::of(self.open(8, Some(term.epoch)), Duration::from_secs(1));
         Leader { reader, listener: Arc::new(listener), queue_listings: Arc::default() }
     }
 

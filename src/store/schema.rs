@@ -99,7 +99,7 @@ fn classify(error: MigrateError) -> Error {
             if code.is_some_and(|code| code.starts_with("23") || code.starts_with("42")) {
                 Error::Unusable(format!("{cause}; {NEEDED_RIGHTS}"))
             } else {
-                Error::Sql(cause)
+                cause.into()
             }
         }
         other => Error::Unusable(other.to_string()),
