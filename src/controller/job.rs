@@ -254,10 +254,14 @@ impl Reconciler {
         if live.is_some_and(|live| kubernetes::uid(&live) == Some(row.job_uid)) {
             return Ok(Next::After(SOON));
         }
-        let rows = match row.ended() {
-            Some(_) if idle.is_some() => self.ctx.store.end_idle_lease(row).await?,
-            Some(ended) => self.ctx.store.close_job(row, ended.outcome == Outcome::SkipRest).await?,
-            None => self.ctx.store.end_stage(row, &interruption::deleted(), true).await?,
+        let store = &self.ctx.store;
+        let rows = match &row.phase {
+            StagePhase::Ended(_) if idle.is_some() => store.end_idle_lease(row).await?,
+            StagePhase::Ended(ended) => store.close_job(row, ended.outcome == Outcome::SkipRest).await?,
+            StagePhase::Collecting(phase) => {
+                store.end_stage(row, &collecting::after_deletion(&phase.verdict), true).await?
+            }
+            _ => store.end_stage(row, &interruption::deleted(), true).await?,
         };
         Ok(if rows.iter().all(StageRow::is_settled) { Next::Idle } else { Next::Again })
     }

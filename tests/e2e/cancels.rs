@@ -89,6 +89,45 @@ async fn a_cancelled_stage_keeps_its_frames_for_as_long_as_its_job_exists() {
 }
 
 #[tokio::test]
+async fn a_cancel_ends_a_kept_vm_while_a_stage_that_has_lost_its_own_waits_for_the_store() {
+    let (w, store) = World::with_bare_pool(false).await;
+    let kept = timed("serve", "servers", 0).with(json!({"keep": true}));
+    let filmed = worker("work", "p").with(json!({"screenshots": {"everySeconds": 1}}));
+    w.add(pool("servers", 9200, 9200).with(json!({"guestType": "server"}))).await;
+    w.add(job("j", [kept, filmed]).with(json!({"queueTimeoutSeconds": 60}))).await;
+    w.until_true("SELECT count(*) > 0 FROM sandpool.evidence WHERE output IS NULL").await;
+
+    store.take_away();
+    w.execute("UPDATE vm_pool_leases SET status = 'released' WHERE status = 'leased' AND vmid <> 9200").await;
+    w.until_true("SELECT count(verdict) = 1 FROM sandpool.stages").await;
+    w.finish("j", "work", "released").await;
+    w.ends_clean().await;
+    store.bring_back();
+    w.failed("j", "LeaseReleased", "through SQL").await;
+}
+
+#[tokio::test]
+async fn a_job_that_is_deleted_while_its_outputs_are_read_keeps_its_commands_result_on_record() {
+    let (w, _store) = World::with_store(false).await;
+    w.add_shell_pool("Posix", json!({})).await;
+    for (name, code, reason) in [("fails", 3, "CommandFailed"), ("succeeds", 0, "LeaseReleased")] {
+        w.proxmox.hang(Call::FileRead, "pve1");
+        let stage = sh("run", &format!("echo x >note; exit {code}")).with(json!({"outputs": [output("note", "note")]}));
+        let analysis = json!({"analysisId": uuid::Uuid::new_v4()});
+        w.add(job(name, [stage.clone()]).with(analysis.clone())).await;
+        w.until_true("SELECT count(verdict) = 1 FROM sandpool.stages").await;
+        w.delete_job(name).await;
+        w.ends_clean().await;
+        w.proxmox.end_hangs();
+
+        let replay = format!("{name}-again");
+        w.add(job(&replay, [stage]).with(analysis)).await;
+        let shown = w.failed(&replay, reason, "").await["stages"][0].take();
+        assert_eq!([&shown["replayed"], &shown["exitCode"]], [&json!(true), &json!(code)]);
+    }
+}
+
+#[tokio::test]
 async fn a_stop_does_not_wait_for_the_inputs_and_nothing_is_handed_over() {
     let (w, _store) = World::with_store(false).await;
     w.add_shell_pool("Posix", discs()).await;

@@ -4,10 +4,10 @@
 //! A cancel that arrives now drops the read that is under way, and ends at once the stage's leases and those that the job keeps.
 //! The outputs that are stored stay. Those that need no VM, such as the index of the frames, are still stored, and the rest
 //! are listed as missing. A stage that had succeeded fails as `LeaseReleased`. One that had failed keeps its reason, and one
-//! that skips the rest still succeeds unless a required output is missing. No new hold begins.
+//! that skips the rest still succeeds unless a required output is missing. No hold begins after it is seen.
 //!
 //! A deleted job comes here only while someone's finalizer keeps it. Once it is gone, `end_deleted` in `job.rs` ends all its
-//! leases, and nothing more is stored.
+//! leases, and nothing more is stored. A failure and a command's result stay on record all the same.
 
 mod gateway;
 mod last_look;
@@ -22,7 +22,7 @@ use super::step::{AfterStep, Current, Plan};
 use super::{Reconciler, holds, interruption};
 use crate::model::disks;
 use crate::model::reasons::Failure;
-use crate::store::phases::{Collecting, Ending, Outcome, Running};
+use crate::store::phases::{Collecting, Ending, Outcome, Running, StageRow};
 use anyhow::Result;
 use outputs::Wanted;
 use std::time::Duration;
@@ -70,7 +70,9 @@ pub fn plan(stage: Current, collecting: &Collecting) -> Plan<Step> {
         return Plan::Take(Step::StopGateway);
     }
     if let Some(wanted) = outputs::next(stage, collecting) {
-        return Plan::Take(match cancel.filter(|_| has_vm || has_gateway) {
+        let keeps_vm =
+            stage.rows.iter().filter_map(StageRow::ended).any(|ended| ended.kept && ended.lease.live().is_some());
+        return Plan::Take(match cancel.filter(|_| has_vm || has_gateway || keeps_vm) {
             Some(cancel) => Step::ReleaseVms(cancel.message),
             None if collecting.file_store_fault.is_some() && !matches!(wanted, Wanted::Lost(_)) => {
                 Step::WaitForFileStore
@@ -95,6 +97,14 @@ pub fn plan(stage: Current, collecting: &Collecting) -> Plan<Step> {
         Some(seconds) => Plan::Take(Step::Hold(ending, seconds)),
         None if ending.keep && has_vm && collecting.may_be_paused => Plan::Take(Step::Resume(ending)),
         None => Plan::End(ending),
+    }
+}
+
+/// How a stage with this verdict ends once its job is gone. Its outputs are not all read, so it cannot succeed.
+pub fn after_deletion(verdict: &Ending) -> Ending {
+    match verdict.outcome {
+        Outcome::Failed => verdict.clone(),
+        Outcome::Succeeded | Outcome::SkipRest => Ending { result: verdict.result.clone(), ..interruption::deleted() },
     }
 }
 

@@ -8,11 +8,12 @@
 //! `collecting/stop.rs` stops a source, and `preparing/disks.rs` gives its disks to a reader. The VM loop keeps the order
 //! of the two destroys, by the source's marker.
 
+use super::interruption;
 use super::step::Current;
 use crate::api::job::{AnalysisJob, Stage};
 use crate::model::disks;
 use crate::model::reasons::{Failure, Reason};
-use crate::store::phases::{Ended, Ending, LeaseState, StageRow};
+use crate::store::phases::{Ended, Ending, LeaseState, StagePhase, StageRow};
 
 /// Returns the row of each stage in a reader's `disks`, in order, if it has ended.
 pub fn of<'a>(reader: &Stage, rows: &'a [StageRow]) -> Vec<Option<(&'a StageRow, &'a Ended)>> {
@@ -29,10 +30,12 @@ pub fn are_stopped(reader: &Stage, is_stopped: impl Fn(&str) -> bool) -> bool {
 pub fn is_needed(job: &AnalysisJob, rows: &[StageRow], source: &StageRow) -> bool {
     let is_reader =
         |position: usize| job.spec.stages.get(position).is_some_and(|stage| disks::reads(stage, &source.name));
-    let first_to_come = match rows.last().map(|row| (row.position, row.ended())) {
-        Some((position, None)) => position,
-        Some((position, Some(ended))) if ended.closed_at.is_none() => position + 1,
-        _ => usize::MAX,
+    let first_to_come = match rows.last().map(|row| (row.position, &row.phase)) {
+        // A cancelled stage may wait long for the file store, and no stage follows it.
+        Some((_, StagePhase::Collecting(_))) if interruption::cancel(job).is_some() => usize::MAX,
+        Some((position, StagePhase::Ended(ended))) if ended.closed_at.is_none() => position + 1,
+        Some((_, StagePhase::Ended(_))) | None => usize::MAX,
+        Some((position, _)) => position,
     };
     rows.iter().any(|row| is_reader(row.position) && row.lease().is_some())
         || (first_to_come..job.spec.stages.len()).any(is_reader)

@@ -259,7 +259,11 @@ fn a_stopped_vm_is_read_even_after_a_failure_and_goes_once_that_is_done() {
     check(&with_reader(json!({"finish.sandpool.dev/a": "stopped"})), &[(&after_stop, "Wait")]);
     check(
         &with_reader(json!({"finish.sandpool.dev/a": "released"})),
-        &[(&after_stop, "LeaseReleased"), (&after_stop[..1], "Close")],
+        &[
+            (&after_stop, "LeaseReleased"),
+            (&after_stop[..1], "Close"),
+            (&[source("succeeded"), other("collecting")], "Release(a)"),
+        ],
     );
 }
 
