@@ -217,7 +217,7 @@ impl Scheduler {
         });
     }
 
-    /// Returns after `delay`, or sooner if another pass could do something. `last_pass` is how long the last one took.
+    /// Pauses in proportion to the last pass, and then waits until `delay` is up or another pass could do something.
     pub async fn wait(&mut self, delay: Duration, last_pass: Duration) {
         let mut deadline = Instant::now() + delay;
         // A pass costs much the same for one grant as for several. A slow one shows that the machine is busy, and the

@@ -19,6 +19,8 @@ pub struct Connections {
     /// The connections that are kept, each with the time of its last answer. The latest is last.
     kept: Mutex<Vec<(Instant, PoolConnection<Postgres>)>>,
     keep_for: Duration,
+    /// Each statement that waits for the pool has a clone of this. Nothing is kept meanwhile, or it might wait in vain.
+    waiters: Arc<()>,
 }
 
 /// A connection in use. Dropping it gives it back to the pool, which finds out whether it is still sound.
@@ -31,7 +33,7 @@ pub struct Borrowed<'a> {
 impl Connections {
     pub fn new(pool: PgPool, keep_for: Duration) -> Self {
         let turns = Arc::new(Semaphore::new(pool.options().get_max_connections() as usize));
-        Self { pool, turns, kept: Mutex::default(), keep_for }
+        Self { pool, turns, kept: Mutex::default(), keep_for, waiters: Arc::default() }
     }
 
     pub async fn borrow(&self) -> Result<Borrowed<'_>> {
@@ -39,7 +41,10 @@ impl Connections {
             let turn = Turn::at(&self.turns).await;
             let connection = match self.take_kept() {
                 Some(connection) => connection,
-                None => self.pool.acquire().await?,
+                None => {
+                    let _waiting = self.waiters.clone();
+                    self.pool.acquire().await?
+                }
             };
             Ok(Borrowed { connection, lender: self, _turn: turn })
         })
@@ -56,8 +61,22 @@ impl Connections {
 impl Borrowed<'_> {
     /// Gives back a connection whose statement has succeeded, and whose answer has been read to its end.
     pub fn give_back(self) {
-        if !self.lender.keep_for.is_zero() {
-            lock(&self.lender.kept).push((Instant::now(), self.connection));
+        let Connections { kept, keep_for, waiters, .. } = self.lender;
+        if !keep_for.is_zero() && Arc::strong_count(waiters) == 1 {
+            lock(kept).push((Instant::now(), self.connection));
         }
     }
+}
+
+#[tokio::test]
+async fn a_statement_that_waits_for_the_pool_gets_the_next_connection_that_answers() {
+    let server = stack::Database::start().await;
+    let pool = super::Database::parse(&server.url).unwrap().open(2, None);
+    let _stuck_in_its_ping = pool.acquire().await.unwrap();
+    let connections = Connections::new(pool, Duration::from_secs(60));
+    let first = connections.borrow().await.unwrap();
+    let mut second = Box::pin(connections.borrow());
+    assert!(futures::poll!(&mut second).is_pending());
+    first.give_back();
+    assert_eq!(second.await.err().map(|error| error.to_string()), None);
 }

@@ -4,7 +4,7 @@
 //! A cancel that arrives now drops the read that is under way, and ends at once the stage's leases and those that the job keeps.
 //! The outputs that are stored stay. Those that need no VM, such as the index of the frames, are still stored, and the rest
 //! are listed as missing. A stage that had succeeded fails as `LeaseReleased`. One that had failed keeps its reason, and one
-//! that skips the rest still succeeds unless a required output is missing. No hold begins after it is seen.
+//! that skips the rest still succeeds unless a required output is missing. No hold begins once the cancel is seen.
 //!
 //! A deleted job comes here only while someone's finalizer keeps it. Once it is gone, `end_deleted` in `job.rs` ends all its
 //! leases, and nothing more is stored. A failure and a command's result stay on record all the same.
@@ -100,7 +100,7 @@ pub fn plan(stage: Current, collecting: &Collecting) -> Plan<Step> {
     }
 }
 
-/// How a stage with this verdict ends once its job is gone. Its outputs are not all read, so it cannot succeed.
+/// How a stage with this verdict ends once its job is gone. Its collection is cut short, so it does not succeed.
 pub fn after_deletion(verdict: &Ending) -> Ending {
     match verdict.outcome {
         Outcome::Failed => verdict.clone(),
@@ -132,8 +132,8 @@ impl Reconciler {
         match step {
             Step::Look => or_reread(self.unless_called_off(row, reader.look_for_the_last_time()).await),
             Step::StopGateway => or_reread(self.unless_called_off(row, reader.stop_gateway()).await),
-            // With the VMs gone, a cancel has nothing left to call off.
-            Step::Read(wanted, time) if row.lease().or(row.gateway_lease()).is_none() => {
+            // The plan has seen the cancel and ended the leases, so what is left to store is still wanted.
+            Step::Read(wanted, time) if interruption::cancel(stage.job).is_some() => {
                 reader.account_for(wanted, time).await
             }
             Step::Read(wanted, time) => or_reread(self.unless_called_off(row, reader.account_for(wanted, time)).await),
