@@ -47,7 +47,7 @@ impl Namespaces {
             self.bindings.bind(name, uid).await?;
             Ok(true)
         };
-        self.recent.get(name.into(), Some(Instant::now()), bind).await.map_err(|error| match error {
+        self.recent.get(name.into(), Some(Instant::now()), Box::pin(bind)).await.map_err(|error| match error {
             // The access API tells the store's errors from others by their type.
             Error::Store(error) => error.into(),
             lookup => lookup.into(),

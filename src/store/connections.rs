@@ -43,7 +43,8 @@ impl Connections {
                 Some(connection) => connection,
                 None => {
                     let _waiting = self.waiters.clone();
-                    self.pool.acquire().await?
+                    // This future can make a connection. Unboxed, it would swell every future that runs a statement.
+                    Box::pin(self.pool.acquire()).await?
                 }
             };
             Ok(Borrowed { connection, lender: self, _turn: turn })
