@@ -23,7 +23,10 @@ pub fn plan<'a>(job: &'a AnalysisJob, rows: &'a [StageRow]) -> Plan<Step<'a>> {
     if let Some(step) = rows.iter().find_map(|row| Some(Step::Hold(row, holds::plan(job, rows, row)?))) {
         return Plan::Take(step);
     }
-    if let Some(row) = rows.iter().find(|row| sources::is_spent(job, rows, row)) {
+    // In any other phase a cancel closes the job at once, but in this one it may wait long for the file store.
+    let is_collecting = rows.last().is_some_and(|row| matches!(row.phase, StagePhase::Collecting(_)));
+    let is_cut_short = is_collecting && interruption::cancel(job).is_some();
+    if let Some(row) = rows.iter().find(|row| sources::is_spent(job, rows, row, is_cut_short)) {
         return Plan::Take(Step::ReleaseIdleVm(row));
     }
     match plan_stage(job, rows) {

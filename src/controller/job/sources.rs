@@ -8,12 +8,11 @@
 //! `collecting/stop.rs` stops a source, and `preparing/disks.rs` gives its disks to a reader. The VM loop keeps the order
 //! of the two destroys, by the source's marker.
 
-use super::interruption;
 use super::step::Current;
 use crate::api::job::{AnalysisJob, Stage};
 use crate::model::disks;
 use crate::model::reasons::{Failure, Reason};
-use crate::store::phases::{Ended, Ending, LeaseState, StagePhase, StageRow};
+use crate::store::phases::{Ended, Ending, LeaseState, StageRow};
 
 /// Returns the row of each stage in a reader's `disks`, in order, if it has ended.
 pub fn of<'a>(reader: &Stage, rows: &'a [StageRow]) -> Vec<Option<(&'a StageRow, &'a Ended)>> {
@@ -28,23 +27,28 @@ pub fn are_stopped(reader: &Stage, is_stopped: impl Fn(&str) -> bool) -> bool {
 
 /// Whether a stopped VM's disks are attached to a leased VM, or may yet be.
 pub fn is_needed(job: &AnalysisJob, rows: &[StageRow], source: &StageRow) -> bool {
-    let is_reader =
-        |position: usize| job.spec.stages.get(position).is_some_and(|stage| disks::reads(stage, &source.name));
-    let first_to_come = match rows.last().map(|row| (row.position, &row.phase)) {
-        // A cancelled stage may wait long for the file store, and no stage follows it.
-        Some((_, StagePhase::Collecting(_))) if interruption::cancel(job).is_some() => usize::MAX,
-        Some((position, StagePhase::Ended(ended))) if ended.closed_at.is_none() => position + 1,
-        Some((_, StagePhase::Ended(_))) | None => usize::MAX,
-        Some((position, _)) => position,
+    let first_to_come = match rows.last().map(|row| (row.position, row.ended())) {
+        Some((position, None)) => position,
+        Some((position, Some(ended))) if ended.closed_at.is_none() => position + 1,
+        _ => usize::MAX,
     };
-    rows.iter().any(|row| is_reader(row.position) && row.lease().is_some())
-        || (first_to_come..job.spec.stages.len()).any(is_reader)
+    is_attached(job, rows, source)
+        || (first_to_come..job.spec.stages.len()).any(|position| reads(job, position, source))
 }
 
-/// Whether a stage has a stopped VM that nothing needs any more.
-pub fn is_spent(job: &AnalysisJob, rows: &[StageRow], row: &StageRow) -> bool {
+fn is_attached(job: &AnalysisJob, rows: &[StageRow], source: &StageRow) -> bool {
+    rows.iter().any(|row| reads(job, row.position, source) && row.lease().is_some())
+}
+
+fn reads(job: &AnalysisJob, position: usize, source: &StageRow) -> bool {
+    job.spec.stages.get(position).is_some_and(|stage| disks::reads(stage, &source.name))
+}
+
+/// Whether a stage has a stopped VM that nothing needs any more. In a job that is cut short, no further reader begins.
+pub fn is_spent(job: &AnalysisJob, rows: &[StageRow], row: &StageRow, is_cut_short: bool) -> bool {
+    let is_wanted = if is_cut_short { is_attached } else { is_needed };
     row.ended().is_some_and(|ended| ended.stopped_vm().is_some() && ended.hold().is_none())
-        && !is_needed(job, rows, row)
+        && !is_wanted(job, rows, row)
 }
 
 /// How a reader must end if one of its sources has lost its VM.
