@@ -11,7 +11,7 @@
 //!
 //! Each phase has a file, with a pure `plan` and the steps that it can ask for. `plan.rs` picks the phase's planner.
 //! Until a stage has its verdict, `interruption.rs` has its say first: a cancel, a stop or a lost lease can end the stage.
-//! A running stage that has outputs, or whose VM is to stay, always ends by way of Collecting, whatever ended it.
+//! A running stage that has outputs, or whose VM is to be held or stopped, always ends by way of Collecting.
 
 mod collecting;
 mod ended;

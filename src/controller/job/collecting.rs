@@ -4,7 +4,8 @@
 //! A cancel that arrives now drops the read that is under way, and ends at once the stage's leases and those that the job keeps.
 //! The outputs that are stored stay. Those that need no VM, such as the index of the frames, are still stored, and the rest
 //! are listed as missing. A stage that had succeeded fails as `LeaseReleased`. One that had failed keeps its reason, and one
-//! that skips the rest still succeeds unless a required output is missing. No hold begins once the cancel is seen.
+//! that skips the rest still succeeds unless a required output is missing. No hold begins once the cancel is seen,
+//! and those that have begun go on. The job's stopped VMs are released by `plan.rs`, before it asks this planner.
 //!
 //! A deleted job comes here only while someone's finalizer keeps it. Once it is gone, `end_deleted` in `job.rs` ends all its
 //! leases, and nothing more is stored. A failure and a command's result stay on record all the same.
@@ -44,7 +45,7 @@ pub enum Step {
     Stop(Ending, Option<i32>),
 }
 
-/// Whether a running stage that ends in this way has anything to collect, or its VM is to stay.
+/// Whether a running stage that ends in this way has anything to collect, or its VM is to be held or stopped.
 pub fn is_needed(stage: Current, running: &Running, ending: &Ending, has_file_store: bool) -> bool {
     let has_streams = has_file_store && stage.spec.exec.is_some() && running.command.ticket.is_some();
     let has_outputs = !stage.spec.outputs.is_empty()
