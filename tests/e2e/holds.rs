@@ -120,6 +120,21 @@ async fn a_job_goes_on_past_a_hold_and_its_time_to_live_waits() {
 }
 
 #[tokio::test]
+async fn releasing_a_job_that_waits_beside_its_held_vm_ends_the_job_too() {
+    let w = World::new([pool("p", 9100, 9103).with(json!({"holds": {}}))]).await;
+    w.add(pool("closed", 9200, 9200).with(json!({"paused": true}))).await;
+    let held = timed("first", "p", 0).with(json!({"hold": {"seconds": 600, "when": "Always"}}));
+    w.add(job("j", [held, timed("second", "closed", 0)])).await;
+    let vm = vmid(&w.waiting("j", "PoolPaused").await["stages"][0]).to_string();
+
+    w.prints(&["release", "--vmid", &vm, "--dry-run"], 0, &["This would destroy 1 VM."]).await;
+    w.prints(&["release", "j", "--dry-run"], 0, &["This would fail 1 job and destroy 1 VM."]).await;
+    w.prints(&["release", "j", "--yes"], 0, &["j: released", "j: hold ended"]).await;
+    w.failed("j", "LeaseReleased", "by hand").await;
+    w.ends_clean().await;
+}
+
+#[tokio::test]
 async fn submit_holds_the_vm_of_a_stage_that_fails() {
     let (w, _store) = World::with_store(false).await;
     w.add_pool(pool("p", 9100, 9101).with(discs()).with(json!({"holds": {}}))).await;

@@ -59,7 +59,11 @@ pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
         Vec::from_iter(held.map(|lease| (job.clone(), lease)))
     };
     let holds: Vec<(AnalysisJob, LiveLease)> = jobs.iter().flat_map(holds_of).collect();
-    jobs.retain(|job| live_leases(job).iter().any(|lease| !is_held(lease) && selected(lease)));
+    jobs.retain(|job| {
+        // A job that is named must not go on, even if a held VM is all that it has just now.
+        let is_named = arguments.job.is_some() && !job.is_finished();
+        live_leases(job).iter().any(|lease| is_named || (!is_held(lease) && selected(lease)))
+    });
     let mut sql_leases = if arguments.job.is_none() {
         leases_through_sql(&access, cluster.only_namespace(), pool.as_deref()).await
     } else {
