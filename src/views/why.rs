@@ -47,7 +47,8 @@ impl Explanation {
             None => "the job has been deleted, and this is its lasting result".into(),
         };
         let Run { namespace, job, phase, reason, message, .. } = run.clone();
-        Self { namespace, job, phase, reason, message, remarks: vec![remark], ..Self::default() }
+        let gaps = super::outputs::gaps(run);
+        Self { namespace, job, phase, reason, message, gaps, remarks: vec![remark], ..Self::default() }
     }
 
     pub fn marked_stale(self, why: Option<String>) -> Self {

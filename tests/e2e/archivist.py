@@ -79,6 +79,17 @@ class Results(unittest.TestCase):
         listed = json.loads(Path("late/manifest.json").read_bytes())["files"]
         self.assertEqual([file["saved"] for file in listed if file["path"] == "run/back"], [False])
 
+    def test_a_job_that_is_deleted_as_it_runs_ends_as_history_says(self):
+        sample("cut.exe")
+        stage = {"name": "run", "pool": "p", "timed": {"seconds": 600}, "inputs": [{"sample": True}]}
+        job = sandpool.submit("cut.exe", spec={"stages": [stage]})
+        deadline = time.monotonic() + 60
+        while sandpool.get(job.name).status.get("phase") != "Running":
+            assert time.monotonic() < deadline, job
+            time.sleep(0.1)
+        delete(job)
+        self.assertEqual(sandpool.wait(job, timeout=80).status["reason"], "LeaseReleased")
+
     def test_once_is_shared_with_the_cli_and_another_pool_runs_again(self):
         sha256 = sample("twice ü.exe")
         [first] = json.loads(cli("submit", "twice ü.exe", "--profile", "echo", "--once", "--wait", "-o", "json"))

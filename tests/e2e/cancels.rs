@@ -128,6 +128,24 @@ async fn a_job_that_is_deleted_while_its_outputs_are_read_keeps_its_commands_res
 }
 
 #[tokio::test]
+async fn wait_and_why_tell_of_the_outputs_that_a_deletion_has_cost() {
+    let (w, _store) = World::with_bare_pool(false).await;
+    w.add(job("j", [worker("work", "p").with(json!({"outputs": [output("log", "/dev/zero")]}))])).await;
+    w.running("j", "work").await;
+
+    // The lock keeps the controller from ending the job.
+    let mut lock = w.db.begin().await.unwrap();
+    sqlx::query("SELECT FROM sandpool.stages FOR UPDATE").execute(&mut *lock).await.unwrap();
+    w.delete_job("j").await;
+    w.prints(&["wait", "j", "--timeout", "1"], 1, &["not every job has finished"]).await;
+    lock.rollback().await.unwrap();
+
+    w.ends_clean().await;
+    w.prints(&["wait", "j"], 1, &["LeaseReleased", "1 output missing"]).await;
+    w.prints(&["why", "j"], 0, &["Output: work/log is missing"]).await;
+}
+
+#[tokio::test]
 async fn a_stop_does_not_wait_for_the_inputs_and_nothing_is_handed_over() {
     let (w, _store) = World::with_store(false).await;
     w.add_shell_pool("Posix", discs()).await;

@@ -7,7 +7,7 @@ use crate::cli::shared::terminal::{Output, cell, note};
 use crate::kubernetes::WATCH_SECONDS;
 use crate::kubernetes::access::Access;
 use crate::model::run::Run;
-use crate::model::timing::span;
+use crate::model::timing::{backoff, span};
 use crate::views::runs::{self, Wanted};
 use anyhow::{Result, bail};
 use futures::StreamExt;
@@ -104,13 +104,18 @@ pub async fn follow(api: Api<AnalysisJob>, access: &Access, selection: watcher::
     }
 }
 
-/// A job with a short time to live can finish and go unseen, so history is asked how it ended.
+/// Asks history how a deleted job ended, since its last status may lack that. The controller hears of the deletion
+/// no sooner than this program does, so it is given a few seconds to end the job.
 async fn after_deletion(access: &Access, run: &Run) -> Run {
-    let recorded = runs::named(access, Some(&run.namespace), &run.job).await.unwrap_or_default();
-    let is_it = |recorded: &Run| recorded.uid == run.uid && recorded.is_finished();
-    let deleted =
-        || Run { phase: Some(Phase::Failed), reason: None, message: Some("the job was deleted".into()), ..run.clone() };
-    recorded.into_iter().find(is_it).unwrap_or_else(deleted)
+    for tries in 0..8 {
+        let recorded = runs::named(access, Some(&run.namespace), &run.job).await.unwrap_or_default();
+        match recorded.into_iter().find(|recorded| recorded.uid == run.uid) {
+            Some(recorded) if recorded.is_finished() => return recorded,
+            Some(_) => tokio::time::sleep(backoff(tries, Duration::from_secs(1))).await,
+            None => break,
+        }
+    }
+    Run { phase: Some(Phase::Failed), reason: None, message: Some("the job was deleted".into()), ..run.clone() }
 }
 
 fn progress(job: &AnalysisJob) -> Option<String> {

@@ -46,6 +46,7 @@ pub async fn run(arguments: Arguments, cluster: Cluster) -> Result<()> {
 fn text_of_deleted(run: &Run, why: &Explanation) -> Vec<Line> {
     let mut lines = vec![plain(format!("{}/{}: {}.", why.namespace, why.job, run.result()))];
     lines.extend(why.message.iter().map(|message| plain(format!("Why:    {message}"))));
+    lines.extend(why.gaps.iter().map(|gap| plain(format!("Output: {gap}"))));
     lines.extend(why.remarks.iter().map(|remark| plain(format!("Note:   {remark}"))));
     lines
 }

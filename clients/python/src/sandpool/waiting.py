@@ -34,11 +34,14 @@ def wait(job: Job, *, timeout: float | None = None, client: ApiClient | None = N
 
 
 def _after_deletion(client: ApiClient, job: Job) -> Job:
-    """A job with a short time to live can finish and go unseen, so history is asked how it ended."""
-    for run in history.runs(job.name, namespace=job.namespace, client=client):
-        if run.name == job.name and job.uid in (None, run.uid):
-            if run.finished:
-                return run
+    """Asks history how a deleted job ended. The controller is given a few seconds to hear of the deletion too."""
+    for _ in range(20):
+        runs = history.runs(job.name, namespace=job.namespace, client=client)
+        recorded = next((run for run in runs if run.name == job.name and job.uid in (None, run.uid)), None)
+        if recorded is None:
             break
+        if recorded.finished:
+            return recorded
+        time.sleep(0.25)
     status = {key: value for key, value in job.status.items() if key != "reason"}
     return dataclasses.replace(job, status=status | {"phase": "Failed", "message": "the job was deleted"})
